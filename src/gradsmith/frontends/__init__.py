@@ -1,0 +1,1 @@
+"""Importers for models written elsewhere. Each loads its framework only when used."""

@@ -1,0 +1,93 @@
+"""Walking and rewriting expression graphs, in linear time and without recursion."""
+
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from gradsmith.ir.dims import Atom, Dim
+from gradsmith.ir.nodes import Expr, Tuple, Var, resize
+from gradsmith.ir.origin import NOWHERE, current_origin, located
+from gradsmith.ir.types import TensorType, Type
+
+
+class Graph(NamedTuple):
+    """A function as passes see it: calls refer to each other directly, and to `params`."""
+
+    params: tuple[Var, ...]
+    result: Expr
+
+
+def postorder(roots: Iterable[Expr], stop: Container[Expr] = ()) -> list[Expr]:
+    """Every node that `roots` need, arguments first and left to right, short of those in `stop`."""
+    order: list[Expr] = []
+    seen: set[Expr] = set()
+    stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(roots))]
+    while stack:
+        node, pending = stack[-1]
+        for arg in pending:
+            if arg not in seen and arg not in stop:
+                seen.add(arg)
+                stack.append((arg, iter(arg.args)))
+                break
+        else:
+            stack.pop()
+            if node is not None:
+                order.append(node)
+    return order
+
+
+def users_of(order: Sequence[Expr]) -> dict[Expr, list[Expr]]:
+    """The distinct nodes that take each node of a postorder as an argument."""
+    users: dict[Expr, list[Expr]] = {node: [] for node in order}
+    for node in order:
+        for arg in dict.fromkeys(node.args):
+            users.setdefault(arg, []).append(node)
+    return users
+
+
+def rewrite(
+    root: Expr,
+    rule: Callable[[Expr], Expr | None] | None = None,
+    replace: Mapping[Expr, Expr] | None = None,
+    sizes: Mapping[Atom, Dim] | None = None,
+    fresh: bool = False,
+) -> Expr:
+    """Rebuild `root` from the leaves up.
+
+    Nodes in `replace` become their entries, and symbols their `sizes`. `rule` sees every other node
+    once, with its arguments already rewritten, and returns a replacement or None. New nodes inherit
+    the origin of the node that they stand for, and a field of a literal tuple is that field.
+    Unchanged nodes are shared with `root` unless `fresh` is set.
+    """
+    images = dict(replace or {})
+    outer = current_origin()
+    for node in postorder([root], stop=images):
+        args = tuple(images[arg] for arg in node.args)
+        with located(outer if node.origin is NOWHERE else node.origin):
+            if sizes:
+                image = resize(node, args, sizes)
+            elif fresh or args != node.args or (args and isinstance(args[0], Tuple)):
+                image = node.with_args(args)
+            else:
+                image = node
+            changed = rule(image) if rule else None
+        images[node] = image if changed is None else changed
+    return images[root]
+
+
+def field(value: Expr, index: int) -> Expr:
+    """Field `index` of a tuple, seen through a literal one."""
+    return value.args[index] if isinstance(value, Tuple) else value[index]
+
+
+def flatten(value: Expr) -> list[Expr]:
+    """The tensors in `value`, depth first."""
+    if isinstance(value.type, TensorType):
+        return [value]
+    return [leaf for i in range(len(value.type.fields)) for leaf in flatten(field(value, i))]
+
+
+def unflatten(type_: Type, leaves: Iterator[Expr]) -> Expr:
+    """The inverse of `flatten`."""
+    if isinstance(type_, TensorType):
+        return next(leaves)
+    return Tuple([unflatten(each, leaves) for each in type_.fields])

@@ -1,0 +1,236 @@
+"""What every op has: a name, a signature of operands and attributes, and a way to be called."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, NamedTuple, TypeAlias, get_args, get_origin
+
+import numpy as np
+
+from gradsmith.errors import Error, InvalidTypeError, InvalidValueError
+from gradsmith.ir import Call, Expr, Poly, TupleType, Type, const, hooks
+from gradsmith.ir.dims import Dim
+from gradsmith.ir.dtypes import is_float
+from gradsmith.ir.graph import field
+from gradsmith.ir.nodes import ABSENT, Arity, Attrs
+from gradsmith.ops.attributes import Converter, hashable
+
+# `rule(call, grad)` gives a gradient or None for each of `call.args`. A gradient may have the
+# broadcast shape and another floating dtype: the Gradient pass sums and converts it.
+GradientRule: TypeAlias = Callable[[Call, Expr], Sequence[Expr | None]]
+
+
+class Kind(enum.Enum):
+    """How an op's result depends on its operands. Passes ask for this, not for names."""
+
+    ELEMENTWISE = "elementwise"  # one element from the same place in each broadcast operand
+    REINDEX = "reindex"  # an element moved from elsewhere, or made from its own index
+    REDUCE = "reduce"
+    CONTRACT = "contract"
+    GATHER = "gather"
+    SCATTER = "scatter"
+    SCAN = "scan"
+    CHECK = "check"  # passes its operand on, or fails the call
+    OPAQUE = "opaque"  # brings its own kernel
+    COMPOSITE = "composite"
+
+
+class Requirement(NamedTuple):
+    """`margin >= 0` must hold. `message` has a `{}` for each of `values`."""
+
+    margin: Dim
+    message: str
+    values: tuple[Dim, ...] = ()
+
+    def explain(self, values: Sequence[Dim]) -> str:
+        pieces = self.message.split("{}", len(values))
+        return "".join(f"{a}{b}" for a, b in zip(pieces, [*values, ""], strict=False))
+
+
+class Parameter(NamedTuple):
+    name: str
+    role: str  # "tensor", "optional" (a tensor or None), "list" (of tensors) or "attribute"
+    convert: Converter | None = None
+
+
+def parameter(name: str, annotation: Any) -> Parameter:
+    """Read a parameter's role from its annotation."""
+    if get_origin(annotation) is Annotated:
+        return Parameter(name, "attribute", get_args(annotation)[1])
+    if annotation is Expr:
+        return Parameter(name, "tensor")
+    if Expr in get_args(annotation):
+        return Parameter(name, "optional" if type(None) in get_args(annotation) else "list")
+    return Parameter(name, "attribute")
+
+
+_registry: dict[str, Op] = {}
+
+
+def registered_ops() -> Mapping[str, Op]:
+    return _registry
+
+
+def find_op(op_or_name: Op | str) -> Op:
+    """The op of that name, which may start with "relax." as it does in Relax."""
+    if isinstance(op_or_name, Op):
+        return op_or_name
+    found = _registry.get(str(op_or_name).removeprefix("relax."))
+    if found is None:
+        raise InvalidValueError(f"there is no op named {op_or_name!r}")
+    return found
+
+
+class Op:
+    """An operation on tensors. Calling it checks the arguments and gives a typed `Call`."""
+
+    kind: Kind
+
+    def __init__(
+        self,
+        name: str,
+        signature: inspect.Signature,
+        parameters: Sequence[Parameter],
+        definition: Any,
+    ) -> None:
+        self.builtin = definition.__module__.startswith("gradsmith.")
+        if name in _registry and _registry[name].builtin:
+            raise InvalidValueError(f"the name {name!r} belongs to a built-in op; choose another")
+        self.name = self.__name__ = name
+        self.__doc__ = definition.__doc__
+        self.__signature__ = signature
+        self.parameters = tuple(parameters)
+        self.operand_names = tuple(p.name for p in parameters if p.role != "attribute")
+        self.defaults = {
+            p.name: p.default for p in signature.parameters.values() if p.default is not p.empty
+        }
+        self.gradient_rule: GradientRule | None = None
+        _registry[name] = self
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Expr:
+        given = self._bind(args, kwargs)
+        try:
+            operands = self._operands(given)
+            first = next((each for each in _flat(operands.values())), None)
+            attributes = {
+                name: _converted(name, convert, given[name], first)
+                for name, role, convert in self.parameters
+                if role == "attribute"
+            }
+            attrs, type_ = self.resolve(operands, attributes)
+        except Error as error:
+            if not error.message.startswith(f"{self.name}: "):
+                error.message = f"{self.name}: {error.message}"
+            raise
+        arity: Arity = tuple(
+            ABSENT if value is None else len(value) if isinstance(value, tuple) else None
+            for value in operands.values()
+        )
+        return Call(self, tuple(_flat(operands.values())), arity, attrs, type_)
+
+    def resolve(self, operands: dict[str, Any], attributes: dict[str, Any]) -> tuple[Attrs, Type]:
+        """The canonical attributes and the type of a call."""
+        raise NotImplementedError
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        if len(args) == len(self.parameters) and not kwargs:  # the common case, and far faster
+            return {each.name: arg for each, arg in zip(self.parameters, args, strict=True)}
+        try:
+            return self.defaults | self.__signature__.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            names = ", ".join(each.name for each in self.parameters)
+            raise InvalidTypeError(f"{self.name}({names}): {error}") from None
+
+    def _operands(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The operands as expressions. Plain numbers take the dtype of the tensors beside them."""
+        found: dict[str, Any] = {}
+        for name, role, _ in self.parameters:
+            value = given[name]
+            if role == "list":
+                if isinstance(value, Expr) and isinstance(value.type, TupleType):
+                    value = [field(value, index) for index in range(len(value.type.fields))]
+                if not isinstance(value, tuple | list):
+                    raise InvalidTypeError(f"{name} must be a list of tensors, not {value!r}")
+                found[name] = tuple(_tensor(name, each) for each in value)
+            elif role != "attribute":
+                found[name] = None if value is None and role == "optional" else _tensor(name, value)
+        values = _flat(found.values())
+        if all(isinstance(value, Expr) for value in values):
+            return found
+        dtype = _dtype_for_numbers(values)
+        return {
+            name: tuple(_typed(each, dtype) for each in value)
+            if isinstance(value, tuple)
+            else _typed(value, dtype)
+            for name, value in found.items()
+        }
+
+
+def _flat(values: Any) -> list[Any]:
+    groups = (value if isinstance(value, tuple) else (value,) for value in values)
+    return [each for group in groups for each in group if each is not None]
+
+
+def _converted(name: str, convert: Converter | None, value: Any, first: Expr | None) -> Any:
+    try:
+        return convert(value, first) if convert else hashable(value)
+    except Error as error:
+        error.message = f"{name}: {error.message}"
+        raise
+
+
+def _tensor(name: str, value: Any) -> Any:
+    if isinstance(value, Expr) or type(value) in (bool, int, float, Poly):
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        return value.item() if isinstance(value, np.float64) else const(value)
+    raise InvalidTypeError(f"{name} must be a tensor or a number, not {value!r:.80}")
+
+
+def _dtype_for_numbers(values: Sequence[Any]) -> str:
+    dtypes = [value.dtype for value in values if isinstance(value, Expr)]
+    numbers = [value for value in values if not isinstance(value, Expr)]
+    for suits in (is_float, lambda dtype: dtype != "bool"):
+        if (dtype := next(filter(suits, dtypes), None)) is not None:
+            return dtype
+    if all(isinstance(value, bool) for value in numbers):
+        return "bool"
+    return "float32" if any(isinstance(value, float) for value in numbers) else "int64"
+
+
+def _typed(value: Any, dtype: str) -> Any:
+    if isinstance(value, Poly):
+        return _registry["dim_value"](value, dtype)
+    return value if value is None or isinstance(value, Expr) else const(value, dtype)
+
+
+def op_of(call: Call) -> Op:
+    assert isinstance(call.op, Op)
+    return call.op
+
+
+def kind_of(node: Expr) -> Kind | None:
+    return op_of(node).kind if isinstance(node, Call) else None
+
+
+def register_gradient(op_or_name: Op | str) -> Callable[[GradientRule], GradientRule]:
+    """Decorate `rule(call, grad)` to make it the gradient of an op.
+
+    The rule may read `call.args`, `call.attrs` and `call.result`, and returns one gradient or None
+    for each argument.
+    """
+    op = find_op(op_or_name)
+
+    def register(rule: GradientRule) -> GradientRule:
+        op.gradient_rule = rule
+        return rule
+
+    return register
+
+
+hooks.call_op = lambda name, *args: _registry[name](*args)

@@ -1,0 +1,53 @@
+"""Evaluating graphs with NumPy. It checks the compiler and folds constants; no step runs on it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gradsmith.errors import InvalidValueError, ShapeError
+from gradsmith.ir import Array, Call, Constant, Expr, Tuple, TupleItem, TupleType, Type, postorder
+from gradsmith.ir.dims import Atom, Dim, substitute
+from gradsmith.ir.dtypes import HALVES, numpy_dtype
+from gradsmith.ir.origin import located
+from gradsmith.ops.composite import expand
+from gradsmith.ops.primitive import rules_of
+
+
+def evaluate(
+    root: Expr, values: Mapping[Any, Any] | None = None, sizes: Mapping[Atom, Dim] | None = None
+) -> Any:
+    """The value of `root`, an array or nested tuples, given its variables and dimensions."""
+    known: dict[Expr, Any] = dict(values or {})
+    root = expand(root)
+    for node in postorder([root], stop=known):
+        args = [known[arg] for arg in node.args]
+        if isinstance(node, Constant):
+            known[node] = node.data
+        elif isinstance(node, Tuple):
+            known[node] = tuple(args)
+        elif isinstance(node, TupleItem):
+            known[node] = args[0][node.index]
+        elif isinstance(node, Call):
+            with located(node.origin), np.errstate(all="ignore"):
+                known[node] = _call(node, args, sizes or {})
+        else:
+            raise InvalidValueError(f"{node!r} has no value")
+    return known[root]
+
+
+def _call(call: Call, args: list[Array], sizes: Mapping[Atom, Dim]) -> Any:
+    for requirement in rules_of(call).requirements():
+        if substitute(requirement.margin, sizes) < 0:
+            values = [substitute(value, sizes) for value in requirement.values]
+            raise ShapeError(requirement.explain(values))
+    wide = [arg.astype(np.float32) if arg.dtype.name in HALVES else arg for arg in args]
+    return _stored(rules_of(call, call.attrs.substitute(sizes)).reference(*wide), call.type, sizes)
+
+
+def _stored(value: Any, type_: Type, sizes: Mapping[Atom, Dim]) -> Any:
+    if isinstance(type_, TupleType):
+        return tuple(_stored(*pair, sizes) for pair in zip(value, type_.fields, strict=True))
+    array = np.asarray(value).astype(numpy_dtype(type_.dtype), copy=False)
+    assert array.shape == tuple(substitute(dim, sizes) for dim in type_.shape), (array.shape, type_)
+    return array

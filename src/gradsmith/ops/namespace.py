@@ -1,0 +1,28 @@
+"""The registry as attributes: `gs.op.nn.relu` and `R.nn.relu` are the op named "nn.relu"."""
+
+from typing import Any
+
+from gradsmith.ops.definition import registered_ops
+
+
+class Namespace:
+    """The ops whose names start with `prefix`."""
+
+    def __init__(self, prefix: str = "") -> None:
+        self._prefix = prefix
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_"):
+            path = self._prefix + name
+            if path in registered_ops():
+                return registered_ops()[path]
+            if name in dir(self):
+                return Namespace(f"{path}.")
+        raise AttributeError(f"there is no op named {self._prefix + name!r}")
+
+    def __dir__(self) -> list[str]:
+        names = (name for name in registered_ops() if name.startswith(self._prefix))
+        return sorted({name.removeprefix(self._prefix).partition(".")[0] for name in names})
+
+
+op: Any = Namespace()

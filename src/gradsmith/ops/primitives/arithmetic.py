@@ -1,0 +1,307 @@
+"""Elementwise arithmetic, comparisons, logic and conversion."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradsmith.errors import InvalidTypeError
+from gradsmith.ir import Array, Constant, Expr
+from gradsmith.ir.dtypes import DTYPES, FLOATS, is_float, is_integer, limits, numpy_dtype
+from gradsmith.ir.types import same_type
+from gradsmith.loops.scalars import Scalar, apply, cast, select
+from gradsmith.ops.attributes import DType
+from gradsmith.ops.primitive import Elementwise, Gradients, Primitive, common_dtype, primitive
+
+
+class Unary(Elementwise):
+    x: Expr
+
+
+class Binary(Elementwise):
+    x1: Expr
+    x2: Expr
+
+    def without(self, neutral: float, either_side: bool = False) -> Expr | None:
+        """The other operand, if one is the constant `neutral` and does not broadcast it."""
+        for kept, other in [(self.x1, self.x2), (self.x2, self.x1)][: 1 + either_side]:
+            if is_constant(other, neutral) and same_type(kept.type, self.infer()):
+                return kept
+        return None
+
+
+def is_constant(x: Expr, value: float) -> bool:
+    return isinstance(x, Constant) and x.data.size == 1 and bool(x.data.item() == value)
+
+
+@primitive("add")
+class add(Binary):
+    """`x1 + x2`."""
+
+    reference = np.add
+    compute = operator.add
+
+    def gradient(self, dy: Expr, y: Expr) -> Gradients:
+        return dy, dy
+
+
+@primitive("subtract")
+class subtract(Binary):
+    """`x1 - x2`."""
+
+    reference = np.subtract
+    compute = operator.sub
+
+    def gradient(self, dy: Expr, y: Expr) -> Gradients:
+        return dy, -dy
+
+
+@primitive("multiply")
+class multiply(Binary):
+    """`x1 * x2`."""
+
+    reference = np.multiply
+    compute = operator.mul
+
+    def gradient(self, dy: Expr, y: Expr) -> Gradients:
+        return dy * self.x2, dy * self.x1
+
+    def simplified(self) -> Expr | None:
+        return self.without(1, either_side=True)
+
+
+@primitive("divide")
+class divide(Binary):
+    """`x1 / x2`. Integers round toward zero, and give zero when divided by zero."""
+
+    cost = 4
+
+    def reference(self, a: Array, b: Array) -> Any:
+        return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+    def compute(self, a: Scalar, b: Scalar) -> Scalar:
+        if is_float(a.dtype):
+            return a / b
+        down = a / b
+        return select((down < 0) & (down * b).ne(a), down + 1, down)
+
+    def gradient(self, dy: Expr, y: Expr) -> Gradients:
+        return dy / self.x2, -(dy * y) / self.x2
+
+    def simplified(self) -> Expr | None:
+        return self.without(1)
+
+
+def _floored_division(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
+    """Python's `divmod`."""
+    if not is_float(a.dtype):
+        return a / b, select(b.eq(0), 0, a - a / b * b)
+    rest = apply("fmod", a, b)
+    crosses = rest.ne(0) & ((rest < 0) ^ (b < 0))
+    whole = apply("round", (a - rest) / b)
+    quotient = select(b.eq(0), a / b, select(crosses, whole - 1, whole))
+    return quotient, select(crosses, rest + b, rest)
+
+
+@primitive("floor_divide")
+class floor_divide(Binary):
+    """`x1 / x2` rounded down. Integers give zero when divided by zero."""
+
+    cost = 20
+    reference = np.floor_divide
+
+    def compute(self, a: Scalar, b: Scalar) -> Scalar:
+        return _floored_division(a, b)[0]
+
+    def gradient(self, dy: Expr, y: Expr) -> Gradients:
+        return None, None
+
+
+@primitive("mod")
+class mod(Binary):
+    """The remainder of `floor_divide`, which has the sign of `x2`."""
+
+    cost = 20
+    reference = np.mod
+
+    def compute(self, a: Scalar, b: Scalar) -> Scalar:
+        return _floored_division(a, b)[1]
+
+    def gradient(self, dy: Expr, y: Expr) -> Gradients:
+        return dy, -dy * floor_divide(self.x1, self.x2)
+
+
+def _shared_between(dy: Expr, first_wins: Expr, second_wins: Expr) -> Gradients:
+    return (
+        where(first_wins, dy, where(second_wins, 0, dy * 0.5)),
+        where(second_wins, dy, where(first_wins, 0, dy * 0.5)),
+    )
+
+
+@primitive("maximum")
+class maximum(Binary):
+    """The greater operand, or NaN if either is. Ties share the gradient."""
+
+    reference = np.maximum
+
+    def compute(self, a: Scalar, b: Scalar) -> Scalar:
+        return apply("max", a, b)
+
+    def gradient(self, dy: Expr, y: Expr) -> Gradients:
+        return _shared_between(dy, self.x1 > self.x2, self.x2 > self.x1)
+
+
+@primitive("minimum")
+class minimum(Binary):
+    """The lesser operand, or NaN if either is. Ties share the gradient."""
+
+    reference = np.minimum
+
+    def compute(self, a: Scalar, b: Scalar) -> Scalar:
+        return apply("min", a, b)
+
+    def gradient(self, dy: Expr, y: Expr) -> Gradients:
+        return _shared_between(dy, self.x1 < self.x2, self.x2 < self.x1)
+
+
+@primitive("negative")
+class negative(Unary):
+    """`-x`."""
+
+    reference = np.negative
+    compute = operator.neg
+
+    def gradient(self, dy: Expr, y: Expr) -> Gradients:
+        return (-dy,)
+
+
+@primitive("abs")
+class absolute(Unary):
+    """`|x|`, with slope 0 at 0."""
+
+    reference = np.abs
+
+    def compute(self, x: Scalar) -> Scalar:
+        return apply("abs", x)
+
+    def gradient(self, dy: Expr, y: Expr) -> Gradients:
+        return (dy * sign(self.x),)
+
+
+@primitive("sign")
+class sign(Unary):
+    """-1, 0 or 1, and NaN for NaN."""
+
+    cost = 3
+    reference = np.sign
+
+    def compute(self, x: Scalar) -> Scalar:
+        return select(x > 0, 1, select(x < 0, -1, x))
+
+    def gradient(self, dy: Expr, y: Expr) -> Gradients:
+        return (None,)
+
+
+def _rounding(name: str, doc: str, function: Callable[..., Any]) -> Primitive:
+    class Rounding(Unary):
+        __doc__ = doc
+
+        def reference(self, x: Array) -> Any:
+            return function(x) if x.dtype.kind == "f" else x
+
+        def compute(self, x: Scalar) -> Scalar:
+            return apply(name, x) if is_float(x.dtype) else x
+
+        def gradient(self, dy: Expr, y: Expr) -> Gradients:
+            return (None,)
+
+    return Primitive(name, Rounding)
+
+
+floor = _rounding("floor", "The nearest integer at or below `x`.", np.floor)
+ceil = _rounding("ceil", "The nearest integer at or above `x`.", np.ceil)
+round_to_even = _rounding("round", "The nearest integer; halves go to the even one.", np.rint)
+
+
+def _predicate(
+    name: str, doc: str, function: np.ufunc, rule: Callable[..., Scalar], dtypes: tuple[str, ...]
+) -> Primitive:
+    class Predicate(Binary if function.nin == 2 else Unary):  # type: ignore[misc]
+        __doc__ = doc
+        accepts = dtypes
+        reference = function
+        compute = staticmethod(rule)
+
+        def result_dtype(self) -> str:
+            common_dtype(self.args, dtypes)
+            return "bool"
+
+    return Primitive(name, Predicate)
+
+
+equal = _predicate("equal", "`x1 == x2`.", np.equal, Scalar.eq, DTYPES)
+not_equal = _predicate("not_equal", "`x1 != x2`.", np.not_equal, Scalar.ne, DTYPES)
+less = _predicate("less", "`x1 < x2`.", np.less, operator.lt, DTYPES)
+less_equal = _predicate("less_equal", "`x1 <= x2`.", np.less_equal, operator.le, DTYPES)
+greater = _predicate("greater", "`x1 > x2`.", np.greater, operator.gt, DTYPES)
+greater_equal = _predicate("greater_equal", "`x1 >= x2`.", np.greater_equal, operator.ge, DTYPES)
+logical_and = _predicate("logical_and", "Both.", np.logical_and, operator.and_, ("bool",))
+logical_or = _predicate("logical_or", "Either.", np.logical_or, operator.or_, ("bool",))
+logical_xor = _predicate("logical_xor", "Just one.", np.logical_xor, operator.xor, ("bool",))
+logical_not = _predicate("logical_not", "Not `x`.", np.logical_not, operator.invert, ("bool",))
+isnan = _predicate("isnan", "Whether `x` is NaN.", np.isnan, lambda x: x.ne(x), FLOATS)
+isinf = _predicate(
+    "isinf", "Whether `x` is infinite.", np.isinf, lambda x: apply("abs", x).eq(np.inf), FLOATS
+)
+
+
+@primitive("where")
+class where(Elementwise):
+    """`x1` where `condition` holds, and `x2` elsewhere."""
+
+    condition: Expr
+    x1: Expr
+    x2: Expr
+
+    reference = staticmethod(np.where)
+    compute = staticmethod(select)
+
+    def result_dtype(self) -> str:
+        if self.condition.dtype != "bool":
+            raise InvalidTypeError(f"the condition must be bool, not {self.condition.type}")
+        return common_dtype([self.x1, self.x2])
+
+    def gradient(self, dy: Expr, y: Expr) -> Gradients:
+        return None, where(self.condition, dy, 0), where(self.condition, 0, dy)
+
+
+@primitive("astype")
+class astype(Unary):
+    """`x` in another dtype. Floats become integers toward zero, saturating; NaN becomes 0."""
+
+    dtype: DType
+
+    def result_dtype(self) -> str:
+        return self.dtype
+
+    def reference(self, x: Array) -> Any:
+        if x.dtype.kind != "f" or not is_integer(self.dtype):
+            return x
+        low, high = limits(self.dtype)
+        inside = np.where((x > low) & (x < high), x, 0).astype(numpy_dtype(self.dtype))
+        return np.where(x <= low, low, np.where(x >= high, high, inside))
+
+    def compute(self, x: Scalar) -> Scalar:
+        return x  # `lower` converts every result to its dtype
+
+    def gradient(self, dy: Expr, y: Expr) -> Gradients:
+        return (dy,)
+
+    def simplified(self) -> Expr | None:
+        return self.x if self.x.dtype == self.dtype else None
+
+
+def as_dtype_of(x: Expr, dtype: str) -> Expr:
+    """`astype`, without a node where there is nothing to convert."""
+    return x if x.dtype == dtype else astype(x, dtype)

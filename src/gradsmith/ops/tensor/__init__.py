@@ -1,0 +1,1 @@
+"""Composites on tensors at large: arithmetic, reductions, shapes, indexing and products."""

@@ -1,0 +1,1 @@
+"""Compiling functions, loading them and calling them in this process."""
