@@ -1,0 +1,171 @@
+"""Processors as plain data. Everything that the back end knows about a machine is here."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from gradsmith.errors import InvalidValueError
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str = ""
+    vector_bytes: int = 16  # 0 where there are no vector registers
+    registers: int = 16
+    l2_bytes: int = 512 << 10  # the cache that a contraction's packed block should stay in
+    pointer_bits: int = 64
+    # The float dtypes for which each is an instruction. Without one, LLVM would call libm.
+    fma: tuple[str, ...] = ("float32", "float64")
+    rounding: tuple[str, ...] = ("float32", "float64")
+    sqrt: tuple[str, ...] = ("float32", "float64")
+    converts_float16: bool = False
+    abi: str = ""
+
+    @property
+    def architecture(self) -> str:
+        return self.triple.partition("-")[0].replace("arm64", "aarch64")
+
+    @property
+    def hosted(self) -> bool:
+        """Whether code runs under an operating system that loads it anywhere."""
+        return self.pointer_bits == 64
+
+    def lanes(self, itemsize: int) -> int:
+        return max(self.vector_bytes // itemsize, 1)
+
+
+_SINGLE = ("float32",)
+_X86 = {
+    "x86-64": Target("", "x86-64", fma=(), rounding=()),
+    "x86-64-v2": Target("", "x86-64-v2", fma=()),
+    "x86-64-v3": Target("", "x86-64-v3", vector_bytes=32, converts_float16=True),
+    "x86-64-v4": Target(
+        "", "x86-64-v4", vector_bytes=64, registers=32, l2_bytes=1 << 20, converts_float16=True
+    ),
+}
+_X86_NAMES = {"baseline": "x86-64", "sse2": "x86-64", "avx2": "x86-64-v3", "avx512": "x86-64-v4"}
+_X86_CPUS = {
+    "x86-64-v2": "nehalem westmere sandybridge ivybridge silvermont goldmont tremont",
+    "x86-64-v3": "haswell broadwell skylake alderlake raptorlake meteorlake znver1 znver2 znver3",
+    "x86-64-v4": "skylake-avx512 cascadelake icelake-server sapphirerapids znver4 znver5",
+}
+_X86_NEEDS = {
+    "x86-64-v4": "avx512f avx512bw avx512dq avx512vl avx512cd",
+    "x86-64-v3": "avx2 fma f16c bmi bmi2 lzcnt movbe",
+    "x86-64-v2": "sse4.2 popcnt",
+    "x86-64": "",
+}
+_ARM_CPUS = (
+    "generic cortex-a53 cortex-a55 cortex-a57 cortex-a72 cortex-a73 cortex-a76 cortex-a78 "
+    "neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 apple-m1 apple-m2 apple-m3 apple-m4"
+)
+_NEON = Target("", "generic", "+neon", registers=32, converts_float16=True)
+_CORTEX_M = Target(
+    "", "", vector_bytes=0, l2_bytes=16 << 10, pointer_bits=32, fma=_SINGLE, rounding=(),
+    sqrt=_SINGLE,
+)  # fmt: skip
+_RISCV = Target("", "generic-rv64", "+m,+a,+f,+d,+c", 0, 32, rounding=(), abi="lp64d")
+
+# For each architecture: the systems that it may name, and its processors, the default first.
+_UNIX = r"(unknown-|pc-)?linux(-gnu|-musl|-android\d*)?"
+_APPLE = r"apple-(darwin|macosx?|ios)[\d.]*"
+_FAMILIES: dict[str, tuple[str, dict[str, Target]]] = {
+    "x86_64": (
+        f"{_UNIX}|{_APPLE}",
+        _X86
+        | {name: _X86[level] for name, level in _X86_NAMES.items()}
+        | {c: replace(_X86[v], cpu=c) for v, cpus in _X86_CPUS.items() for c in cpus.split()},
+    ),
+    "aarch64": (f"{_UNIX}|{_APPLE}", {c: replace(_NEON, cpu=c) for c in _ARM_CPUS.split()}),
+    "riscv64": (_UNIX, {"generic-rv64": _RISCV}),
+    "wasm32": (
+        r"(unknown-)?(unknown|wasi|wasip1|emscripten)",
+        {"generic": Target("", "generic", "+simd128", pointer_bits=32, fma=())},
+    ),
+    "thumbv7em": (
+        r"(unknown-)?none-eabihf",
+        {
+            "cortex-m4": replace(_CORTEX_M, cpu="cortex-m4"),
+            # Some have no double-precision unit, and this code runs on all of them.
+            "cortex-m7": replace(_CORTEX_M, cpu="cortex-m7", features="-fp64", rounding=_SINGLE),
+        },
+    ),
+}
+
+
+def resolve_target(target: str | Target) -> Target:
+    """The target named "native" (or "llvm"), by a triple, by "triple:cpu" or by a known CPU.
+
+    Only known names pass, because LLVM ends the process on some that it does not know.
+    """
+    if isinstance(target, Target):
+        return target
+    if not isinstance(target, str):
+        raise InvalidValueError(f"a target is named by a string, not {target!r}")
+    if target in ("native", "llvm"):
+        return host_target()
+    if target in _FAMILIES["x86_64"][1]:
+        on_x86 = host_target().architecture == "x86_64"
+        target = f"{host_target().triple if on_x86 else 'x86_64-linux-gnu'}:{target}"
+    elif target in _FAMILIES["thumbv7em"][1]:
+        target = f"thumbv7em-none-eabihf:{target}"
+    triple, _, cpu = target.partition(":")
+    architecture, _, system = triple.partition("-")
+    systems, cpus = _FAMILIES.get(architecture.replace("arm64", "aarch64"), ("", {}))
+    if not cpus or not re.fullmatch(systems, system):
+        raise InvalidValueError(
+            f"unknown target {target!r}",
+            hint="use native, x86_64-linux-gnu, aarch64-linux-gnu, aarch64-linux-android, "
+            "arm64-apple-macos, riscv64-linux-gnu, wasm32-wasi or thumbv7em-none-eabihf, "
+            'with ":cpu" after it to name a processor',
+        )
+    if cpu and cpu not in cpus:
+        raise InvalidValueError(f"unknown {architecture} processor {cpu!r}", hint=", ".join(cpus))
+    if not system.startswith(("unknown-", "pc-", "apple-")):
+        triple = f"{architecture}-unknown-{system}"
+    return replace(cpus[cpu] if cpu else next(iter(cpus.values())), triple=triple)
+
+
+def _x86_level(features: str) -> str:
+    present = set(features.split(","))
+    return next(v for v, needs in _X86_NEEDS.items() if {f"+{f}" for f in needs.split()} <= present)
+
+
+@cache
+def host_target() -> Target:
+    """This machine, by the features that it reports."""
+    import llvmlite.binding as llvm
+
+    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # some systems do not say; the processor's name then implies them
+        features = ""
+    if triple.startswith("x86_64"):
+        base = _X86[_x86_level(features)]
+    else:
+        base = _NEON if triple.startswith(("aarch64", "arm64")) else Target("", "", fma=())
+    return replace(base, triple=triple, cpu=cpu, features=features, l2_bytes=_l2_bytes(base))
+
+
+def _l2_bytes(default: Target) -> int:
+    try:
+        text = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+        return min(max(int(text.strip().removesuffix("K")), 256), 1024) << 10
+    except (OSError, ValueError):
+        return default.l2_bytes
+
+
+def runs_here(target: Target) -> bool:
+    """Whether this process can execute code for `target`."""
+    host = host_target()
+    if target.triple.split("-")[:3:2] != host.triple.split("-")[:3:2]:
+        return False
+    if (target.cpu, target.features) == (host.cpu, host.features):
+        return True
+    if target.cpu in _X86:
+        return list(_X86).index(target.cpu) <= list(_X86).index(_x86_level(host.features))
+    return target.cpu in ("generic", host.cpu)
