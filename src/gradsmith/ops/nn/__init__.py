@@ -1,1 +1,18 @@
-"""The layers and losses of neural networks, as composites."""
+"""The ops of neural networks, all composites."""
+
+from gradsmith.ops.nn import (
+    activations,
+    attention,
+    convolution,
+    dropout,
+    embedding,
+    likelihood,
+    normalization,
+    pooling,
+    resize,
+)
+
+__all__ = [
+    "activations", "attention", "convolution", "dropout", "embedding", "likelihood",
+    "normalization", "pooling", "resize",
+]  # fmt: skip

@@ -1,0 +1,198 @@
+"""What every loss does: become a function, give a value, and split into a sum and a count."""
+
+import inspect
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from gradsmith.errors import InvalidTypeError, InvalidValueError, ShapeError
+from gradsmith.ir import Expr, Function, IRModule, TensorType, Var, apply_graph
+from gradsmith.ir.dtypes import compute_dtype, is_float
+from gradsmith.ir.equality import structural_equal
+from gradsmith.ir.types import broadcast_shapes, same_shape
+from gradsmith.ops.nn.common import size_as, widened
+from gradsmith.ops.nn.likelihood import REDUCTIONS, mean_of
+from gradsmith.ops.primitives.arithmetic import as_dtype_of
+from gradsmith.ops.primitives.reductions import reduce_sum
+from gradsmith.ops.tensor.statistics import mean
+
+
+class Loss:
+    """A loss of a backbone's first `num_backbone_outputs` results and of targets.
+
+    Called with types or variables it returns a `Function`, and with arrays its value. A subclass
+    defines `unreduced`, whose parameters become the function's, and may define `count` and
+    `target_types`. As in Relax, it may instead define `__call__` to return its own function; a mean
+    is then taken to be one over rows.
+    """
+
+    reductions: ClassVar[Sequence[str]] = REDUCTIONS
+    unreduced: Callable[
+        ..., Expr
+    ]  # the losses before reduction, from float32 or float64 predictions
+
+    def __init__(
+        self,
+        loss_name: str,
+        num_backbone_outputs: int,
+        reduction: str = "mean",
+        *,
+        parallel_config: Any = None,
+    ) -> None:
+        if not isinstance(reduction, str) or reduction not in self.reductions:
+            choices = ", ".join(map(repr, self.reductions))
+            raise InvalidValueError(f"reduction must be one of {choices}, not {reduction!r:.80}")
+        if not isinstance(num_backbone_outputs, int) or num_backbone_outputs < 1:
+            raise InvalidValueError(
+                f"a loss takes 1 or more predictions, not {num_backbone_outputs!r}"
+            )
+        self.loss_name = loss_name
+        self.num_backbone_outputs = num_backbone_outputs
+        self.reduction = reduction
+        self.parallel_config = parallel_config
+
+    def count(self, losses: Expr, *args: Any) -> Expr:
+        """What the mean divides by, given `unreduced`'s result and its arguments.
+
+        It must not depend on the values of the predictions.
+        """
+        return size_as(losses.tensor_type.size, losses.dtype)
+
+    def target_types(self, *predictions: TensorType) -> dict[str, TensorType]:
+        """The required arguments after the predictions, for `Trainer.create`."""
+        names = ["targets"] if self._builds_itself() else self._required()[len(predictions) :]
+        return dict.fromkeys(
+            names, TensorType(predictions[0].shape, compute_dtype(predictions[0].dtype))
+        )
+
+    def terms(self, *args: Expr | None) -> tuple[Expr, Expr | None]:
+        """The numerator and, for a mean, the count. Those of several batches add up."""
+        if not self._builds_itself():
+            return self._terms(self._prepared(args))
+        given = [arg for arg in args if arg is not None]
+        value = apply_graph(self(*(arg.type for arg in given)).graph(), given)
+        if self.reduction != "mean":
+            return value, None
+        value = widened(value)
+        rows = size_as(given[0].shape[0] if given[0].ndim else 1, value.dtype)
+        return value * rows, rows
+
+    def finish(self, numerator: Expr, count: Expr | None) -> Expr:
+        """The loss, given `terms` or their sums. It is linear in the numerator."""
+        return (
+            numerator if count is None else mean_of(numerator, as_dtype_of(count, numerator.dtype))
+        )
+
+    def expression(self, *args: Expr | None) -> Expr:
+        """The loss of `args`, as ops."""
+        return self.finish(*self._terms(self._prepared(args)))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        named = self._bound(*args, **kwargs)
+        given = {name: value for name, value in named.items() if value is not None}
+        if all(isinstance(value, TensorType | Var) for value in given.values()):
+            return self._function(named)
+        if not all(map(_is_array, given.values())):
+            found = ", ".join(f"{name}: {type(value).__name__}" for name, value in given.items())
+            raise InvalidTypeError(
+                f"{type(self).__name__} takes TensorTypes and variables, or else arrays, "
+                f"but got ({found})"
+            )
+        # Imported here so that describing a loss does not load LLVM.
+        from gradsmith.runtime.arrays import array
+
+        arrays = {name: array(value) for name, value in given.items()}
+        types = {name: _type_of(each) for name, each in arrays.items()}
+        return _compiled(self._function(named | types))(*arrays.values())
+
+    def _builds_itself(self) -> bool:
+        return type(self).__call__ is not Loss.__call__
+
+    def _signature(self) -> inspect.Signature:
+        if not hasattr(self, "unreduced"):
+            raise InvalidTypeError(f"{type(self).__name__} must define unreduced or __call__")
+        return inspect.signature(self.unreduced)
+
+    def _required(self) -> list[str]:
+        return [name for name, p in self._signature().parameters.items() if p.default is p.empty]
+
+    def _bound(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Every argument of `unreduced` by name, with None for those left out."""
+        signature = self._signature()
+        call = f"{type(self).__name__}({', '.join(signature.parameters)})"
+        try:
+            given = signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise InvalidTypeError(f"{call}: {error}") from None
+        for name in self._required():
+            if given[name] is None:
+                raise InvalidTypeError(f"{call}: {name} cannot be None")
+        return {name: given.get(name) for name in signature.parameters}
+
+    def _prepared(self, args: Sequence[Expr | None]) -> list[Any]:
+        """The arguments of `unreduced`, with half precision widened."""
+        values = list(self._bound(*args).values())
+        for each in values[: self.num_backbone_outputs]:
+            if not is_float(each.dtype):
+                raise InvalidTypeError(f"the predictions must be floating, not {each.type}")
+        return [None if each is None else widened(each) for each in values]
+
+    def _terms(self, args: Sequence[Any]) -> tuple[Expr, Expr | None]:
+        losses = self.unreduced(*args)
+        if self.reduction == "none":
+            return losses, None
+        return reduce_sum(losses), None if self.reduction == "sum" else self.count(losses, *args)
+
+    def _with_reduction(self, losses: Expr) -> Expr:
+        """`losses` under the op that `reduction` names. The name is the one Relax's losses use."""
+        if self.reduction == "none":
+            return losses
+        return (reduce_sum if self.reduction == "sum" else mean)(losses)
+
+    def _function(self, named: dict[str, Any]) -> Function:
+        args = [_variable(name, value) for name, value in named.items()]
+        params = [arg for arg in args if arg is not None]
+        attrs = {"global_symbol": self.loss_name}
+        return Function(params, self.expression(*args), attrs=attrs, name=self.loss_name)
+
+
+def fitted(name: str, value: Expr, predictions: Expr) -> Expr:
+    """`value` in the dtype of `predictions`, whose shape it must have or broadcast to."""
+    try:
+        fits = same_shape(broadcast_shapes(predictions.shape, value.shape), predictions.shape)
+    except ShapeError:
+        fits = False
+    if not fits:
+        raise ShapeError(
+            f"{name} of shape {value.shape} do not fit predictions of {predictions.shape}"
+        )
+    return as_dtype_of(value, predictions.dtype)
+
+
+def _variable(name: str, value: TensorType | Var | None) -> Var | None:
+    if isinstance(value, Var):
+        return Var(value.name_hint, value.type)
+    return None if value is None else Var(name, value)
+
+
+def _is_array(value: Any) -> bool:
+    return any(hasattr(value, way) for way in ("__array__", "__array_interface__", "__dlpack__"))
+
+
+def _type_of(data: Any) -> TensorType:
+    return TensorType(data.shape, "int64" if data.dtype.kind in "iu" else data.dtype)
+
+
+_recent: deque[tuple[Function, Callable[..., Any]]] = deque(maxlen=16)
+
+
+def _compiled(function: Function) -> Callable[..., Any]:
+    """`function` as native code. A loop that scores batch after batch compiles only once."""
+    from gradsmith.runtime.machine import VirtualMachine, compile, cpu
+
+    for known, run in tuple(_recent):
+        if structural_equal(known, function):
+            return run
+    run = VirtualMachine(compile(IRModule.from_expr(function)), cpu())[function.name]
+    _recent.appendleft((function, run))
+    return run
