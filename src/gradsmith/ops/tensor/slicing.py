@@ -1,0 +1,213 @@
+"""Cutting tensors at positions that are known from their shapes, and padding them."""
+
+from collections.abc import Iterable, Mapping
+from functools import reduce
+from typing import Annotated, Any, NamedTuple
+
+from gradsmith.errors import InvalidValueError, ShapeError
+from gradsmith.ir import Dim, Expr, Poly, Shape, Tuple
+from gradsmith.ir.dim_text import as_dim
+from gradsmith.ir.dims import (
+    ceil_divide,
+    dim_max,
+    dim_min,
+    provably_at_most,
+    provably_nonnegative,
+    substitute,
+    symbols_of,
+)
+from gradsmith.ops.attributes import (
+    Axes,
+    Axis,
+    AxisList,
+    Flag,
+    Real,
+    dims,
+    integer,
+    integers,
+    one_of,
+)
+from gradsmith.ops.composite import composite
+from gradsmith.ops.primitives.arithmetic import minimum
+from gradsmith.ops.primitives.markers import require
+from gradsmith.ops.primitives.slices import slice_, unslice
+from gradsmith.ops.primitives.views import iota
+from gradsmith.ops.tensor.indexing import gather_along
+
+_FAR = 1 << 62  # no axis is this long; exporters write such bounds for "to the end"
+
+
+class Span(NamedTuple):
+    """`count` positions on one axis."""
+
+    start: Dim
+    count: Dim
+    step: int = 1
+
+
+def cut(x: Expr, spans: Mapping[int, Span]) -> Expr:
+    """The part of `x` within `spans`, which go by axis. Other axes stay whole."""
+    whole = [Span(0, size) for size in x.shape]
+    chosen = [spans.get(axis, span) for axis, span in enumerate(whole)]
+    return x if chosen == whole else slice_(x, *zip(*chosen, strict=True))
+
+
+def required(x: Expr, margin: Dim, message: str, *values: Dim) -> Expr:
+    """`require`, without a node where the margin is provably met."""
+    return x if provably_nonnegative(margin) else require(x, margin, message, values)
+
+
+def _from_start(x: Expr, bound: Dim, size: Dim) -> tuple[Expr, Dim]:
+    """The position that `bound` means, before clamping: a negative one counts from the end.
+
+    A symbolic bound is read with the sign that it has at large sizes, which keeps shapes simple.
+    `x` comes back with the requirement that this reading is right.
+    """
+    if not isinstance(bound, Poly):
+        return x, bound + size if bound < 0 else bound
+    message = f"the bound {bound} is {{}} here, but a symbolic bound must not change its sign"
+    if substitute(bound, dict.fromkeys(symbols_of([bound]), 1 << 30)) >= 0:
+        return required(x, dim_max(bound, -bound - size - dim_min(size, 1)), message, bound), bound
+    return required(x, dim_max(-bound - 1, -size), message, bound), bound + size
+
+
+def _least(values: Iterable[Dim]) -> Dim:
+    """The minimum, in a form that does not depend on the values that cannot be it."""
+    kept: list[Dim] = []
+    for value in values:
+        if not any(provably_at_most(other, value) for other in kept):
+            kept = [*(other for other in kept if not provably_at_most(value, other)), value]
+    return reduce(dim_min, kept)
+
+
+def _span(begin: Dim, end: Dim, step: int, size: Dim, clamp: bool) -> Span:
+    """The positions from `begin` short of `end`, both counted from the start of the axis."""
+    if step < 0:
+        mirrored = _span(size - 1 - begin, size - 1 - end, -step, size, clamp)
+        return Span(size - 1 - mirrored.start, mirrored.count, step)
+    if not clamp:
+        return Span(begin, ceil_divide(end - begin, step), step)
+    # One form for the length, so that x[1:] and x[:-1] have the same type.
+    length = dim_max(_least([end - begin, end, size - begin, size]), 0)
+    return Span(dim_max(begin, 0), ceil_divide(length, step), step)
+
+
+def _bounds(value: Any, _: Any) -> tuple[Dim | None, ...]:
+    listed = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    return tuple(None if bound is None else as_dim(bound) for bound in listed)
+
+
+def _strides(value: Any, _: Any) -> tuple[int, ...] | None:
+    strides = () if value is None else integers(value)
+    return None if set(strides) <= {1} else strides
+
+
+@composite
+def strided_slice(
+    x: Expr,
+    axes: AxisList,
+    begin: Annotated[Any, _bounds],
+    end: Annotated[Any, _bounds],
+    strides: Annotated[Any, _strides] = None,
+    assume_inbound: Flag = False,
+) -> Expr:
+    """Python's `x[begin:end:stride]` on each of `axes`. A bound may be a dimension or None.
+
+    With `assume_inbound`, bounds are checked instead of clamped, which gives simpler shapes.
+    """
+    strides = strides or (1,) * len(axes)
+    if not len(axes) == len(begin) == len(end) == len(strides):
+        raise ShapeError(f"begin, end and strides need an entry for each of the axes {axes}")
+    if 0 in strides:
+        raise InvalidValueError("a stride cannot be zero")
+    spans = {}
+    for axis, first, last, step in zip(axes, begin, end, strides, strict=True):
+        size = x.shape[axis]
+        low, high = (0, size) if step > 0 else (-1, size - 1)
+        places: list[Dim] = []
+        for bound, default in zip(
+            (first, last), (low, high)[:: 1 if step > 0 else -1], strict=True
+        ):
+            if bound is None:
+                place = default
+            elif isinstance(bound, int) and abs(bound) >= _FAR:
+                place = low if bound < 0 else high
+            else:
+                x, place = _from_start(x, bound, size)
+            places.append(place)
+        spans[axis] = _span(places[0], places[1], step, size, clamp=not assume_inbound)
+    return cut(x, spans)
+
+
+def _sections(value: Any, _: Any) -> int | Shape:
+    return dims(value) if isinstance(value, Iterable) else integer(value)
+
+
+@composite
+def split(x: Expr, indices_or_sections: Annotated[Any, _sections], axis: Axis = 0) -> Expr:
+    """A tuple of that many equal parts of `x`, or of the parts between the given positions."""
+    size = x.shape[axis]
+    if not isinstance(indices_or_sections, int):
+        edges = [None, *indices_or_sections, None]
+        return Tuple(
+            strided_slice(x, [axis], [edges[part]], [edges[part + 1]])
+            for part in range(len(edges) - 1)
+        )
+    parts = indices_or_sections
+    if parts < 1 or (isinstance(size, int) and size % parts):
+        raise ShapeError(f"cannot split axis {axis} of {x.type} into {parts} equal parts")
+    x = required(x, -(size % parts), f"cannot split a size of {{}} into {parts} equal parts", size)
+    length = size // parts
+    return Tuple(cut(x, {axis: Span(part * length, length)}) for part in range(parts))
+
+
+@composite
+def flip(data: Expr, axis: Axes = None) -> Expr:  # type: ignore[assignment]
+    """`data` reversed along `axis`, by default all axes."""
+    return cut(data, {each: Span(data.shape[each] - 1, data.shape[each], -1) for each in axis})
+
+
+def _widths(value: Any, x: Expr) -> Shape:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        return (as_dim(value),) * (2 * x.ndim)
+    groups = [dims(entry) for entry in value]
+    widths = tuple(width for group in groups for width in group)
+    if len(widths) != 2 * x.ndim or {len(group) for group in groups} - {1} not in (set(), {2}):
+        raise ShapeError(f"{x.type} needs a width before and after each axis, not {value}")
+    return widths
+
+
+def _sources(mode: str, before: Dim, size: Dim, after: Dim) -> Expr:
+    """Where each element of a padded axis comes from. `gather` clamps, which replicates."""
+    offsets = iota(before + size + after) - before
+    if mode != "reflect":
+        return offsets % size if mode == "circular" else offsets
+    period = dim_max(2 * size - 2, 1)
+    return minimum(offsets % period, -offsets % period)
+
+
+def _pad(
+    data: Expr,
+    pad_width: Annotated[Shape, _widths],
+    pad_mode: Annotated[str, one_of("constant", "reflect", "replicate", "circular")] = "constant",
+    pad_value: Real = 0.0,
+) -> Expr:
+    """`data` with a margin before and after each axis; `pad_width` lists them, flat or in pairs.
+
+    The mode is "constant", "reflect", "replicate" or "circular". A negative width crops.
+    """
+    before, after = pad_width[::2], pad_width[1::2]
+    axes = list(zip(before, data.shape, after, strict=True))
+    if pad_mode != "constant":
+        for axis, sizes in enumerate(axes):
+            if (before[axis], after[axis]) != (0, 0):
+                data = gather_along(data, _sources(pad_mode, *sizes), axis)
+        return data
+    grown = [dim_max(a, 0) + size + dim_max(b, 0) for a, size, b in axes]
+    if grown != list(data.shape):
+        data = unslice(data, [dim_max(a, 0) for a in before], grown, [1] * len(axes), pad_value)
+    return cut(data, {i: Span(dim_max(-a, 0), a + size + b) for i, (a, size, b) in enumerate(axes)})
+
+
+pad = composite("pad")(_pad)
+nn_pad = composite("nn.pad")(_pad)
