@@ -56,6 +56,9 @@ class MissingOps:
     def __init__(self) -> None:
         self._places: dict[str, dict[str, None]] = {}
 
+    def __bool__(self) -> bool:
+        return bool(self._places)
+
     def add(self, op: str, where: str, reason: str = "") -> None:
         """Note a use of `op`. `reason` says what is wrong with it, if other uses are fine."""
         self._places.setdefault(f"{op} ({reason})" if reason else op, {})[where] = None

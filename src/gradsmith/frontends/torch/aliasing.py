@@ -1,0 +1,77 @@
+"""Mutable tensors and their views, over immutable expressions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gradsmith.errors import UnsupportedError
+from gradsmith.ir import Call, Expr, TensorType, Var, const, postorder, rewrite
+from gradsmith.ir.dtypes import is_float
+from gradsmith.ir.types import same_shape
+from gradsmith.ops.primitives.arithmetic import where
+from gradsmith.ops.primitives.markers import stop_gradient
+from gradsmith.ops.primitives.slices import slice_, unslice
+from gradsmith.ops.primitives.views import broadcast_to, inverse, permute_dims, reshape
+
+
+@dataclass
+class _Storage:
+    value: Expr
+
+
+class Tensor:
+    """A tensor of the traced program. Writing to it shows in every view of the same storage."""
+
+    def __init__(self, value: Expr, view_of: Tensor | None = None) -> None:
+        """For a view, `value` is an expression of `view_of.read()`."""
+        self._storage: _Storage = view_of._storage if view_of else _Storage(value)
+        self._value, self._base = value, self._storage.value
+
+    def read(self) -> Expr:
+        if self._base is not self._storage.value:
+            self._value = rewrite(self._value, replace={self._base: self._storage.value})
+            self._base = self._storage.value
+        return self._value
+
+    def write(self, value: Expr, trainable: set[Var]) -> None:
+        """Replace the elements by `value`, undoing each step of the view to reach the storage."""
+        view = self.read()
+        while view is not self._base:
+            value = _put_back(view, value, trainable)
+            view = view.args[0]
+        self._storage.value = value
+
+    def detached(self) -> Tensor:
+        value = self.read()
+        return Tensor(stop_gradient(value), self)
+
+
+def _put_back(view: Expr, value: Expr, trainable: set[Var]) -> Expr:
+    """The source of `view`, with `value` in the place of the elements that `view` shows."""
+    if isinstance(view, Call) and view.args:
+        source = view.args[0]
+        if view.op is permute_dims:
+            return permute_dims(value, inverse(view.attrs.axes))
+        if view.op is reshape:
+            return reshape(value, source.shape)
+        if view.op is slice_:
+            if same_shape(view.shape, source.shape):
+                return value
+            lattice = (view.attrs.starts, source.shape, view.attrs.steps)
+            inside = unslice(broadcast_to(const(True), view.shape), *lattice)
+            return where(inside, unslice(value, *lattice), source)
+        if view.op is stop_gradient:
+            if _has_gradient(source, trainable):
+                raise UnsupportedError("it changes a differentiable tensor behind autograd's back")
+            return stop_gradient(value)
+    raise UnsupportedError("it writes to a view whose elements may overlap")
+
+
+def _has_gradient(value: Expr, trainable: set[Var]) -> bool:
+    reached: set[Expr] = set(trainable)
+    for node in postorder([value]):
+        stops = isinstance(node, Call) and node.op is stop_gradient
+        discrete = isinstance(node.type, TensorType) and not is_float(node.dtype)
+        if not stops and not discrete and not reached.isdisjoint(node.args):
+            reached.add(node)
+    return value in reached

@@ -1,0 +1,140 @@
+"""Tracing a model with torch.export, without changing it."""
+
+import dataclasses
+import inspect
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+from torch.export import Dim, ExportedProgram
+from torch.fx.experimental import _config as symbolic_config
+from torch.overrides import TorchFunctionMode
+
+from gradsmith.errors import Error, InvalidTypeError, UnsupportedError
+from gradsmith.frontends.torch.examples import Example
+
+PREFIX = "model."  # what `Flattened` adds to the names of weights and layers
+
+
+class Flattened(torch.nn.Module):
+    """`model` as a function from tensors to a list of tensors."""
+
+    def __init__(self, model: torch.nn.Module, example: Example) -> None:
+        super().__init__()
+        self.model, self.arguments = model, example.arguments
+
+    def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        args, kwargs = self.arguments(tensors)
+        with _DataAsDetach():
+            outputs = list(_tensors_in(self.model(*args, **kwargs)))
+        _refuse_custom_gradients(outputs)
+        return outputs
+
+
+class _DataAsDetach(TorchFunctionMode):
+    """torch.export loses track of `x.data`, which older models use for `x.detach()`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__self__", None) is torch.Tensor.data:
+            data = args[0].detach()
+            return data if func.__name__ == "__get__" else data.copy_(args[1].detach())
+        return func(*args, **kwargs or {})
+
+
+def _tensors_in(output: Any) -> Iterator[torch.Tensor]:
+    if isinstance(output, torch.Tensor):
+        yield output
+    elif isinstance(output, Mapping | tuple | list):
+        for item in output.values() if isinstance(output, Mapping) else output:
+            yield from _tensors_in(item)
+    elif dataclasses.is_dataclass(output):
+        yield from _tensors_in([getattr(output, each.name) for each in dataclasses.fields(output)])
+    elif output is not None and not _is_generation_cache(output):
+        raise InvalidTypeError(
+            f"the model returns a {type(output).__name__}",
+            hint="return tensors, or tuples, dicts or dataclasses of them",
+        )
+
+
+def _is_generation_cache(output: Any) -> bool:
+    """Whether this is Hugging Face's `past_key_values`, which training has no use for."""
+    return any(kind.__module__ == "transformers.cache_utils" for kind in type(output).__mro__)
+
+
+def _refuse_custom_gradients(outputs: list[torch.Tensor]) -> None:
+    """A trace has only the forward of an autograd.Function, whose gradient may well differ."""
+    pending: list[Any] = [output.grad_fn for output in outputs]
+    seen, custom = {None}, set()
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += [source for source, _ in node.next_functions]
+            if isinstance(node, BackwardCFunction):
+                custom.add(type(node).__name__.removesuffix("Backward"))
+    if custom := custom - {"CheckpointFunction"}:
+        raise UnsupportedError(
+            f"the model has its own backward rules, in {', '.join(sorted(custom))}",
+            hint="remove backward hooks; write an autograd.Function with plain ops and detach()",
+        )
+
+
+@contextmanager
+def borrowed(model: torch.nn.Module, evaluating: bool = False) -> Iterator[None]:
+    """Let `model` run, and then put back its attributes, modes and PyTorch's random state."""
+    modules = list(model.modules())
+    tables = [vars(module) for module in modules]
+    tables += [table for module in modules for table in (module._parameters, module._buffers)]
+    saved = [dict(table) for table in tables]
+    try:
+        # Not model.eval(), which some models override to fold their weights.
+        for module in modules if evaluating else ():
+            module.training = False
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        for table, entries in zip(tables, saved, strict=True):
+            table.clear()
+            table.update(entries)
+
+
+@contextmanager
+def sizes_may_be_one() -> Iterator[None]:
+    """By default PyTorch takes symbolic sizes to be 2 or more, and does not say when it matters."""
+    with symbolic_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        yield
+
+
+def capture(model: torch.nn.Module, example: Example, evaluating: bool = False) -> ExportedProgram:
+    """The trace of `model`, in its own mode or as it is when `evaluating`."""
+    dynamic = tuple(dict.fromkeys(each.axes, Dim.AUTO) for each in example.inputs)
+    with borrowed(model, evaluating), torch.inference_mode(False), torch.enable_grad():
+        try:
+            return torch.export.export(
+                Flattened(model, example),
+                example.tensors(),
+                dynamic_shapes=(dynamic,),
+                strict=False,
+            )
+        except Error:
+            raise
+        except Exception as error:
+            reason = next(iter(str(error).strip().splitlines()), "")
+            raise UnsupportedError(
+                f"torch.export cannot trace the model: {type(error).__name__}: {reason}",
+                where=_place_in_model(error),
+                hint="the model must run on the example, at any batch size, and its control flow "
+                "must not depend on the values of tensors",
+            ) from error
+
+
+def _place_in_model(error: Exception) -> str | None:
+    assert error.__traceback__
+    for frame in reversed(inspect.getinnerframes(error.__traceback__, context=0)):
+        package = frame.frame.f_globals.get("__name__", "torch").partition(".")[0]
+        if package not in ("torch", "gradsmith", "contextlib"):
+            return f"{frame.filename}:{frame.lineno}"
+    return None

@@ -1,0 +1,20 @@
+"""ATen ops in terms of ours. An op that is not here is decomposed by PyTorch into ones that are."""
+
+from gradsmith.frontends.torch.converters import (
+    creation,
+    elementwise,
+    indexing,
+    layers,
+    losses,
+    products,
+    recurrent,
+    reductions,
+    views,
+    windows,
+)
+from gradsmith.frontends.torch.converters.registry import Site, converter_for
+
+__all__ = [
+    "Site", "converter_for", "creation", "elementwise", "indexing", "layers", "losses",
+    "products", "recurrent", "reductions", "views", "windows",
+]  # fmt: skip

@@ -1,0 +1,213 @@
+"""Arithmetic, comparisons and activations, with PyTorch's promotion of dtypes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gradsmith.frontends.torch.converters.registry import Site, converts, nn, op, refuse
+from gradsmith.frontends.torch.tensors import dtype_of
+from gradsmith.ir import Expr, Poly
+from gradsmith.ir.dtypes import is_float
+
+_FORMULAS: dict[str, Callable[..., Expr]] = {
+    "neg negative": lambda x: -x,
+    "abs absolute": lambda x: op.abs(x),
+    "sign sgn": lambda x: op.sign(x),
+    "square": lambda x: x * x,
+    "reciprocal": lambda x: 1 / x,
+    "sqrt": lambda x: op.sqrt(x),
+    "rsqrt": lambda x: op.rsqrt(x),
+    "exp": lambda x: op.exp(x),
+    "exp2": lambda x: 2**x,
+    "expm1": lambda x: op.expm1(x),
+    "log": lambda x: op.log(x),
+    "log2": lambda x: op.log(x) / math.log(2),
+    "log10": lambda x: op.log(x) / math.log(10),
+    "log1p": lambda x: op.log1p(x),
+    "sin": lambda x: op.sin(x),
+    "cos": lambda x: op.cos(x),
+    "tan": lambda x: op.sin(x) / op.cos(x),
+    "sinh": lambda x: (op.expm1(x) - op.expm1(-x)) / 2,
+    "cosh": lambda x: (op.exp(x) + op.exp(-x)) / 2,
+    "tanh": lambda x: op.tanh(x),
+    "atanh": lambda x: (op.log1p(x) - op.log1p(-x)) / 2,
+    "erf": lambda x: op.erf(x),
+    "sigmoid": lambda x: op.sigmoid(x),
+    "log_sigmoid": lambda x: nn.log_sigmoid(x),
+    "floor": lambda x: op.floor(x) if is_float(x.dtype) else x,
+    "ceil": lambda x: op.ceil(x) if is_float(x.dtype) else x,
+    "round.default": lambda x: op.round(x) if is_float(x.dtype) else x,
+    "trunc": lambda x: _truncated(x) if is_float(x.dtype) else x,
+    "relu": lambda x: nn.relu(x, slope_at_zero=0) if is_float(x.dtype) else op.maximum(x, 0),
+    "relu6": lambda x: nn.relu6(x),
+    "selu": lambda x: nn.selu(x),
+    "silu": lambda x: nn.silu(x),
+    "hardswish": lambda x: nn.hardswish(x),
+    "hardsigmoid": lambda x: nn.hardsigmoid(x),
+    "mul multiply": lambda x, y: x & y if x.dtype == "bool" else x * y,
+    "true_divide": lambda x, y: x / y,
+    "floor_divide": lambda x, y: x // y,
+    "remainder": lambda x, y: x % y,
+    "fmod": lambda x, y: op.where(x < 0, -(-x % op.abs(y)), x % op.abs(y)),
+    "maximum max.other": lambda x, y: x | y if x.dtype == "bool" else op.maximum(x, y),
+    "minimum min.other": lambda x, y: x & y if x.dtype == "bool" else op.minimum(x, y),
+    "lerp": lambda x, y, weight: x + weight * (y - x),
+    "hardtanh": lambda x, low, high: _clamped_open(x, low, high),
+}
+_COMPARISONS = {
+    "eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater",
+    "ge": "greater_equal",
+}  # fmt: skip
+
+
+def _truncated(x: Expr) -> Expr:
+    return op.where(x < 0, op.ceil(x), op.floor(x))
+
+
+def _clamped_open(x: Expr, low: Any, high: Any) -> Expr:
+    """A clamp with no slope at its bounds, like PyTorch's activations."""
+    return op.where(x <= low, low, op.where(x >= high, high, x))
+
+
+def promoted(*values: Any) -> str:
+    """The dtype in which PyTorch would combine two tensors or numbers."""
+
+    def stand_in(value: Any) -> Any:
+        if isinstance(value, Expr):
+            return torch.empty((0,) if value.ndim else (), dtype=getattr(torch, value.dtype))
+        return 0 if isinstance(value, Poly) else value
+
+    return dtype_of(torch.result_type(*map(stand_in, values)))
+
+
+def _register_formula(names: str, formula: Callable[..., Expr]) -> None:
+    converts(*names.split())(lambda site, *args: formula(*map(site.operand, args)))
+
+
+def _register_comparison(name: str, ours: str) -> None:
+    @converts(name)
+    def compare(site: Site, x: Any, y: Any) -> Expr:
+        dtype = promoted(x, y)
+        result: Expr = getattr(op, ours)(site.operand(x, dtype), site.operand(y, dtype))
+        return result
+
+
+def _register_logic(word: str) -> None:
+    @converts(f"logical_{word}", f"bitwise_{word}", f"__{word}__", f"__i{word}__")
+    def logic(site: Site, *args: Any) -> Expr:
+        refuse(site.dtype != "bool", "on integers")
+        result: Expr = getattr(op, f"logical_{word}")(*map(site.operand, args))
+        return result
+
+
+for _names, _formula in _FORMULAS.items():
+    _register_formula(_names, _formula)
+for _name, _ours in _COMPARISONS.items():
+    _register_comparison(_name, _ours)
+for _word in ("and", "or", "xor", "not"):
+    _register_logic(_word)
+
+
+def _scaled(x: Expr, factor: Any, site: Site) -> Expr:
+    return x if isinstance(factor, int | float) and factor == 1 else x * site.operand(factor)
+
+
+@converts("add")
+def add(site: Site, x: Any, y: Any, alpha: Any = 1) -> Expr:
+    x, y = site.operand(x), site.operand(y)
+    return op.logical_or(x, y) if site.dtype == "bool" else op.add(x, _scaled(y, alpha, site))
+
+
+@converts("sub", "subtract")
+def subtract(site: Site, x: Any, y: Any, alpha: Any = 1) -> Expr:
+    return site.operand(x) - _scaled(site.operand(y), alpha, site)
+
+
+@converts("rsub")
+def subtract_from(site: Site, x: Any, y: Any, alpha: Any = 1) -> Expr:
+    return subtract(site, y, x, alpha)
+
+
+@converts("div", "divide")
+def divide(site: Site, x: Any, y: Any, rounding_mode: str | None = None) -> Expr:
+    a, b = site.operand(x), site.operand(y)
+    if rounding_mode is None:
+        return a / b
+    if rounding_mode == "floor":
+        return a // b
+    if is_float(site.dtype):
+        return _truncated(a / b)
+    return op.sign(a) * op.sign(b) * (op.abs(a) // op.abs(b))
+
+
+@converts("pow")
+def power(site: Site, x: Any, exponent: Any) -> Expr:
+    base = site.operand(x)
+    if isinstance(exponent, int | float) and exponent in (1, 2, 3):
+        return math.prod([base] * (int(exponent) - 1), start=base)
+    return base ** site.operand(exponent)
+
+
+@converts("clamp", "clip", "clamp_min")
+def clamp(site: Site, x: Expr, low: Any = None, high: Any = None) -> Expr:
+    # Not maximum and minimum: at a bound the whole gradient goes to x.
+    x = site.operand(x)
+    if low is not None:
+        x = op.where(x < site.operand(low), site.operand(low), x)
+    if high is not None:
+        x = op.where(x > site.operand(high), site.operand(high), x)
+    return x
+
+
+@converts("clamp_max")
+def clamp_above(site: Site, x: Expr, high: Any) -> Expr:
+    return clamp(site, x, None, high)
+
+
+@converts("where.self", "where.Scalar", "where.ScalarSelf", "where.ScalarOther")
+def where(site: Site, condition: Expr, x: Any, y: Any) -> Expr:
+    return op.where(site.operand(condition, "bool"), site.operand(x), site.operand(y))
+
+
+@converts("masked_fill")
+def masked_fill(site: Site, x: Expr, mask: Expr, value: Any) -> Expr:
+    return where(site, mask, value, x)
+
+
+@converts("isnan")
+def isnan(site: Site, x: Expr) -> Expr:
+    return op.isnan(x) if is_float(x.dtype) else site.filled(False)
+
+
+@converts("isinf")
+def isinf(site: Site, x: Expr) -> Expr:
+    return op.isinf(x) if is_float(x.dtype) else site.filled(False)
+
+
+@converts("gelu")
+def gelu(site: Site, x: Expr, *, approximate: str) -> Expr:
+    return nn.gelu_tanh(x) if approximate == "tanh" else nn.gelu(x)
+
+
+@converts("leaky_relu")
+def leaky_relu(site: Site, x: Expr, slope: float) -> Expr:
+    return nn.leaky_relu(x, slope)
+
+
+@converts("softplus")
+def softplus(site: Site, x: Expr, beta: float, threshold: float) -> Expr:
+    return nn.softplus(x, beta, threshold)
+
+
+@converts("elu")
+def elu(site: Site, x: Expr, alpha: float, scale: float, input_scale: float) -> Expr:
+    below = nn.elu(_scaled(op.where(x > 0, 0, x), input_scale, site), alpha)
+    return _scaled(op.where(x > 0, x, below), scale, site)
+
+
+@converts("prelu")
+def prelu(site: Site, x: Expr, slopes: Expr) -> Expr:
+    shape = (-1, *[1] * (x.ndim - 2)) if x.ndim > 1 else ()
+    return op.where(x > 0, x, x * op.reshape(slopes, shape))

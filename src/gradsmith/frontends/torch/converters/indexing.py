@@ -1,0 +1,110 @@
+"""Reading and writing at indices that are data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gradsmith.frontends.torch.converters.registry import (
+    Site,
+    as_tensor,
+    converts,
+    nn,
+    op,
+    refuse,
+    reshaped,
+    stretched,
+)
+from gradsmith.frontends.torch.converters.views import cut
+from gradsmith.ir import Expr
+from gradsmith.ir.types import broadcast_shapes
+from gradsmith.ops.nn.common import permuted
+from gradsmith.ops.primitives.views import inverse
+
+_COMBINERS = {"sum": "add", "add": "add", "mean": "mean", "amax": "max", "amin": "min"}
+
+
+def _from_start(indices: Expr, x: Expr, axis: int) -> Expr:
+    """`indices`, for the ops in which a negative one is an error."""
+    return op.check_index(indices, x.shape[axis])
+
+
+@converts("embedding")
+def embedding(
+    site: Site, table: Expr, indices: Expr, padding: int, by_frequency: bool, sparse: bool
+) -> Expr:
+    refuse(by_frequency, "with scale_grad_by_freq")
+    return nn.embedding(table, indices, None if padding == -1 else padding)
+
+
+@converts("index_select")
+def index_select(site: Site, x: Expr, axis: int, indices: Expr) -> Expr:
+    return reshaped(op.take(x, _from_start(indices, x, axis), axis), site.shape)
+
+
+@converts("gather")
+def gather(site: Site, x: Expr, axis: int, indices: Expr, **_: Any) -> Expr:
+    return op.gather_elements(x, _from_start(indices, x, axis), axis)
+
+
+@converts("scatter")
+def scatter(
+    site: Site, x: Expr, axis: int, indices: Expr, values: Any, reduce: str | None = None
+) -> Expr:
+    refuse(reduce is not None and reduce not in _COMBINERS, f"with reduce={reduce!r}")
+    values = as_tensor(values, x.dtype)
+    for each in range(values.ndim):  # the source may be larger than the indices
+        values = cut(values, each, 0, indices.shape[each])
+    places, updates = _from_start(indices, x, axis), stretched(values, indices.shape)
+    return op.scatter_elements(x, places, updates, axis, _COMBINERS[reduce] if reduce else "update")
+
+
+@converts("scatter_add")
+def scatter_add(site: Site, x: Expr, axis: int, indices: Expr, values: Expr) -> Expr:
+    return scatter(site, x, axis, indices, values, "add")
+
+
+@converts("scatter_reduce")
+def scatter_reduce(
+    site: Site, x: Expr, axis: int, indices: Expr, values: Expr, reduce: str, *, include_self: bool
+) -> Expr:
+    refuse(not include_self, "with include_self=False")
+    return scatter(site, x, axis, indices, values, reduce)
+
+
+class _Selection:
+    """NumPy's `x[indices]`, where None stands for a whole axis."""
+
+    def __init__(self, x: Expr, indices: Sequence[Expr | None]) -> None:
+        axes = [axis for axis, each in enumerate(indices) if each is not None]
+        self.indices = [each for each in indices if each is not None]
+        masked = any(each.dtype in ("bool", "uint8") for each in self.indices)
+        refuse(masked, "with a mask, which gives a size that depends on the data")
+        self.order = [*axes, *(axis for axis in range(x.ndim) if axis not in axes)]
+        # The indices' axes come first, unless the indexed axes are neighbours: then in their place.
+        rank = len(broadcast_shapes(*(each.shape for each in self.indices)))
+        before = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
+        rest = range(rank + before, rank + x.ndim - len(axes))
+        self.result_order = [*range(rank, rank + before), *range(rank), *rest]
+
+
+@converts("index.Tensor", "_unsafe_index")
+def index(site: Site, x: Expr, indices: Sequence[Expr | None]) -> Expr:
+    chosen = _Selection(x, indices)
+    return permuted(op.index_tensor(permuted(x, chosen.order), chosen.indices), chosen.result_order)
+
+
+@converts("index_put", "_unsafe_index_put")
+def index_put(
+    site: Site, x: Expr, indices: Sequence[Expr | None], values: Expr, accumulate: bool
+) -> Expr:
+    values, (*skipped, last) = as_tensor(values, x.dtype), indices
+    alone = all(each is None for each in skipped)
+    if alone and last is not None and last.dtype == "bool" and values.tensor_type.size == 1:
+        mask = reshaped(last, (*last.shape, *[1] * (x.ndim - len(skipped) - last.ndim)))
+        value = reshaped(values, ())
+        return op.where(mask, x + value if accumulate else value, x)
+    chosen = _Selection(x, indices)
+    rank = len(chosen.result_order)
+    values = reshaped(values, ((1,) * rank + values.shape)[-rank:] if rank else ())
+    updates = permuted(values, inverse(chosen.result_order))
+    result = op.index_put(permuted(x, chosen.order), chosen.indices, updates, accumulate)
+    return permuted(result, inverse(chosen.order))

@@ -1,0 +1,181 @@
+"""Normalizations, softmax, dropout and attention."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradsmith.frontends.torch.converters.registry import (
+    Site,
+    aligned,
+    as_tensor,
+    converts,
+    nn,
+    op,
+    refuse,
+    reshaped,
+    stretched,
+)
+from gradsmith.ir import Dim, Expr
+from gradsmith.ir.dims import product
+from gradsmith.ir.dtypes import compute_dtype
+
+_MEAN, _VARIANCE = 3, 4  # the positions of the running statistics among a norm's arguments
+
+
+def _like(x: Expr, *others: Expr | None) -> list[Expr | None]:
+    return [None if other is None else as_tensor(other, x.dtype) for other in others]
+
+
+def _only(site: Site, y: Expr) -> Expr | list[Expr | None]:
+    """`y`, with None for the statistics that some overloads save for their own backward pass."""
+    return [y, *[None] * (len(site.types) - 1)] if isinstance(site.types, tuple | list) else y
+
+
+@converts("softmax", "_softmax")
+def softmax(site: Site, x: Expr, axis: int, *_: Any) -> Expr:
+    return nn.softmax(as_tensor(x, site.dtype), axis)
+
+
+@converts("log_softmax", "_log_softmax")
+def log_softmax(site: Site, x: Expr, axis: int, *_: Any) -> Expr:
+    return nn.log_softmax(as_tensor(x, site.dtype), axis)
+
+
+@converts("_safe_softmax")
+def safe_softmax(site: Site, x: Expr, axis: int, *_: Any) -> Expr:
+    hidden = op.all(op.equal(x, -np.inf), axis, True)
+    return op.where(hidden, 0, softmax(site, op.where(hidden, 0, x), axis))
+
+
+@converts("layer_norm", "native_layer_norm")
+def layer_norm(
+    site: Site, x: Expr, shape: Sequence[Dim], gamma: Any, beta: Any, epsilon: float, *_: Any
+) -> Any:
+    return _only(site, nn.layer_norm(x, *_like(x, gamma, beta), range(-len(shape), 0), epsilon))
+
+
+@converts("rms_norm")
+def rms_norm(site: Site, x: Expr, shape: Sequence[Dim], gamma: Any, epsilon: float | None) -> Expr:
+    epsilon = float(np.finfo(compute_dtype(x.dtype)).eps) if epsilon is None else epsilon
+    return nn.rms_norm(x, *_like(x, gamma), range(-len(shape), 0), epsilon)
+
+
+@converts("group_norm")
+def group_norm(
+    site: Site, x: Expr, groups: int, gamma: Any, beta: Any, epsilon: float, *_: Any
+) -> Expr:
+    return nn.group_norm(x, *_like(x, gamma, beta), groups, 1, range(2, x.ndim), epsilon)
+
+
+@converts("native_group_norm")
+def native_group_norm(site: Site, x: Expr, gamma: Any, beta: Any, *rest: Any) -> Any:
+    *_, groups, epsilon = rest
+    return _only(site, group_norm(site, x, groups, gamma, beta, epsilon))
+
+
+def _per_channel(x: Expr, values: Any) -> Any:
+    return values if values is None else reshaped(values, (x.shape[1], *[1] * (x.ndim - 2)))
+
+
+def _normalized(x: Expr, axes: Sequence[int], gamma: Any, beta: Any, epsilon: float) -> Expr:
+    gamma, beta = (_per_channel(x, each) for each in _like(x, gamma, beta))
+    return nn.normalize(x, axes, epsilon, gamma=gamma, beta=beta)
+
+
+def _batch_normed(site: Site, x: Expr, *rest: Any) -> Expr:
+    gamma, beta, mean, variance, training, momentum, epsilon = rest[:7]
+    refuse(isinstance(momentum, Expr), "with momentum=None")
+    training = training and site.training
+    options = {"epsilon": epsilon, "momentum": momentum if training else 0.1, "training": training}
+    return nn.batch_norm(x, gamma, beta, mean, variance, 1, **options)
+
+
+@converts("batch_norm", "native_batch_norm", "_native_batch_norm_legit.default")
+def batch_norm(site: Site, x: Expr, *rest: Any) -> Any:
+    gamma, beta, mean, _, training, _, epsilon = rest[:7]
+    if mean is None:
+        return _only(site, _normalized(x, [0, *range(2, x.ndim)], gamma, beta, epsilon))
+    y, new_mean, new_variance = _batch_normed(site, x, *rest)
+    if training:
+        site.write(_MEAN, new_mean)
+        site.write(_VARIANCE, new_variance)
+    return _only(site, y)
+
+
+@converts("_native_batch_norm_legit.no_stats")
+def batch_norm_untracked(site: Site, x: Expr, gamma: Any, beta: Any, *rest: Any) -> Any:
+    return batch_norm(site, x, gamma, beta, None, None, *rest)
+
+
+@converts("_native_batch_norm_legit_no_training")
+def batch_norm_fixed(site: Site, x: Expr, *rest: Any) -> Any:
+    return batch_norm(site, x, *rest[:4], False, *rest[4:])
+
+
+@converts("_native_batch_norm_legit_functional")
+def batch_norm_functional(site: Site, x: Expr, *rest: Any) -> list[Expr | None]:
+    y, mean, variance = _batch_normed(site, x, *rest)
+    return [y, None, None, mean, variance]
+
+
+@converts("instance_norm")
+def instance_norm(site: Site, x: Expr, *rest: Any) -> Expr:
+    gamma, beta, mean, variance, own_statistics, momentum, epsilon = rest[:7]
+    if not own_statistics:
+        return _batch_normed(site, x, *rest)[0]
+    axes = range(2, x.ndim)
+    if mean is not None:
+        seen = op.mean(x, axes), op.variance(x, axes, correction=1)
+        for place, old, new in zip((_MEAN, _VARIANCE), (mean, variance), seen, strict=True):
+            site.write(place, old + (as_tensor(op.mean(new, 0), old.dtype) - old) * momentum)
+    return _normalized(x, axes, gamma, beta, epsilon)
+
+
+@converts("dropout")
+def dropout(site: Site, x: Expr, rate: float, training: bool) -> Expr:
+    return nn.dropout(x, rate)[0] if training and rate and site.training else x
+
+
+@converts("native_dropout")
+def dropout_and_mask(site: Site, x: Expr, rate: float, training: bool | None) -> list[Expr]:
+    return list(nn.dropout(x, 0.0 if training is False else rate))
+
+
+@converts("feature_dropout")
+def channel_dropout(site: Site, x: Expr, rate: float, training: bool) -> Expr:
+    ones = op.ones((*x.shape[:2], *[1] * (x.ndim - 2)), x.dtype)
+    factors = dropout(site, ones, rate, training)
+    return x if factors is ones else x * factors
+
+
+@converts("scaled_dot_product_attention")
+def attention(
+    site: Site,
+    query: Expr,
+    key: Expr,
+    value: Expr,
+    mask: Expr | None,
+    rate: float,
+    causal: bool,
+    *,
+    scale: Any,
+    enable_gqa: bool,
+) -> Expr:
+    if not isinstance(scale, int | float | None):
+        query, scale = query * as_tensor(scale, query.dtype), 1.0
+    batch = site.shape[:-3]
+
+    def in_four_axes(x: Expr) -> Expr:
+        inner = ((1, 1, 1) + x.shape)[-3:]
+        return reshaped(stretched(x, (*batch, *inner)), (product(batch), *inner))
+
+    if mask is not None:
+        mask = aligned(mask, (*site.shape[:-1], key.shape[-2]))
+        mask = in_four_axes(mask) if len(batch) > 1 else mask
+        mask = mask if mask.dtype == "bool" else as_tensor(mask, query.dtype)
+    query = stretched(query, (*site.shape[:-1], query.shape[-1]))
+    heads = [op.permute_dims(in_four_axes(x), (0, 2, 1, 3)) for x in (query, key, value)]
+    corner = "TopLeft" if causal else None
+    mixed = nn.attention(*heads, mask, scale, corner, rate if site.training else 0.0)
+    return reshaped(op.permute_dims(mixed, (0, 2, 1, 3)), site.shape)

@@ -1,0 +1,66 @@
+"""The losses that a model may compute itself. PyTorch decomposes the simpler ones well enough."""
+
+from gradsmith.frontends.torch.converters.registry import Site, converts, nn, op, reshaped
+from gradsmith.ir import Expr
+from gradsmith.ir.dtypes import is_float
+from gradsmith.ops.nn.likelihood import mean_of, read_labels
+
+_REDUCTIONS = ("none", "mean", "sum")
+
+
+def _reduced(losses: Expr, reduction: int) -> Expr:
+    return (
+        losses if _REDUCTIONS[reduction] == "none" else getattr(op, _REDUCTIONS[reduction])(losses)
+    )
+
+
+@converts("nll_loss", "nll_loss_nd", "nll_loss2d")
+def nll_loss(
+    site: Site, scores: Expr, labels: Expr, weights: Expr | None, reduction: int, ignored: int
+) -> Expr:
+    labels = reshaped(labels, (*scores.shape[:1], *scores.shape[2:]) if scores.ndim > 1 else ())
+    axis = min(scores.ndim - 1, 1)
+    return nn.nll_loss(scores, labels, weights, _REDUCTIONS[reduction], ignored, axis)
+
+
+@converts("cross_entropy_loss")
+def cross_entropy(
+    site: Site,
+    logits: Expr,
+    targets: Expr,
+    weights: Expr | None,
+    reduction: int,
+    ignored: int,
+    smoothing: float,
+) -> Expr:
+    axis = min(logits.ndim - 1, 1)
+    scores, classes = nn.log_softmax(logits, axis), logits.shape[axis]
+    weighted = scores
+    if weights is not None:
+        weighted = scores * op.reshape(weights, (classes, *[1] * (logits.ndim - axis - 1)))
+    if is_float(targets.dtype):
+        shares = targets * (1 - smoothing) + smoothing / op.dim_value(classes, targets.dtype)
+        return _reduced(-op.sum(weighted * (shares if smoothing else targets), axis), reduction)
+    loss = nll_loss(site, scores, targets, weights, reduction, ignored)
+    if not smoothing:
+        return loss
+    spread = op.where(op.equal(targets, ignored), 0, -op.mean(weighted, axis))
+    if _REDUCTIONS[reduction] == "mean":
+        count = read_labels(scores, targets, weights, ignored, axis).total_weight(loss.dtype)
+        return loss * (1 - smoothing) + mean_of(op.sum(spread), count) * smoothing
+    return loss * (1 - smoothing) + _reduced(spread, reduction) * smoothing
+
+
+@converts("mse_loss")
+def squared_error(site: Site, x: Expr, targets: Expr, reduction: int) -> Expr:
+    return _reduced(op.square(x - targets.astype(x.dtype)), reduction)
+
+
+@converts("binary_cross_entropy_with_logits")
+def binary_cross_entropy(
+    site: Site, x: Expr, targets: Expr, weights: Expr | None, positive: Expr | None, reduction: int
+) -> Expr:
+    targets = targets.astype(x.dtype)
+    hits = targets if positive is None else targets * positive
+    losses = -hits * nn.log_sigmoid(x) - (1 - targets) * nn.log_sigmoid(-x)
+    return _reduced(losses if weights is None else losses * weights, reduction)

@@ -1,0 +1,102 @@
+"""Sums, statistics, extremes, norms and scans."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from gradsmith.frontends.torch.converters.registry import (
+    Site,
+    as_tensor,
+    converts,
+    op,
+    refuse,
+    reshaped,
+)
+from gradsmith.ir import Expr
+from gradsmith.ir.dtypes import compute_dtype
+
+Axes = int | Sequence[int] | None
+
+
+def _axes(x: Expr, axes: Axes) -> Axes:
+    """To PyTorch an empty list means every axis, and a scalar has an axis 0."""
+    return None if axes == [] or x.ndim == 0 else axes
+
+
+def _register_reduction(ours: str, *names: str) -> None:
+    @converts(*names)
+    def reduction(site: Site, x: Expr, axes: Axes = None, keep: bool = False, **_: Any) -> Expr:
+        x = as_tensor(x, "bool" if ours in ("any", "all") else site.dtype)
+        result: Expr = getattr(op, ours)(x, _axes(x, axes), keep)
+        return result
+
+
+for _name in ("sum", "mean", "prod", "logsumexp", "any", "all"):
+    _register_reduction(_name, _name)
+_register_reduction("max", "amax", "max.default")
+_register_reduction("min", "amin", "min.default")
+
+
+def _register_extreme(which: str) -> None:
+    @converts(f"arg{which}")
+    def place(site: Site, x: Expr, axis: int | None, keep: bool) -> Expr:
+        result: Expr = getattr(op, f"arg{which}")(x, _axes(x, axis), keep)
+        return result
+
+    @converts(f"{which}.dim")
+    def value_and_place(site: Site, x: Expr, axis: int, keep: bool) -> list[Expr]:
+        # By index, since PyTorch gives the whole gradient to the first of equal elements.
+        x = reshaped(x, x.shape or (1,))
+        places = place(site, x, axis, True)
+        return [reshaped(y, site.shape) for y in (op.gather_elements(x, places, axis), places)]
+
+
+_register_extreme("max")
+_register_extreme("min")
+
+
+@converts("var.correction")
+def variance(site: Site, x: Expr, axes: Axes, *, correction: Any, keepdim: bool) -> Expr:
+    return op.variance(x, _axes(x, axes), keepdim, 1 if correction is None else correction)
+
+
+@converts("std.correction")
+def deviation(site: Site, x: Expr, axes: Axes, **options: Any) -> Expr:
+    return _root(variance(site, x, axes, **options), 2)
+
+
+@converts("var_mean.correction")
+def variance_and_mean(site: Site, x: Expr, axes: Axes, **options: Any) -> list[Expr]:
+    return [variance(site, x, axes, **options), op.mean(x, _axes(x, axes), options["keepdim"])]
+
+
+@converts("std_mean.correction")
+def deviation_and_mean(site: Site, x: Expr, axes: Axes, **options: Any) -> list[Expr]:
+    spread, mean = variance_and_mean(site, x, axes, **options)
+    return [_root(spread, 2), mean]
+
+
+def _root(x: Expr, degree: float) -> Expr:
+    """A root with slope 0 at 0, so that the norm of a zero vector has a gradient."""
+    zero = op.equal(x, 0)
+    safe = op.where(zero, 1, x)
+    return op.where(zero, 0, op.sqrt(safe) if degree == 2 else safe ** (1 / degree))
+
+
+@converts("linalg_vector_norm", "norm")
+def norm(
+    site: Site, x: Expr, order: Any = 2, axes: Axes = None, keep: bool = False, **_: Any
+) -> Expr:
+    x, axes = as_tensor(x, compute_dtype(site.dtype)), _axes(x, axes)
+    order = 2 if order is None else order
+    refuse(order < 0 and order != -math.inf, "of a negative order")
+    if math.isinf(order):
+        return (op.max if order > 0 else op.min)(op.abs(x), axes, keep)
+    if order in (0, 1):
+        return op.sum(op.abs(x) if order else op.not_equal(x, 0).astype(x.dtype), axes, keep)
+    return _root(op.sum(x * x if order == 2 else op.abs(x) ** float(order), axes, keep), order)
+
+
+@converts("cumsum")
+def cumsum(site: Site, x: Expr, axis: int, **_: Any) -> Expr:
+    return op.cumsum(as_tensor(x, site.dtype), axis) if x.ndim else x

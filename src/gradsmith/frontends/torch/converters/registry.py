@@ -1,0 +1,113 @@
+"""The table of converters, and what each is told about a call.
+
+A converter takes a `Site` and then the arguments of the op's schema, defaults filled in and tensors
+as expressions. Its result is converted to the dtype that PyTorch gives, and an in-place op shares
+the converter of its plain twin. One that raises `UnsupportedError` leaves the op to decomposition.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from gradsmith.errors import UnsupportedError
+from gradsmith.frontends.torch.sizes import Sizes
+from gradsmith.ir import Expr, Poly, Shape, TensorType, const
+from gradsmith.ir.dtypes import is_float
+from gradsmith.ir.types import same_shape
+from gradsmith.ops.namespace import Namespace
+from gradsmith.ops.primitives.arithmetic import as_dtype_of
+from gradsmith.ops.primitives.views import broadcast_to, dim_value, reshape
+
+
+class _Ops(Protocol):
+    def __getattr__(self, name: str) -> Callable[..., Expr]: ...
+
+
+op: _Ops = Namespace()
+nn: _Ops = Namespace("nn.")
+
+
+@dataclass(frozen=True)
+class Site:
+    """One call of an op."""
+
+    types: Any  # of the result or results, as PyTorch has them
+    sizes: Sizes
+    training: bool  # if false, dropout and batch norm are wanted as they run for inference
+    write: Callable[[int, Expr], None]  # changes the argument at that position in place
+
+    @property
+    def type(self) -> TensorType:
+        """The type of the first result."""
+        first: TensorType = self.types if isinstance(self.types, TensorType) else self.types[0]
+        return first
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.type.dtype
+
+    def operand(self, value: Any, dtype: str | None = None) -> Expr:
+        """A tensor or a number, ready to broadcast to the result, in its dtype or in `dtype`."""
+        return aligned(as_tensor(value, dtype or self.dtype), self.shape)
+
+    def filled(self, value: Any) -> Expr:
+        """The result, if `value` is broadcast all over it."""
+        return stretched(self.operand(value), self.shape)
+
+
+def as_tensor(value: Any, dtype: str) -> Expr:
+    if isinstance(value, Expr):
+        return as_dtype_of(value, dtype)
+    if isinstance(value, Poly):
+        return dim_value(value, dtype)
+    if not isinstance(value, bool | int | float):
+        raise UnsupportedError(f"it takes a {type(value).__name__} for a number")
+    if is_float(dtype):
+        return const(float(value), dtype)
+    return const(bool(value) if dtype == "bool" else int(value), dtype)
+
+
+def aligned(x: Expr, shape: Shape) -> Expr:
+    """`x` with its sizes spelled as in `shape`, to which PyTorch has found that it broadcasts."""
+    ends = zip(x.shape, shape[len(shape) - x.ndim :], strict=True)
+    return reshaped(x, tuple(1 if size == 1 else wanted for size, wanted in ends))
+
+
+def reshaped(x: Expr, shape: Shape) -> Expr:
+    return x if same_shape(x.shape, shape) else reshape(x, shape)
+
+
+def stretched(x: Expr, shape: Shape) -> Expr:
+    return x if same_shape(x.shape, shape) else broadcast_to(aligned(x, shape), shape)
+
+
+def refuse(condition: Any, reason: str) -> None:
+    if condition:
+        raise UnsupportedError(reason)
+
+
+Converter = TypeVar("Converter", bound=Callable[..., Any])
+_converters: dict[str, Callable[..., Any]] = {}
+
+
+def converts(*names: str) -> Callable[[Converter], Converter]:
+    """Register a converter for ops such as "add", in every overload, or such as "max.dim"."""
+
+    def register(converter: Converter) -> Converter:
+        assert _converters.keys().isdisjoint(names), names
+        _converters.update(dict.fromkeys(names, converter))
+        return converter
+
+    return register
+
+
+def converter_for(target: Any) -> Callable[..., Any] | None:
+    if getattr(target, "namespace", None) != "aten":
+        return None
+    name, _, overload = target.__name__.partition(".")
+    name = name if name.startswith("__") else name.removesuffix("_")
+    return _converters.get(f"{name}.{overload}", _converters.get(name))

@@ -1,0 +1,215 @@
+"""Reshaping, slicing and joining. Views are made of the primitives that a write can undo."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gradsmith.frontends.torch.converters.registry import (
+    Site,
+    as_tensor,
+    converts,
+    op,
+    refuse,
+    reshaped,
+    stretched,
+)
+from gradsmith.ir import Dim, Expr, Shape
+from gradsmith.ir.dims import dim_max, provably_equal
+from gradsmith.ir.types import same_shape
+from gradsmith.ops.primitives.slices import slice_, unslice
+
+
+def with_entry(values: Sequence[Dim], axis: int, value: Dim) -> Shape:
+    axis %= len(values)
+    return (*values[:axis], value, *values[axis + 1 :])
+
+
+def cut(x: Expr, axis: int, start: Dim, count: Dim, step: int = 1) -> Expr:
+    """`count` elements of `x` along `axis`, from `start`."""
+    if start == 0 and step == 1 and provably_equal(count, x.shape[axis]):
+        return x
+    starts, steps = with_entry([0] * x.ndim, axis, start), with_entry([1] * x.ndim, axis, step)
+    return slice_(x, starts, with_entry(x.shape, axis, count), steps)
+
+
+def position(site: Site, index: Dim, size: Dim) -> Dim:
+    """An index that counts from the end if it is negative."""
+    if isinstance(index, int):
+        return index + size if index < 0 else index
+    if site.sizes.at_example(index) < 0:
+        site.sizes.require(f"{index} < 0", -index - 1)
+        return index + size
+    site.sizes.require(f"{index} >= 0", index)
+    return index
+
+
+@converts(
+    "alias", "clone", "contiguous", "lift_fresh", "lift_fresh_copy", "to", "_to_copy", "type_as",
+    "resolve_conj", "resolve_neg", "positive", "alias_copy",
+)  # fmt: skip
+def same(site: Site, x: Expr, *_: Any, **__: Any) -> Expr:
+    return x
+
+
+@converts("detach", "detach_copy")
+def detach(site: Site, x: Expr) -> Expr:
+    return op.stop_gradient(x)
+
+
+@converts(
+    "view.default", "_unsafe_view", "reshape", "flatten", "unflatten", "unsqueeze", "view_as",
+    "reshape_as", "ravel", "view_copy.default", "unsqueeze_copy",
+)  # fmt: skip
+def reshape(site: Site, x: Expr, *_: Any) -> Expr:
+    return reshaped(x, site.shape)
+
+
+@converts("squeeze", "squeeze_copy")
+def squeeze(site: Site, x: Expr, axes: Any = None) -> Expr:
+    axes = range(x.ndim) if axes is None else [axes] if isinstance(axes, int) else axes
+    for size in (x.shape[axis] for axis in axes if x.ndim):
+        if not isinstance(size, int):
+            site.sizes.require(f"{size} != 1", dim_max(size - 1, 1 - size) - 1)
+    return reshaped(x, site.shape)
+
+
+@converts("expand", "expand_as", "broadcast_to", "expand_copy")
+def expand(site: Site, x: Expr, *_: Any, **__: Any) -> Expr:
+    return stretched(x, site.shape)
+
+
+@converts("permute", "permute_copy")
+def permute(site: Site, x: Expr, axes: Sequence[int]) -> Expr:
+    return op.permute_dims(x, axes)
+
+
+@converts("transpose", "swapaxes", "swapdims", "t", "transpose_copy", "t_copy")
+def transpose(site: Site, x: Expr, first: int = 0, second: int = -1) -> Expr:
+    axes = list(range(x.ndim))
+    if axes:
+        axes[first], axes[second] = axes[second], axes[first]
+    return op.permute_dims(x, axes)
+
+
+@converts("numpy_T")
+def reverse_axes(site: Site, x: Expr) -> Expr:
+    return op.permute_dims(x)
+
+
+def _slice_start(site: Site, start: Dim | None, size: Dim) -> Dim:
+    return dim_max(position(site, start or 0, size), 0)
+
+
+@converts("slice", "slice_copy")
+def slice_of(site: Site, x: Expr, axis: int, start: Any, end: Any, step: Dim) -> Expr:
+    refuse(not isinstance(step, int), "with a symbolic step")
+    return cut(x, axis, _slice_start(site, start, x.shape[axis]), site.shape[axis], int(step))
+
+
+@converts("narrow.default")
+def narrow(site: Site, x: Expr, axis: int, start: Dim, length: Dim) -> Expr:
+    return cut(x, axis, position(site, start, x.shape[axis]), length)
+
+
+@converts("select", "select_copy")
+def select(site: Site, x: Expr, axis: int, index: Dim) -> Expr:
+    return op.reshape(cut(x, axis, position(site, index, x.shape[axis]), 1), site.shape)
+
+
+@converts("split", "split_with_sizes", "chunk", "unsafe_split", "unsafe_chunk")
+def split(site: Site, x: Expr, _: Any, axis: int) -> list[Expr]:
+    parts: list[Expr] = []
+    start: Dim = 0
+    for part in site.types:
+        parts.append(cut(x, axis, start, part.shape[axis]))
+        start += part.shape[axis]
+    return parts
+
+
+@converts("unbind")
+def unbind(site: Site, x: Expr, axis: int) -> list[Expr]:
+    return [select(site, x, axis, index) for index in range(len(site.types))]
+
+
+@converts("slice_scatter")
+def slice_scatter(
+    site: Site, x: Expr, part: Expr, axis: int, start: Any, end: Any = None, step: int = 1
+) -> Expr:
+    starts = with_entry([0] * x.ndim, axis, _slice_start(site, start, x.shape[axis]))
+    lattice = starts, x.shape, with_entry([1] * x.ndim, axis, step)
+    inside = unslice(stretched(as_tensor(True, "bool"), part.shape), *lattice)
+    return op.where(inside, unslice(as_tensor(part, x.dtype), *lattice), x)
+
+
+@converts("select_scatter")
+def select_scatter(site: Site, x: Expr, part: Expr, axis: int, index: int) -> Expr:
+    return slice_scatter(site, x, op.reshape(part, with_entry(x.shape, axis, 1)), axis, index)
+
+
+@converts("cat", "concat", "concatenate")
+def concatenate(site: Site, tensors: Sequence[Expr], axis: int) -> Expr:
+    # PyTorch lets an empty vector join tensors of any rank.
+    parts = [
+        reshaped(as_tensor(x, site.dtype), with_entry(site.shape, axis, x.shape[axis]))
+        for x in tensors
+        if x.shape != (0,)
+    ]
+    return op.concat(parts, axis) if len(parts) > 1 else (parts or tensors)[0]
+
+
+@converts("stack")
+def stack(site: Site, tensors: Sequence[Expr], axis: int) -> Expr:
+    shape = with_entry(site.shape, axis, 1)
+    return concatenate(site, [op.reshape(x, shape) for x in tensors], axis)
+
+
+@converts("flip")
+def flip(site: Site, x: Expr, axes: Sequence[int]) -> Expr:
+    for axis in axes if x.ndim else ():
+        x = cut(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+    return x
+
+
+@converts("repeat", "tile")
+def repeat(site: Site, x: Expr, counts: Sequence[Dim]) -> Expr:
+    rank = len(site.shape)
+    sizes = (*[1] * (rank - x.ndim), *x.shape)
+    pairs = list(zip((*[1] * (rank - len(counts)), *counts), sizes, strict=True))
+    spaced = op.reshape(x, [dim for _, size in pairs for dim in (1, size)])
+    return op.reshape(op.broadcast_to(spaced, [dim for pair in pairs for dim in pair]), site.shape)
+
+
+@converts("unfold")
+def unfold(site: Site, x: Expr, axis: int, size: Dim, step: int) -> Expr:
+    return op.windows(x, [axis], [size], [step], [1])
+
+
+@converts("constant_pad_nd")
+def pad_with_value(site: Site, x: Expr, widths: Sequence[Dim], value: Any) -> Expr:
+    starts: list[Dim] = [0] * x.ndim
+    for back, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), 1):
+        dropped = dim_max(-before, 0)  # a negative width crops
+        x = cut(x, -back, dropped, x.shape[-back] - dropped - dim_max(-after, 0))
+        starts[-back] = dim_max(before, 0)
+    if same_shape(x.shape, site.shape):
+        return x
+    return unslice(x, starts, site.shape, [1] * x.ndim, value or 0)
+
+
+@converts("pad")
+def pad(site: Site, x: Expr, widths: Sequence[Dim], mode: str, value: Any) -> Expr:
+    if mode == "constant":
+        return pad_with_value(site, x, widths, value)
+    for back, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), 1):
+        refuse(min(map(site.sizes.at_example, (before, after))) < 0, "with negative widths")
+        size = x.shape[-back]
+        if mode == "reflect":
+            ends = [cut(x, -back, before, before, -1), cut(x, -back, size - 2, after, -1)]
+        elif mode == "circular":
+            ends = [cut(x, -back, size - before, before), cut(x, -back, 0, after)]
+        else:
+            ends = [
+                op.broadcast_to(cut(x, -back, edge, 1), with_entry(x.shape, -back, width))
+                for edge, width in ((0, before), (size - 1, after))
+            ]
+        x = op.concat([ends[0], x, ends[1]], -back)
+    return x

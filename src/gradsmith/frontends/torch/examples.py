@@ -1,0 +1,108 @@
+"""The example that a model is traced on: its tensors, their names and their symbolic axes."""
+
+import inspect
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from gradsmith.errors import InvalidTypeError, InvalidValueError, ShapeError
+from gradsmith.ir.dim_text import as_dim
+from gradsmith.ops.attributes import wrap_axis
+
+BATCH = "batch"
+Dynamic = Mapping[str, Mapping[int, str | None]]
+
+
+class Input(NamedTuple):
+    name: str
+    tensor: torch.Tensor
+    axes: dict[int, str]  # the symbolic ones
+
+
+class Example:
+    """Arguments of `forward`. The tensors among them are inputs, and the rest are constants."""
+
+    def __init__(self, model: torch.nn.Module, arguments: Any, dynamic: Dynamic | None) -> None:
+        self._by_keyword = isinstance(arguments, Mapping)
+        if isinstance(arguments, torch.Tensor | np.ndarray):
+            arguments = (arguments,)
+        if not isinstance(arguments, Mapping | tuple | list):
+            raise InvalidTypeError(
+                f"example_inputs is a tuple or a dict of arguments, not {type(arguments).__name__}"
+            )
+        named = dict(arguments) if isinstance(arguments, Mapping) else _named(model, arguments)
+        found, self._structure = pytree.tree_flatten_with_path(named)
+        self._leaves: list[Any] = []
+        tensors: dict[str, torch.Tensor] = {}
+        for path, leaf in found:
+            leaf = torch.from_numpy(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf
+            if isinstance(leaf, torch.Tensor):
+                keys = (str(key).strip("[].'") for key in path)
+                tensors["_".join(keys)] = leaf.detach()
+            self._leaves.append(leaf)
+        if not tensors:
+            raise InvalidValueError("example_inputs holds no tensor")
+        self.inputs = _inputs(tensors, {} if dynamic is None else dynamic)
+
+    def arguments(self, tensors: Sequence[torch.Tensor]) -> tuple[list[Any], dict[str, Any]]:
+        """The positional and keyword arguments, with `tensors` for the inputs."""
+        given = iter(tensors)
+        leaves = [next(given) if isinstance(x, torch.Tensor) else x for x in self._leaves]
+        named = pytree.tree_unflatten(leaves, self._structure)
+        return ([], named) if self._by_keyword else (list(named.values()), {})
+
+    def tensors(self, ones: Collection[str] = ()) -> tuple[torch.Tensor, ...]:
+        """Copies of the inputs. Dimensions in `ones` are 1; the others are at least 2, or PyTorch
+        could not tell them from axes that broadcast."""
+        copies = []
+        for _, tensor, axes in self.inputs:
+            for axis, name in axes.items():
+                if name in ones:
+                    tensor = tensor.narrow(axis, 0, 1)
+                elif tensor.shape[axis] == 1:
+                    tensor = torch.cat([tensor, tensor], axis)
+            copies.append(tensor.clone(memory_format=torch.contiguous_format))
+        return tuple(copies)
+
+
+def _named(model: torch.nn.Module, arguments: Sequence[Any]) -> dict[str, Any]:
+    parameters = inspect.signature(model.forward).parameters.values()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names += [f"input_{position}" for position in range(len(names), len(arguments))]
+    return dict(zip(names, arguments, strict=False))
+
+
+def _inputs(tensors: Mapping[str, torch.Tensor], dynamic: Dynamic) -> list[Input]:
+    if not isinstance(dynamic, Mapping) or not all(
+        isinstance(x, Mapping) for x in dynamic.values()
+    ):
+        raise InvalidTypeError(f'dynamic must look like {{"ids": {{1: "seq"}}}}, not {dynamic!r}')
+    for name in dynamic.keys() - tensors.keys():
+        raise InvalidValueError(f"dynamic names {name!r}, but the inputs are {', '.join(tensors)}")
+    inputs = [Input(name, x, _axes(x, dynamic.get(name, {}))) for name, x in tensors.items()]
+    first: dict[str, tuple[str, int]] = {}
+    for name, tensor, axes in inputs:
+        for axis, dim in axes.items():
+            source, size = first.setdefault(dim, (name, tensor.shape[axis]))
+            if size == 0:
+                raise ShapeError(f"the example of {name} is empty")
+            if tensor.shape[axis] != size:
+                raise ShapeError(
+                    f"{dim} is {size} in {source} but {tensor.shape[axis]} in {name}",
+                    hint=f'name the axis otherwise, or fix it: dynamic={{"{name}": {{{axis}: None}}}}',
+                )
+    return inputs
+
+
+def _axes(tensor: torch.Tensor, given: Mapping[int, str | None]) -> dict[int, str]:
+    axes = {wrap_axis(axis, tensor.ndim): name for axis, name in given.items()}
+    if tensor.ndim and BATCH not in axes.values():
+        axes.setdefault(0, BATCH)
+    for name in axes.values():
+        if name is not None and not (isinstance(name, str) and name.isidentifier()):
+            raise InvalidValueError(f"an axis is named by an identifier or None, not {name!r}")
+        as_dim(name or 0)  # refuses Python's keywords
+    return {axis: name for axis, name in sorted(axes.items()) if name is not None}

@@ -1,0 +1,131 @@
+"""From a model or an exported program to a module."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from gradsmith.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from gradsmith.frontends.backbone import Backbone
+from gradsmith.frontends.torch.capture import PREFIX, capture, sizes_may_be_one
+from gradsmith.frontends.torch.conditions import allow_size_one, required
+from gradsmith.frontends.torch.converters.registry import nn
+from gradsmith.frontends.torch.examples import BATCH, Dynamic, Example
+from gradsmith.frontends.torch.trace import Converted, Trace
+from gradsmith.frontends.torch.weights import Weights
+from gradsmith.ir import Expr, Function, IRModule, TensorType, Tuple, Var, rewrite
+from gradsmith.ir.equality import structural_equal
+from gradsmith.ir.types import same_type
+
+
+def from_torch(model: Any, example_inputs: Any = None, dynamic: Dynamic | None = None) -> IRModule:
+    """A module whose `backbone` computes `model`, with copies of its weights.
+
+    `example_inputs` is a tuple of positional arguments or a dict of keyword arguments. Axis 0 of
+    each tensor is the symbolic "batch"; `dynamic={"ids": {1: "seq"}}` names other axes, and None
+    in place of a name fixes one. An `ExportedProgram` needs no example: its sizes are as exported.
+    """
+    if isinstance(model, ExportedProgram):
+        return _from_program(model, dynamic or {})
+    if not isinstance(model, torch.nn.Module):
+        raise InvalidTypeError(
+            f"from_torch takes a torch.nn.Module or an ExportedProgram, not {type(model).__name__}"
+        )
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if torch.nn.parameter.is_lazy(tensor):
+            raise InvalidValueError(f"{name} is not initialized", hint="run the model once first")
+    example = Example(model, example_inputs, dynamic)
+    with sizes_may_be_one():
+        return _from_model(model, example)
+
+
+def _from_program(program: ExportedProgram, dynamic: Dynamic) -> IRModule:
+    trace, backbone = Trace(program), Backbone()
+    for name in dynamic.keys() - trace.inputs.keys():
+        raise InvalidValueError(f"dynamic names {name!r}, but the inputs are {list(trace.inputs)}")
+    names = []
+    for name, fake in trace.inputs.items():
+        batched = not names or str(fake.shape[:1]) == str(
+            next(iter(trace.inputs.values())).shape[:1]
+        )
+        axes = {a: BATCH if a == 0 and batched else f"{name}_{a}" for a in range(fake.ndim)}
+        for axis, chosen in dynamic.get(name, {}).items():
+            if chosen is None or axis not in axes or isinstance(fake.shape[axis], int):
+                raise InvalidValueError(
+                    f"the program has no symbolic axis {axis} in {name} to name"
+                )
+            axes[axis] = chosen
+        names.append(axes)
+    types = trace.bind_sizes(names)
+    inputs = [backbone.add_input(*pair) for pair in zip(trace.inputs, types, strict=True)]
+    converted = trace.convert(inputs, Weights(backbone, trace.state_dict()))
+    checked = {x: required(x, trace.sizes.conditions) for x in inputs}
+    return _module(backbone, converted, checked)
+
+
+def _from_model(model: torch.nn.Module, example: Example) -> IRModule:
+    trace, types = _traced(model, example)
+    backbone = Backbone()
+    inputs = [backbone.add_input(x.name, t) for x, t in zip(example.inputs, types, strict=True)]
+    weights = Weights(backbone, trace.state_dict())
+    converted = trace.convert(inputs, weights)
+    allow_size_one(trace, model, example, evaluating=False)
+    if not any(module.training for module in model.modules()):
+        return _module(
+            backbone, converted, {x: required(x, trace.sizes.conditions) for x in inputs}
+        )
+
+    # Dropout and batch norm know their two modes. Whatever else reads `self.training` shows only
+    # in a second trace.
+    second, second_types = _traced(model, example, evaluating=True)
+    if second_types != types:
+        raise UnsupportedError(f"the model takes {types} in train mode but {second_types} in eval")
+    predicted = second.convert(inputs, weights).outputs
+    allow_size_one(second, model, example, evaluating=True)
+    params = [*inputs, *dict.fromkeys(weights.vars.values())]
+    implied = trace.convert(inputs, weights, training=False).outputs
+    if not structural_equal(Function(params, implied), Function(params, predicted)):
+        converted = converted._replace(outputs=_by_mode(converted.outputs, predicted))
+    checked: dict[Var, Expr] = {}
+    for x in inputs:
+        checked[x] = required(x, trace.sizes.conditions)
+        if trace.sizes.conditions != second.sizes.conditions:
+            checked[x] = nn.by_mode(checked[x], required(x, second.sizes.conditions))
+    return _module(backbone, converted, checked)
+
+
+def _traced(
+    model: torch.nn.Module, example: Example, evaluating: bool = False
+) -> tuple[Trace, list[TensorType]]:
+    trace = Trace(capture(model, example, evaluating), PREFIX)
+    types = trace.bind_sizes([each.axes for each in example.inputs])
+    for (name, _, axes), type_ in zip(example.inputs, types, strict=True):
+        for axis, dim in axes.items():
+            if isinstance(type_.shape[axis], int):
+                raise UnsupportedError(
+                    f"axis {axis} of {name} cannot be the symbolic {dim}: the model fixes its size",
+                    hint=f"if another input has the axis {dim} too, name it there; to keep the "
+                    f'example\'s size, pass dynamic={{"{name}": {{{axis}: None}}}}',
+                )
+    return trace, types
+
+
+def _by_mode(training: Sequence[Expr], inference: Sequence[Expr]) -> list[Expr]:
+    first, second = Tuple(training).type, Tuple(inference).type
+    if not same_type(first, second):
+        raise UnsupportedError(
+            f"the model returns {first} in train mode but {second} in eval mode",
+            hint="wrap it in a module that returns the same kinds of result in both",
+        )
+    return [nn.by_mode(*pair) for pair in zip(training, inference, strict=True)]
+
+
+def _module(backbone: Backbone, converted: Converted, checked: dict[Var, Expr]) -> IRModule:
+    """The module, in which each input is replaced by its `checked` self."""
+    outputs, updates = converted
+    replace: dict[Expr, Expr] = dict(checked.items())
+    results = rewrite(Tuple([*outputs, *updates.values()]), replace=replace).args
+    for var, value in zip(updates, results[len(outputs) :], strict=True):
+        backbone.update(var, value)
+    return backbone.module(results[: len(outputs)])

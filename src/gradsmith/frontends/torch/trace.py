@@ -1,0 +1,143 @@
+"""An exported program as a function of a backbone's inputs and weights."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._guards import detect_fake_mode
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from gradsmith.errors import UnsupportedError
+from gradsmith.frontends.backbone import MissingOps
+from gradsmith.frontends.torch.aliasing import Tensor
+from gradsmith.frontends.torch.sizes import Sizes
+from gradsmith.frontends.torch.tensors import constant, dtype_of
+from gradsmith.frontends.torch.walk import Walk
+from gradsmith.frontends.torch.weights import Weights
+from gradsmith.ir import Expr, Origin, TensorType, Var, located
+
+_SIZE_IN_SOURCE = re.compile(r"L((?:\[[^\]]*\])+)\.size\(\)\[(\d+)\]")
+_RESULTS = (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)
+
+
+class Converted(NamedTuple):
+    outputs: list[Expr]
+    updates: dict[Var, Expr]
+
+
+class Trace:
+    """`program`, whose weights and layers have `prefix` before the user's names for them."""
+
+    def __init__(self, program: ExportedProgram, prefix: str = "") -> None:
+        self.program, self.prefix, self.sizes = program, prefix, Sizes()
+        nodes = [node for node in program.graph.nodes if node.op == "placeholder"]
+        self._parameters = list(zip(program.graph_signature.input_specs, nodes, strict=True))
+        self.inputs: dict[str, Any] = {
+            node.name: node.meta["val"]
+            for spec, node in self._parameters
+            if spec.kind is InputKind.USER_INPUT and torch.is_tensor(node.meta.get("val"))
+        }
+
+    def stored(self, target: Any) -> Any:
+        """The parameter, buffer or constant that the program calls `target`."""
+        return self.program.state_dict.get(target, self.program.constants.get(target))
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        named = self.program.state_dict.items()
+        return {name.removeprefix(self.prefix): tensor for name, tensor in named}
+
+    def bind_sizes(self, names: Sequence[Mapping[int, str]]) -> list[TensorType]:
+        """Name the symbolic axes of each input, and return the inputs' types."""
+        for fake, axes in zip(self.inputs.values(), names, strict=True):
+            for axis, name in axes.items():
+                size = fake.shape[axis]
+                if isinstance(size, torch.SymInt):
+                    self.sizes.name(size, name, size.node.hint or 2)
+        self._read_conditions()
+        types = []
+        for name, fake in self.inputs.items():
+            with located(Origin(name)):
+                types.append(TensorType(map(self.sizes.dim, fake.shape), dtype_of(fake.dtype)))
+        return types
+
+    def _read_conditions(self) -> None:
+        def size(match: re.Match[str]) -> str:
+            name = "_".join(re.findall(r"\w+", match[1])).lower()
+            return (
+                f"({self.inputs[name].shape[int(match[2])]})" if name in self.inputs else match[0]
+            )
+
+        mode: Any = detect_fake_mode(list(self.inputs.values()))
+        guards = mode.shape_env.guards if mode and mode.shape_env else []
+        conditions = [str(mode.shape_env.replace(guard.expr)) for guard in guards]
+        if not self.prefix:  # a program from a file has lost its guards, but for their text
+            conditions += [_SIZE_IN_SOURCE.sub(size, text) for text in self.program._guards_code]
+            for name, bounds in self.program.range_constraints.items():
+                # PyTorch runs a program at sizes 0 and 1 when the least size is 2.
+                conditions += [f"{name} >= {bounds.lower}"] if bounds.lower > 2 else []
+                conditions += [f"{name} <= {bounds.upper}"] if bounds.upper < 2**62 else []
+        for condition in conditions:
+            if not re.search(r"\bz?uf?\d", condition):  # the op that made such a size is refused
+                self.sizes.assume(condition)
+
+    def convert(self, inputs: Sequence[Var], weights: Weights, training: bool = True) -> Converted:
+        """The program over `inputs` and `weights`. Without `training`, dropout and batch norm are
+        written as they run for inference."""
+        given = dict(zip(self.inputs, inputs, strict=True))
+        tensors: dict[Expr, Tensor] = {}
+        sources: dict[str, Expr] = {}
+        args: list[Any] = []
+        for spec, node in self._parameters:
+            if spec.kind is InputKind.USER_INPUT:
+                args.append(Tensor(given[node.name]) if node.name in given else node.meta["val"])
+                continue
+            if not torch.is_tensor(self.stored(spec.target)):
+                raise UnsupportedError(f"the program takes {node.name}, which is not a tensor")
+            name = str(spec.target).removeprefix(self.prefix)
+            with located(Origin(name)):
+                source = weights.vars[name] if name in weights.vars else None
+                sources[name] = constant(self.stored(spec.target)) if source is None else source
+            args.append(tensors.setdefault(sources[name], Tensor(sources[name])))
+
+        missing = MissingOps()
+        walk = Walk(self.sizes, weights.trainable, missing, self.prefix, training)
+        results = walk.run(self.program.graph_module, args)
+        missing.check()
+
+        outputs = []
+        for output, result in zip(self.program.graph_signature.output_specs, results, strict=True):
+            if output.kind in _RESULTS and isinstance(result, Tensor):
+                outputs.append(result.read())
+            elif output.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
+                tensors[sources[str(output.target)]].write(result.read(), weights.trainable)
+
+        updates: dict[Var, Expr] = {}
+        for name, source in sources.items():
+            if tensors[source].read() is source:
+                continue
+            if source in weights.trainable:
+                raise UnsupportedError(f"the model's forward changes its parameter {name}")
+            if isinstance(source, Var):
+                updates[source] = tensors[source].read()
+            elif self._is_buffer(name):  # not persistent, and so taken for a constant until now
+                weights.add(name, self.stored(self.prefix + name))
+                return self.convert(inputs, weights, training)
+            else:
+                raise UnsupportedError(
+                    f"the model's forward changes the tensor {name}", hint="register it as a buffer"
+                )
+        return Converted(outputs, updates)
+
+    def _is_buffer(self, name: str) -> bool:
+        return self.prefix + name in self.program.graph_signature.buffers
+
+    def run(self, inputs: Sequence[torch.Tensor]) -> Any:
+        """The program's results in PyTorch, whatever its conditions say. No buffer changes."""
+        given = iter(inputs)
+        args = []
+        for spec, _ in self._parameters:
+            value = next(given) if spec.kind is InputKind.USER_INPUT else self.stored(spec.target)
+            args.append(value if spec.kind is InputKind.PARAMETER else value.clone())
+        return self.program.graph_module(*args)

@@ -1,0 +1,205 @@
+"""Walking a traced program and converting it node by node."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
+
+from gradsmith.errors import Error, UnsupportedError
+from gradsmith.frontends.backbone import MissingOps
+from gradsmith.frontends.torch.aliasing import Tensor
+from gradsmith.frontends.torch.converters import Site, converter_for
+from gradsmith.frontends.torch.decompose import decompose
+from gradsmith.frontends.torch.sizes import Sizes
+from gradsmith.frontends.torch.tensors import constant, dtype_of
+from gradsmith.ir import Expr, Origin, TensorType, Var, located
+from gradsmith.ir.dtypes import is_float
+from gradsmith.ir.origin import current_origin
+from gradsmith.ir.types import same_shape
+from gradsmith.ops.primitives.arithmetic import as_dtype_of
+from gradsmith.ops.primitives.views import reshape
+
+# Stands for a value that could not even be typed. What depends on it is only looked up.
+_LOST = object()
+
+# What these assert is in the types, or among the conditions on sizes.
+_ASSERTIONS = {
+    "_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range",
+    "sym_constrain_range_for_size",
+}  # fmt: skip
+_PLACEMENT = {"device", "layout", "memory_format", "non_blocking", "pin_memory"}
+
+
+class Walk:
+    """One conversion of a trace. Whatever cannot be converted is noted in `missing`."""
+
+    def __init__(
+        self, sizes: Sizes, trainable: set[Var], missing: MissingOps, prefix: str, training: bool
+    ) -> None:
+        self.sizes, self.trainable, self.missing = sizes, trainable, missing
+        self.prefix, self.training = prefix, training
+
+    def run(self, module: Any, args: Sequence[Any], tracked: bool = True) -> Any:
+        """The outputs of a graph module. Unless `tracked`, it runs under `torch.no_grad()`."""
+        values: dict[fx.Node, Any] = {}
+        given = iter(args)
+        for node in module.graph.nodes:
+            if node.op == "placeholder":
+                values[node] = next(given)
+            elif node.op == "get_attr":
+                found = operator.attrgetter(node.target)(module)
+                values[node] = Tensor(constant(found)) if torch.is_tensor(found) else found
+            elif node.op == "output":
+                return fx.map_arg(node.args[0], values.__getitem__)
+            else:
+                origin = self._origin(node)
+                with located(origin):
+                    try:
+                        values[node] = self._call(node, values, tracked)
+                    except Error as error:
+                        self.missing.add(_name(node), origin.layer, error.message)
+                        values[node] = self._stand_in(node.meta.get("val"))
+        raise AssertionError("a graph ends with its output")
+
+    def _origin(self, node: fx.Node) -> Origin:
+        paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+        if not paths:
+            return current_origin()._replace(name=node.name)
+        return Origin(node.name, f"{paths[-1]}.".removeprefix(self.prefix)[:-1])
+
+    def _call(self, node: fx.Node, values: dict[fx.Node, Any], tracked: bool) -> Any:
+        args: Any = fx.map_arg(node.args, values.__getitem__)
+        kwargs: Any = fx.map_arg(node.kwargs, values.__getitem__)
+        name, result = _name(node).rpartition(".")[2], node.meta.get("val")
+        lost = any(leaf is _LOST for leaf in pytree.tree_leaves((args, kwargs)))
+        if name == "_assert_scalar" and not lost:
+            self.sizes.assume(args[0])
+        if name in _ASSERTIONS:
+            return None
+        if node.target is operator.getitem:
+            return _LOST if args[0] is _LOST else args[0][args[1]]
+        if isinstance(result, int | float | torch.SymInt | torch.SymFloat | torch.SymBool):
+            return _LOST if lost else self._number(result)
+        if name == "wrap_with_set_grad_enabled":
+            return self.run(args[1], args[2:], tracked=args[0])
+        if name == "wrap_with_autocast" and not (args[2] and args[0] == "cpu"):
+            return self.run(args[4], args[5:], tracked)
+        if not isinstance(node.target, OpOverload):
+            raise UnsupportedError("")
+        if lost:
+            if converter_for(node.target) is None and decompose(node) is None:
+                raise UnsupportedError("")
+            return _LOST
+        if not tracked:
+            args, kwargs = pytree.tree_map_only(Tensor, _untracked, (args, kwargs))
+        return self._operator(node, node.target, args, kwargs)
+
+    def _number(self, value: Any) -> Any:
+        if isinstance(value, torch.SymFloat):
+            return self.sizes.real(value)
+        return self.sizes.dim(value) if isinstance(value, torch.SymInt) else value
+
+    def _operator(self, node: fx.Node, target: Any, args: Any, kwargs: Any) -> Any:
+        types = pytree.tree_map_only(torch.Tensor, self._type, node.meta.get("val"))
+        try:
+            result = self._converted(target, types, args, kwargs)
+        except UnsupportedError:
+            if (parts := decompose(node)) is None:
+                raise
+            # A gap is reported under the name of the op that the user's model calls.
+            inner = Walk(self.sizes, self.trainable, MissingOps(), self.prefix, self.training)
+            leaves = pytree.tree_leaves((args, kwargs))
+            outputs = inner.run(parts.module, [leaves[index] for index in parts.positions])
+            for guard in parts.guards:
+                self.sizes.assume(guard)
+            if inner.missing:
+                raise
+            return outputs
+        result = pytree.tree_map(_conformed, result, types)
+        if _writes(target):
+            args[0].write(result, self.trainable)
+            return args[0]
+        source = args[0] if _is_view(node, result, args) else None
+        return pytree.tree_map_only(Expr, lambda value: Tensor(value, source), result)
+
+    def _converted(self, target: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        converter = converter_for(target)
+        if converter is None:
+            raise UnsupportedError("")
+        positional, keywords = [], {}
+        for index, declared in enumerate(target._schema.arguments):
+            value = args[index] if index < len(args) else kwargs.get(declared.name, ...)
+            value = declared.default_value if value is ... else value
+            if declared.is_out:
+                raise UnsupportedError("with out=")
+            if not declared.kwarg_only:
+                positional.append(value)
+            elif declared.name not in _PLACEMENT:
+                keywords[declared.name] = value
+
+        def write(position: int, value: Expr) -> None:
+            positional[position].write(value, self.trainable)
+
+        site = Site(types, self.sizes, self.training, write)
+        operands, options = pytree.tree_map_only(Tensor, Tensor.read, (positional, keywords))
+        result = converter(site, *operands, **options)
+        return type(types)(result) if isinstance(types, tuple | list) else result
+
+    def _type(self, tensor: torch.Tensor) -> TensorType:
+        return TensorType(map(self.sizes.dim, tensor.shape), dtype_of(tensor.dtype))
+
+    def _stand_in(self, result: Any) -> Any:
+        """Values of the right types, so that the walk can go on and find every other gap."""
+        try:
+            return pytree.tree_map(
+                lambda x: Tensor(Var("missing", self._type(x))) if torch.is_tensor(x) else _LOST,
+                result,
+            )
+        except UnsupportedError:
+            return _LOST
+
+
+def _name(node: fx.Node) -> str:
+    if isinstance(node.target, OpOverload):
+        return str(node.target.overloadpacket)
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def _untracked(tensor: Tensor) -> Tensor:
+    return tensor.detached() if is_float(tensor.read().dtype) else tensor
+
+
+def _conformed(value: Expr | None, type_: TensorType | None) -> Any:
+    """`value` with the type that PyTorch gives it. Sizes may be spelled differently."""
+    if value is None or type_ is None:
+        return _LOST if value is None else None
+    if not same_shape(value.shape, type_.shape):
+        pairs = zip(value.shape, type_.shape, strict=False)
+        if value.ndim != type_.ndim or any(isinstance(a - b, int) and a != b for a, b in pairs):
+            raise UnsupportedError(f"it would give {value.type} where PyTorch gives {type_}")
+        value = reshape(value, type_.shape)
+    return as_dtype_of(value, type_.dtype)
+
+
+def _writes(target: Any) -> bool:
+    """Whether the op changes the elements of its first argument, and not just its strides."""
+    alias = target._schema.arguments[0].alias_info
+    return bool(alias and alias.is_write and torch.Tag.inplace_view not in target.tags)
+
+
+def _is_view(node: Any, result: Any, args: Any) -> bool:
+    if not args or not isinstance(args[0], Tensor):
+        return False
+    if torch.Tag.inplace_view in node.target.tags:
+        return True
+    if not node.target._schema.arguments[0].alias_info and result is not args[0].read():
+        return False
+    # Whether reshape, contiguous or dropout copies depends on its arguments, so ask PyTorch.
+    fake_args, fake_kwargs = fx.map_arg((node.args, node.kwargs), lambda arg: arg.meta["val"])
+    with fake_args[0].fake_mode:
+        outputs = pytree.tree_leaves(node.target(*fake_args, **fake_kwargs))
+    return bool(outputs) and outputs[0].untyped_storage() is fake_args[0].untyped_storage()
