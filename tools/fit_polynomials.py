@@ -54,7 +54,7 @@ FITS = [
     ),
     Fit(
         "LOG_TAIL", "The same logarithm as 2 s + 2/3 s^3 + s^5 P(s^2)", 0, 0.02944,
-        lambda z: (log_series(z) - mpf(2) / 3) / z, lambda z: z**2 / 2, {"float64": 7},
+        lambda z: (log_series(z) - mpf(2) / 3) / z, lambda z: z**2 / 2, {"float64": 6},
     ),
     Fit(
         "SIN", "sin(r) = r + r^3 P(r^2), for |r| up to pi / 4", 0, 0.617,
@@ -67,19 +67,18 @@ FITS = [
         {"float32": 3, "float64": 6},
     ),
     Fit(
-        "ERF_ODDS", "erf(x) / erfc(x) = x + x P(x), for x from 0 to 4", 0, 4,
-        lambda x: mp.erf(x) / mp.erfc(x) / x - 1, lambda x: x * mp.erfc(x) ** 2 / mp.erf(x),
-        {"float32": 12},
+        "LOG_ERFC", "erfc(x) = exp(-x P(x)), for x from 0 to 4", 0, 4,
+        lambda x: -mp.log(mp.erfc(x)) / x, lambda x: x * mp.erfc(x) / mp.erf(x), {"float32": 7},
     ),
     Fit(
-        "ERF", "erf(x) = x + x P(x^2), for |x| up to 1", 0, 1,
-        lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1, lambda z: mp.sqrt(z) / mp.erf(mp.sqrt(z)),
+        "ERF", "erf(x) = x P(x^2), for |x| up to 1", 0, 1,
+        lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z), lambda z: mp.sqrt(z) / mp.erf(mp.sqrt(z)),
         {"float64": 11},
     ),
     Fit(
         "ERFC", "erfc(x) = exp(-x^2) P((x - 2) / (x + 2)), for x from 1 to 6", -1 / 3, 0.5,
         lambda t: mp.erfc(erf_tail_argument(t)) * mp.exp(erf_tail_argument(t) ** 2),
-        lambda t: mp.exp(-(erf_tail_argument(t) ** 2)), {"float64": 12},
+        lambda t: mp.exp(-(erf_tail_argument(t) ** 2)), {"float64": 11},
     ),
 ]  # fmt: skip
 

@@ -5,7 +5,7 @@ With `x = n log 2 + r`, `exp(x)` is `2^n exp(r)`: a shift into the exponent fiel
 
 import math
 
-from gradsmith.codegen.math.coefficients import ERF, ERF_ODDS, ERFC, EXP, EXPM1, LOG_2
+from gradsmith.codegen.math.coefficients import ERF, ERFC, EXP, EXPM1, LOG_2, LOG_ERFC
 from gradsmith.codegen.math.floats import (
     FORMATS,
     clamp,
@@ -68,30 +68,30 @@ def expm1(x: Scalar) -> Scalar:
     return unless_tiny(x, half + half)
 
 
-def _from_odds(x: Scalar, odds: Scalar) -> Scalar:
-    """The `y` with the sign of `x` and `|y| / (1 - |y|) = odds`.
+def _growth(x: Scalar, rate: int) -> Scalar:
+    """`expm1(rate * x) / rate`, for a `rate` that folds into the constants exactly.
 
-    It never passes 1, and the nearer it comes the less the errors of `odds` matter.
+    `log 2` is in one piece, so the error grows with `x`. It serves functions that flatten faster.
     """
-    return with_sign_of(x, odds / (odds + 1))
+    form = FORMATS[x.dtype]
+    n, field = nearest_integer(x, rate / LN2, offset=form.bias)
+    r = fma(n, -LN2 / rate, x)
+    series = polynomial(r, [c * rate ** (k + 1) for k, c in enumerate(EXPM1[x.dtype])])
+    scale = from_bits(field << form.fraction)
+    return fma(fma(r * r, series, r), scale, fma(scale, 1 / rate, -1 / rate))
 
 
 def tanh(x: Scalar) -> Scalar:
-    """The odds are `expm1(2 |x|) / 2`. The factors of two are folded into the constants."""
-    form = FORMATS[x.dtype]
-    a = apply("min", apply("abs", x), (form.fraction + 4) * LN2 / 2)
-    n, field = nearest_integer(a, 2 / LN2, offset=form.bias)
-    r = fma(n, -LN2 / 2, a)
-    series = polynomial(r, [c * 2 ** (k + 1) for k, c in enumerate(EXPM1[x.dtype])])
-    scale = from_bits(field << form.fraction)
-    return _from_odds(x, fma(fma(r * r, series, r), scale, fma(scale, 0.5, -0.5)))
+    rounds_to_one = (FORMATS[x.dtype].fraction + 4) * LN2 / 2
+    odds = _growth(apply("min", apply("abs", x), rounds_to_one), rate=2)
+    return with_sign_of(x, odds / (odds + 1))
 
 
 def erf(x: Scalar) -> Scalar:
     if x.dtype == "float32":
         a = apply("min", apply("abs", x), 4)
-        return _from_odds(x, fma(a, polynomial(a, ERF_ODDS["float32"]), a))
+        return with_sign_of(x, _growth(a * polynomial(a, LOG_ERFC["float32"]), rate=-1))
     a = apply("min", apply("abs", x), 6)
-    near = fma(a, polynomial(a * a, ERF["float64"]), a)
+    near = a * polynomial(a * a, ERF["float64"])
     far = fma(-exp(-(a * a)), polynomial((a - 2) / (a + 2), ERFC["float64"]), 1)
     return with_sign_of(x, select(a < 1, near, far))

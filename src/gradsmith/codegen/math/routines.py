@@ -17,7 +17,7 @@ def _double(value: float) -> str:
 
 
 def _fold_angle() -> str:
-    """`fold_angle(x, quarters)`: the angle within `pi / 2` of 0 with the sine of `x + quarters pi / 2`.
+    """`fold_angle(x, quarters)`: the least angle with the sine of `x + quarters * pi / 2`.
 
     This is the reduction of Payne and Hanek. `x` is an integer of 60 bits times a power of 256,
     which picks the 24 bytes of `1 / (2 pi)` that matter to the fraction of a turn: those above give
@@ -92,7 +92,7 @@ fold:
 
 
 def _fmod(dtype: str) -> str:
-    """Long division of the significands. `|a| < |b|` gives nonsense."""
+    """Long division of the significands. It gives NaN unless `0 < |b| <= |a| < inf`."""
     form, real = FORMATS[dtype], TYPES[dtype]
     word, fraction, room = TYPES[form.integer], form.fraction, form.width - form.fraction - 1
     unpacked = "".join(
