@@ -1,0 +1,5 @@
+"""`python -m gradsmith.cli`."""
+
+from gradsmith.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,261 @@
+"""The subcommands. Each imports what it needs as it runs, so that --help is quick."""
+
+import json
+import math
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Exit, Option, Typer
+
+import gradsmith as gs
+from gradsmith.cli import options as opt
+from gradsmith.errors import InvalidValueError
+
+app = Typer(
+    help="Train, evaluate and inspect models with one compiled native step.",
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+_USUAL_LR = 1e-3
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"gradsmith {gs.__version__}")
+        raise Exit
+
+
+@app.callback()
+def _before(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def train(
+    model: opt.Model,
+    data: opt.Data,
+    output: Annotated[
+        Path, Option("--output", "-o", help="The checkpoint, saved every epoch and on Ctrl-C.")
+    ] = Path("checkpoint.safetensors"),
+    resume: Annotated[
+        bool, Option("--resume", help="Carry on from the checkpoint, up to --epochs in all.")
+    ] = False,
+    epochs: Annotated[int, Option(min=1, help="Passes over the data.")] = 1,
+    batch_size: opt.BatchSize = None,
+    loss: opt.LossName = "cross_entropy",
+    optimizer: opt.OptimizerOption = opt.OptimizerName.adam,
+    lr: Annotated[
+        float | None, Option(help=f"The learning rate: {_USUAL_LR}, or the checkpoint's.")
+    ] = None,
+    weight_decay: Annotated[float | None, Option(help="By default, the optimizer's own.")] = None,
+    schedule: Annotated[opt.Decay, Option(help="How the rate falls to 0.")] = opt.Decay.constant,
+    warmup: Annotated[int, Option(min=0, help="Steps over which the rate rises from 0.")] = 0,
+    clip_norm: Annotated[float | None, Option(help="The greatest norm of the gradients.")] = None,
+    accumulate: Annotated[int, Option(min=1, help="Batches in one optimizer step.")] = 1,
+    trainable: opt.Trainable = None,
+    precision: opt.PrecisionOption = opt.Precision.float32,
+    validation: Annotated[
+        list[Path] | None, Option(help="A file of held-out arrays. It may be repeated.")
+    ] = None,
+    patience: Annotated[
+        int | None, Option(min=1, help="Stop after so many epochs without a lower loss.")
+    ] = None,
+    shuffle: Annotated[bool, Option(help="Take the rows in a new order every epoch.")] = True,
+    seed: Annotated[int, Option(min=0, help="Of missing weights, dropout and shuffling.")] = 0,
+    weights: opt.Weights = None,
+    inputs: opt.Inputs = None,
+    targets: opt.Targets = None,
+    quiet: Annotated[bool, Option("--quiet", "-q", help="Show no progress.")] = False,
+    force: opt.Force = False,
+    as_json: opt.Json = False,
+) -> None:
+    """Train a model and save a checkpoint."""
+    from gradsmith.cli.jobs import Job, make_optimizer
+    from gradsmith.cli.models import read_model
+
+    _check_output(
+        output, force or resume, [model, *data, *(validation or [])], "--resume to carry on, or "
+    )
+    rate = _USUAL_LR if lr is None else lr
+    job = Job(
+        read_model(model), loss, make_optimizer(optimizer, rate, weight_decay), weights, inputs,
+        targets, trainable=trainable or None, clip_norm=clip_norm, accumulate=accumulate,
+        precision=str(precision), seed=seed,
+    )  # fmt: skip
+    trainer, arrays = job.trainer, job.read(data)
+    if resume:
+        trainer.load(output)
+        given = {"lr": lr, "weight_decay": weight_decay or None, "clip_norm": clip_norm}
+        trainer.set_hyperparameters({k: v for k, v in given.items() if v is not None})
+    if warmup or schedule != opt.Decay.constant:
+        steps = epochs * math.ceil(job.batches(arrays, batch_size).count / accumulate)
+        decay = getattr(gs.schedule, schedule, None)
+        after = decay(rate, max(steps - warmup, 1)) if decay else rate
+        trainer.lr = gs.schedule.warmup(after, warmup)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(message, file=sys.stderr)  # type: ignore[assignment]
+            history = trainer.fit(
+                *arrays, epochs=epochs, batch_size=batch_size, shuffle=shuffle, patience=patience,
+                validation=job.read(validation) if validation else None, checkpoint=output,
+                progress=not quiet,
+            )  # fmt: skip
+    except KeyboardInterrupt:
+        print(f"gradsmith: interrupted; --resume carries on from {output}", file=sys.stderr)
+        raise Exit(130) from None
+    last = {name: values[-1] for name, values in history.items()}
+    result = {"checkpoint": str(output), "epochs": history.epochs, "steps": trainer.steps, **last}
+    _report(as_json, result | {"history": dict(history)}, _lines(result))
+
+
+@app.command("eval")
+def evaluate(
+    model: opt.Model,
+    data: opt.Data,
+    weights: opt.Weights = None,
+    loss: opt.LossName = "cross_entropy",
+    batch_size: opt.BatchSize = None,
+    inputs: opt.Inputs = None,
+    targets: opt.Targets = None,
+    as_json: opt.Json = False,
+) -> None:
+    """Print a model's loss and accuracy over a data set."""
+    from gradsmith.cli.jobs import Job, read_trained
+
+    job = Job(read_trained(model, weights), loss, gs.optimizer.SGD(0), weights, inputs, targets)
+    result = job.trainer.evaluate(*job.read(data), batch_size=batch_size)
+    _report(as_json, result, _lines(result))
+
+
+@app.command()
+def predict(
+    model: opt.Model,
+    data: opt.Data,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", help="An .npy, .npz or .safetensors file, in place of printing."),
+    ] = None,
+    weights: opt.Weights = None,
+    batch_size: opt.BatchSize = None,
+    inputs: opt.Inputs = None,
+    force: opt.Force = False,
+    as_json: opt.Json = False,
+) -> None:
+    """Run a model in inference mode."""
+    from gradsmith.cli.data import check_suffix, write_arrays
+    from gradsmith.cli.jobs import as_lists, predictions
+
+    if output:
+        check_suffix(output)
+        _check_output(output, force, [model, *data, *([weights] if weights else [])])
+    arrays = predictions(model, weights, data, inputs or (), batch_size)
+    if output:
+        write_arrays(output, arrays)
+        shapes = {name: list(array.shape) for name, array in arrays.items()}
+        _report(as_json, {"output": str(output), "shapes": shapes}, f"wrote {output}")
+    else:
+        lists = as_lists(arrays)
+        rows = (row for name in lists for row in [f"# {name}", *map(str, lists[name])])
+        _report(as_json, lists, "\n".join(rows))
+
+
+@app.command()
+def show(
+    model: opt.Model,
+    script: Annotated[bool, Option("--script", help="Print the model as a script.")] = False,
+    graphviz: Annotated[bool, Option("--graphviz", help="Print it as Graphviz text.")] = False,
+    as_json: opt.Json = False,
+) -> None:
+    """Print a model's inputs, outputs and weights."""
+    from gradsmith.cli.jobs import describe
+    from gradsmith.cli.models import read_model
+    from gradsmith.script.graphviz import to_graphviz
+
+    if script and graphviz:
+        raise InvalidValueError("choose one of --script and --graphviz")
+    module = read_model(model)
+    if script or graphviz:
+        text = module.script() if script else to_graphviz(module)
+        _report(as_json, {"script" if script else "graphviz": text}, text.rstrip("\n"))
+    else:
+        _report(as_json, *describe(module))
+
+
+@app.command()
+def profile(
+    model: opt.Model,
+    data: opt.Data,
+    batch_size: opt.BatchSize = None,
+    loss: opt.LossName = "cross_entropy",
+    optimizer: opt.OptimizerOption = opt.OptimizerName.adam,
+    trainable: opt.Trainable = None,
+    precision: opt.PrecisionOption = opt.Precision.float32,
+    trace: Annotated[Path | None, Option(help="Also write a Chrome trace to this file.")] = None,
+    dump: Annotated[
+        Path | None, Option(help="Also write each stage of compiling into this folder.")
+    ] = None,
+    weights: opt.Weights = None,
+    inputs: opt.Inputs = None,
+    targets: opt.Targets = None,
+    force: opt.Force = False,
+    as_json: opt.Json = False,
+) -> None:
+    """Time each kernel of a training step on the first batch."""
+    from gradsmith.cli.jobs import Job, make_optimizer
+    from gradsmith.cli.models import read_model
+
+    if trace:
+        _check_output(trace, force, [model, *data, *([weights] if weights else [])])
+    if dump and dump.is_dir() and any(dump.iterdir()) and not force:
+        raise InvalidValueError(f"{dump} is not empty", hint="pass --force to write into it")
+    job = Job(
+        read_model(model), loss, make_optimizer(optimizer, _USUAL_LR, None), weights, inputs,
+        targets, trainable=trainable or None, precision=str(precision),
+    )  # fmt: skip
+    report = job.trainer.profile(*job.first_batch(job.read(data), batch_size))
+    if trace:
+        report.save_trace(trace)
+    if dump:
+        job.trainer.dump(dump)
+    _report(as_json, {"seconds": report.seconds, "kernels": report.rows()}, str(report))
+
+
+def _check_output(path: Path, replace: bool, sources: Sequence[Path], other: str = "") -> None:
+    from gradsmith.training.files import check_writable
+
+    check_writable(path)
+    if path.exists() and any(each.exists() and path.samefile(each) for each in sources):
+        raise InvalidValueError(f"{path} is one of the command's inputs, so it is not overwritten")
+    if os.path.lexists(path) and not replace:
+        raise InvalidValueError(f"{path} exists", hint=f"pass {other}--force to overwrite it")
+
+
+def _lines(result: dict[str, Any]) -> str:
+    return "\n".join(
+        f"{name}: {value:.6g}" if isinstance(value, float) else f"{name}: {value}"
+        for name, value in result.items()
+    )
+
+
+def _report(as_json: bool, result: dict[str, Any], text: str) -> None:
+    print(json.dumps(_finite(result)) if as_json else text)
+
+
+def _finite(value: Any) -> Any:
+    """`value` with null for the NaNs and infinities that JSON lacks."""
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_finite(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,117 @@
+"""The command's arrays: reading them, matching them to a model's arguments, and writing them."""
+
+import re
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from gradsmith.errors import InvalidValueError
+from gradsmith.ir import Array, Var
+from gradsmith.training.files import accessing, read_tensors, replacing, write_tensors
+from gradsmith.training.names import listed, suggestion
+
+SUFFIXES = (".npy", ".npz", ".safetensors")
+_USUAL_NAMES = {"input": ("x", "inputs", "input"), "target": ("y", "targets", "target", "labels")}
+# What NumPy's readers let through from a damaged header or archive.
+_DAMAGED = (
+    ValueError, TypeError, EOFError, SyntaxError, OverflowError, RuntimeError,
+    tokenize.TokenError, zipfile.BadZipFile, zlib.error,
+)  # fmt: skip
+
+
+def read_arguments(
+    paths: Sequence[Path],
+    inputs: Sequence[Var],
+    targets: Sequence[Var],
+    input_keys: Sequence[str] = (),
+    target_keys: Sequence[str] = (),
+) -> tuple[list[Array], list[Array]]:
+    """The arrays in `paths` for `inputs` and for `targets`.
+
+    The keys choose them; failing that their names do; and arrays whose names say nothing go in
+    the order that the command line or `numpy.savez` gave them.
+    """
+    arrays: dict[str, Array] = {}
+    for path in paths:
+        for name, array in _read(path).items():
+            arrays[name if name not in arrays else f"{path}:{name}"] = array
+    chosen = _by_name(inputs, input_keys, arrays, "input")
+    chosen |= _by_name(targets, target_keys, arrays, "target")
+    missing = [param for param in (*inputs, *targets) if param not in chosen]
+    spare = [name for name in arrays if name not in chosen.values()]
+    ordered = all(path.suffix.lower() == ".npy" for path in paths) or all(
+        re.fullmatch(r"arr_\d+", name) for name in spare
+    )
+    if missing and (len(spare) != len(missing) or not (ordered or len(spare) == 1)):
+        raise InvalidValueError(
+            f"cannot tell which arrays are {listed(missing)}: the data has {listed(arrays)}",
+            hint="name them with --input and --target",
+        )
+    chosen |= zip(missing, spare, strict=False)
+    return [arrays[chosen[x]] for x in inputs], [arrays[chosen[y]] for y in targets]
+
+
+def _by_name(
+    params: Sequence[Var], keys: Sequence[str], arrays: Mapping[str, Array], what: str
+) -> dict[Var, str]:
+    if keys:
+        if len(keys) != len(params):
+            raise InvalidValueError(f"give --{what} once for each of: {listed(params)}")
+        for key in keys:
+            if key not in arrays:
+                raise InvalidValueError(
+                    f"the data has no array {key}", hint=suggestion(key, arrays)
+                )
+        return dict(zip(params, keys, strict=True))
+    usual = _USUAL_NAMES[what] if len(params) == 1 else ()
+    found = {}
+    for param in params:
+        # Last come the usual names in any case, and last of all the parameter's own, which wins.
+        for name in [*(n for n in arrays if n.lower() in usual), param.name_hint]:
+            if name in arrays:
+                found[param] = name
+    return found
+
+
+def _read(path: Path) -> dict[str, Array]:
+    suffix = check_suffix(path)
+    if suffix == ".safetensors":
+        return read_tensors(path)[0]
+    with accessing(path, "read"):
+        try:
+            loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                return {path.stem: loaded}
+            with loaded:
+                return {name: np.asarray(loaded[name]) for name in loaded.files}
+        except _DAMAGED:
+            raise InvalidValueError(
+                f"{path} is truncated, corrupt or not a {suffix} file of plain numbers"
+            ) from None
+
+
+def check_suffix(path: Path) -> str:
+    if path.suffix.lower() not in SUFFIXES:
+        raise InvalidValueError(f"{path} must end in .npy, .npz or .safetensors")
+    return path.suffix.lower()
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    suffix = check_suffix(path)
+    if suffix == ".safetensors":
+        return write_tensors(path, arrays)
+    if suffix == ".npy" and len(arrays) > 1:
+        raise InvalidValueError(f"{path} cannot hold {len(arrays)} arrays", hint="use .npz")
+    # NumPy's formats have no bfloat16.
+    plain = {
+        k: v.astype(np.float32) if v.dtype.name == "bfloat16" else v for k, v in arrays.items()
+    }
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        if suffix == ".npy":
+            np.save(file, *plain.values())
+        else:
+            np.savez(file, **plain)  # type: ignore[arg-type]

@@ -1,0 +1,147 @@
+"""What the subcommands do with a model and its data, apart from parsing and printing."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gradsmith.cli.data import read_arguments
+from gradsmith.cli.models import make_loss, read_model
+from gradsmith.errors import InvalidValueError, ShapeError
+from gradsmith.ir import Array, IRModule
+from gradsmith.ir.dtypes import HALVES
+from gradsmith.target import resolve_target
+from gradsmith.training import optimizer as optimizers
+from gradsmith.training.assemble import predict_routine, weight_entries
+from gradsmith.training.backbone import Backbone, read_backbone
+from gradsmith.training.batches import EVALUATION_ROWS, TRAINING_ROWS, ArrayBatches
+from gradsmith.training.checkpoint import read_weights
+from gradsmith.training.names import listed
+from gradsmith.training.reports import describe_weights, weights_table
+from gradsmith.training.store import Store
+from gradsmith.training.trainer import Trainer
+from gradsmith.training.weights import load_weights_file
+
+Arrays: TypeAlias = tuple[list[Array], list[Array]]  # inputs and targets
+
+_OPTIMIZERS: dict[str, Callable[..., optimizers.Optimizer]] = {
+    "sgd": optimizers.SGD,
+    "momentum": partial(optimizers.MomentumSGD, momentum=0.9),
+    "adam": optimizers.Adam,
+    "adamw": optimizers.AdamW,
+    "rmsprop": optimizers.RMSprop,
+    "lion": optimizers.Lion,
+    "muon": optimizers.Muon,
+}
+
+
+def make_optimizer(name: str, lr: float, weight_decay: float | None) -> optimizers.Optimizer:
+    return _OPTIMIZERS[name](lr, **({} if weight_decay is None else {"weight_decay": weight_decay}))
+
+
+class Job:
+    """A trainer for a model's file, and the way from data files to its arguments."""
+
+    def __init__(
+        self,
+        module: IRModule,
+        loss: str,
+        optimizer: optimizers.Optimizer,
+        weights: Path | None,
+        input_keys: Sequence[str] | None,
+        target_keys: Sequence[str] | None,
+        **options: Any,
+    ) -> None:
+        self.trainer = Trainer.create(module, make_loss(loss), optimizer, **options)
+        if weights:
+            self.trainer.load_params(weights)
+        self._keys = input_keys or (), target_keys or ()
+
+    def read(self, paths: Sequence[Path]) -> Arrays:
+        return read_arguments(paths, self.trainer.inputs, self.trainer.targets, *self._keys)
+
+    def batches(self, arrays: Arrays, batch_size: int | None) -> ArrayBatches:
+        params = (*self.trainer.inputs, *self.trainer.targets)
+        return ArrayBatches(params, [*arrays[0], *arrays[1]], batch_size, TRAINING_ROWS)
+
+    def first_batch(self, arrays: Arrays, batch_size: int | None) -> tuple[Any, Any]:
+        _, values = next(self.batches(arrays, batch_size).batches())
+        return values[: len(arrays[0])], values[len(arrays[0]) :]
+
+
+def read_trained(model: Path, weights: Path | None) -> IRModule:
+    """The model with every weight given, by its own file or by `weights`. None is drawn."""
+    module = read_model(model)
+    aliases = read_backbone(module).aliases
+    known = {*module.weights, *(read_weights(weights) if weights else ())}
+    if missing := [name for name, others in aliases.items() if known.isdisjoint((name, *others))]:
+        raise InvalidValueError(
+            f"there are no values for {listed(missing)}", hint="give a checkpoint with --weights"
+        )
+    return module
+
+
+def predictions(
+    model: Path,
+    weights: Path | None,
+    data: Sequence[Path],
+    keys: Sequence[str],
+    batch_size: int | None,
+) -> dict[str, Array]:
+    """The model's results for all rows of `data`, by name."""
+    module = read_trained(model, weights)
+    backbone = read_backbone(module)
+    routine = predict_routine(backbone)
+    store = Store(weight_entries(backbone), routine, resolve_target("native"))
+    store.take_weights(module)
+    if weights:
+        load_weights_file(store, weights)
+    arrays, _ = read_arguments(data, backbone.inputs, (), keys)
+    batches = ArrayBatches(backbone.inputs, arrays, batch_size, EVALUATION_ROWS)
+    if batches.count != 1 and not all(each.ndim for each in backbone.predictions):
+        raise ShapeError(
+            "the model gives a scalar, which cannot be joined over batches",
+            hint=f"pass --batch-size {batches.rows}",
+        )
+    program = store.program(routine)
+    results = [program(store.memory, *values) for _, values in batches.batches()]
+    columns = zip(*(each if isinstance(each, tuple) else (each,) for each in results), strict=True)
+    joined = (np.concatenate(parts) if len(parts) > 1 else parts[0] for parts in columns)
+    return dict(zip(_output_names(backbone), joined, strict=True))
+
+
+def _output_names(backbone: Backbone) -> list[str]:
+    count = len(backbone.predictions)
+    return ["predictions"] if count == 1 else [f"predictions_{i}" for i in range(count)]
+
+
+def as_lists(arrays: Mapping[str, Array]) -> dict[str, list[Any]]:
+    return {
+        name: np.atleast_1d(x.astype(np.float32) if x.dtype.name in HALVES else x).tolist()
+        for name, x in arrays.items()
+    }
+
+
+def describe(module: IRModule) -> tuple[dict[str, Any], str]:
+    """A model's inputs, outputs and weights, as plain data and as text."""
+    backbone = read_backbone(module)
+    weights = describe_weights(weight_entries(backbone))
+    groups = {
+        "input": [(var.name_hint, var) for var in backbone.inputs],
+        "output": list(zip(_output_names(backbone), backbone.predictions, strict=True)),
+    }
+    data = {
+        f"{kind}s": [
+            {
+                "name": name,
+                "dtype": value.dtype,
+                "shape": [size if isinstance(size, int) else str(size) for size in value.shape],
+            }
+            for name, value in pairs
+        ]
+        for kind, pairs in groups.items()
+    }
+    lines = [f"{kind} {name}: {x.type}" for kind, pairs in groups.items() for name, x in pairs]
+    return data | {"weights": weights}, "\n".join([*lines, "", weights_table(weights)])

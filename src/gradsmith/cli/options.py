@@ -1,0 +1,69 @@
+"""The arguments and options that several commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Model = Annotated[
+    Path, Argument(help="An .onnx file, a .pt2 from torch.export.save, or a script file.")
+]
+Data = Annotated[
+    list[Path], Argument(help="The .npz, .npy or .safetensors files that hold the arrays.")
+]
+Inputs = Annotated[
+    list[str] | None,
+    Option("--input", metavar="KEY", help="The array for an input. Repeat it for each, in order."),
+]
+Targets = Annotated[
+    list[str] | None,
+    Option("--target", metavar="KEY", help="The array for a target. Repeat it for each, in order."),
+]
+Weights = Annotated[
+    Path | None, Option(help="A checkpoint or a safetensors file to take the weights from.")
+]
+LossName = Annotated[
+    str,
+    Option(
+        "--loss",
+        help="cross_entropy, bce, mse, l1, huber, none (the model returns its loss), the name of "
+        'a loss\'s class, or JSON such as {"type": "HuberLoss", "delta": 2}.',
+    ),
+]
+BatchSize = Annotated[
+    int | None, Option(min=1, help="Rows in a batch. A model of fixed size uses its own.")
+]
+Force = Annotated[bool, Option("--force", help="Overwrite files that exist.")]
+Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
+
+
+class OptimizerName(StrEnum):
+    sgd = "sgd"
+    momentum = "momentum"
+    adam = "adam"
+    adamw = "adamw"
+    rmsprop = "rmsprop"
+    lion = "lion"
+    muon = "muon"
+
+
+class Decay(StrEnum):
+    constant = "constant"
+    cosine = "cosine"
+    linear = "linear"
+
+
+class Precision(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+
+
+OptimizerOption = Annotated[
+    OptimizerName, Option("--optimizer", case_sensitive=False, help="momentum is SGD with 0.9.")
+]
+PrecisionOption = Annotated[Precision, Option("--precision", help="Of the matrix products.")]
+Trainable = Annotated[
+    list[str] | None,
+    Option(metavar="PATTERN", help="Train only the parameters that match. It may be repeated."),
+]

@@ -1,0 +1,246 @@
+"""Building a step's graphs from a backbone, a loss and an optimizer."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+
+from gradsmith.errors import InvalidTypeError, InvalidValueError
+from gradsmith.ir import Expr, Graph, Origin, TensorType, Tuple, Var, const, located
+from gradsmith.ir.dtypes import compute_dtype
+from gradsmith.ir.graph import field
+from gradsmith.ops import op
+from gradsmith.ops.primitives.arithmetic import as_dtype_of
+from gradsmith.ops.primitives.markers import check_finite, require
+from gradsmith.ops.primitives.random import fold_in
+from gradsmith.passes.chains import recognise_chains
+from gradsmith.passes.gradient import gradients
+from gradsmith.passes.mode import set_mode
+from gradsmith.training.accuracy import count_correct
+from gradsmith.training.backbone import Backbone
+from gradsmith.training.names import listed
+from gradsmith.training.objective import Objective
+from gradsmith.training.optimizer.base import Optimizer
+from gradsmith.training.optimizer.plan import Plan
+from gradsmith.training.settings import as_count, as_hyperparameter
+from gradsmith.training.step import (
+    ACCUMULATED,
+    CALLS,
+    COUNT,
+    HYPER,
+    OPTIMIZER,
+    PENDING,
+    SEED,
+    TOTALS,
+    Entry,
+    Role,
+    Routine,
+    Step,
+)
+
+_INTEGER, _REAL = TensorType((), "int64"), TensorType((), "float64")
+_CLIP_NORM = HYPER + "clip_norm"
+_IN_LOSS = Origin(layer="loss")
+
+
+@dataclass(frozen=True)
+class Options:
+    clip_norm: float | None = None
+    accumulate: int = 1
+    precision: str = "float32"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.clip_norm is not None:
+            as_hyperparameter("clip_norm", self.clip_norm)
+        as_count("accumulate", self.accumulate)
+        as_count("seed", self.seed, least=0)
+        if self.precision not in ("float32", "bfloat16"):
+            raise InvalidValueError(
+                f'precision must be "float32" or "bfloat16", not {self.precision!r}'
+            )
+
+
+def plan_optimizer(backbone: Backbone, optimizer: Optimizer) -> Plan:
+    if not isinstance(optimizer, Optimizer):
+        raise InvalidTypeError(
+            f"expected an optimizer, not {optimizer!r:.80}",
+            hint="make one from gs.optimizer, as in gs.optimizer.Adam(1e-3)",
+        )
+    if not backbone.trainable:
+        raise InvalidValueError("the backbone has no parameter to train")
+    return Plan(optimizer, backbone.trainable, backbone.aliases)
+
+
+def assemble_step(backbone: Backbone, objective: Objective, plan: Plan, options: Options) -> Step:
+    builder = _Builder(backbone, objective, plan, options)
+    predict = predict_routine(backbone)
+    return Step(
+        plan.name,
+        builder.entries,
+        builder.train(),
+        predict,
+        partial(_evaluate, backbone, objective, predict.reads),
+        builder.flush() if options.accumulate > 1 else None,
+    )
+
+
+def weight_entries(backbone: Backbone) -> list[Entry]:
+    roles = dict.fromkeys(backbone.params, Role.FROZEN)
+    roles |= dict.fromkeys(backbone.trainable, Role.PARAMETER)
+    roles |= dict.fromkeys(backbone.states, Role.STATE)
+    return [
+        Entry(var.name_hint, var.tensor_type, role, aliases=backbone.aliases[var.name_hint])
+        for var, role in roles.items()
+    ]
+
+
+def predict_routine(backbone: Backbone) -> Routine:
+    weights = {var: var.name_hint for var in (*backbone.params, *backbone.states)}
+    predictions = backbone.predictions
+    result = predictions[0] if len(predictions) == 1 else Tuple(predictions)
+    result = recognise_chains(set_mode(result, False, None))
+    return Routine(Graph((*backbone.inputs, *weights), result), weights, {})
+
+
+def _evaluate(backbone: Backbone, objective: Objective, weights: Mapping[Var, str]) -> Routine:
+    totals = Var("totals", TensorType((len(TOTALS),), "float64"))
+    with located(_IN_LOSS):
+        numerator, count = objective.terms(backbone.predictions, pooled=True)
+        terms = [numerator, const(0.0) if count is None else count]
+        terms += count_correct(objective, backbone.predictions[0])
+        sums = totals + op.stack([as_dtype_of(term, "float64") for term in terms])
+        pooled = [op.take(sums, const(index)) for index in (0, 1)]
+        loss = objective.finish(pooled[0], None if count is None else pooled[1])
+    result = recognise_chains(set_mode(Tuple([sums, loss]), False, None))
+    params = (*backbone.inputs, *objective.targets, totals, *weights)
+    return Routine(Graph(params, result), weights, {})
+
+
+class _Builder:
+    """The routines that change the state."""
+
+    def __init__(
+        self, backbone: Backbone, objective: Objective, plan: Plan, options: Options
+    ) -> None:
+        self.backbone, self.objective, self.plan, self.options = backbone, objective, plan, options
+        with located(_IN_LOSS):
+            self.terms = objective.terms(backbone.predictions, pooled=options.accumulate > 1)
+        self.entries = tuple(self._entries())
+        names = Counter(name for entry in self.entries for name in (entry.name, *entry.aliases))
+        if clashes := [name for name, count in names.items() if count > 1]:
+            raise InvalidValueError(f"a trainer keeps these names for itself: {listed(clashes)}")
+        own = {var.name_hint: var for var in (*backbone.params, *backbone.states)}
+        self.vars = {
+            name: own[name] if name in own else Var(name, type_) for name, type_, *_ in self.entries
+        }
+
+    def _entries(self) -> Iterator[Entry]:
+        backbone, options = self.backbone, self.options
+        yield from weight_entries(backbone)
+        for kept in self.plan.state:
+            yield Entry(OPTIMIZER + kept.name, kept.type, Role.OPTIMIZER, kept.start, kept.like)
+        for name, value in self.plan.settings.items():
+            yield Entry(HYPER + name, _REAL, Role.HYPERPARAMETER, value)
+        if options.clip_norm is not None:
+            yield Entry(_CLIP_NORM, _REAL, Role.HYPERPARAMETER, float(options.clip_norm))
+        yield Entry(SEED, _INTEGER, Role.RANDOM, int(options.seed))
+        yield Entry(CALLS, _INTEGER, Role.RANDOM)
+        if options.accumulate > 1:
+            yield Entry(PENDING, _INTEGER, Role.ACCUMULATOR)
+            yield Entry(COUNT, _REAL, Role.ACCUMULATOR)
+            for var in backbone.trainable:
+                type_ = TensorType(var.shape, compute_dtype(var.dtype))
+                yield Entry(_sum_of(var), type_, Role.ACCUMULATOR, like=var.name_hint)
+
+    def train(self) -> Routine:
+        backbone, accumulating = self.backbone, self.options.accumulate > 1
+        numerator, count = self.terms
+        forward: Expr = Tuple(
+            [numerator, const(0.0) if count is None else count, *backbone.new_states]
+        )
+        forward = set_mode(forward, True, fold_in(self.vars[SEED], self.vars[CALLS]))
+        numerator, counted, *states = _fields(recognise_chains(forward))
+        with located(_IN_LOSS):
+            loss = self.objective.finish(numerator, None if count is None else counted)
+            # A finished loss leaves each gradient one consumer, its update, to be fused with.
+            slopes = gradients(numerator if accumulating else loss, backbone.trainable)
+        if self.options.precision == "bfloat16":
+            from gradsmith.passes.precision import use_bfloat16
+
+            computed = use_bfloat16(Tuple([loss, counted, Tuple(states), Tuple(slopes)]))
+            loss, counted, *groups = _fields(computed)
+            states, slopes = map(_fields, groups)
+        writes = self._accumulate(slopes, counted) if accumulating else self._update(slopes)
+        writes |= {var.name_hint: new for var, new in zip(backbone.states, states, strict=True)}
+        writes[CALLS] = self.vars[CALLS] + 1
+        if self.objective.rows != 1:
+            loss = require(loss, self.objective.rows - 1, "cannot train on an empty batch")
+        arguments = (*backbone.inputs, *self.objective.targets)
+        return self._routine(arguments, check_finite(loss, "the loss"), writes)
+
+    def flush(self) -> Routine:
+        sums = [self.vars[_sum_of(var)] for var in self.backbone.trainable]
+        writes = self._update(self._averaged(sums, self.vars[COUNT]))
+        for entry in self.entries:
+            if entry.role == Role.ACCUMULATOR:
+                writes[entry.name] = op.zeros(entry.type.shape, entry.type.dtype)
+        return self._routine((), self.vars[PENDING], writes)
+
+    def _routine(self, arguments: Sequence[Var], result: Expr, writes: dict[str, Expr]) -> Routine:
+        reads = {var: name for name, var in self.vars.items()}
+        changed = {name: new for name, new in writes.items() if new is not self.vars[name]}
+        return Routine(Graph((*arguments, *reads), result), reads, changed)
+
+    def _accumulate(self, slopes: Sequence[Expr], count: Expr) -> dict[str, Expr]:
+        """Add this call to the sums and, if it is the last of its group, spend and clear them."""
+        names = [_sum_of(var) for var in self.backbone.trainable]
+        added = {PENDING: const(1), COUNT: count, **dict(zip(names, slopes, strict=True))}
+        sums = {
+            name: self.vars[name] + as_dtype_of(term, self.vars[name].dtype)
+            for name, term in added.items()
+        }
+        is_last = sums[PENDING] >= int(self.options.accumulate)
+        stepped = self._update(self._averaged([sums[name] for name in names], sums[COUNT]))
+        writes = {name: op.where(is_last, new, self.vars[name]) for name, new in stepped.items()}
+        return writes | {name: op.where(is_last, 0, total) for name, total in sums.items()}
+
+    def _averaged(self, sums: Sequence[Expr], count: Expr) -> list[Expr]:
+        """Gradients of the finished loss, which is linear in its numerator."""
+        one = const(1, "float64")
+        return _scaled(sums, self.objective.finish(one, None if self.terms[1] is None else count))
+
+    def _update(self, slopes: Sequence[Expr]) -> dict[str, Expr]:
+        if self.options.clip_norm is not None:
+            slopes = _clipped(slopes, self.vars[_CLIP_NORM])
+        params = self.backbone.trainable
+        state = [self.vars[OPTIMIZER + kept.name] for kept in self.plan.state]
+        settings = {name: self.vars[HYPER + name] for name in self.plan.settings}
+        new_params, new_state = self.plan.apply(params, slopes, state, settings)
+        pairs = zip((*params, *state), (*new_params, *new_state), strict=True)
+        return {var.name_hint: new for var, new in pairs}
+
+
+def _sum_of(param: Var) -> str:
+    return f"{ACCUMULATED}gradient/{param.name_hint}"
+
+
+def _fields(value: Expr) -> list[Expr]:
+    return [field(value, index) for index, _ in enumerate(value)]
+
+
+def _widened(x: Expr) -> Expr:
+    return as_dtype_of(x, compute_dtype(x.dtype))
+
+
+def _scaled(values: Sequence[Expr], factor: Expr) -> list[Expr]:
+    wide = [_widened(value) for value in values]
+    factors = {dtype: as_dtype_of(factor, dtype) for dtype in {value.dtype for value in wide}}
+    return [value * factors[value.dtype] for value in wide]
+
+
+def _clipped(slopes: Sequence[Expr], limit: Expr) -> list[Expr]:
+    """`slopes`, scaled together so that their joint norm is within `limit`, as PyTorch does it."""
+    squares = (as_dtype_of(op.sum(g * g), "float64") for g in map(_widened, slopes))
+    norm = check_finite(op.sqrt(reduce(op.add, squares)), "the gradient norm")
+    return _scaled(slopes, op.minimum(limit / (norm + 1e-6), 1))

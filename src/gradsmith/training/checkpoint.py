@@ -1,0 +1,123 @@
+"""Checkpoints: a trainer as named logical arrays plus metadata, and that as one file.
+
+docs/checkpoints.md describes the format.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from gradsmith.errors import InvalidValueError, UnsupportedError
+from gradsmith.ir import Array
+from gradsmith.training.engine import Engine
+from gradsmith.training.files import PathLike, read_tensors, write_tensors
+from gradsmith.training.names import listed
+from gradsmith.training.position import Position
+from gradsmith.training.settings import as_count, as_hyperparameter
+from gradsmith.training.step import HYPER, PREFIX, WEIGHTS, Entry, Role
+
+VERSION = 1
+_VERSION_KEY, _RUN_KEY, _DIGEST_KEY = "gradsmith.version", "gradsmith.run", "gradsmith.sha256"
+
+
+class Checkpoint(NamedTuple):
+    arrays: Mapping[str, Array]
+    optimizer: str
+    position: Position
+
+
+def capture(engine: Engine, position: Position) -> Checkpoint:
+    with engine.lock:
+        engine.require_weights()
+        arrays = {name: engine.read(name) for name in engine.entries}
+    return Checkpoint(arrays, engine.step.optimizer, position)
+
+
+def restore(engine: Engine, checkpoint: Checkpoint, source: PathLike) -> None:
+    """Give `engine` the checkpoint's arrays, if every one of them fits."""
+    weights = {k: v for k, v in checkpoint.arrays.items() if not k.startswith(PREFIX)}
+    if fault := _difference(weights, {entry.name: entry for entry in engine.having(WEIGHTS)}):
+        raise InvalidValueError(f"{source} is another model's checkpoint: {fault}")
+    fault = _difference(checkpoint.arrays, engine.entries)
+    if checkpoint.optimizer != engine.step.optimizer:
+        fault = f"it used {checkpoint.optimizer}, and this trainer uses {engine.step.optimizer}"
+    if fault:
+        raise InvalidValueError(
+            f"{source} is from a trainer that was set up differently: {fault}",
+            hint="use the same optimizer, groups, trainable, clip_norm and accumulate, or take "
+            "only the weights with load_params",
+        )
+    for name, array in checkpoint.arrays.items():
+        entry = engine.entries[name]
+        if entry.role == Role.HYPERPARAMETER:
+            as_hyperparameter(name.removeprefix(HYPER), array)
+        elif entry.role not in WEIGHTS and entry.type.dtype == "int64":
+            as_count(name, array, least=0)
+    engine.write(checkpoint.arrays)
+
+
+def _difference(arrays: Mapping[str, Array], entries: Mapping[str, Entry]) -> str | None:
+    if missing := [name for name in entries if name not in arrays]:
+        return f"it lacks {listed(missing, 3)}"
+    if extra := [name for name in arrays if name not in entries]:
+        return f"it also has {listed(extra, 3)}"
+    for name, entry in entries.items():
+        shape, dtype = arrays[name].shape, arrays[name].dtype.name
+        if (shape, dtype) != (entry.type.shape, entry.type.dtype):
+            return f"its {name} is {dtype}{list(shape)}, not {entry.type}"
+    return None
+
+
+def write_checkpoint(path: PathLike, checkpoint: Checkpoint) -> None:
+    run = json.dumps({"optimizer": checkpoint.optimizer, **checkpoint.position.to_json()})
+    digest = _digest(checkpoint.arrays, run)
+    metadata = {_VERSION_KEY: str(VERSION), _RUN_KEY: run, _DIGEST_KEY: digest}
+    write_tensors(path, checkpoint.arrays, metadata)
+
+
+def read_checkpoint(path: PathLike) -> Checkpoint:
+    arrays, metadata = read_tensors(path)
+    if _VERSION_KEY not in metadata:
+        raise InvalidValueError(
+            f"{path} is not a gradsmith checkpoint", hint="load plain weights with load_params"
+        )
+    return _verified(path, arrays, metadata)
+
+
+def read_weights(path: PathLike) -> dict[str, Array]:
+    """The weights of a checkpoint, or all the arrays of a plain safetensors file."""
+    arrays, metadata = read_tensors(path)
+    if _VERSION_KEY not in metadata:
+        return arrays
+    _verified(path, arrays, metadata)
+    return {name: array for name, array in arrays.items() if not name.startswith(PREFIX)}
+
+
+def _verified(path: PathLike, arrays: dict[str, Array], metadata: Mapping[str, str]) -> Checkpoint:
+    if metadata[_VERSION_KEY] != str(VERSION):
+        raise UnsupportedError(
+            f"{path} has the checkpoint format version {metadata[_VERSION_KEY]:.20}, and this "
+            f"gradsmith reads only version {VERSION}",
+            hint="a newer format needs a newer gradsmith",
+        )
+    text = metadata.get(_RUN_KEY, "")
+    if metadata.get(_DIGEST_KEY) != _digest(arrays, text):
+        raise InvalidValueError(f"{path} is corrupt: its contents do not match its checksum")
+    try:
+        run = json.loads(text)
+        position = Position.from_json(run)
+    except (ValueError, RecursionError):
+        raise InvalidValueError(f"{path} is corrupt: {_RUN_KEY} is malformed") from None
+    return Checkpoint(arrays, str(run.get("optimizer")), position)
+
+
+def _digest(arrays: Mapping[str, Array], run: str) -> str:
+    digest = hashlib.sha256(run.encode())
+    for name in sorted(arrays):
+        array = arrays[name]
+        digest.update(f"\0{name}\0{array.dtype.name}\0{list(array.shape)}\0".encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

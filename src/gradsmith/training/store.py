@@ -1,0 +1,80 @@
+"""Entries in native memory, read and written by name in their logical layout."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from gradsmith.errors import InvalidValueError, ShapeError
+from gradsmith.ir import Array, IRModule
+from gradsmith.lower.state import Slot, plan_state
+from gradsmith.runtime.arrays import Result, as_argument
+from gradsmith.runtime.memory import Memory
+from gradsmith.runtime.program import Program
+from gradsmith.target import Target
+from gradsmith.training.names import listed
+from gradsmith.training.step import WEIGHTS, Entry, Role, Routine
+
+
+class Store:
+    """Memory for `entries`, laid out to suit `forward`. Weights are `unset` until written."""
+
+    def __init__(self, entries: Sequence[Entry], forward: Routine, target: Target) -> None:
+        self.entries, self.target = {entry.name: entry for entry in entries}, target
+        slots = [Slot(e.name, e.type, e.role == Role.FROZEN, e.like) for e in entries]
+        self.layout = plan_state(slots, forward.graph, forward.reads)
+        self.memory = Memory(self.layout)
+        self.lock = self.memory.lock
+        self.unset = {entry.name for entry in self.having(WEIGHTS)}
+        for entry in entries:
+            if entry.start:
+                self.fill(entry.name, entry.start)
+
+    def program(self, routine: Routine, memory_limit: int | None = None) -> Program:
+        graph, reads, writes = routine
+        return Program(graph, self.target, self.layout, reads, writes, memory_limit)
+
+    def take_weights(self, module: IRModule) -> None:
+        """Copy the module's weights in, one at a time so that no conversion needs much memory."""
+        for name, weight in module.weights.items():
+            self.write({name: weight.array})
+
+    def require_weights(self, names: Collection[str] | None = None) -> None:
+        """Raise unless the weights `names`, by default all, have values."""
+        if self.unset and (unset := [name for name in names or self.entries if name in self.unset]):
+            raise InvalidValueError(
+                f"these weights are not set: {listed(unset)}",
+                hint="use load_params and load_states, or the zero_init and xavier_uniform_init "
+                "methods",
+            )
+
+    def having(self, roles: Collection[Role]) -> list[Entry]:
+        return [entry for entry in self.step.entries if entry.role in roles]
+
+    def scalar(self, name: str) -> Any:
+        with self.lock:
+            return self.memory.view(name).item()
+
+    def read(self, name: str) -> Array:
+        """A copy of an entry."""
+        with self.lock:
+            return self.memory.view(name).copy(order="C").view(Result)
+
+    def fill(self, name: str, value: float) -> None:
+        with self.lock:
+            self.memory.view(name)[...] = value
+            self.unset.discard(name)
+
+    def write(self, values: Mapping[str, Any]) -> None:
+        """Set entries by name: all of them or, if one does not fit, none."""
+        arrays = {name: self.checked(name, value, name) for name, value in values.items()}
+        with self.lock:
+            for name, array in arrays.items():
+                self.memory.view(name)[...] = array
+            self.unset -= arrays.keys()
+
+    def checked(self, name: str, value: Any, label: str) -> Array:
+        """`value`, which its user calls `label`, as an array of the type of the entry `name`."""
+        type_ = self.entries[name].type
+        array = as_argument(value, type_, label)
+        if array.shape != type_.shape:
+            raise ShapeError(f"{label} must have the shape {type_.shape}, but has {array.shape}")
+        return array

@@ -1,0 +1,335 @@
+"""The trainer: a compiled step, the state that it updates, and everything around one step."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from numpy import ndarray
+
+from gradsmith.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from gradsmith.ir import Array, IRModule, Type, Var
+from gradsmith.runtime.machine import VirtualMachine
+from gradsmith.runtime.program import Program
+from gradsmith.target import Target, resolve_target
+from gradsmith.training import checkpoint as checkpoints
+from gradsmith.training.arguments import counted, in_order
+from gradsmith.training.assemble import Options, assemble_step, plan_optimizer
+from gradsmith.training.backbone import read_backbone
+from gradsmith.training.batches import (
+    EVALUATION_ROWS,
+    TRAINING_ROWS,
+    ArrayBatches,
+    as_batches,
+    flat_arguments,
+)
+from gradsmith.training.engine import Engine
+from gradsmith.training.evaluation import Metrics, as_metrics, evaluate
+from gradsmith.training.files import PathLike
+from gradsmith.training.fit import Callback, Fit
+from gradsmith.training.history import History
+from gradsmith.training.initial import generator, starting_values, uniform_within
+from gradsmith.training.names import suggestion
+from gradsmith.training.objective import LossLike, make_objective
+from gradsmith.training.optimizer import Optimizer
+from gradsmith.training.position import Position
+from gradsmith.training.reports import Profile, Summary, summarize, write_stages
+from gradsmith.training.schedule import Schedule
+from gradsmith.training.settings import as_count, as_hyperparameter
+from gradsmith.training.setup import read_step
+from gradsmith.training.step import HYPER, LR, PARAMETERS, SEED, STEP, Role
+from gradsmith.training.weights import export_weights, load_weights, load_weights_file
+
+
+class Trainer:
+    """Trains a module from `SetupTrainer`, compiled as `vm` is. `Trainer.create` is the short way.
+
+    It starts from the module's weights. The rest are zeroed or, with `zero_init_param_state=False`,
+    must be set before the first call. A call that raises changes nothing. `inputs` and `targets`
+    are the variables that `update` takes, with their names and types.
+    """
+
+    def __init__(
+        self,
+        train_mod: IRModule,
+        vm: VirtualMachine,
+        device: Any,
+        zero_init_param_state: bool = True,
+    ) -> None:
+        if not isinstance(vm, VirtualMachine):
+            raise InvalidTypeError(f"vm must be a VirtualMachine, not {vm!r:.80}")
+        self._start(Engine(read_step(train_mod), vm.executable.target), train_mod)
+        if zero_init_param_state:
+            self._engine.unset.clear()  # new memory is zeroed
+
+    @classmethod
+    def create(
+        cls,
+        backbone: IRModule,
+        loss: LossLike,
+        optimizer: Optimizer,
+        *,
+        trainable: str | Iterable[str] | None = None,
+        clip_norm: float | None = None,
+        accumulate: int = 1,
+        precision: str = "float32",
+        memory_limit: int | None = None,
+        parallel_config: None = None,
+        target: str | Target = "native",
+        seed: int = 0,
+        loss_args: Sequence[Type | Var] | None = None,
+    ) -> Self:
+        """A trainer for a module's `backbone`. It compiles when it is first used.
+
+        loss: a `Loss`, an IR function, a Python function of ops, or None if the backbone's first
+            result is its loss. `loss_args` gives its arguments' types where they are not inferred.
+        trainable: the names or glob patterns of the parameters to train, if not the module's.
+        clip_norm: the greatest joint norm of the gradients.
+        accumulate: the number of calls of `update` that make one step.
+        memory_limit: the bytes that a step must fit in, by recomputing activations if need be.
+        seed: of dropout, shuffling, and the weights that the module lacks.
+        """
+        if parallel_config is not None:
+            raise UnsupportedError("parallel_config is not supported: a trainer is one process")
+        if memory_limit is not None:
+            memory_limit = as_count("memory_limit", memory_limit)
+        options = Options(clip_norm, accumulate, precision, seed)
+        parts = read_backbone(backbone, trainable)
+        objective = make_objective(parts, loss, loss_args)
+        step = assemble_step(parts, objective, plan_optimizer(parts, optimizer), options)
+        engine = Engine(step, resolve_target(target), memory_limit)
+        trainer = cls.__new__(cls)
+        trainer._start(engine, backbone)
+        trainer._schedule = optimizer.schedule
+        if engine.unset:
+            for name, value in starting_values(parts, set(engine.unset), seed):
+                engine.write({name: value})
+        return trainer
+
+    def _start(self, engine: Engine, module: IRModule) -> None:
+        self._engine, self._memory = engine, engine.memory
+        self.inputs, self.targets = engine.step.inputs, engine.step.targets
+        self._schedule: Schedule | None = None
+        self._position = Position()
+        self._draws = 0
+        # The training program, whenever two arrays can go straight to it.
+        self._direct: Program | None = None
+        engine.take_weights(module)
+
+    def update(self, inputs: Any, targets: Any = None) -> Array:
+        """Train on one batch, in one native call, and return its loss before the update.
+
+        Each argument is one array, a sequence of arrays or a dict by name.
+        """
+        direct = self._direct
+        if direct is not None and type(inputs) is ndarray and type(targets) is ndarray:
+            return direct(self._memory, inputs, targets)  # type: ignore[no-any-return]
+        return self._update(flat_arguments(self.inputs, self.targets, inputs, targets))
+
+    def _update(self, arguments: Sequence[Any]) -> Array:
+        engine = self._engine
+        engine.require_weights()
+        with engine.lock:
+            if self._schedule is not None:
+                engine.fill(LR, self.lr)
+            elif len(self.inputs) == len(self.targets) == 1:
+                self._direct = engine.train
+            loss: Array = engine.train(self._memory, *arguments)
+        return loss
+
+    def predict(self, *inputs: Any) -> Any:
+        """The backbone's predictions in inference mode: an array, or a tuple if it has several."""
+        if len(inputs) == 1:
+            values = in_order(inputs[0], self.inputs, "input")
+        else:
+            values = counted(inputs, self.inputs, "input")
+        self._engine.require_weights()
+        return self._engine.predict(self._memory, *values)
+
+    def evaluate(
+        self,
+        inputs: Any,
+        targets: Any = None,
+        *,
+        batch_size: int | None = None,
+        metrics: Metrics = None,
+    ) -> dict[str, float]:
+        """The "loss" over a data set in inference mode, its "accuracy" if it has class labels, and
+        `metrics`. It takes arrays or batches as `fit` does, and changes nothing."""
+        data = as_batches(self._engine.step, inputs, targets, batch_size, EVALUATION_ROWS)
+        return evaluate(self._engine, data, as_metrics(metrics))
+
+    def fit(
+        self,
+        inputs: Any,
+        targets: Any = None,
+        *,
+        epochs: int = 1,
+        batch_size: int | None = None,
+        shuffle: bool | None = None,
+        validation: Any = None,
+        metrics: Metrics = None,
+        checkpoint: PathLike | None = None,
+        checkpoint_every: int | None = None,
+        callbacks: Callback | Iterable[Callback] = (),
+        patience: int | None = None,
+        resume: bool = True,
+        progress: bool = True,
+    ) -> History:
+        """Train on arrays, by default shuffled in batches of 32, or on an iterable of batches.
+
+        A run that was stopped, or loaded from a checkpoint that `fit` wrote, carries on where it
+        was until it has `epochs` in all, unless `resume` is False.
+
+        validation: a tuple (inputs, targets) or an iterable of batches, evaluated every epoch.
+        metrics: functions of (predictions, targets), over `validation` or else the training data.
+        checkpoint: where to save after every epoch, every `checkpoint_every` batches, and on Ctrl-C.
+        callbacks: functions of an `Event`, called after each batch and epoch. True stops the run.
+        patience: end the run after so many epochs without a new lowest (validation) loss.
+        """
+        self._engine.require_weights()
+        step = self._engine.step
+        data = as_batches(step, inputs, targets, batch_size, TRAINING_ROWS)
+        if validation is not None:
+            is_pair = isinstance(validation, tuple) and len(validation) == 2
+            held_inputs, held_targets = validation if is_pair else (validation, None)
+            usual = batch_size or EVALUATION_ROWS
+            validation = as_batches(step, held_inputs, held_targets, None, usual)
+        run = Fit(
+            trainer=self,
+            engine=self._engine,
+            update=self._update,
+            position=self._position if resume else Position(self._position.epoch),
+            data=data,
+            epochs=epochs,
+            shuffle=isinstance(data, ArrayBatches) if shuffle is None else shuffle,
+            validation=validation,
+            metrics=as_metrics(metrics),
+            checkpoint=checkpoint,
+            checkpoint_every=checkpoint_every,
+            callbacks=list(callbacks) if isinstance(callbacks, Iterable) else [callbacks],
+            patience=patience,
+        )
+        self._position = run.position
+        return run.run(progress)
+
+    @property
+    def steps(self) -> int:
+        """The number of optimizer steps taken."""
+        return int(self._engine.scalar(STEP))
+
+    @property
+    def lr(self) -> float:
+        """The learning rate of the next step. Assign a number or a schedule."""
+        if self._schedule is None:
+            return float(self._engine.scalar(LR))
+        return as_hyperparameter("lr", self._schedule(self.steps))
+
+    @lr.setter
+    def lr(self, value: float | Schedule) -> None:
+        with self._engine.lock:
+            if callable(value):
+                self._direct, self._schedule = None, value
+            else:
+                self.set_hyperparameters({"lr": value})
+
+    @property
+    def hyperparameters(self) -> dict[str, float]:
+        """The values that can change between steps. A group's are named `<pattern>/<name>`."""
+        names = (entry.name for entry in self._engine.having([Role.HYPERPARAMETER]))
+        values = {name.removeprefix(HYPER): self._engine.scalar(name) for name in names}
+        return values | {"lr": self.lr}
+
+    def set_hyperparameters(self, values: Mapping[str, float] | None = None, **more: float) -> None:
+        """Change some `hyperparameters`, without compiling. Setting `lr` ends a schedule."""
+        given = {**(values or {}), **more}
+        for name in given:
+            if HYPER + name not in self._engine.entries:
+                raise InvalidValueError(
+                    f"the step has no hyperparameter {name}; a term given as 0 is left out of it",
+                    hint=suggestion(name, self.hyperparameters),
+                )
+        with self._engine.lock:
+            self._engine.write({HYPER + k: as_hyperparameter(k, v) for k, v in given.items()})
+            if "lr" in given:
+                self._schedule = None
+
+    def zero_init_params(self) -> None:
+        self._zero(PARAMETERS)
+
+    def zero_init_states(self) -> None:
+        self._zero([Role.STATE])
+
+    def _zero(self, roles: Sequence[Role]) -> None:
+        with self._engine.lock:
+            for entry in self._engine.having(roles):
+                self._engine.fill(entry.name, 0)
+
+    def xavier_uniform_init_params(self) -> None:
+        """Draw each trainable parameter anew, uniformly within `sqrt(6 / sum(shape))` of 0."""
+        engine = self._engine
+        with engine.lock:
+            self._draws += 1
+            rng = generator(engine.scalar(SEED), self._draws, 2)
+            for entry in engine.having([Role.PARAMETER]):
+                shape = [int(size) for size in entry.type.shape]
+                bound = math.sqrt(6 / max(sum(shape), 1))
+                engine.write({entry.name: uniform_within(bound, shape, rng)})
+
+    xaiver_uniform_init_params = xavier_uniform_init_params
+
+    def load_params(self, params: Sequence[Any] | Mapping[str, Any] | PathLike) -> None:
+        """Set parameters from a full list, a dict by name, or a safetensors file or checkpoint.
+
+        A dict or a file may hold only some of them, and a file's states are loaded too.
+        """
+        if isinstance(params, str | os.PathLike):
+            load_weights_file(self._engine, params)
+        else:
+            load_weights(self._engine, PARAMETERS, params, "parameter")
+
+    def load_states(self, states: Sequence[Any] | Mapping[str, Any]) -> None:
+        load_weights(self._engine, [Role.STATE], states, "state")
+
+    def export_params(self) -> dict[str, Array]:
+        """Copies of the parameters by name, frozen ones and every name of a tied one included."""
+        return export_weights(self._engine, PARAMETERS)
+
+    def export_states(self) -> dict[str, Array]:
+        return export_weights(self._engine, [Role.STATE])
+
+    def save(self, path: PathLike) -> None:
+        """Write all that training needs to carry on exactly. The file is replaced atomically."""
+        checkpoints.write_checkpoint(path, checkpoints.capture(self._engine, self._position))
+
+    def load(self, path: PathLike) -> None:
+        """Carry on from `save`'s file. The trainer keeps its own schedule, if it has one."""
+        checkpoint = checkpoints.read_checkpoint(path)
+        with self._engine.lock:
+            checkpoints.restore(self._engine, checkpoint, path)
+            self._position = checkpoint.position
+
+    def profile(self, inputs: Any, targets: Any = None, *, repeat: int = 5) -> Profile:
+        """Time each kernel of a step, in the median of `repeat` runs, without taking the step."""
+        arguments = flat_arguments(self.inputs, self.targets, inputs, targets)
+        self._engine.require_weights()
+        runs = [
+            Profile(self._engine.train.profile(self._memory, *arguments))
+            for _ in range(as_count("repeat", repeat))
+        ]
+        return sorted(runs, key=lambda run: run.seconds)[(len(runs) - 1) // 2]
+
+    profile_adjoint = profile
+
+    def summary(self, **sizes: int) -> Summary:
+        """The weights, and the planned memory by kind. Dimensions not named in `sizes` are 1."""
+        return summarize(self._engine, sizes)
+
+    def dump(self, folder: PathLike | None = None) -> dict[str, str]:
+        """The step after each pass, its loop IR and its assembly, also as files in `folder`."""
+        stages = self._engine.train.dumps()
+        if folder is not None:
+            write_stages(folder, stages)
+        return stages
