@@ -64,6 +64,8 @@ class ModuleText:
     def __str__(self) -> str:
         target = self.target
         common = f'nounwind noinline "target-cpu"="{target.cpu}" "no-builtins"'
+        # Otherwise LLVM turns tests of a float's bits into comparisons, which flushing changes.
+        common += ' "denormal-fp-math"="dynamic,dynamic"'
         if target.features:
             common += f' "target-features"="{target.features}"'
         if target.vector_bytes == 64:

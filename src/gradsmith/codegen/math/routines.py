@@ -27,7 +27,7 @@ def _fold_angle() -> str:
     spelled = table.hex("\\")
     return f"""
 @turns_per_radian = private constant [{len(table)} x i8] c"\\{spelled}"
-define internal double @fold_angle(double %x, i32 %quarters) nounwind {{
+define internal double @fold_angle(double %x, i32 %quarters) #0 {{
 start:
   %bits = bitcast double %x to i64
   %top = lshr i64 %bits, 52
@@ -108,7 +108,7 @@ def _fmod(dtype: str) -> str:
         for x in "ab"
     )
     return f"""
-define internal {real} @fmod_{dtype}({real} %a, {real} %b) nounwind {{
+define internal {real} @fmod_{dtype}({real} %a, {real} %b) #0 {{
 start:{unpacked}
   %finite = icmp ult {word} %a.size, {form.infinity}
   %b.below = sub {word} %b.size, 1
@@ -149,7 +149,7 @@ def _sqrt(dtype: str) -> str:
     form, real = FORMATS[dtype], TYPES[dtype]
     word, fraction = TYPES[form.integer], form.fraction
     return f"""
-define internal {real} @sqrt_{dtype}({real} %x) nounwind {{
+define internal {real} @sqrt_{dtype}({real} %x) #0 {{
 start:
   %bits = bitcast {real} %x to {word}
   %below = sub {word} %bits, 1
