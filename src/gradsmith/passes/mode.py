@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from gradsmith.errors import InvalidValueError, UnsupportedError
 from gradsmith.ir import Call, Expr, const, rewrite
 from gradsmith.ops.composite import Composite, body_of
+from gradsmith.ops.definition import op_of
 from gradsmith.ops.nn.modes import Mode, mode_rule_of
 from gradsmith.ops.primitives.random import fold_in
 
@@ -25,27 +26,33 @@ def set_mode(expr: Expr, training: bool, key: Expr | None = None) -> Expr:
 
     mode = Mode(training, new_key)
     unaffected: set[Hashable] = set()  # layers repeat, and most hold nothing to set
+    changes = 0
 
     def in_mode(node: Expr) -> Expr | None:
+        nonlocal changes
         if not isinstance(node, Call):
             return None
-        if (rule := mode_rule_of(node)) is not None:
-            return rule(node, mode)
-        if not isinstance(node.op, Composite):
-            return None
-        signature = node.op, node.arity, node.attrs, tuple(arg.type for arg in node.args)
+        if (rule := mode_rule_of(node)) is None:
+            return inside(node) if isinstance(node.op, Composite) else None
+        changed = rule(node, mode)
+        changes += changed is not None
+        return changed
+
+    def inside(call: Call) -> Expr | None:
+        """The body of a composite in the mode, if that makes a difference."""
+        signature = call.op, call.arity, call.attrs, tuple(arg.type for arg in call.args)
         if signature in unaffected:
             return None
-        body = body_of(node)
-        changed = rewrite(body, in_mode, replace={arg: arg for arg in node.args})
-        if changed is body:
+        before = changes
+        body = rewrite(body_of(call), in_mode, replace={arg: arg for arg in call.args})
+        if changes == before:
             unaffected.add(signature)
             return None
-        if training and node.op.gradient_rule is not None:
+        if training and op_of(call).gradient_rule is not None:
             raise UnsupportedError(
-                f"{node.op.name} has dropout inside, whose mask its own gradient rule cannot see",
-                hint="move the dropout out of it, or let its body supply the gradient",
+                f"{call.op.name} has dropout or the like inside, which its gradient rule cannot see",
+                hint="move that out of it, or let its body supply the gradient",
             )
-        return changed
+        return body
 
     return rewrite(expr, in_mode)

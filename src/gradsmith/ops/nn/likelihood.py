@@ -132,7 +132,7 @@ def nll_loss(
 
 @composite("nn.floored_log_prob", widen=True)
 def floored_log_prob(log_probs: Expr, floor: Real) -> Expr:
-    """`log(exp(log_probs) + floor)`. Its gradient ignores the floor, so hopeless rows still learn."""
+    """`log(exp(log_probs) + floor)`. The gradient ignores the floor, so that bad rows learn."""
     floating(log_probs)
     if not 0 < floor < math.inf:
         raise InvalidValueError(f"the floor must be positive, not {floor}")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Call, Dim, Expr
 from gradsmith.ir.dims import product
-from gradsmith.ir.types import broadcast_shapes, same_shape
+from gradsmith.ir.types import same_shape
 from gradsmith.ops.attributes import Axes, Axis, Flag, Int, Real
 from gradsmith.ops.composite import composite
 from gradsmith.ops.nn.common import Probability, floating, reciprocal, size_as, widened
@@ -60,9 +60,8 @@ def normalize(
     floating(data, gamma, beta)
     y, factor = _standardized(data, axes, epsilon, center)
     for each in (gamma, beta):
-        if each is not None:
-            if not same_shape(broadcast_shapes(factor.shape, each.shape), factor.shape):
-                raise ShapeError(f"{each.type} must be constant along axes {axes} of {data.type}")
+        if each is not None and not same_shape((factor * each).shape, factor.shape):
+            raise ShapeError(f"{each.type} must be constant along axes {axes} of {data.type}")
     return _affine(y, gamma, beta)
 
 

@@ -67,7 +67,7 @@ def _window_max_gradient(
 def _rounded_up(
     sizes: Shape, strides: Sequence[int], padding: Shape, dilation: Sequence[int]
 ) -> Shape:
-    """`padding` extended to admit a last, partial window, unless that would start in the padding."""
+    """`padding` extended to admit a last, partial window, unless that would hold only padding."""
     before, after = padding[: len(sizes)], padding[len(sizes) :]
     axes = zip(after, sizes, strides, dilation, strict=True)
     return before + tuple(

@@ -148,7 +148,7 @@ def resize2d(
 
     PyTorch's "nearest" is "asymmetric" with "floor", and its "nearest-exact" is
     "tf_half_pixel_for_nn" with "floor". `scales` replaces the ratios of the sizes in mapping
-    coordinates. Cropping is not supported: `roi` and `extrapolation_value` only keep Relax's places.
+    coordinates. There is no cropping: `roi` and `extrapolation_value` only keep Relax's places.
     """
     if roi is not None and (not isinstance(roi, tuple) or any(roi)):
         raise UnsupportedError("roi is not supported", hint="crop with strided_slice first")

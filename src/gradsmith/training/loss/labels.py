@@ -93,7 +93,7 @@ class CrossEntropyLoss(Loss):
 
 @register
 class MaskedCrossEntropyLoss(Loss):
-    """`sum(l * mask) / (sum(mask) + 1e-5)` for `l = -log(softmax(predictions)[target] + prob_floor)`.
+    """`sum(l * mask) / (sum(mask) + 1e-5)`, for `l = -log(softmax(x)[target] + prob_floor)`.
 
     The classes are on the last axis, and `mask` has a value for each target, in any shape. Targets
     whose mask is 0 are not read. The gradient is always that of a floor of 0.
