@@ -77,7 +77,7 @@ def _shortest(data: Array) -> Any:
     """Nested lists of floats with as few digits as tell the elements from their neighbours."""
     if data.ndim:
         return [_shortest(data[index, ...]) for index in range(len(data))]
-    return float(data) if data.dtype.name == "bfloat16" else float(str(data[()]))
+    return float(str(float(data) if data.dtype.name == "bfloat16" else data[()]))
 
 
 def quote(text: str) -> str:

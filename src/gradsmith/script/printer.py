@@ -193,6 +193,8 @@ class _FunctionPrinter:
         if isinstance(node, Call):
             return f"{_op_name(op_of(node))}({', '.join(self.arguments(node))})"
         if isinstance(node, TupleItem):
+            if isinstance(node.args[0], Tuple):
+                return self.expression(node.args[0].args[node.index])
             return f"{self.expression(node.args[0])}[{node.index}]"
         if isinstance(node, Invoke):
             self.calls_siblings = True

@@ -104,7 +104,7 @@ class Source:
         lines = self.text.split("\n", number)
         line = lines[number - 1].strip() if 0 < number <= len(lines) else ""
         short = line if len(line) <= _LONGEST_QUOTE else f"{line[:_LONGEST_QUOTE]}..."
-        return f"{self.filename}:{number}: {short}".rstrip(": ")
+        return f"{self.filename}:{number}{short and ': '}{short}"
 
 
 def first_line(node: Definition) -> int:
