@@ -101,5 +101,5 @@ def test_a_custom_gradient_is_not_lost_silently():
         return noisy_block(x)
 
     gs.register_gradient(noisy_with_a_rule)(lambda call, grad: [grad])
-    with pytest.raises(gs.Error, match="noisy_with_a_rule has dropout or the like inside"):
+    with pytest.raises(gs.Error, match="noisy_with_a_rule holds dropout or the like"):
         trained(noisy_with_a_rule, ONES)

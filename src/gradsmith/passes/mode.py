@@ -50,7 +50,7 @@ def set_mode(expr: Expr, training: bool, key: Expr | None = None) -> Expr:
             return None
         if training and op_of(call).gradient_rule is not None:
             raise UnsupportedError(
-                f"{call.op.name} has dropout or the like inside, which its gradient rule cannot see",
+                f"{call.op.name} holds dropout or the like, which its gradient rule cannot see",
                 hint="move that out of it, or let its body supply the gradient",
             )
         return body
