@@ -1,7 +1,6 @@
 """Setting a graph's dropout, batch norm and the like to training or to inference."""
 
 import itertools
-from collections.abc import Hashable
 
 from gradsmith.errors import InvalidValueError, UnsupportedError
 from gradsmith.ir import Call, Expr, const, rewrite
@@ -25,7 +24,7 @@ def set_mode(expr: Expr, training: bool, key: Expr | None = None) -> Expr:
         return fold_in(key, const(next(numbers), "int64"))
 
     mode = Mode(training, new_key)
-    unaffected: set[Hashable] = set()  # layers repeat, and most hold nothing to set
+    unaffected: set[tuple[object, ...]] = set()  # layers repeat, and most hold nothing to set
     changes = 0
 
     def in_mode(node: Expr) -> Expr | None:

@@ -54,6 +54,17 @@ def test_every_axis_may_be_symbolic(stride):
     )
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_groups_split_a_symbolic_number_of_channels(stride):
+    assert_matches_torch(
+        lambda x, w: nn.conv1d_transpose(x, w, stride, groups=2),
+        lambda x, w: F.conv_transpose1d(x, w, None, stride, groups=2),
+        normal(2, 6, 5),
+        normal(6, 4, 3),
+        symbolic=True,
+    )
+
+
 def test_layouts_and_uneven_padding():
     layouts = {"data_layout": "NHWC", "kernel_layout": "HWIO", "out_layout": "NCHW"}
     assert_matches_torch(

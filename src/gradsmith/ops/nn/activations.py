@@ -57,7 +57,7 @@ def prelu(data: Expr, alpha: Expr, axis: Axis = 1) -> Expr:
     """`nn.leaky_relu` with a learned slope: one in all, or one for each position on `axis`."""
     floating(data, alpha)
     if alpha.ndim != 1 or not (
-        alpha.shape == (1,) or provably_equal(*alpha.shape, data.shape[axis])
+        alpha.shape == (1,) or provably_equal(alpha.shape[0], data.shape[axis])
     ):
         raise ShapeError(f"alpha is {alpha.type}, which does not fit axis {axis} of {data.type}")
     return where(data > 0, data, data * along(alpha, axis, data.ndim))

@@ -122,13 +122,16 @@ def convolve(
     if not data.ndim == kernel.ndim == rank + 2:
         raise ShapeError(f"{data.type} and {kernel.type} must both have rank {rank + 2}")
     convolution = _Convolution(kernel, strides, dilation, groups)
-    _check_channels(data, kernel.shape[-2] * groups)
+    _check_channels(data, kernel.shape[-2], groups)
     return convolution.forward(data, padding)
 
 
-def _check_channels(x: Expr, expected: Dim) -> None:
-    if not provably_equal(x.shape[-1], expected):
-        raise ShapeError(f"the data has {x.shape[-1]} channels, but the weight takes {expected}")
+def _check_channels(x: Expr, in_group: Dim, groups: int = 1) -> None:
+    # Whether a symbolic count divides evenly is checked at entry, where it is split.
+    channels, expected = x.shape[-1], in_group * groups
+    uneven = isinstance(channels, int) and channels % groups
+    if uneven or not provably_equal(channels // groups, in_group):
+        raise ShapeError(f"the data has {channels} channels, but the weight takes {expected}")
 
 
 @convolve.gradient
@@ -137,9 +140,8 @@ def _convolve_gradient(
 ) -> Gradients:
     convolution = _Convolution(kernel, **geometry)
     lengths = padded(data, convolution.axes, padding).shape[1:-1]
-    return convolution.transposed(dy, lengths, padding), convolution.kernel_gradient(
-        data, padding, dy
-    )
+    ddata = reshaped(convolution.transposed(dy, lengths, padding), data.shape)
+    return ddata, convolution.kernel_gradient(data, padding, dy)
 
 
 def _convolve_transposed(
