@@ -84,7 +84,7 @@ class _Adjoints:
         """Record a gradient of the tensor `value`, summed over any axes that were broadcast."""
         shape = value.shape
         path: Path = ()
-        while isinstance(value, TupleItem) or (isinstance(value, Tuple) and path):
+        while isinstance(value, TupleItem | Tuple):
             if isinstance(value, TupleItem):
                 value, path = value.args[0], (value.index, *path)
             else:

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from functools import partial
 from typing import Annotated, Any
 
 from gradsmith.errors import InvalidValueError, ShapeError
@@ -12,7 +13,7 @@ from gradsmith.ir.dtypes import as_dtype, is_float
 from gradsmith.ir.nodes import Attrs
 from gradsmith.ir.types import ShapeType
 from gradsmith.ops.attributes import DType, Sizes, optional
-from gradsmith.ops.composite import Body, Composite, composite
+from gradsmith.ops.composite import Composite, composite
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.ops.primitives.slices import concat
 from gradsmith.ops.primitives.views import broadcast_to, dim_value, iota, reshape
@@ -41,9 +42,6 @@ def dtype_for(*values: float | Dim) -> str:
 class _Fill(Composite):
     """Makes a plain `fill_value` in the result's dtype, so that it is not rounded on the way."""
 
-    def __init__(self, body: Body) -> None:
-        super().__init__(body.__name__, body, widen=False)
-
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         given = super()._bind(args, kwargs)
         if given["dtype"] is not None and isinstance(given["fill_value"], int | float | Poly):
@@ -51,7 +49,7 @@ class _Fill(Composite):
         return given
 
 
-@_Fill
+@partial(_Fill, "full", widen=False)
 def full(shape: Sizes, fill_value: Expr, dtype: OptionalDType = None) -> Expr:
     """A tensor of `shape` filled with a scalar, by default in the scalar's dtype."""
     if fill_value.ndim:
@@ -59,7 +57,7 @@ def full(shape: Sizes, fill_value: Expr, dtype: OptionalDType = None) -> Expr:
     return broadcast_to(as_dtype_of(fill_value, dtype or fill_value.dtype), shape)
 
 
-@_Fill
+@partial(_Fill, "full_like", widen=False)
 def full_like(x: Expr, fill_value: Expr, dtype: OptionalDType = None) -> Expr:
     """A tensor like `x` filled with a scalar."""
     return full(x.shape, fill_value, dtype or x.dtype)
@@ -118,14 +116,11 @@ def arange(
 class _ShapeOf(Composite):
     """The call's type remembers the dimensions, which the body's cannot."""
 
-    def __init__(self, body: Body) -> None:
-        super().__init__(body.__name__, body, widen=False)
-
     def resolve(self, operands: dict[str, Any], attributes: dict[str, Any]) -> tuple[Attrs, Type]:
         return Attrs(attributes), ShapeType(operands["x"].shape)
 
 
-@_ShapeOf
+@partial(_ShapeOf, "shape_of", widen=False)
 def shape_of(x: Expr) -> Expr:
     """The shape of `x` as an int64 vector, which also serves wherever a shape is expected."""
     sizes = [reshape(scalar(size, "int64"), (1,)) for size in x.shape]

@@ -1,29 +1,42 @@
 """Reading and writing at indices that are data. A bad index is an error; -1 is the last."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any
 
-from gradsmith.errors import ShapeError
-from gradsmith.ir import Expr, Shape, const
-from gradsmith.ir.dims import product, provably_nonnegative
+from gradsmith.errors import InvalidTypeError, ShapeError
+from gradsmith.ir import Expr, Shape, Type, const
+from gradsmith.ir.dims import product
 from gradsmith.ir.dtypes import FLOATS, INTEGERS, compute_dtype
+from gradsmith.ir.nodes import Attrs
 from gradsmith.ir.types import broadcast_shapes, same_shape
 from gradsmith.ops.attributes import Axis, Flag, Int, Size, one_axis, one_of
-from gradsmith.ops.composite import composite
+from gradsmith.ops.composite import Composite, composite
 from gradsmith.ops.primitive import Gradients, common_dtype
 from gradsmith.ops.primitives.arithmetic import as_dtype_of, equal, where
 from gradsmith.ops.primitives.indexed import gather, scatter
-from gradsmith.ops.primitives.markers import check_index, require
+from gradsmith.ops.primitives.markers import check_index
 from gradsmith.ops.primitives.slices import slice_
 from gradsmith.ops.primitives.views import broadcast_to, inverse, iota, reshape
 from gradsmith.ops.tensor.creation import Number, OptionalDType, dtype_for, scalar
-from gradsmith.ops.tensor.shapes import expand_dims, new_axis, permuted, positions, reshaped
+from gradsmith.ops.tensor.shapes import (
+    expand_dims,
+    new_axis,
+    permuted,
+    positions,
+    required,
+    reshaped,
+)
 
 Reduction = Annotated[str, one_of("update", "add", "mean", "max", "min")]
 
 
 def _checked(x: Expr, axis: int, indices: Expr) -> Expr:
-    common_dtype([indices], INTEGERS)
+    if indices.dtype not in INTEGERS:
+        raise InvalidTypeError(
+            f"indices must be integers, not {indices.type}",
+            hint="convert a tensor with astype, and write a plain number as const(2)",
+        )
     return check_index(indices, x.shape[axis], wrap=True)
 
 
@@ -40,8 +53,8 @@ def gather_along(x: Expr, indices: Expr, axis: int) -> Expr:
 
 def _take_axis(value: Any, x: Expr) -> int:
     if value is None and x.ndim != 1:
-        raise ShapeError(f"only a vector can do without one, not {x.type}")
-    return one_axis(value or 0, x)
+        raise ShapeError(f"only a vector can do without an axis, not {x.type}")
+    return one_axis(0 if value is None else value, x)
 
 
 @composite
@@ -55,10 +68,16 @@ def _take_gradient(dy: Expr, y: Expr, x: Expr, indices: Expr, axis: int) -> Grad
     return take_backward(dy, x, indices, axis), None
 
 
-@composite("grad.take_backward", widen=True)
+class _AxisOfX(Composite):
+    """Its `axis` is one of `x`, which is not the first operand as converters assume."""
+
+    def resolve(self, operands: dict[str, Any], attributes: dict[str, Any]) -> tuple[Attrs, Type]:
+        return super().resolve(operands, {"axis": _take_axis(attributes["axis"], operands["x"])})
+
+
+@partial(_AxisOfX, "grad.take_backward", widen=True)
 def take_backward(output_grad: Expr, x: Expr, indices: Expr, axis: Any = None) -> Expr:
     """Zeros like `x`, plus `output_grad` at the places that `take` reads. Repeats add up."""
-    axis = _take_axis(axis, x)
     taken = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     if not same_shape(output_grad.shape, taken):
         raise ShapeError(
@@ -112,9 +131,9 @@ def _element_places(data: Expr, indices: Expr, axis: int) -> list[Expr]:
         raise ShapeError(f"{data.type} and its indices {indices.type} must have the same rank")
     chosen = _checked(data, axis, indices)
     for other, (size, used) in enumerate(zip(data.shape, indices.shape, strict=True)):
-        if other != axis and not provably_nonnegative(size - used):
+        if other != axis:
             message = f"the indices {indices.type} outgrow {data.type} on axis {other}"
-            chosen = require(chosen, size - used, message + ": {} against {}", (used, size))
+            chosen = required(chosen, size - used, message + ": {} against {}", used, size)
     return [chosen if each == axis else positions(indices.shape, each) for each in range(data.ndim)]
 
 

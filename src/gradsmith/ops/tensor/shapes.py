@@ -5,14 +5,17 @@ from typing import Annotated, Any
 
 from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Dim, Expr, const
+from gradsmith.ir.dims import provably_nonnegative
 from gradsmith.ir.types import same_shape
 from gradsmith.ops.attributes import Size, Sizes, axis_set, integers, one_axis, optional, wrap_axis
 from gradsmith.ops.composite import composite
 from gradsmith.ops.primitives.arithmetic import where
+from gradsmith.ops.primitives.markers import require
 from gradsmith.ops.primitives.reductions import sum_to
 from gradsmith.ops.primitives.slices import concat
 from gradsmith.ops.primitives.views import broadcast_to, iota, permute_dims, reshape
 
+AnyAxes = Annotated[Any, axis_set]  # one axis, several, or None for all
 OptionalAxis = Annotated[int | None, optional(one_axis)]
 
 
@@ -24,6 +27,11 @@ def reshaped(x: Expr, shape: Sequence[Dim]) -> Expr:
 def permuted(x: Expr, axes: Sequence[int]) -> Expr:
     """`permute_dims`, without a node where the order stays."""
     return x if list(axes) == sorted(axes) else permute_dims(x, axes)
+
+
+def required(x: Expr, margin: Dim, message: str, *values: Dim) -> Expr:
+    """`require`, without a node where the margin is provably met."""
+    return x if provably_nonnegative(margin) else require(x, margin, message, values)
 
 
 def positions(shape: Sequence[Dim], axis: int) -> Expr:
@@ -58,8 +66,8 @@ def squeeze(x: Expr, axis: Annotated[Any, optional(axis_set)] = None) -> Expr:
     if axis is None:
         return reshaped(x, [size for size in x.shape if size != 1])
     for each in axis:
-        if isinstance(x.shape[each], int) and x.shape[each] != 1:
-            raise ShapeError(f"axis {each} of {x.type} has size {x.shape[each]}, not 1")
+        size, message = x.shape[each], f"axis {each} of {x.type} has size {{}}, not 1"
+        x = required(required(x, size - 1, message, size), 1 - size, message, size)
     return reshaped(x, [size for each, size in enumerate(x.shape) if each not in axis])
 
 

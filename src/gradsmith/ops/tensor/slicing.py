@@ -12,12 +12,10 @@ from gradsmith.ir.dims import (
     dim_max,
     dim_min,
     provably_at_most,
-    provably_nonnegative,
     substitute,
     symbols_of,
 )
 from gradsmith.ops.attributes import (
-    Axes,
     Axis,
     AxisList,
     Flag,
@@ -29,19 +27,19 @@ from gradsmith.ops.attributes import (
 )
 from gradsmith.ops.composite import composite
 from gradsmith.ops.primitives.arithmetic import minimum
-from gradsmith.ops.primitives.markers import require
 from gradsmith.ops.primitives.slices import slice_, unslice
 from gradsmith.ops.primitives.views import iota
 from gradsmith.ops.tensor.indexing import gather_along
+from gradsmith.ops.tensor.shapes import AnyAxes, required
 
 _FAR = 1 << 62  # no axis is this long; exporters write such bounds for "to the end"
 
 
 class Span(NamedTuple):
-    """`count` positions on one axis."""
+    """`length` positions on one axis."""
 
     start: Dim
-    count: Dim
+    length: Dim
     step: int = 1
 
 
@@ -52,12 +50,7 @@ def cut(x: Expr, spans: Mapping[int, Span]) -> Expr:
     return x if chosen == whole else slice_(x, *zip(*chosen, strict=True))
 
 
-def required(x: Expr, margin: Dim, message: str, *values: Dim) -> Expr:
-    """`require`, without a node where the margin is provably met."""
-    return x if provably_nonnegative(margin) else require(x, margin, message, values)
-
-
-def _from_start(x: Expr, bound: Dim, size: Dim) -> tuple[Expr, Dim]:
+def _from_start(x: Expr, bound: Dim, size: Dim, step: int) -> tuple[Expr, Dim]:
     """The position that `bound` means, before clamping: a negative one counts from the end.
 
     A symbolic bound is read with the sign that it has at large sizes, which keeps shapes simple.
@@ -67,7 +60,9 @@ def _from_start(x: Expr, bound: Dim, size: Dim) -> tuple[Expr, Dim]:
         return x, bound + size if bound < 0 else bound
     message = f"the bound {bound} is {{}} here, but a symbolic bound must not change its sign"
     if substitute(bound, dict.fromkeys(symbols_of([bound]), 1 << 30)) >= 0:
-        return required(x, dim_max(bound, -bound - size - dim_min(size, 1)), message, bound), bound
+        # Far enough below zero, both readings clamp to the same place.
+        slack = -bound - size if step > 0 else -bound - size - dim_min(size, 1)
+        return required(x, dim_max(bound, slack), message, bound), bound
     return required(x, dim_max(-bound - 1, -size), message, bound), bound + size
 
 
@@ -84,7 +79,7 @@ def _span(begin: Dim, end: Dim, step: int, size: Dim, clamp: bool) -> Span:
     """The positions from `begin` short of `end`, both counted from the start of the axis."""
     if step < 0:
         mirrored = _span(size - 1 - begin, size - 1 - end, -step, size, clamp)
-        return Span(size - 1 - mirrored.start, mirrored.count, step)
+        return Span(size - 1 - mirrored.start, mirrored.length, step)
     if not clamp:
         return Span(begin, ceil_divide(end - begin, step), step)
     # One form for the length, so that x[1:] and x[:-1] have the same type.
@@ -113,7 +108,8 @@ def strided_slice(
 ) -> Expr:
     """Python's `x[begin:end:stride]` on each of `axes`. A bound may be a dimension or None.
 
-    With `assume_inbound`, bounds are checked instead of clamped, which gives simpler shapes.
+    With `assume_inbound`, bounds are checked instead of clamped, which gives simpler shapes. A
+    symbolic bound such as `n - 3` that turns negative is an error; it does not count from the end.
     """
     strides = strides or (1,) * len(axes)
     if not len(axes) == len(begin) == len(end) == len(strides):
@@ -133,7 +129,7 @@ def strided_slice(
             elif isinstance(bound, int) and abs(bound) >= _FAR:
                 place = low if bound < 0 else high
             else:
-                x, place = _from_start(x, bound, size)
+                x, place = _from_start(x, bound, size, step)
             places.append(place)
         spans[axis] = _span(places[0], places[1], step, size, clamp=not assume_inbound)
     return cut(x, spans)
@@ -162,7 +158,7 @@ def split(x: Expr, indices_or_sections: Annotated[Any, _sections], axis: Axis = 
 
 
 @composite
-def flip(data: Expr, axis: Axes = None) -> Expr:  # type: ignore[assignment]
+def flip(data: Expr, axis: AnyAxes = None) -> Expr:
     """`data` reversed along `axis`, by default all axes."""
     return cut(data, {each: Span(data.shape[each] - 1, data.shape[each], -1) for each in axis})
 

@@ -1,0 +1,56 @@
+"""Write docs/ops.md from the registry: `python scripts/document_ops.py`."""
+
+import inspect
+from pathlib import Path
+
+from gradsmith.ops.composite import Composite
+from gradsmith.ops.definition import Op, registered_ops
+
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "ops.md"
+INTRODUCTION = """\
+# Ops
+
+<!-- Written by scripts/document_ops.py from the ops' docstrings. Edit those, and run it again. -->
+
+Every op is `gs.op.<name>`, and `R.<name>` in a script. Names and signatures are Relax's, and the
+conventions are NumPy's unless the table says otherwise. To add one, see [extending](extending.md).
+
+- Any dimension may be symbolic. Only a literal 1 broadcasts, and a condition on sizes that cannot
+  be proved is checked when the function is called.
+- Operands share one dtype, and a plain number takes the dtype of the tensors beside it. The dtypes
+  are float32, float64, float16, bfloat16, bool, uint8, int8, int32 and int64. Half precision is
+  storage: arithmetic on it is done in float32.
+- An index or a label out of range raises `IndexError` before any state changes.
+- Gradients pass through floating results only. The last column says where they come from: the
+  op's own rule, or the ops of its body.
+"""
+SECTIONS = {"tensor": "Tensors", "nn": "Networks", "primitives": "Primitives"}
+
+
+def package_of(op: Op) -> str:
+    definition = op.body if isinstance(op, Composite) else op.rules
+    parts = definition.__module__.split(".")
+    return parts[2] if parts[2] in SECTIONS else "primitives"
+
+
+def row(op: Op) -> str:
+    parameters = (
+        f"{name}={op.defaults[name]!r}" if name in op.defaults else name
+        for name in inspect.signature(op).parameters
+    )
+    source = "rule" if op.gradient_rule else "body" if isinstance(op, Composite) else ""
+    cells = [f"`{op.name}({', '.join(parameters)})`", " ".join(op.__doc__.split()), source]
+    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+
+
+def page() -> str:
+    ops = [op for _, op in sorted(registered_ops().items()) if op.builtin]
+    lines = [INTRODUCTION]
+    for package, title in SECTIONS.items():
+        lines += [f"## {title}", "", "| Op | Result | Gradient |", "| --- | --- | --- |"]
+        lines += [*(row(op) for op in ops if package_of(op) == package), ""]
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
