@@ -1,0 +1,59 @@
+"""ONNX models in, and out again with their trained weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from importlib import import_module
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Protocol
+
+from gradsmith.errors import UnsupportedError
+from gradsmith.ir import IRModule
+
+if TYPE_CHECKING:
+    from gradsmith.frontends.onnx.loading import Source
+
+__all__ = ["from_onnx", "save_onnx"]
+
+
+class _Trained(Protocol):
+    def export_params(self) -> Mapping[str, Any]: ...
+    def export_states(self) -> Mapping[str, Any]: ...
+
+
+def from_onnx(model_or_path: Source) -> IRModule:
+    """A module whose `backbone` computes an ONNX model, given as a path, bytes or a `ModelProto`.
+
+    Floating initializers other than scalars become parameters under their own names, and batch
+    norm's running statistics become states. Dynamic axes stay symbolic.
+    """
+    _require_onnx()
+    from gradsmith.frontends.onnx.importer import import_model
+    from gradsmith.frontends.onnx.loading import load_model
+
+    return import_model(load_model(model_or_path))
+
+
+def save_onnx(
+    model_or_path: Source, weights: _Trained | Mapping[str, Any], path: str | PathLike[str]
+) -> None:
+    """Write the model to `path` with new `weights`: a trainer's, or arrays by initializer name.
+
+    `path` may be the model's own. It holds either its old contents or the whole new model.
+    """
+    _require_onnx()
+    from gradsmith.frontends.onnx.saving import save_model
+
+    if hasattr(weights, "export_params") and hasattr(weights, "export_states"):
+        weights = {**weights.export_params(), **weights.export_states()}
+    save_model(model_or_path, weights, path)
+
+
+def _require_onnx() -> None:
+    try:
+        import_module("onnx")
+    except ImportError as error:
+        raise UnsupportedError(
+            f"ONNX models need the onnx package, which cannot be imported: {error}",
+            hint='pip install "gradsmith[onnx]"',
+        ) from error

@@ -1,0 +1,20 @@
+"""The converters, by family. Importing this package fills `node.CONVERTERS`."""
+
+from gradsmith.frontends.onnx.converters import (
+    attention,
+    control,
+    elementwise,
+    indexing,
+    layers,
+    recurrent,
+    reductions,
+    sampling,
+    shapes,
+    slicing,
+    windows,
+)
+
+__all__ = [
+    "attention", "control", "elementwise", "indexing", "layers", "recurrent", "reductions",
+    "sampling", "shapes", "slicing", "windows",
+]  # fmt: skip

@@ -1,0 +1,191 @@
+"""Arithmetic, logic, conversions and activations."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+from gradsmith.frontends.onnx.converters.axes import widened
+from gradsmith.frontends.onnx.node import CONVERTERS, Node, converts
+from gradsmith.frontends.onnx.protos import dtype_of
+from gradsmith.ir import Expr, const
+from gradsmith.ir.dtypes import is_float
+from gradsmith.ops import op
+from gradsmith.ops.primitives.arithmetic import as_dtype_of
+
+_SAME_MEANING = {
+    "Abs": "abs", "Add": "add", "And": "logical_and", "Ceil": "ceil", "Cos": "cos",
+    "Div": "divide", "Equal": "equal", "Erf": "erf", "Exp": "exp", "Expm1": "expm1",
+    "Floor": "floor", "Greater": "greater", "GreaterOrEqual": "greater_equal", "IsNaN": "isnan",
+    "Less": "less", "LessOrEqual": "less_equal", "Log": "log", "Log1p": "log1p",
+    "Mul": "multiply", "Neg": "negative", "Not": "logical_not", "Or": "logical_or",
+    "Round": "round", "Sigmoid": "sigmoid", "Sign": "sign", "Sin": "sin", "Sqrt": "sqrt",
+    "Sub": "subtract", "Tanh": "tanh", "Where": "where", "Xor": "logical_xor",
+}  # fmt: skip
+
+
+def _direct(name: str) -> Callable[..., Any]:
+    return lambda node, *inputs: getattr(op, name)(*node.sizes.broadcastable(*inputs))
+
+
+def _variadic(name: str) -> Callable[..., Any]:
+    return lambda node, *inputs: reduce(getattr(op, name), node.sizes.broadcastable(*inputs))
+
+
+CONVERTERS.update({op_type: _direct(name) for op_type, name in _SAME_MEANING.items()})
+CONVERTERS.update(Sum=_variadic("add"), Max=_variadic("maximum"), Min=_variadic("minimum"))
+
+
+@converts("Mean")
+def mean(node: Node, *inputs: Expr) -> Any:
+    return CONVERTERS["Sum"](node, *inputs) / len(inputs)
+
+
+@converts("Pow")
+def power(node: Node, base: Expr, exponent: Expr) -> Any:
+    dtype = base.dtype
+    if is_float(exponent.dtype) and not is_float(dtype):
+        dtype = "float64"
+    x, y = node.sizes.broadcastable(as_dtype_of(base, dtype), as_dtype_of(exponent, dtype))
+    return as_dtype_of(x ** node.weights.folder.simplified(y), base.dtype)
+
+
+@converts("Mod")
+def mod(node: Node, x: Expr, y: Expr) -> Any:
+    x, y = node.sizes.broadcastable(x, y)
+    if not node.choice("fmod", 0, 1):
+        return x % y
+    if not is_float(x.dtype):
+        return x - x / y * y
+    rest = op.where(x < 0, -x, x) % op.abs(y)
+    return op.where(x < 0, -rest, rest)
+
+
+@converts("Cast")
+def cast(node: Node, x: Expr) -> Any:
+    return as_dtype_of(x, dtype_of(node["to"]))
+
+
+@converts("CastLike")
+def cast_like(node: Node, x: Expr, like: Expr) -> Any:
+    return as_dtype_of(x, like.dtype)
+
+
+@converts("IsInf")
+def is_inf(node: Node, x: Expr) -> Any:
+    high = op.equal(x, math.inf) & bool(node["detect_positive"])
+    return high | (op.equal(x, -math.inf) & bool(node["detect_negative"]))
+
+
+@converts("Clip")
+def clip(node: Node, x: Expr, low: Expr | None = None, high: Expr | None = None) -> Any:
+    bounds = (
+        op.reshape(each, ()) if each is not None and each.ndim else each for each in (low, high)
+    )
+    return op.clip(x, *bounds)
+
+
+@converts("PRelu")
+def prelu(node: Node, x: Expr, slope: Expr) -> Any:
+    x, slope = node.sizes.broadcastable(x, slope)
+    return op.where(x > 0, x, x * slope)
+
+
+@converts("Gelu")
+def gelu(node: Node, x: Expr) -> Any:
+    exact = node.choice("approximate", "none", "tanh") == "none"
+    return op.nn.gelu(x) if exact else op.nn.gelu_tanh(x)
+
+
+def _hard_sigmoid(x: Expr, alpha: float, beta: float) -> Any:
+    y = x * alpha + beta
+    return op.where(y <= 0, 0, op.where(y >= 1, 1, y))
+
+
+# `activation(x, alpha, beta)`. Recurrent layers choose among these by name.
+ACTIVATIONS: dict[str, Callable[[Expr, Any, Any], Any]] = {
+    "Relu": lambda x, a, b: op.nn.relu(x, slope_at_zero=0),
+    "LeakyRelu": lambda x, a, b: op.nn.leaky_relu(x, a),
+    "ThresholdedRelu": lambda x, a, b: op.where(x > a, x, 0),
+    "HardSigmoid": _hard_sigmoid,
+    "HardSwish": lambda x, a, b: op.nn.hardswish(x),
+    "Elu": lambda x, a, b: op.nn.elu(x, a),
+    "Celu": lambda x, a, b: op.nn.elu(x / a) * a,
+    "Softsign": lambda x, a, b: x / (op.abs(x) + 1),
+    "Softplus": lambda x, a, b: op.nn.softplus(x),
+    "Mish": lambda x, a, b: x * op.tanh(op.nn.softplus(x)),
+    "Swish": lambda x, a, b: op.nn.silu(x) if a == 1 else x * op.sigmoid(x * a),
+}
+
+
+def _activation(function: Callable[[Expr, Any, Any], Any]) -> Callable[..., Any]:
+    return lambda node, x: widened(lambda x: function(x, node.get("alpha"), node.get("beta")), x)
+
+
+CONVERTERS.update({name: _activation(function) for name, function in ACTIVATIONS.items()})
+
+
+@converts("Selu")
+def selu(node: Node, x: Expr) -> Any:
+    return widened(lambda x: op.nn.elu(x, node["alpha"]) * node["gamma"], x)
+
+
+def _odd(function: Callable[[Expr], Any]) -> Callable[[Expr], Any]:
+    """`function`, which is accurate from 0 upward, extended by `f(-x) = -f(x)`."""
+
+    def extended(x: Expr) -> Any:
+        sign = op.where(x < 0, const(-1, x.dtype), 1)
+        return function(x * sign) * sign
+
+    return extended
+
+
+def _half_exp(x: Expr) -> Any:
+    """`exp(x) / 2`, finite wherever that is."""
+    root = op.exp(x * 0.5)
+    return root * 0.5 * root
+
+
+_LARGE = 1e9  # from here on, 1 + x * x is x * x in any precision
+
+
+def _log_of_double(near: Callable[[Expr], Any]) -> Callable[[Expr], Any]:
+    """A function that tends to `log(2 x)`, and that `near` computes while `x * x` is finite."""
+
+    def function(x: Expr) -> Any:
+        far = x > _LARGE
+        tail = op.log(op.where(far, x, 1)) + math.log(2)
+        return op.where(far, tail, near(op.where(far, 2, x)))
+
+    return function
+
+
+def _angle(sine: Expr, cosine: Any) -> Any:
+    """`atan(sine / cosine)` for `cosine >= 0`. Each correction cubes the error, at first 0.08."""
+    angle = sine / (op.abs(sine) + cosine) * (math.pi / 2)
+    for _ in range(3 if sine.dtype == "float64" else 2):
+        angle = op.stop_gradient(angle)
+        sin, cos = op.sin(angle), op.cos(angle)
+        angle = angle + (sine * cos - cosine * sin) / (cosine * cos + sine * sin)
+    return angle
+
+
+_FORMULAS: dict[str, Callable[[Expr], Any]] = {
+    "Reciprocal": lambda x: 1 / x,
+    "Tan": lambda x: op.sin(x) / op.cos(x),
+    "Sinh": _odd(lambda x: -_half_exp(x) * op.expm1(x * -2)),
+    "Cosh": lambda x: _half_exp(x) + _half_exp(-x),
+    "Asinh": _odd(_log_of_double(lambda x: op.log1p(x + x * x / (1 + op.sqrt(1 + x * x))))),
+    "Acosh": _log_of_double(lambda x: op.log1p(x - 1 + op.sqrt(x - 1) * op.sqrt(x + 1))),
+    "Atanh": lambda x: (op.log1p(x) - op.log1p(-x)) * 0.5,
+    "Atan": lambda x: _angle(op.minimum(op.maximum(x, -1e18), 1e18), 1),
+    "Asin": lambda x: _angle(x, op.sqrt((1 - x) * (1 + x))),
+    "Acos": lambda x: _angle(op.sqrt(1 - x), op.sqrt(1 + x)) * 2,
+}
+
+
+def _formula(function: Callable[[Expr], Any]) -> Callable[..., Any]:
+    return lambda node, x: widened(function, x)
+
+
+CONVERTERS.update({name: _formula(function) for name, function in _FORMULAS.items()})

@@ -1,0 +1,94 @@
+"""Gathers and scatters."""
+
+from typing import Any
+
+from gradsmith.errors import UnsupportedError
+from gradsmith.frontends.onnx.converters.axes import span, with_axis, without_axis
+from gradsmith.frontends.onnx.node import Node, converts
+from gradsmith.frontends.onnx.sizes import replaced
+from gradsmith.ir import Constant, Expr
+from gradsmith.ir.dtypes import is_float
+from gradsmith.ops import op
+from gradsmith.ops.attributes import wrap_axis
+from gradsmith.ops.nn.common import along
+from gradsmith.ops.tensor.shapes import positions
+
+
+@converts("Gather")
+def gather(node: Node, x: Expr, indices: Expr) -> Any:
+    axis = node.axis(x.ndim)
+    if isinstance(indices, Constant) and indices.ndim == 0:  # a view, with no scatter as gradient
+        index = int(indices.data)
+        return without_axis(span(x, axis, index + x.shape[axis] if index < 0 else index, 1), axis)
+    return op.take(x, indices, axis)
+
+
+@converts("GatherElements")
+def gather_elements(node: Node, x: Expr, indices: Expr) -> Any:
+    return op.gather_elements(x, indices, node["axis"])
+
+
+@converts("GatherND")
+def gather_nd(node: Node, x: Expr, indices: Expr) -> Any:
+    batch = node.get("batch_dims", 0)
+    return op.gather_nd(x, node.sizes.fit(indices, x.shape[:batch] + indices.shape[batch:]), batch)
+
+
+def _scattered(node: Node, scatter: Any, x: Expr, updates: Expr) -> Any:
+    """`scatter(x, updates, reduction)` for the node's reduction."""
+    reduction = node.get("reduction", "none")
+    if reduction not in ("none", "add", "max", "min", "mean"):
+        raise UnsupportedError(f"with reduction={reduction!r}")
+    if reduction == "mean" and not is_float(x.dtype):
+        wide = x.astype("int64"), updates.astype("int64")
+        counts = scatter(*map(op.ones_like, wide), "add")
+        return (scatter(*wide, "add") // counts).astype(x.dtype)
+    return scatter(x, updates, "update" if reduction == "none" else reduction)
+
+
+@converts("ScatterElements", "Scatter")
+def scatter_elements(node: Node, x: Expr, indices: Expr, updates: Expr) -> Any:
+    def scatter(x: Expr, updates: Expr, reduction: str) -> Any:
+        return op.scatter_elements(x, indices, updates, node["axis"], reduction)
+
+    return _scattered(node, scatter, x, node.sizes.fit(updates, indices.shape))
+
+
+@converts("ScatterND")
+def scatter_nd(node: Node, x: Expr, indices: Expr, updates: Expr) -> Any:
+    def scatter(x: Expr, updates: Expr, reduction: str) -> Any:
+        return op.scatter_nd(x, indices, updates, reduction)
+
+    return _scattered(node, scatter, x, node.sizes.fit(updates, op.gather_nd(x, indices).shape))
+
+
+@converts("TensorScatter")
+def tensor_scatter(node: Node, cache: Expr, update: Expr, starts: Expr | None = None) -> Any:
+    axis = node.axis(cache.ndim)
+    update = node.sizes.fit(update, replaced(cache.shape, axis, update.shape[axis]))
+    places = positions(update.shape, axis)
+    if starts is not None:
+        places = places + along(node.sizes.fit(starts, cache.shape[:1]), 0, cache.ndim)
+    if node.choice("mode", "linear", "circular") == "circular":
+        places = places % cache.shape[axis]
+    return op.scatter_elements(cache, op.broadcast_to(places, update.shape), update, axis)
+
+
+@converts("OneHot")
+def one_hot(node: Node, indices: Expr, depth: Expr, values: Expr) -> Any:
+    # Unlike our labels, an index here may count from the end, or name no class at all.
+    (classes,), axis = node.dims(depth, "a depth"), node.axis(indices.ndim + 1)
+    labels = with_axis(indices.astype("int64"), axis)
+    labels = op.where(labels < 0, labels + classes, labels)
+    off, on = (op.reshape(span(op.reshape(values, (2,)), 0, i, 1), ()) for i in (0, 1))
+    return op.where(op.equal(labels, along(op.iota(classes), axis, labels.ndim)), on, off)
+
+
+@converts("ReverseSequence")
+def reverse_sequence(node: Node, x: Expr, lengths: Expr) -> Any:
+    time, batch = (wrap_axis(node[name], x.ndim) for name in ("time_axis", "batch_axis"))
+    lengths = node.sizes.fit(lengths, [x.shape[batch]])
+    ends = along(op.check_index(lengths, x.shape[time] + 1, what="length"), batch, x.ndim)
+    steps = positions(x.shape, time)
+    sources = op.where(steps < ends, ends - 1 - steps, steps)
+    return op.gather_elements(x, op.broadcast_to(sources, x.shape), time)

@@ -1,0 +1,157 @@
+"""Reductions, scans and selections along an axis."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradsmith.errors import ShapeError, UnsupportedError
+from gradsmith.frontends.onnx.converters.axes import joined, span, widened
+from gradsmith.frontends.onnx.node import CONVERTERS, Node, converts, fixed
+from gradsmith.frontends.onnx.sizes import replaced
+from gradsmith.ir import Expr, const
+from gradsmith.ir.dims import product
+from gradsmith.ir.dtypes import compute_dtype, is_float, limits
+from gradsmith.ops import op
+from gradsmith.ops.attributes import axis_set, wrap_axis
+from gradsmith.ops.primitives.arithmetic import as_dtype_of
+from gradsmith.ops.tensor.shapes import positions
+
+_LARGEST_K = 128
+
+
+def norm(x: Expr, p: float, axes: Sequence[int], keepdims: bool) -> Any:
+    """The p-norm, with a zero gradient where it is zero."""
+    total = op.sum(x * x if p == 2 else op.abs(x) if p == 1 else op.abs(x) ** p, axes, keepdims)
+    if p == 1:
+        return total
+    zero = op.equal(total, 0)
+    positive = op.where(zero, 1, total)
+    return op.where(zero, 0, op.sqrt(positive) if p == 2 else positive ** (1 / p))
+
+
+def _mean(x: Expr, axes: Sequence[int], keepdims: bool) -> Any:
+    if is_float(x.dtype):
+        return op.mean(x, axes, keepdims)
+    return op.sum(x, axes, keepdims) / product(x.shape[axis] for axis in axes)
+
+
+Reducer = Callable[[Expr, Sequence[int], bool], Any]
+
+
+def _or_if_empty(name: str, end: int) -> Reducer:
+    """A reduction that gives an end of the dtype's range when there is nothing to reduce."""
+
+    def reducer(x: Expr, axes: Sequence[int], keepdims: bool) -> Any:
+        if all(x.shape[axis] != 0 for axis in axes):
+            return getattr(op, name)(x, axes, keepdims)
+        shape = op.sum(x.astype("float32"), axes, keepdims).shape
+        return op.broadcast_to(const(limits(x.dtype)[end], x.dtype), shape)
+
+    return reducer
+
+
+def _real(reducer: Reducer) -> Reducer:
+    """`reducer`, rounded only once; for integers too, whose result is cut to a whole number."""
+
+    def through_floats(x: Expr, axes: Sequence[int], keepdims: bool) -> Any:
+        real = as_dtype_of(x, compute_dtype(x.dtype) if is_float(x.dtype) else "float64")
+        return as_dtype_of(reducer(real, axes, keepdims), x.dtype)
+
+    return through_floats
+
+
+_REDUCERS: dict[str, Reducer] = {
+    "ReduceSum": lambda x, *over: op.sum(x, *over),
+    "ReduceProd": lambda x, *over: op.prod(x, *over),
+    "ReduceMean": _mean,
+    "ReduceMax": _or_if_empty("max", 0),
+    "ReduceMin": _or_if_empty("min", 1),
+    "ReduceL1": lambda x, *over: norm(x, 1, *over),
+    "ReduceL2": _real(lambda x, *over: norm(x, 2, *over)),
+    "ReduceSumSquare": lambda x, *over: op.sum(x * x, *over),
+    "ReduceLogSum": _real(lambda x, *over: op.log(op.sum(x, *over))),
+    "ReduceLogSumExp": _real(_or_if_empty("logsumexp", 0)),
+}
+
+
+def _reduction(reducer: Reducer) -> Callable[..., Any]:
+    def convert(node: Node, x: Expr, axes: Expr | None = None) -> Any:
+        listed = [] if axes is not None and axes.shape == (0,) else node.ints(axes, "axes")
+        over = axis_set(listed or ([] if node.get("noop_with_empty_axes") else None), x)
+        return reducer(x, over, bool(node["keepdims"]))
+
+    return convert
+
+
+CONVERTERS.update({name: _reduction(reducer) for name, reducer in _REDUCERS.items()})
+
+
+def _position_of(name: str) -> Callable[..., Any]:
+    def convert(node: Node, x: Expr) -> Any:
+        axis, keepdims = node.axis(x.ndim), bool(node["keepdims"])
+        if not node.get("select_last_index"):
+            return getattr(op, name)(x, axis, keepdims)
+        return op.subtract(x.shape[axis] - 1, getattr(op, name)(op.flip(x, axis), axis, keepdims))
+
+    return convert
+
+
+CONVERTERS.update(ArgMax=_position_of("argmax"), ArgMin=_position_of("argmin"))
+
+
+@converts("TopK")
+def top_k(node: Node, x: Expr, k: Expr) -> Any:
+    axis, count = node.axis(x.ndim), int(node.constant(k, "k").item())
+    if count > _LARGEST_K:
+        raise UnsupportedError(f"with k above {_LARGEST_K}")
+    if count < 0:
+        raise ShapeError(f"k is {count}")
+    node.sizes.assume(x.shape[axis] - count, f"cannot take {count} values of {{}}", [x.shape[axis]])
+    best_of, worst = (
+        (op.max, limits(x.dtype)[0]) if node["largest"] else (op.min, limits(x.dtype)[1])
+    )
+    # NaN sorts above every number.
+    keys = op.where(op.isnan(x), math.inf, op.stop_gradient(x)) if is_float(x.dtype) else x
+    place = positions(x.shape, axis)
+    free = op.broadcast_to(const(True), x.shape)
+    found = [op.broadcast_to(const(0, "int64"), replaced(x.shape, axis, 0))] if count == 0 else []
+    for _ in range(count):
+        best = best_of(op.where(free, keys, worst), axis, True)
+        found.append(
+            op.min(op.where(free & op.equal(keys, best), place, x.shape[axis]), axis, True)
+        )
+        free = free & op.not_equal(place, found[-1])
+    indices = joined(node.sizes, found, axis)
+    return op.gather_elements(x, indices, axis), indices
+
+
+def _shifted(x: Expr, axis: int, distance: int, value: float, backward: bool) -> Any:
+    """`x` moved by `distance` along `axis`, with `value` in the gap."""
+    size = x.shape[axis]
+    if size == 0:
+        return x
+    kept = span(x, axis, distance if backward else 0, size - distance)
+    starts = replaced([0] * x.ndim, axis, 0 if backward else distance)
+    return op.unslice(kept, starts, x.shape, [1] * x.ndim, value)
+
+
+@converts("CumSum")
+def cumulative_sum(node: Node, x: Expr, axis_operand: Expr) -> Any:
+    axis = wrap_axis(int(node.constant(axis_operand, "an axis").item()), x.ndim)
+    backward = bool(node["reverse"])
+    terms = _shifted(x, axis, 1, 0, backward) if node["exclusive"] else x
+    return op.running_sum(terms, axis, backward)
+
+
+@converts("CumProd")
+def cumulative_product(node: Node, x: Expr, axis_operand: Expr) -> Any:
+    axis = wrap_axis(int(node.constant(axis_operand, "an axis").item()), x.ndim)
+    backward, size = bool(node["reverse"]), fixed(x.shape[axis], "length")
+
+    def scan(x: Expr) -> Expr:
+        y = _shifted(x, axis, 1, 1, backward) if node["exclusive"] else x
+        for doubling in range(max(size - 1, 0).bit_length()):
+            y = y * _shifted(y, axis, 1 << doubling, 1, backward)
+        return y
+
+    return widened(scan, x)

@@ -1,0 +1,292 @@
+"""The walk over a model: its graph, the functions that it calls, and its branches and loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
+
+import gradsmith.frontends.onnx.converters  # noqa: F401  (fills the table)
+from gradsmith.errors import Error, InvalidValueError, UnsupportedError
+from gradsmith.frontends.backbone import Backbone, MissingOps
+from gradsmith.frontends.onnx import schemas
+from gradsmith.frontends.onnx.idioms import recognised
+from gradsmith.frontends.onnx.node import CONVERTERS, Node, Unavailable, UseFunctionBody, Value
+from gradsmith.frontends.onnx.protos import array_of, initializers_of, subgraphs_of
+from gradsmith.frontends.onnx.sizes import Sizes
+from gradsmith.frontends.onnx.weights import Weights
+from gradsmith.ir import Constant, Expr, IRModule, Origin, Tuple, Var, located, postorder, rewrite
+
+_DEEPEST_NESTING = 64
+_REPORTED = Unavailable("")  # comes from something that is already on the list of missing ops
+_HINT = (
+    f"opsets {schemas.OLDEST_OPSET} to {schemas.NEWEST_OPSET} are read, and shapes must follow "
+    "from the shapes of the inputs; onnx.version_converter updates an older model"
+)
+
+
+class _Skip(Exception):
+    """A node cannot be converted, for a reason that has been noted."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Where nodes are being read: the names in scope, and the call that led here."""
+
+    opsets: Mapping[str, int]
+    values: dict[str, Value] = field(default_factory=dict)
+    outer: Frame | None = None
+    guard: Callable[[Expr], Expr] | None = None
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # of the function call
+    layer: str = ""
+    defining: str = ""  # the standard op whose body this is; users know only that op
+    in_function: bool = False
+    depth: int = 0
+
+    def __getitem__(self, name: str) -> Value:
+        if name in self.values or not name:
+            return self.values.get(name)
+        if self.outer is None:
+            raise InvalidValueError(f"{name!r} is used, but nothing before that defines it")
+        value = self.outer[name]
+        return self.guard(value) if self.guard and isinstance(value, Expr) else value
+
+    def layer_of(self, node: NodeProto) -> str:
+        if self.defining:
+            return self.layer
+        name = str(node.name or next(filter(None, node.output), node.op_type))
+        return f"{self.layer}/{name.lstrip('/')}" if self.layer else name
+
+    def attributes_of(self, node: NodeProto) -> dict[str, AttributeProto]:
+        """A node's attributes, with references to those of the calling node looked up."""
+        found = {
+            each.name: self.attributes.get(each.ref_attr_name) if each.ref_attr_name else each
+            for each in node.attribute
+        }
+        return {name: each for name, each in found.items() if each is not None}
+
+
+def _opsets(owner: ModelProto | FunctionProto) -> dict[str, int]:
+    return {schemas.canonical_domain(each.domain): each.version for each in owner.opset_import}
+
+
+def _label(node: NodeProto) -> str:
+    domain = schemas.canonical_domain(node.domain)
+    return f"{domain}.{node.op_type}" if domain else str(node.op_type)
+
+
+def import_model(model: ModelProto) -> IRModule:
+    return Importer(model).module()
+
+
+class Importer:
+    def __init__(self, model: ModelProto) -> None:
+        self.model = model
+        self.sizes, self.weights, self.missing = Sizes(), Weights(), MissingOps()
+        self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self.named = {name: self._read(each) for name, each in initializers_of(model).items()}
+        self.surveyed: set[tuple[str, str, str]] = set()
+
+    def module(self) -> IRModule:
+        graph, frame = self.model.graph, Frame(_opsets(self.model))
+        for sparse in graph.sparse_initializer:
+            frame.values[sparse.values.name] = Unavailable("on a sparse initializer")
+        frame.values.update({each.name: self.named[each.name] for each in graph.initializer})
+        inputs: list[Var] = []
+        for declared in graph.input:
+            if declared.name not in frame.values:  # old exporters list initializers as inputs
+                try:
+                    inputs.append(Var(declared.name, self.sizes.input_type(declared)))
+                    frame.values[declared.name] = inputs[-1]
+                except UnsupportedError as error:
+                    self.missing.add("an input", declared.name, error.message)
+                    frame.values[declared.name] = _REPORTED
+        self._convert_all(graph.node, frame)
+        outputs = []
+        for name in (each.name for each in graph.output):
+            if isinstance(value := frame[name], Expr):
+                outputs.append(value)
+            elif value is not _REPORTED:
+                reason = value.reason if isinstance(value, Unavailable) else "not a tensor"
+                self.missing.add("an output", name, reason)
+        self.missing.check(_HINT)
+        return self._assemble(inputs, outputs)
+
+    def _assemble(self, inputs: Sequence[Var], outputs: Sequence[Expr]) -> IRModule:
+        # Assumptions are checked on the inputs, where they cannot come between a layer and a loss.
+        if self.sizes.has_assumptions:
+            outputs = [
+                self.sizes.checked(y) if set(inputs).isdisjoint(postorder([y])) else y
+                for y in outputs
+            ]
+        updates, backbone = self.weights.updates, Backbone()
+        everything = Tuple([*outputs, *updates.values()])
+        declared = self.weights.declare(backbone, {*postorder([everything]), *updates})
+        checked: dict[Expr, Expr] = {
+            x: self.sizes.checked(backbone.add_input(x.name_hint, x.tensor_type)) for x in inputs
+        }
+        results = rewrite(everything, replace={**checked, **declared}).args
+        for var, value in zip(updates, results[len(outputs) :], strict=True):
+            backbone.update(declared[var], value)
+        return backbone.module(results[: len(outputs)])
+
+    def _read(self, tensor: TensorProto, named: bool = True) -> Value:
+        try:
+            array = array_of(tensor)
+        except UnsupportedError as error:
+            return Unavailable(error.message)
+        return self.weights.add(tensor.name, array) if named else Constant(array)
+
+    def _convert_all(self, nodes: Iterable[NodeProto], frame: Frame) -> None:
+        if frame.depth > _DEEPEST_NESTING:
+            raise InvalidValueError(
+                f"functions and subgraphs nest more than {_DEEPEST_NESTING} deep",
+                hint="a function may not call itself",
+                where=f"in {frame.layer.partition('/')[0]}",
+            )
+        for node in nodes:
+            with located(Origin(layer=frame.layer_of(node))):
+                try:
+                    results = self._convert(node, frame)
+                except (UnsupportedError, _Skip) as error:
+                    if isinstance(error, UnsupportedError):
+                        self._note(node, frame, error.message)
+                    self._survey(node, frame)
+                    results = [_REPORTED] * len(node.output)
+            frame.values.update(pair for pair in zip(node.output, results, strict=False) if pair[0])
+
+    def _convert(self, node: NodeProto, frame: Frame) -> Sequence[Value]:
+        inputs = [frame[name] for name in node.input]
+        function = self.functions.get((node.domain, node.op_type, node.overload))
+        if function is not None:
+            given = {each.name: each for each in function.attribute_proto}
+            return self._call(function, node, inputs, given | frame.attributes_of(node), frame)
+        schema = self._schema(node, frame)
+        if unavailable := [value for value in inputs if isinstance(value, Unavailable)]:
+            reasons = [each.reason for each in unavailable if each.reason]
+            raise UnsupportedError(reasons[0]) if reasons else _Skip
+        try:
+            return self._apply(schema, node, inputs, frame)
+        except UnsupportedError:
+            raise
+        except Error as error:
+            if not error.where and not frame.defining:
+                error.message = f"{_label(node)}: {error.message}"
+            raise
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            # Converters assume the ranks and lengths that ONNX prescribes. Files may have others.
+            types = ", ".join(str(getattr(value, "type", value)) for value in inputs)
+            raise InvalidValueError(
+                f"{_label(node)}: its attributes and inputs ({types}) do not fit together"
+            ) from error
+
+    def _apply(
+        self, schema: Any, node: NodeProto, inputs: list[Value], frame: Frame
+    ) -> Sequence[Value]:
+        given = frame.attributes_of(node)
+        schemas.check_node(node, schema, given)
+        attributes = {**schemas.defaults_of(schema), **given}
+        if schemas.has_converter(schema):
+            values = {name: schemas.attribute_value(each) for name, each in attributes.items()}
+            run = partial(self._run, frame)
+            view = Node(schema.since_version, values, node.output, self.sizes, self.weights, run)
+            try:
+                result = CONVERTERS[schema.name](view, *inputs)
+            except UseFunctionBody:
+                pass
+            else:
+                results = result if type(result) is tuple else (result,)
+                if any(node.output[len(results) :]):
+                    raise InvalidValueError(f"it gives {len(results)} outputs, not more")
+                simplified = self.weights.folder.simplified
+                return [simplified(recognised(y)) if isinstance(y, Expr) else y for y in results]
+        body = schemas.function_body(schema, frame.opsets[schema.domain], node, given, inputs)
+        defining = replace(
+            frame, layer=frame.layer_of(node), defining=frame.defining or _label(node)
+        )
+        return self._call(body, node, inputs, attributes, defining)
+
+    def _schema(self, node: NodeProto, frame: Frame) -> Any:
+        domain = schemas.canonical_domain(node.domain)
+        if domain not in frame.opsets:
+            raise UnsupportedError("from a domain for which the model gives no opset")
+        return schemas.find_schema(node.op_type, domain, frame.opsets[domain])
+
+    def _entered(self, function: FunctionProto, node: NodeProto, caller: Frame) -> Frame:
+        return Frame(
+            {**caller.opsets, **_opsets(function)},
+            layer=caller.layer_of(node),
+            defining=caller.defining,
+            in_function=True,
+            depth=caller.depth + 1,
+        )
+
+    def _call(
+        self,
+        function: FunctionProto,
+        node: NodeProto,
+        inputs: Sequence[Value],
+        attributes: Mapping[str, AttributeProto],
+        caller: Frame,
+    ) -> list[Value]:
+        if len(inputs) > len(function.input) or any(node.output[len(function.output) :]):
+            raise InvalidValueError(f"{_label(node)} is called with too many inputs or outputs")
+        frame = replace(self._entered(function, node, caller), attributes=attributes)
+        frame.values.update(dict.fromkeys(function.input))
+        frame.values.update(zip(function.input, inputs, strict=False))
+        self._convert_all(function.node, frame)
+        pairs = zip(function.output, node.output, strict=False)
+        return [frame[inner] if outer else None for inner, outer in pairs]
+
+    def _run(
+        self,
+        outer: Frame,
+        graph: GraphProto,
+        args: Sequence[Value],
+        guard: Callable[[Expr], Expr] | None = None,
+    ) -> list[Any]:
+        if len(args) != len(graph.input):
+            raise InvalidValueError(f"its body takes {len(graph.input)} inputs, not {len(args)}")
+        if graph.sparse_initializer:
+            raise UnsupportedError("on a sparse initializer")
+        # A name in a body must not pick up a weight of the same name from another graph.
+        taken = {each.name for each in self.model.graph.initializer} if graph.initializer else ()
+        stored = replace(outer, values={}, outer=outer, guard=None)
+        for tensor in graph.initializer:
+            own = tensor.name in self.named and tensor.name not in taken and not outer.in_function
+            stored.values[tensor.name] = (
+                self.named[tensor.name] if own else self._read(tensor, False)
+            )
+        values = dict(zip((each.name for each in graph.input), args, strict=True))
+        frame = replace(outer, values=values, outer=stored, guard=guard, depth=outer.depth + 1)
+        self._convert_all(graph.node, frame)
+        results = [frame[each.name] for each in graph.output]
+        for value in results:
+            if isinstance(value, Unavailable):
+                raise UnsupportedError(value.reason) if value.reason else _Skip
+        return results
+
+    def _note(self, node: NodeProto, frame: Frame, reason: str) -> None:
+        if frame.defining:
+            reason = f"it needs {_label(node)} {reason}".rstrip()
+        self.missing.add(frame.defining or _label(node), frame.layer_of(node), reason)
+
+    def _survey(self, node: NodeProto, frame: Frame) -> None:
+        """Note the missing ops inside a node that could not be converted."""
+        key = (node.domain, node.op_type, node.overload)
+        bodies = [(graph.node, frame) for graph in subgraphs_of(node)]
+        if key in self.functions and key not in self.surveyed:
+            self.surveyed.add(key)
+            function = self.functions[key]
+            bodies.append((function.node, self._entered(function, node, frame)))
+        for nodes, inside in bodies:
+            for inner in nodes:
+                try:
+                    if (inner.domain, inner.op_type, inner.overload) not in self.functions:
+                        self._schema(inner, inside)
+                except UnsupportedError as error:
+                    self._note(inner, inside, error.message)
+                self._survey(inner, inside)

@@ -1,0 +1,118 @@
+"""Writing a model back out with new weights."""
+
+import hashlib
+import os
+import secrets
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, TensorProto
+
+from gradsmith.errors import InvalidTypeError, InvalidValueError, ShapeError
+from gradsmith.frontends.onnx.loading import Source, load_model
+from gradsmith.frontends.onnx.protos import dtype_of, initializers_of, tensors_of
+from gradsmith.ir.dtypes import is_float, numpy_dtype
+
+# Protobuf cannot write a message of 2 GiB. This leaves room for the graph.
+_MOST_INLINE_BYTES = (1 << 31) - (1 << 27)
+_PAGE = 4096
+_VALUE_FIELDS = ("float_data", "double_data", "int32_data", "int64_data")
+
+
+def save_model(source: Source, weights: Any, destination: str | os.PathLike[str]) -> None:
+    if not isinstance(weights, Mapping):
+        raise InvalidTypeError(
+            f"the weights are a trainer or a dict of arrays, not {type(weights).__name__}"
+        )
+    if not isinstance(destination, str | os.PathLike):
+        raise InvalidTypeError(f"expected a path to write to, not {type(destination).__name__}")
+    model = load_model(source)
+    if isinstance(source, ModelProto):
+        model = ModelProto()
+        model.CopyFrom(source)
+    initializers = initializers_of(model)
+    if unknown := [repr(name) for name in weights if name not in initializers]:
+        more = f" and {len(unknown) - 5} more" if len(unknown) > 5 else ""
+        raise InvalidValueError(
+            f"the model has no initializer named {', '.join(unknown[:5])}{more}",
+            hint="pass the model that was imported, and merge any adapters first",
+        )
+    for name, value in weights.items():
+        _assign(initializers[name], value)
+    path = Path(destination)
+    try:
+        if path.exists() and not path.is_file():
+            raise OSError("it is not a regular file")
+        if sum(len(tensor.raw_data) for tensor in tensors_of(model)) > _MOST_INLINE_BYTES:
+            _move_data_out(model, path)
+        _write_atomically(path, [model.SerializeToString()])
+    except OSError as error:
+        raise InvalidValueError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def _assign(tensor: TensorProto, value: Any) -> None:
+    dtype = dtype_of(tensor.data_type)
+    try:
+        array = np.asarray(value)
+        with np.errstate(all="ignore"):
+            converted = array.astype(numpy_dtype(dtype))
+        # Floats may round, but not overflow.
+        kept = (
+            np.isfinite(converted) == np.isfinite(array) if is_float(dtype) else converted == array
+        )
+    except (TypeError, ValueError):
+        raise InvalidTypeError(f"{tensor.name} must be an array, not {value!r:.80}") from None
+    if array.shape != tuple(tensor.dims):
+        raise ShapeError(
+            f"{tensor.name} must have the shape {tuple(tensor.dims)}, but has {array.shape}"
+        )
+    if array.dtype.kind == "c" or not np.all(kept):
+        raise InvalidValueError(f"{tensor.name} is {dtype}, which cannot hold its new values")
+    for field in _VALUE_FIELDS:
+        tensor.ClearField(field)  # type: ignore[arg-type,unused-ignore]
+    little_endian = converted if np.little_endian else converted.byteswap()
+    tensor.raw_data = little_endian.tobytes()
+
+
+def _move_data_out(model: ModelProto, path: Path) -> None:
+    """Write the large tensors beside `path`.
+
+    The file is named after its contents, so that a model already at `path` keeps its own data
+    until it is replaced.
+    """
+    large = [tensor for tensor in tensors_of(model) if len(tensor.raw_data) >= _PAGE]
+    digest = hashlib.sha256()
+    for tensor in large:
+        digest.update(tensor.raw_data)
+    name = f"{path.name}.{digest.hexdigest()[:16]}.data"
+
+    def pieces() -> Iterable[bytes]:
+        offset = 0
+        for tensor in large:
+            data = tensor.raw_data
+            tensor.ClearField("raw_data")
+            tensor.data_location = TensorProto.EXTERNAL
+            for key, value in (("location", name), ("offset", offset), ("length", len(data))):
+                tensor.external_data.add(key=key, value=str(value))
+            padding = bytes(-len(data) % _PAGE)  # so that a runtime can map each tensor
+            offset += len(data) + len(padding)
+            yield from (data, padding)
+
+    _write_atomically(path.parent / name, pieces())
+
+
+def _write_atomically(path: Path, pieces: Iterable[bytes]) -> None:
+    # A link is replaced and not followed: it may lead to a hub cache's copy of the original.
+    temporary = path.parent / f".{secrets.token_hex(8)}.tmp"
+    try:
+        with temporary.open("xb") as file:
+            if path.is_file():
+                temporary.chmod(path.stat().st_mode & 0o777)
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
