@@ -36,3 +36,7 @@ class Identifiers:
             name = f"{stem}_{self._repeats[stem]}"
         self.taken.add(name)
         return name
+
+    def release(self, name: str) -> None:
+        """Let `name` be handed out again, now that its scope has ended."""
+        self.taken.discard(name)

@@ -13,6 +13,7 @@ from gradsmith.ir.dtypes import as_dtype, is_float, numpy_dtype
 from gradsmith.ir.equality import bits_of, without_repeats
 
 MOST_LISTED = 16  # elements that are written out as numbers
+_WIDTH = 96  # of a line, before it is indented
 
 
 def const(value: Any, dtype: Any = None, shape: Any = None) -> Constant:
@@ -88,6 +89,14 @@ def quote(text: str) -> str:
 
 def parenthesize(items: list[str]) -> str:
     return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
+
+
+def listed(opening: str, items: list[str], closing: str) -> list[str]:
+    """One line if the items fit in it, and otherwise a line for each."""
+    line = f"{opening}{', '.join(items)}{closing}"
+    if len(line) <= _WIDTH:
+        return [line]
+    return [opening, *(f"    {item}," for item in items), closing]
 
 
 def spell(value: Any, other: Callable[[Any], str] | None = None) -> str:

@@ -32,10 +32,16 @@ def function(definition: Any = None, /, **options: Any) -> Any:
     For names that Python cannot spell, `name` gives the function's, and `names` maps identifiers
     to those of parameters and dimensions.
     """
-    return decorate("R.function", definition, Options.of(options))
+    return _decorate("R.function", definition, Options.of(options))
 
 
-def decorate(word: str, definition: Any, options: Options) -> Any:
+@forms.keyword("T.prim_func")
+def prim_func(definition: Any = None, /, **options: Any) -> Any:
+    """Make a loop function, for `R.call_tir`, of a Python definition."""
+    return _decorate("T.prim_func", definition, Options.of(options))
+
+
+def _decorate(word: str, definition: Any, options: Options) -> Any:
     """Do the work of a function's decorator, called from where the function is defined."""
     if definition is None:
         return lambda definition: _read_function(word, definition, options, sys._getframe(1))

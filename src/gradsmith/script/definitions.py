@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 from gradsmith.errors import InvalidTypeError, ScriptError
 from gradsmith.ir import Function, IRModule
 from gradsmith.ir.callee import Callee
+from gradsmith.loops.tensor_function import TensorFunction
 from gradsmith.script import forms, limits
 from gradsmith.script.expressions import Evaluator
 from gradsmith.script.functions import FunctionReader, is_remark, read_attrs
+from gradsmith.script.loop_functions import LoopReader
 from gradsmith.script.scope import Context, Members
 from gradsmith.script.source import Definition
 
@@ -56,6 +58,8 @@ def read_function(
 ) -> Any:
     name = node.name if options.name is None else options.name
     with context.source.at(node):
+        if word == "T.prim_func":
+            return LoopReader(context, names).read(name, node)
         return FunctionReader(context, names, options.names).read(name, node)
 
 
@@ -95,7 +99,7 @@ class ModuleReader:
                 attrs.update(read_attrs(self.outside, call))
                 return None
             case ast.Assign([ast.Name(identifier)], value):
-                if isinstance(function := self.outside.value(value), Function):
+                if isinstance(function := self.outside.value(value), Function | TensorFunction):
                     self.functions[identifier] = function
                     return identifier, identifier
             case _ if is_remark(node):

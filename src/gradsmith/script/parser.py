@@ -34,14 +34,14 @@ _PACKAGES = ("gradsmith", "gradsmith.script", "gradsmith.script.parser")
 def parse(text: str | bytes, filename: str = "<script>") -> Any:
     """The `IRModule` or the lone `Function` that `text` defines. `filename` is for errors.
 
-    The text is read, never executed. Beside its one definition it may have import lines and
-    assignments of constants.
+    The text is read, never executed. Beside its one definition it may have import lines,
+    assignments of constants and loop functions.
     """
     source = Source.from_text(text, str(filename))
     context = Context(source, in_python=False)
     names: dict[str, Any] = {**_SCRIPT, "gs": _imported("gradsmith")}
     evaluator = Evaluator(context, names)
-    defined = None
+    defined = loops = None
     for node in source.tree.body:
         with source.at(node):
             match node:
@@ -49,6 +49,9 @@ def parse(text: str | bytes, filename: str = "<script>") -> Any:
                     names |= _import(node)
                 case ast.Assign([ast.Name(name)], value):
                     names[name] = evaluator.value(value)
+                case ast.FunctionDef(name) if decoration(evaluator, node)[0] == "T.prim_func":
+                    loops = read_function(context, names, node, *decoration(evaluator, node))
+                    names[name] = loops
                 case ast.ClassDef() | ast.FunctionDef() if defined is not None:
                     raise ScriptError("a script defines one module or one function, not several")
                 case ast.ClassDef():
@@ -58,9 +61,9 @@ def parse(text: str | bytes, filename: str = "<script>") -> Any:
                     defined = read_function(context, names, node, *decoration(evaluator, node))
                 case _ if not is_remark(node):
                     raise ScriptError("a script has only imports, constants and one definition")
-    if defined is None:
+    if defined is None and loops is None:
         raise ScriptError("the script defines no module and no function", where=source.filename)
-    return defined
+    return loops if defined is None else defined
 
 
 def _imported(path: str) -> Any:

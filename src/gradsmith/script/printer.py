@@ -33,37 +33,25 @@ from gradsmith.ir.identifiers import Identifiers, is_identifier
 from gradsmith.ir.nodes import Attrs
 from gradsmith.ir.types import ShapeType
 from gradsmith.ir.verifier import parameter_symbols
+from gradsmith.loops.printer import RESERVED, indented
+from gradsmith.loops.tensor_function import TensorFunction
 from gradsmith.ops.definition import Op, op_of, registered_ops
 from gradsmith.script import relax
-from gradsmith.script.constants import MOST_LISTED, parenthesize, quote, spell, spell_array
-
-_RESERVED = ("I", "R", "T", "Module", "cls", "float", "min", "max")
-_INDENT = "    "
-_WIDTH = 100
+from gradsmith.script.constants import MOST_LISTED, listed, parenthesize, quote, spell, spell_array
+from gradsmith.script.loop_printer import loop_function_lines
 
 
-def to_script(node: IRModule | Function) -> str:
+def to_script(node: IRModule | Function | TensorFunction) -> str:
     """The text of a module or a function. Weights and the names of layers are not part of it."""
     script = _Script()
     if isinstance(node, IRModule):
         lines = list(script.module(node))
-    elif isinstance(node, Function):
+    elif isinstance(node, Function | TensorFunction):
         lines = script.function(node.name, script.callee(node.name), node)
     else:
         raise InvalidTypeError(f"only modules and functions have a script, not {node!r:.80}")
     constants = ["", *script.preamble] if script.preamble else []
     return "\n".join(["from gradsmith.script import I, R, T", *constants, "", "", *lines, ""])
-
-
-def _indented(lines: Any) -> Iterator[str]:
-    return (line and _INDENT + line for line in lines)
-
-
-def _listed(opening: str, items: list[str], closing: str) -> list[str]:
-    """One line if the items fit in it, and otherwise a line for each."""
-    if sum(map(len, items)) + 2 * len(items) + len(opening + closing) < _WIDTH - len(_INDENT):
-        return [f"{opening}{', '.join(items)}{closing}"]
-    return [opening, *_indented(f"{item}," for item in items), closing]
 
 
 class _Script:
@@ -73,7 +61,8 @@ class _Script:
         self.preamble: list[str] = []
         self.constants: dict[Constant, str] = {}
         self.callees: dict[str, str] = {}
-        self.identifiers = Identifiers(_RESERVED)
+        self.loop_functions: dict[int, str] = {}  # how a call refers to each, by identity
+        self.identifiers = Identifiers(RESERVED)
 
     def callee(self, name: str) -> str:
         if name not in self.callees:
@@ -92,16 +81,31 @@ class _Script:
             self.constants[node] = text
         return self.constants[node]
 
+    def loop_function(self, function: TensorFunction) -> str:
+        """A reference to `function`, which is written before the module if it is not in it."""
+        if id(function) not in self.loop_functions:
+            name = f"__loops_{len(self.loop_functions)}__"
+            self.preamble += ["", *loop_function_lines(function.name, name, function), ""]
+            self.loop_functions[id(function)] = name
+        return self.loop_functions[id(function)]
+
     def module(self, module: IRModule) -> Iterator[str]:
         parts = [_attributes("I.module_attrs", module.attrs)] if module.attrs else []
         identifiers = [self.callee(name) for name in module]
+        for name, function in module.functions.items():
+            if isinstance(function, TensorFunction):
+                self.loop_functions[id(function)] = f"cls.{self.callee(name)}"
         for name, identifier in zip(module, identifiers, strict=True):
             parts.append(self.function(name, identifier, module[name]))
         yield from ("@I.ir_module", "class Module:")
         for position, part in enumerate(parts or [["pass"]]):
-            yield from _indented(["", *part] if position else part)
+            yield from indented(["", *part] if position else part)
 
-    def function(self, name: str, identifier: str, function: Function) -> list[str]:
+    def function(
+        self, name: str, identifier: str, function: Function | TensorFunction
+    ) -> list[str]:
+        if isinstance(function, TensorFunction):
+            return loop_function_lines(name, identifier, function)
         return _FunctionPrinter(self, function).lines(name, identifier)
 
 
@@ -111,13 +115,13 @@ def _attributes(form: str, attrs: Mapping[str, Any]) -> list[str]:
         return f"R.array({spell_array(data)})" if isinstance(data, np.ndarray) else spell(value)
 
     items = [f"{spell(key)}: {spell(value, other)}" for key, value in attrs.items()]
-    return _listed(f"{form}({{", items, "})")
+    return listed(f"{form}({{", items, "})")
 
 
 class _FunctionPrinter:
     def __init__(self, script: _Script, function: Function) -> None:
         self.script, self.function = script, function
-        self.identifiers = Identifiers(_RESERVED)
+        self.identifiers = Identifiers(RESERVED)
         self.variables: dict[Expr, str] = {}
         self.dims: dict[Atom, Dim] = {}  # each symbol, as one that is named by its identifier
         self.declared: dict[str, None] = {}  # the dimensions that the body mentions
@@ -131,18 +135,18 @@ class _FunctionPrinter:
         respelled = [f"{quote(ours)}: {quote(hint)}" for ours, hint in hints if ours != hint]
         options = [] if name == identifier else [f"name={quote(name)}"]
         if respelled:
-            decorator = _listed(f"@R.function({', '.join([*options, 'names={'])}", respelled, "})")
+            decorator = listed(f"@R.function({', '.join([*options, 'names={'])}", respelled, "})")
         else:
             decorator = [f"@R.function({options[0]})" if options else "@R.function"]
         params = [f"{self.variable(p)}: {self.type(p.type, quoted=True)}" for p in function.params]
         returns = self.type(function.ret_type, quoted=True)
-        signature = _listed(f"def {identifier}(", params, f") -> {returns}:")
+        signature = listed(f"def {identifier}(", params, f") -> {returns}:")
         body = [line for block in function.blocks for line in self.block(block)]
         body.append(f"return {self.expression(function.result)}")
         opening = _attributes("R.func_attr", function.attrs) if function.attrs else []
         opening += [f"{each} = T.int64()" for each in self.declared]
         opening += ["cls = Module"] if self.calls_siblings else []
-        return [*decorator, *signature, *_indented(opening + body)]
+        return [*decorator, *signature, *indented(opening + body)]
 
     def block(self, block: Block) -> list[str]:
         lines = []
@@ -155,7 +159,7 @@ class _FunctionPrinter:
         if not block.dataflow or not lines:
             return lines
         outputs = [self.variable(var) for var, _ in block.bindings if var in block.outputs]
-        return ["with R.dataflow():", *_indented(lines + _listed("R.output(", outputs, ")"))]
+        return ["with R.dataflow():", *indented(lines + listed("R.output(", outputs, ")"))]
 
     def variable(self, var: Var) -> str:
         if var not in self.variables:
@@ -202,6 +206,10 @@ class _FunctionPrinter:
             return f"cls.{self.script.callee(node.callee)}({args})"
         if isinstance(node, Tuple):
             return parenthesize([self.expression(arg) for arg in node.args])
+        if isinstance(node, TensorFunction):
+            reference = self.script.loop_function(node)
+            self.calls_siblings |= reference.startswith("cls.")
+            return reference
         return self.dim(node)
 
     def arguments(self, call: Call) -> Iterator[str]:
@@ -213,7 +221,8 @@ class _FunctionPrinter:
                 by_position = False
                 continue
             keyword_only = op.__signature__.parameters[name].kind is inspect.Parameter.KEYWORD_ONLY
-            by_position = by_position and role != "attribute" and not keyword_only
+            is_setting = role == "attribute" and not isinstance(values[name], TensorFunction)
+            by_position = by_position and not is_setting and not keyword_only
             text = spell(values[name], self.expression)
             yield text if by_position else f"{name}={text}"
 
@@ -229,7 +238,7 @@ def _op_name(op: Op) -> str:
     prefixes = (".".join(path[:end]) for end in range(1, len(path)))
     reachable = (
         all(is_identifier(part) and not part.startswith("_") for part in path)
-        and path[0] not in relax.__all__
+        and (path[0] not in relax.__all__ or getattr(relax, path[0]) is op)
         and not any(prefix in registered_ops() for prefix in prefixes)
     )
     return f"R.{op.name}" if reachable else f"R.op({quote(op.name)})"

@@ -3,14 +3,15 @@
 import typing as _typing
 
 from gradsmith.ops import op as _ops
+from gradsmith.ops.call_tir import call_tir
 from gradsmith.script.constants import array, const
 from gradsmith.script.decorators import function
 from gradsmith.script.forms import dataflow, func_attr, op, output, shape
 from gradsmith.script.types import Shape, Tensor, Tuple
 
 __all__ = [
-    "Shape", "Tensor", "Tuple", "array", "const", "dataflow", "func_attr", "function", "op",
-    "output", "shape",
+    "Shape", "Tensor", "Tuple", "array", "call_tir", "const", "dataflow", "func_attr",
+    "function", "op", "output", "shape",
 ]  # fmt: skip
 
 

@@ -1,5 +1,27 @@
 """`T`: the words for dimensions and for loop functions."""
 
-from gradsmith.script.forms import int64
+import typing as _typing
 
-__all__ = ["int64"]
+from gradsmith.ir import TensorType as Buffer
+from gradsmith.script.decorators import prim_func
+from gradsmith.script.forms import int64, only_in_scripts
+from gradsmith.script.scalars import FUNCTIONS, SCALAR_DTYPES
+
+_STATEMENTS = ("alloc_buffer", "check", "index", "parallel", "require")
+_WORDS = {
+    name: only_in_scripts(f"T.{name}", "A word of loop functions.")
+    for name in (*_STATEMENTS, "bitcast", "select", *FUNCTIONS, *SCALAR_DTYPES)
+    if name != "int64"
+}
+
+__all__ = ["Buffer", "int64", "prim_func"]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name not in _WORDS:
+        raise AttributeError(f"there is no T.{name}")
+    return _WORDS[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_WORDS})
