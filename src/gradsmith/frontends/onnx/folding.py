@@ -22,6 +22,7 @@ from gradsmith.ops import op
 from gradsmith.ops.composite import body_of
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.interpreter import evaluate
+from gradsmith.ops.nn.modes import mode_rule_of
 from gradsmith.ops.primitive import rules_of
 from gradsmith.ops.tensor.shapes import reshaped
 
@@ -203,6 +204,8 @@ class Folder:
         if not isinstance(node, Call):
             return self._given.get(node)
         if not all(_is_small(each.shape) for each in tensor_types(node.type)):
+            return None
+        if mode_rule_of(node) is not None:  # dropout of a constant is no constant
             return None
         if kind_of(node) is Kind.COMPOSITE:
             return self.value(body_of(node))

@@ -62,7 +62,7 @@ def check_node(node: NodeProto, schema: OpSchema, given: Mapping[str, AttributeP
     for name, formal in zip(node.input, schema.inputs, strict=False):
         if not name and formal.option == OpSchema.FormalParameterOption.Single:
             raise InvalidValueError(f"the input {formal.name} is missing")
-    declared = schema.attributes
+    declared: Mapping[str, Any] = schema.attributes
     for name, attribute in given.items():
         if name not in declared:
             raise UnsupportedError(f"with the unknown attribute {name}")

@@ -52,6 +52,8 @@ class Weights:
         """Make `x` a state, if it is an initializer or one converted to another dtype."""
         while isinstance(x, Call) and x.op is op.astype:
             x = x.args[0]
+        if isinstance(x, Call) and x.op is op.where and x.args[1] in self._arrays:
+            raise UnsupportedError("in a branch that is chosen as the model runs")
         if isinstance(x, Var) and x in self._arrays:
             self._roles[x] = "state"
             if update is not None:

@@ -2,8 +2,10 @@
 
 from gradsmith.frontends.onnx.converters import (
     attention,
+    bits,
     control,
     elementwise,
+    fourier,
     indexing,
     layers,
     recurrent,
@@ -15,6 +17,6 @@ from gradsmith.frontends.onnx.converters import (
 )
 
 __all__ = [
-    "attention", "control", "elementwise", "indexing", "layers", "recurrent", "reductions",
-    "sampling", "shapes", "slicing", "windows",
+    "attention", "bits", "control", "elementwise", "fourier", "indexing", "layers", "recurrent",
+    "reductions", "sampling", "shapes", "slicing", "windows",
 ]  # fmt: skip

@@ -75,6 +75,11 @@ def einsum(node: Node, *inputs: Expr) -> Any:
     return op.einsum(fitted, equation)
 
 
+@converts("QuantizeLinear")
+def quantize(node: Node, *inputs: Expr | None) -> Any:
+    raise UnsupportedError("which no gradient can pass; import the unquantized model")
+
+
 @converts("DequantizeLinear")
 def dequantize(node: Node, x: Expr, scale: Expr, zero: Expr | None = None) -> Any:
     def spread(values: Expr) -> Any:
