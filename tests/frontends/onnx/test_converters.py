@@ -202,6 +202,13 @@ def test_the_branch_that_is_not_taken_spoils_no_gradient():
     np.testing.assert_array_equal(slopes(module, np.array([4.0, 1.0])), [0.25, 0.5])
 
 
+def test_a_wholly_masked_softmax_that_is_zeroed_has_a_zero_gradient():
+    module = on_vector("p = Softmax(x)  bad = IsNaN(p)  y = Where(bad, zero, p)", zero=0.0)
+    for x, y in (([-np.inf, -np.inf], [0, 0]), ([-np.inf, 1], [0, 1])):
+        np.testing.assert_array_equal(interpreted(module, np.array(x))[0], y)
+        np.testing.assert_array_equal(slopes(module, np.array(x)), [0, 0])
+
+
 @pytest.mark.parametrize("training", [False, True])
 def test_dropout_acts_in_updates_if_the_model_asks(training):
     nodes = "a = Mul(x, w)  y = Dropout(a, rate, on)"

@@ -122,9 +122,33 @@ def _spelled_silu(y: Expr) -> Any:
     return next(map(op.nn.silu, gated), None)
 
 
+def _guarded_softmax(y: Expr) -> Any:
+    """`where(condition, 0, softmax(s))`, which is how attention zeroes a wholly masked row.
+
+    That row's softmax is NaN. The value hides it, but a gradient would carry it into the weights.
+    """
+    if not (operands := _operands(y, op.where)) or _number(operands[1]) != 0:
+        return None
+    condition, zero, probabilities = operands
+    (softmax,) = _operands(probabilities, op.astype) or [probabilities]
+    if not isinstance(softmax, Call) or softmax.op is not op.nn.softmax:
+        return None
+    (scores,), axis = softmax.args, softmax.attrs.axis
+    masked = op.equal(op.max(scores, axis, True), -math.inf)
+    finite = op.nn.softmax(op.where(masked, 0, scores), axis)
+    same = as_dtype_of(op.where(masked, math.nan, finite), y.dtype)
+    tests_itself = probabilities in _operands(condition, op.isnan)
+    return op.where(op.isnan(same) if tests_itself else condition, zero, same)
+
+
+_FINDERS = (
+    _spelled_log_softmax, _spelled_normalization, _spelled_gelu, _spelled_silu, _guarded_softmax,
+)  # fmt: skip
+
+
 def recognised(y: Expr) -> Expr:
-    """`y` as one op, if it is the end of a layer that was spelled out."""
-    for find in (_spelled_log_softmax, _spelled_normalization, _spelled_gelu, _spelled_silu):
+    """`y` in a better form, if it is the end of a layer that was spelled out."""
+    for find in _FINDERS:
         whole: Expr | None = find(y)
         if whole is not None and same_type(whole.type, y.type):
             return whole

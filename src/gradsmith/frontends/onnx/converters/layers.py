@@ -145,17 +145,12 @@ def batch_norm(node: Node, x: Expr, gamma: Expr, beta: Expr, mean: Expr, varianc
 def _trailing(node: Node, x: Expr, *affine: Expr | None) -> tuple[Expr, list[int], list[Any]]:
     """The input, the axes to normalize over, and the scale and bias in the shape of those."""
     axis = node.axis(x.ndim)
-    x, *_ = node.sizes.broadcastable(x, *(each for each in affine if each is not None))
-    if any(
-        each is not None and (each.ndim > x.ndim - axis or each.dtype != x.dtype) for each in affine
-    ):
+    x, *given = node.sizes.broadcastable(x, *(each for each in affine if each is not None))
+    if any(each.ndim > x.ndim - axis or each.dtype != x.dtype for each in given):
         raise UseFunctionBody
     shape = x.shape[axis:]
-    full = [
-        each if each is None or each.shape == shape else op.broadcast_to(each, shape)
-        for each in affine
-    ]
-    return x, list(range(axis, x.ndim)), full
+    full = [each if each.shape == shape else op.broadcast_to(each, shape) for each in given]
+    return x, list(range(axis, x.ndim)), full + [None] * (len(affine) - len(full))
 
 
 @converts("LayerNormalization")
@@ -235,6 +230,7 @@ def dropout(node: Node, x: Expr, ratio: Expr | None = None, training: Expr | Non
 @converts("NegativeLogLikelihoodLoss")
 def nll_loss(node: Node, x: Expr, labels: Expr, weights: Expr | None = None) -> Any:
     labels = node.sizes.fit(labels, (x.shape[0], *x.shape[2:]))
+    weights = None if weights is None else node.sizes.fit(weights, x.shape[1:2])
     ignored = node.get("ignore_index", -(1 << 63))  # without one, no label is ignored
     return op.nn.nll_loss(x, labels, weights, node["reduction"], ignored)
 
