@@ -96,8 +96,11 @@ def train(
     trainer, arrays = job.trainer, job.read(data)
     if resume:
         trainer.load(output)
-        given = {"lr": lr, "weight_decay": weight_decay or None, "clip_norm": clip_norm}
-        trainer.set_hyperparameters({k: v for k, v in given.items() if v is not None})
+        given = {"lr": lr, "weight_decay": weight_decay, "clip_norm": clip_norm}
+        known = trainer.hyperparameters
+        trainer.set_hyperparameters(
+            {k: v for k, v in given.items() if v is not None and k in known}
+        )
     if warmup or schedule != opt.Decay.constant:
         steps = epochs * math.ceil(job.batches(arrays, batch_size).count / accumulate)
         decay = getattr(gs.schedule, schedule, None)

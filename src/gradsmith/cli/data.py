@@ -11,8 +11,8 @@ import numpy as np
 
 from gradsmith.errors import InvalidValueError
 from gradsmith.ir import Array, Var
+from gradsmith.passes.names import listed, suggestion
 from gradsmith.training.files import accessing, read_tensors, replacing, write_tensors
-from gradsmith.training.names import listed, suggestion
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
 _USUAL_NAMES = {"input": ("x", "inputs", "input"), "target": ("y", "targets", "target", "labels")}

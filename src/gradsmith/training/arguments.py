@@ -1,11 +1,12 @@
 """Matching what a caller gives (an array, a sequence or a dict) to a list of parameters."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 from gradsmith.errors import InvalidTypeError
 from gradsmith.ir import Var
-from gradsmith.training.names import listed
+from gradsmith.passes.names import listed
 
 
 def in_order(given: Any, params: Sequence[Var], what: str) -> Sequence[Any]:
@@ -37,11 +38,14 @@ def counted(values: Sequence[Any], params: Sequence[Var], what: str) -> Sequence
 
 def _spells_one_array(given: Sequence[Any], params: Sequence[Var]) -> bool:
     """Whether `given` is the numbers of the only parameter, and not a list that holds it."""
-    if len(params) != 1 or (given and getattr(given[0], "ndim", 0)):
+    if len(params) != 1 or (given and _is_array(given[0])):
         return False
     depth, leaf = 0, given
     while isinstance(leaf, list | tuple) and leaf:
         depth, leaf = depth + 1, leaf[0]
-    if len(given) == 1 and hasattr(given[0], "__dlpack__") and not hasattr(given[0], "ndim"):
-        return False
     return len(given) != 1 or depth + getattr(leaf, "ndim", 0) <= params[0].ndim
+
+
+def _is_array(value: Any) -> bool:
+    is_plain = isinstance(value, list | tuple | Number)
+    return not is_plain and getattr(value, "ndim", None) != 0

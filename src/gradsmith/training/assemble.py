@@ -16,9 +16,9 @@ from gradsmith.ops.primitives.random import fold_in
 from gradsmith.passes.chains import recognise_chains
 from gradsmith.passes.gradient import gradients
 from gradsmith.passes.mode import set_mode
+from gradsmith.passes.names import listed
 from gradsmith.training.accuracy import count_correct
 from gradsmith.training.backbone import Backbone
-from gradsmith.training.names import listed
 from gradsmith.training.objective import Objective
 from gradsmith.training.optimizer.base import Optimizer
 from gradsmith.training.optimizer.plan import Plan

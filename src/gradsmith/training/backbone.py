@@ -10,7 +10,7 @@ from gradsmith.ir import Expr, IRModule, TensorType, Var
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.graph import field
 from gradsmith.ir.types import same_type
-from gradsmith.training.names import listed, matching, suggestion
+from gradsmith.passes.names import listed, matching, suggestion
 from gradsmith.training.settings import as_count
 
 
@@ -102,6 +102,7 @@ def _choose_trainable(
 ) -> tuple[Var, ...]:
     floating = {var.name_hint: var for var in params if is_float(var.dtype)}
     frozen = {name for name, weight in module.weights.items() if weight.role == "frozen"}
+    frozen.update(module.attrs.get("frozen", ()))  # those that have no array to carry their role
     chosen = floating.keys() - frozen if patterns is None else set()
     candidates = {name: aliases[name] for name in floating}
     if patterns is not None:

@@ -37,8 +37,11 @@ class ArrayBatches:
             for p, x in pairs
         ]
         for param, array in zip(params, self._arrays, strict=True):
-            if array.ndim != param.ndim:
-                raise ShapeError(f"{param} must have {param.ndim} axes, but is {array.shape}")
+            sizes = zip(param.shape[1:], array.shape[1:], strict=False)
+            if array.ndim != param.ndim or any(isinstance(a, int) and a != b for a, b in sizes):
+                raise ShapeError(
+                    f"{param} must have the shape {param.shape}, but has {array.shape}"
+                )
         lead = next((index for index, param in enumerate(params) if param.ndim), None)
         if lead is None or not len(self._arrays[lead]):
             raise InvalidValueError("the data set has no rows")

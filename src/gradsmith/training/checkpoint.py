@@ -12,9 +12,9 @@ import numpy as np
 
 from gradsmith.errors import InvalidValueError, UnsupportedError
 from gradsmith.ir import Array
+from gradsmith.passes.names import listed
 from gradsmith.training.engine import Engine
 from gradsmith.training.files import PathLike, read_tensors, write_tensors
-from gradsmith.training.names import listed
 from gradsmith.training.position import Position
 from gradsmith.training.settings import as_count, as_hyperparameter
 from gradsmith.training.step import HYPER, PREFIX, WEIGHTS, Entry, Role

@@ -16,6 +16,7 @@ import numpy as np
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError
 from gradsmith.training.batches import Batches, GivenBatches
+from gradsmith.training.checkpoint import capture, write_checkpoint
 from gradsmith.training.engine import Engine
 from gradsmith.training.evaluation import Metric, evaluate
 from gradsmith.training.files import PathLike, check_writable
@@ -83,7 +84,7 @@ class Fit:
         for data, again in ((self.data, rereads), (self.validation, self.epochs > 1)):
             if again and isinstance(data, GivenBatches) and data.is_single_use:
                 raise InvalidValueError(
-                    "the batches are needed more than once, but an iterator is spent after one pass",
+                    "the batches are needed again, but an iterator is spent after one pass",
                     hint="give a list, a DataLoader or another iterable that can start again",
                 )
 
@@ -184,7 +185,7 @@ class Fit:
 
     def _save(self) -> None:
         if self.checkpoint is not None:
-            self.trainer.save(self.checkpoint)
+            write_checkpoint(self.checkpoint, capture(self.engine, self.position))
 
     @contextmanager
     def _deferring_interrupts(self) -> Iterator[None]:

@@ -25,7 +25,7 @@ def weights_beside(path: PathLike) -> Path:
 
 
 def save_module(module: IRModule, path: PathLike) -> None:
-    """Write the script to `path`, say `model.py`, and the weights to `model.weights.safetensors`."""
+    """Write the script to `path`, say `net.py`, and the weights to `net.weights.safetensors`."""
     if not isinstance(module, IRModule):
         raise InvalidTypeError(f"save_module takes an IRModule and a path, not {module!r:.80}")
     weights, beside = module.weights, weights_beside(path)

@@ -48,7 +48,7 @@ class Objective:
 def make_objective(
     backbone: Backbone, loss: LossLike, loss_args: Sequence[Type | Var] | None = None
 ) -> Objective:
-    """`loss_args` has the types of the predictions and the targets. By default they are inferred."""
+    """`loss_args` has the types of the predictions and the targets. By default we infer them."""
     predictions = backbone.predictions
     rows = next((x.shape[0] for x in backbone.inputs if x.ndim), 1)
     if loss is None:

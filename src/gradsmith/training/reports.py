@@ -8,10 +8,10 @@ from typing import Any
 
 from gradsmith.errors import InvalidValueError
 from gradsmith.ir.dims import Atom, Dim, substitute, symbols_of
+from gradsmith.passes.names import listed, suggestion
 from gradsmith.runtime.program import KernelTime
 from gradsmith.training.engine import Engine
 from gradsmith.training.files import PathLike, accessing, as_path, write_text
-from gradsmith.training.names import listed, suggestion
 from gradsmith.training.settings import as_count
 from gradsmith.training.step import WEIGHTS, Entry, Role
 

@@ -6,11 +6,11 @@ from typing import Any
 from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Array, IRModule
 from gradsmith.lower.state import Slot, plan_state
+from gradsmith.passes.names import listed
 from gradsmith.runtime.arrays import Result, as_argument
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.program import Program
 from gradsmith.target import Target
-from gradsmith.training.names import listed
 from gradsmith.training.step import WEIGHTS, Entry, Role, Routine
 
 
@@ -47,7 +47,7 @@ class Store:
             )
 
     def having(self, roles: Collection[Role]) -> list[Entry]:
-        return [entry for entry in self.step.entries if entry.role in roles]
+        return [entry for entry in self.entries.values() if entry.role in roles]
 
     def scalar(self, name: str) -> Any:
         with self.lock:

@@ -11,6 +11,8 @@ from numpy import ndarray
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from gradsmith.ir import Array, IRModule, Type, Var
+from gradsmith.ir.dtypes import is_float
+from gradsmith.passes.names import suggestion
 from gradsmith.runtime.machine import VirtualMachine
 from gradsmith.runtime.program import Program
 from gradsmith.target import Target, resolve_target
@@ -31,7 +33,6 @@ from gradsmith.training.files import PathLike
 from gradsmith.training.fit import Callback, Fit
 from gradsmith.training.history import History
 from gradsmith.training.initial import generator, starting_values, uniform_within
-from gradsmith.training.names import suggestion
 from gradsmith.training.objective import LossLike, make_objective
 from gradsmith.training.optimizer import Optimizer
 from gradsmith.training.position import Position
@@ -39,7 +40,7 @@ from gradsmith.training.reports import Profile, Summary, summarize, write_stages
 from gradsmith.training.schedule import Schedule
 from gradsmith.training.settings import as_count, as_hyperparameter
 from gradsmith.training.setup import read_step
-from gradsmith.training.step import HYPER, LR, PARAMETERS, SEED, STEP, Role
+from gradsmith.training.step import HYPER, LR, PARAMETERS, SEED, STEP, Entry, Role
 from gradsmith.training.weights import export_weights, load_weights, load_weights_file
 
 
@@ -185,7 +186,7 @@ class Trainer:
 
         validation: a tuple (inputs, targets) or an iterable of batches, evaluated every epoch.
         metrics: functions of (predictions, targets), over `validation` or else the training data.
-        checkpoint: where to save after every epoch, every `checkpoint_every` batches, and on Ctrl-C.
+        checkpoint: where to save after every epoch, every `checkpoint_every` batches and on Ctrl-C.
         callbacks: functions of an `Event`, called after each batch and epoch. True stops the run.
         patience: end the run after so many epochs without a new lowest (validation) loss.
         """
@@ -257,25 +258,30 @@ class Trainer:
                 self._schedule = None
 
     def zero_init_params(self) -> None:
-        self._zero(PARAMETERS)
+        """Zero the parameters, except the frozen ones that have values."""
+        self._zero(self._to_initialize())
 
     def zero_init_states(self) -> None:
-        self._zero([Role.STATE])
+        self._zero(self._engine.having([Role.STATE]))
 
-    def _zero(self, roles: Sequence[Role]) -> None:
+    def _zero(self, entries: Sequence[Entry]) -> None:
         with self._engine.lock:
-            for entry in self._engine.having(roles):
+            for entry in entries:
                 self._engine.fill(entry.name, 0)
 
+    def _to_initialize(self) -> list[Entry]:
+        entries, unset = self._engine.having(PARAMETERS), self._engine.unset
+        return [each for each in entries if each.role == Role.PARAMETER or each.name in unset]
+
     def xavier_uniform_init_params(self) -> None:
-        """Draw each trainable parameter anew, uniformly within `sqrt(6 / sum(shape))` of 0."""
+        """Draw what `zero_init_params` zeroes uniformly within `sqrt(6 / sum(shape))` of 0."""
         engine = self._engine
         with engine.lock:
             self._draws += 1
             rng = generator(engine.scalar(SEED), self._draws, 2)
-            for entry in engine.having([Role.PARAMETER]):
+            for entry in self._to_initialize():
                 shape = [int(size) for size in entry.type.shape]
-                bound = math.sqrt(6 / max(sum(shape), 1))
+                bound = math.sqrt(6 / max(sum(shape), 1)) if is_float(entry.type.dtype) else 0
                 engine.write({entry.name: uniform_within(bound, shape, rng)})
 
     xaiver_uniform_init_params = xavier_uniform_init_params

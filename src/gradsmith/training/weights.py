@@ -7,9 +7,9 @@ import numpy as np
 
 from gradsmith.errors import Error, InvalidTypeError, InvalidValueError
 from gradsmith.ir import Array
+from gradsmith.passes.names import listed, suggestion
 from gradsmith.training.checkpoint import read_weights
 from gradsmith.training.files import PathLike
-from gradsmith.training.names import listed, suggestion
 from gradsmith.training.step import WEIGHTS, Role
 from gradsmith.training.store import Store
 

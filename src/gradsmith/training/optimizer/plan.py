@@ -10,7 +10,7 @@ from gradsmith.ir import Expr, Origin, TensorType, Var, located
 from gradsmith.ir.dtypes import compute_dtype
 from gradsmith.ir.types import same_type
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
-from gradsmith.training.names import listed, matching, suggestion
+from gradsmith.passes.names import listed, matching, suggestion
 
 if TYPE_CHECKING:
     from gradsmith.training.optimizer.base import Optimizer

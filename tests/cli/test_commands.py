@@ -1,0 +1,174 @@
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import gradsmith as gs
+from gradsmith.cli import main
+from gradsmith.cli.data import read_arguments
+from gradsmith.training.module_files import save_module
+from tests.training.models import assert_close, cross_entropies, data, mlp, mlp_logits, var
+
+X, Y = data(40)
+WEIGHTS = {name: weight.array for name, weight in mlp().weights.items()}
+LOGITS = mlp_logits(WEIGHTS, X)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a command line in a folder that has a model and data. Gives its output or its error."""
+    monkeypatch.chdir(tmp_path)
+    save_module(mlp(), "net.py")
+    Path("bare.py").write_text(mlp().script())
+    np.savez("data.npz", x=X, y=Y)
+
+    def run(line, status=0):
+        found = main(line.split())
+        out, err = capsys.readouterr()
+        assert found == status, err
+        if status:
+            assert not out and err.startswith("gradsmith: error: ") and err.count("\n") == 1
+        return err if status else json.loads(out) if "--json" in line else out
+
+    return run
+
+
+def test_the_version_and_help_need_no_compiler():
+    code = (
+        "import sys; from gradsmith.cli import main; main(['--version']); main(['train', '-h']); "
+        "sys.exit('llvmlite' in sys.modules)"
+    )
+    out = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout
+    assert out.startswith(f"gradsmith {gs.__version__}\n".encode()) and b"--resume" in out
+
+
+def test_train_resume_eval_and_predict(run):
+    train = "train bare.py data.npz --lr 0.05 --batch-size 8 --warmup 3 --json"
+    result = run(f"{train} --epochs 4 -o whole.safetensors --validation data.npz")
+    assert (result["epochs"], result["steps"], len(result["history"]["loss"])) == (4, 20, 4)
+    run(f"{train} --epochs 2")
+    assert "--resume to carry on, or --force" in run(f"{train} --epochs 2", status=1)
+    assert run(f"{train} --epochs 4 --resume")["loss"] == result["loss"]
+    trained = load_file("checkpoint.safetensors")
+    assert_close(trained, load_file("whole.safetensors"))
+
+    logits = mlp_logits(trained, X)
+    scores = {"loss": cross_entropies(logits, Y).mean(), "accuracy": (logits.argmax(1) == Y).mean()}
+    assert scores["accuracy"] > 0.8
+    arguments = "bare.py data.npz --weights checkpoint.safetensors --batch-size 16"
+    assert run(f"eval {arguments} --json") == pytest.approx(scores, rel=1e-5)
+    run(f"predict {arguments} -o out.npy")
+    np.testing.assert_allclose(np.load("out.npy"), logits, atol=1e-5)
+
+
+def test_a_script_saved_on_windows(run):
+    text = Path("net.py").read_text().replace("    ", "\t").replace("\n", "\r\n")
+    Path("net.py").write_bytes(b"\xef\xbb\xbf" + text.encode())
+    np.testing.assert_allclose(
+        run("predict net.py data.npz --json")["predictions"], LOGITS, 0, 1e-5
+    )
+
+
+def test_onnx_and_pt2_files(run):
+    import onnx
+    import torch
+
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["" : 17]> net (float[n, 4] rows) => (float[n, 2] out)'
+        "<float[4, 2] w = {1, 0, 0, 1, 0, 0, 0, 0}> { out = MatMul(rows, w) }"
+    )
+    onnx.save(model, "net.onnx")
+    np.testing.assert_array_equal(run("predict net.onnx data.npz --json")["predictions"], X[:, :2])
+
+    layer = torch.nn.Linear(4, 3)
+    torch.export.save(torch.export.export(layer, (torch.ones(8, 4),)), "net.pt2")
+    expected = torch.nn.functional.cross_entropy(layer(torch.tensor(X)), torch.tensor(Y)).item()
+    assert run("train net.pt2 data.npz --lr 0 --json")["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_show(run):
+    shown = run("show net.py --json")
+    assert shown["inputs"] == [{"name": "x", "dtype": "float32", "shape": ["n", 4]}]
+    assert [each["values"] for each in shown["weights"]] == [24, 6, 18]
+    assert "output predictions: float32[n, 3]" in run("show net.py")
+    gs.assert_structural_equal(gs.parse(run("show net.py --script")), mlp())
+    assert run("show net.py --graphviz").startswith("digraph")
+
+
+def test_profile(run):
+    result = run("profile net.py data.npz --trace trace.json --dump stages --json")
+    assert len(result["kernels"]) == len(json.loads(Path("trace.json").read_text())["traceEvents"])
+    assert "stages is not empty" in run("profile net.py data.npz --dump stages", status=1)
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("train absent.onnx data.npz", 1, "cannot read absent.onnx: No such file"),
+        ("train net.py absent.npz", 1, "cannot read absent.npz"),
+        ("train net.py net.py", 1, "must end in .npy"),
+        ("train data.npz net.py", 1, "not a model"),
+        ("train net.py data.npz --resume", 1, "cannot read checkpoint.safetensors"),
+        ("train net.py data.npz -o net.py --force", 1, "one of the command's inputs"),
+        ("train net.py data.npz --loss hinge", 1, "hinge"),
+        ("train net.py data.npz --loss {", 1, "not valid JSON"),
+        ("train net.py data.npz --loss mse", 1, "targets must have the shape"),
+        ("train net.py data.npz --target z", 1, "no array z"),
+        ("train net.py data.npz --epochs 0", 2, "--epochs"),
+        ("train net.py", 2, "Missing argument"),
+        ("fly", 2, "fly"),
+        ("eval bare.py data.npz", 1, "no values for a.weight"),
+        ("predict net.py data.npz -o old.npy", 1, "old.npy exists"),
+        ("show broken.py", 1, "broken.py:2"),
+        ("show broken.onnx", 1, "broken.onnx"),
+        ("show broken.pt2", 1, "broken.pt2"),
+    ],
+)
+def test_errors_are_one_line_and_write_nothing(run, line, status, message):
+    for name in ("broken.py", "broken.onnx", "broken.pt2", "old.npy"):
+        Path(name).write_text("# a comment\nclass (")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    assert message in run(line, status)
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_arrays_are_found_by_key_by_name_or_in_order(run):
+    def read(names, *keys):
+        paths = [Path(name) for name in names.split()]
+        (x,), (y,) = read_arguments(paths, [var("pixels", ())], [var("targets", ())], *keys)
+        return int(x), int(y)
+
+    for name, value in {"a": 1, "b": 2, "x": 1, "y": 2}.items():
+        np.save(name, value)
+    np.savez("plain.npz", 1, 2)
+    np.savez("named.npz", targets=2, y=3, x=4, pixels=1)
+    np.savez("rest.npz", digits=2, X=1)
+    save_file({"p": np.array(2), "q": np.array(1)}, "vague.safetensors")
+    for names in ("a.npy b.npy", "y.npy x.npy", "plain.npz", "named.npz", "rest.npz"):
+        assert read(names) == (1, 2)
+    assert read("vague.safetensors", ["q"], ["p"]) == (1, 2)
+    with pytest.raises(gs.Error, match="--input and --target"):
+        read("vague.safetensors")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["x.npy", "x.npz", "packed.npz"])
+def test_damaged_data_raises_only_our_errors(run, name):
+    np.save("x.npy", X[:2])
+    np.savez("x.npz", x=X[:2])
+    np.savez_compressed("packed.npz", x=X[:2])
+    path, rng, refused = Path(name), random.Random(0), 0
+    whole = path.read_bytes()
+    for _ in range(300):
+        at = rng.randrange(len(whole))
+        path.write_bytes(whole[:at] + rng.randbytes(1) + whole[at + rng.choice([1, 1, 999]) :])
+        try:
+            read_arguments([path], [var("x", ())], [])
+        except gs.Error:
+            refused += 1
+    assert refused > 100

@@ -1,0 +1,195 @@
+import io
+import signal
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import gradsmith as gs
+from gradsmith.ir import Weight
+from tests.training.models import (
+    assert_close,
+    backbone,
+    classifier,
+    cross_entropies,
+    data,
+    everything,
+    mlp,
+    mlp_logits,
+    var,
+)
+
+X, Y = data(22)
+
+
+@pytest.fixture(scope="module")
+def fresh(tmp_path_factory):
+    """Gives the same trainer back in its first state, which saves compiling."""
+    trainer, path = classifier(), tmp_path_factory.mktemp("fit") / "start"
+    trainer.save(path)
+    return lambda: trainer.load(path) or trainer
+
+
+def test_fit_is_its_updates_with_the_short_last_batch(fresh, tmp_path):
+    trainer = fresh()
+    losses = [float(trainer.update(X[i : i + 8], Y[i : i + 8])) for i in (0, 8, 16) * 2]
+    expected = trainer.export_params()
+    np.save(tmp_path / "x.npy", X.astype("float64"))
+    dataset = torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(Y))
+    for args, options in [
+        ((np.load(tmp_path / "x.npy", mmap_mode="r"), Y.tolist()), {"batch_size": 8}),
+        ((torch.utils.data.DataLoader(dataset, 8),), {}),
+        (([{"x": X[i : i + 8], "targets": Y[i : i + 8]} for i in (0, 8, 16)],), {}),
+    ]:
+        history = fresh().fit(*args, epochs=2, shuffle=False, **options)
+        assert_close(trainer.export_params(), expected)
+        assert list(history.batch_losses) == losses
+        assert history["loss"][1] == pytest.approx(np.average(losses[3:], weights=[8, 8, 6]))
+
+
+def test_shuffling_visits_each_row_once_and_moves_targets_in_groups():
+    x, w = var("x", ("n", 2)), var("w", ())
+    module = backbone([x], [w], gs.op.reshape(x, (-1,)) * w, weights={"w": Weight(np.array(2.0))})
+    trainer = gs.Trainer.create(module, gs.loss.L1Loss("sum"), gs.optimizer.SGD(0))
+    rows = 2.0 ** np.arange(12).reshape(6, 2)
+    # Each element's loss is its own power of two, so a batch's loss tells what it held.
+    losses = list(trainer.fit(rows, rows.ravel(), epochs=3, batch_size=1).batch_losses)
+    epochs = [tuple(losses[i : i + 6]) for i in (0, 6, 12)]
+    assert all(sorted(epoch) == list(rows.sum(1)) for epoch in epochs)
+    assert len(set(epochs)) == 3
+
+
+def test_a_short_last_group_counts_for_what_it_holds(fresh):
+    whole, parts = fresh(), classifier(accumulate=3)
+    whole.fit(X, Y, epochs=2, batch_size=15)
+    parts.fit(X, Y, epochs=2, batch_size=5)
+    assert parts.steps == 4
+    assert_close(parts.export_params(), whole.export_params(), 1e-6)
+
+
+def test_evaluate_weights_by_counted_targets_and_changes_nothing(fresh):
+    trainer, labels = fresh(), np.where(np.arange(22) < 7, -100, Y)
+    before, logits = everything(trainer), mlp_logits(trainer.export_params(), X)
+    metrics = {"top": lambda predictions, targets: predictions.max(1).mean()}
+    assert trainer.evaluate(X, labels, batch_size=5, metrics=metrics) == pytest.approx(
+        {
+            "loss": cross_entropies(logits[7:], Y[7:]).mean(),
+            "accuracy": (logits.argmax(1) == Y)[7:].mean(),
+            "top": logits.max(1).mean(),
+        },
+        rel=1e-5,
+    )
+    assert_close(everything(trainer), before)
+
+
+def test_accuracy_follows_the_loss():
+    logits = mlp_logits({name: weight.array for name, weight in mlp().weights.items()}, X)
+    one_hot, mask, right = np.eye(3)[Y], np.arange(22) % 2, logits.argmax(1) == Y
+    for loss, targets, expected in [
+        (gs.loss.SoftTargetCrossEntropy(), one_hot, right.mean()),
+        (gs.loss.MaskedCrossEntropyLoss(), (Y, mask), right[1::2].mean()),
+        (gs.loss.BCEWithLogitsLoss(), one_hot, ((logits > 0) == one_hot).mean()),
+        (gs.loss.MSELoss("sum"), one_hot, None),
+    ]:
+        trainer = gs.Trainer.create(mlp(), loss, gs.optimizer.SGD(0))
+        result = trainer.evaluate(X, targets, batch_size=8)
+        assert result.get("accuracy") == expected
+    assert result["loss"] == pytest.approx(((logits - one_hot) ** 2).sum(), rel=1e-5)
+
+
+def test_validation_patience_and_the_plot(fresh, tmp_path, capsys):
+    trainer, wrong = fresh(), (X, (Y + 1) % 3)
+    trainer.fit(X, Y, epochs=20, progress=False)
+    history = trainer.fit(X, Y, epochs=50, validation=wrong, patience=2, metrics="accuracy")
+    assert history.stopped_early
+    assert history.epochs == np.argmin(history["val_loss"]) + 3
+    assert history["val_accuracy"][-1] == trainer.evaluate(*wrong)["accuracy"]
+    lines = capsys.readouterr().err.splitlines()
+    assert len(lines) == history.epochs
+    assert lines[0].startswith("epoch 1/50  loss ") and lines[0].endswith(" left")
+    assert trainer.fit(X, Y).epochs == 1
+    history.plot(tmp_path / "loss.png")
+    assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_terminal_gets_a_bar(fresh, monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.setattr("gradsmith.training.progress._BAR_SECONDS", 0)
+    fresh().fit(X, Y, batch_size=8)
+    assert all(part in sys.stderr.getvalue() for part in ("\x1b[", "batch 2/3", "rows/s", "left"))
+
+
+def test_ctrl_c_stops_at_a_step_and_saves(fresh, tmp_path):
+    def interrupt(event):
+        if (event.epoch, event.batch) == (2, 1):
+            signal.raise_signal(signal.SIGINT)
+
+    trainer, options = fresh(), {"epochs": 3, "batch_size": 8}
+    expected_history, expected = trainer.fit(X, Y, **options), everything(trainer)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        fresh().fit(X, Y, checkpoint=tmp_path / "run", callbacks=interrupt, **options)
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+    fresh().load(tmp_path / "run")
+    assert trainer.steps == 4
+    assert trainer.fit(X, Y, **options) == expected_history
+    assert_close(everything(trainer), expected)
+
+
+def test_epochs_count_from_the_start_of_a_resumed_run(fresh, tmp_path):
+    trainer = fresh()
+    trainer.fit(X, Y, epochs=2, checkpoint=tmp_path / "run")
+    trainer.load(tmp_path / "run")
+    with pytest.warns(UserWarning, match="resume=False"):
+        trainer.fit(X, Y, epochs=2)
+    assert trainer.steps == 2
+    for options, steps in [({}, 3), ({"resume": False}, 5)]:
+        trainer.load(tmp_path / "run")
+        trainer.fit(X, Y, epochs=3, **options)
+        assert trainer.steps == steps
+
+
+def test_an_epoch_starts_again_if_its_batches_change(fresh):
+    trainer = fresh()
+    assert trainer.fit(X, Y, batch_size=8, callbacks=[lambda event: True]).stopped_early
+    with pytest.warns(UserWarning, match="batches of 8.*starts again"):
+        assert len(trainer.fit(X, Y, batch_size=11).batch_losses) == 2
+
+
+def test_checkpoints_within_an_epoch(fresh, tmp_path):
+    trainer, labels = fresh(), np.where(np.arange(22) == 21, 7, Y)
+    options = {"checkpoint": tmp_path / "run", "checkpoint_every": 4, "shuffle": False}
+    with pytest.raises(IndexError):
+        trainer.fit(X, labels, batch_size=2, **options)
+    trainer.load(tmp_path / "run")
+    assert trainer.steps == 8
+
+
+@pytest.mark.parametrize(
+    ("args", "options", "message"),
+    [
+        ((X, Y[:20]), {}, "x has 22 rows, but targets has 20"),
+        ((X[:0], Y[:0]), {}, "no rows"),
+        ((X,), {}, "expected 1 target"),
+        (([],), {}, "no batches"),
+        ((iter([(X, Y)]),), {"epochs": 2}, "iterator"),
+        (([(X, Y)],), {"shuffle": True}, "shuffle"),
+        ((X, Y), {"batch_size": 0}, "batch_size"),
+        ((X, Y), {"metrics": ["f1"]}, "a metric is"),
+        ((X, Y), {"checkpoint": "no/such/folder/run"}, "no folder"),
+        ((X, Y), {"validation": (X, Y[:3])}, "targets has 3"),
+        ((X, Y), {"validation": (X[:, :2], Y)}, "x must have the shape"),
+    ],
+)
+def test_mistakes_are_found_before_any_step(fresh, args, options, message):
+    trainer = fresh()
+    with pytest.raises(gs.Error, match=message):
+        trainer.fit(*args, **options)
+    assert trainer.steps == 0
