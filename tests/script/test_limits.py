@@ -31,7 +31,8 @@ BODIES = {
     "doubled type": repeated("a = x.type", "a = R.Tuple(a, a)"),
     "filled constant": 'return R.const(0, "float32", shape=(2**20, 2**20))',
     "many lines": "pass | " * limits.MOST_LINES + "return x",
-    "long line": "return R.const([" + "1," * (limits.MOST_CODE_CHARACTERS // 2) + "])",
+    "long list": "return R.const([" + "1," * limits.MOST_PUNCTUATION + "])",
+    "huge divisor": "a = n // 2**40 // 2**40 | return x",
 }
 
 

@@ -21,3 +21,10 @@ def round_trip(node):
     gs.assert_structural_equal(parsed, node)
     assert parsed.script() == text
     return parsed
+
+
+def loops_of(*lines):
+    """A loop function from `x` and `k` to `out`, with these lines for its loops."""
+    head = '@T.prim_func\ndef f(x: T.Buffer(("n",)), k: T.Buffer((2,), "int64")):'
+    body = ["n = T.int64()", "out = T.alloc_buffer((n,))", *lines, "return out"]
+    return gs.parse("\n    ".join([head, *body]))

@@ -35,7 +35,7 @@ from gradsmith.loops.printer import RESERVED
 from gradsmith.loops.scalars import Buffer
 from gradsmith.loops.tensor_function import Tensor, TensorFunction
 from gradsmith.lower.plain_loops import NestWriter
-from gradsmith.ops.call_tir import call_tir
+from gradsmith.ops.call_tir import call_tir, run_loops
 from gradsmith.ops.composite import expand
 
 
@@ -93,7 +93,7 @@ class _Legalizer:
     def legalized(self, value: Expr) -> Expr:
         if isinstance(value, Invoke):
             return Invoke(value.callee, value.args, _plain(value.type))
-        if not isinstance(value, Call) or value.op is call_tir:
+        if not isinstance(value, Call) or value.op in (call_tir, run_loops):
             return value
         signature = value.op, value.arity, value.attrs, tuple(arg.type for arg in value.args)
         if signature not in self.written:

@@ -58,6 +58,9 @@ class NestWriter:
 
         outputs = dict.fromkeys(flatten(result))
         order = postorder(outputs)
+        for node in order:
+            if kind_of(node) is Kind.OPAQUE:
+                raise UnsupportedError(f"{node!r} brings its own kernel, and has no plain loops")
         self.users = users_of(order)
         self.outputs = {node: self.allocate("out", node) for node in outputs}
         self.write_all(order)
@@ -162,10 +165,9 @@ class NestWriter:
             self.reduce(node, buffer)
         elif kind is Kind.SCAN:
             self.scan(node, buffer)
-        elif kind is Kind.SCATTER:
-            self.scatter(node, buffer)
         else:
-            raise UnsupportedError(f"{node.op.name} cannot be written as plain loops")
+            assert kind is Kind.SCATTER, kind
+            self.scatter(node, buffer)
         self.buffers.setdefault(node, buffer)
 
     def fill(self, node: Expr, buffer: Buffer, source: Expr) -> None:

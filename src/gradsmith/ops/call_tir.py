@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
-from gradsmith.errors import InvalidTypeError, UnsupportedError
-from gradsmith.ir import Array, Dim, Expr, TensorType, Tuple, TupleType, const
+from gradsmith.errors import InvalidTypeError
+from gradsmith.ir import Array, Dim, Expr, TensorType, Tuple, TupleType, Type, const
 from gradsmith.ir.dims import Atom, substitute
 from gradsmith.ir.types import substitute_type
 from gradsmith.ir.unify import unify
+from gradsmith.loops import interpreter
 from gradsmith.loops.tensor_function import TensorFunction
 from gradsmith.ops.attributes import Sizes
 from gradsmith.ops.composite import composite
@@ -27,7 +28,7 @@ def _loop_function(value: Any, _: Any) -> TensorFunction:
 Loops = Annotated[TensorFunction, _loop_function]
 
 
-def _bind_sizes(func: TensorFunction, args: Sequence[Expr], given: Sizes) -> dict[Atom, Dim]:
+def _bind_sizes(func: TensorFunction, args: Sequence[Type], given: Sizes) -> dict[Atom, Dim]:
     if (len(args), len(given)) != (len(func.inputs), len(func.sizes)):
         raise InvalidTypeError(
             f"{func.name} takes {len(func.inputs)} tensors and {len(func.sizes)} tir_vars, "
@@ -36,7 +37,7 @@ def _bind_sizes(func: TensorFunction, args: Sequence[Expr], given: Sizes) -> dic
     return unify(
         ["tir_vars", *(f"{func.name}'s argument {each.buffer}" for each in func.inputs)],
         [TensorType(each.dim for each in func.sizes), *(each.type for each in func.inputs)],
-        [TensorType(given), *(arg.type for arg in args)],
+        [TensorType(given), *args],
     )
 
 
@@ -51,7 +52,7 @@ class run_loops(Rules):
 
     def sizes(self) -> dict[Atom, Dim]:
         """The function's own dimensions, in the caller's terms."""
-        return _bind_sizes(self.func, self.inputs, self.tir_vars)
+        return _bind_sizes(self.func, [x.type for x in self.inputs], self.tir_vars)
 
     def infer(self) -> TupleType:
         sizes = self.sizes()
@@ -67,10 +68,9 @@ class run_loops(Rules):
             yield from sizes_are_nonnegative(tuple(substitute(n, sizes) for n in each.type.shape))
 
     def reference(self, *inputs: Array) -> Any:
-        raise UnsupportedError(
-            f"the interpreter does not run loop functions, such as {self.func.name}",
-            hint="compile the module, or interpret it as it was before LegalizeOps",
-        )
+        declared = zip(self.func.inputs, inputs, strict=True)
+        given = [TensorType(array.shape, tensor.type.dtype) for tensor, array in declared]
+        return interpreter.run(self.func, inputs, _bind_sizes(self.func, given, self.tir_vars))
 
 
 @composite
@@ -78,7 +78,7 @@ def call_tir(func: Loops, args: Sequence[Expr], tir_vars: Sizes = ()) -> Expr:
     """The result of the loop function `func` on `args`. `tir_vars` fill its size parameters."""
     buffers = (each.buffer for each in (*func.inputs, *func.allocated))
     values = dict(zip(buffers, (*args, *run_loops(func, args, tir_vars)), strict=True))
-    sizes = _bind_sizes(func, args, tir_vars)
+    sizes = _bind_sizes(func, [x.type for x in args], tir_vars)
     # Loops are safe on any data, so checks may follow them. But only a check that a result depends
     # on is run, hence this count, which is never negative.
     count: Expr = const(0, "int64")

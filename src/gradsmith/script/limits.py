@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import lru_cache
 from typing import Any
 
 from gradsmith.errors import ScriptError
@@ -11,6 +12,7 @@ from gradsmith.ir.dims import Extremum, Quotient
 MOST_CHARACTERS = 1 << 31
 MOST_CODE_CHARACTERS = 1 << 25  # apart from the hexadecimal data of constants
 MOST_LINES = 500_000
+MOST_PUNCTUATION = 5_000_000  # bounds the syntax tree, which is what takes the memory
 MOST_BINDINGS = 500_000
 DEEPEST_EXPRESSION = 100
 DEEPEST_VALUE = 64  # of nested tuples, and so also the highest rank
@@ -43,14 +45,20 @@ def check_text(text: str) -> None:
         if code > MOST_CODE_CHARACTERS:
             raise beyond("the script has too many characters of code", MOST_CODE_CHARACTERS)
         position = data.end() if data else len(text)
+    if sum(map(text.count, ",.;=([+-*/")) > MOST_PUNCTUATION:
+        raise beyond("the script has too many brackets, commas and operators", MOST_PUNCTUATION)
 
 
 def check_dim(dim: Any) -> None:
     """Keep arithmetic on dimensions cheap. Values that are not dimensions pass."""
     if isinstance(dim, int) and dim.bit_length() > 64:
         raise beyond("an integer has too many bits", 64)
-    if not isinstance(dim, Poly):
-        return
+    if isinstance(dim, Poly):
+        _check_polynomial(dim)
+
+
+@lru_cache(maxsize=1024)
+def _check_polynomial(dim: Poly) -> None:
     if len(dim.terms) > MOST_TERMS:
         raise beyond("a dimension has too many terms", MOST_TERMS)
     if len(dim.terms[0][0]) > HIGHEST_DEGREE:
@@ -62,6 +70,11 @@ def check_dim(dim: Any) -> None:
         raise beyond("a dimension has too many of //, %, min and max", MOST_NESTED_DIMS)
     if any(len(atom.key) > LONGEST_DIM_KEY for atom in nested):
         raise beyond("a dimension takes too many characters to write", LONGEST_DIM_KEY)
+    for atom in nested:
+        for part in (
+            (atom.numerator, atom.divisor) if isinstance(atom, Quotient) else (atom.a, atom.b)
+        ):
+            check_dim(part)
 
 
 def check_shape(shape: Any) -> None:
