@@ -193,3 +193,14 @@ def test_mistakes_are_found_before_any_step(fresh, args, options, message):
     with pytest.raises(gs.Error, match=message):
         trainer.fit(*args, **options)
     assert trainer.steps == 0
+
+
+def test_a_model_of_fixed_size_takes_whole_batches():
+    x, w = var("x", (3, 2)), var("w", ())
+    module = backbone([x], [w], gs.op.reshape(x, (6,)) * w, weights={"w": Weight(np.array(1.0))})
+    trainer = gs.Trainer.create(module, gs.loss.L1Loss(), gs.optimizer.SGD(0))
+    rows = np.arange(18.0).reshape(9, 2)
+    for count in (3, 9):
+        assert trainer.fit(rows[:count], rows[:count].ravel(), epochs=4)["loss"] == [0] * 4
+    with pytest.raises(gs.Error, match="exactly 3 rows"):
+        trainer.fit(rows[:8], rows[:8].ravel())

@@ -108,7 +108,7 @@ def train(
         trainer.lr = gs.schedule.warmup(after, warmup)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print(message, file=sys.stderr)  # type: ignore[assignment]
+            warnings.showwarning = lambda message, *_: print(message, file=sys.stderr)
             history = trainer.fit(
                 *arrays, epochs=epochs, batch_size=batch_size, shuffle=shuffle, patience=patience,
                 validation=job.read(validation) if validation else None, checkpoint=output,
@@ -136,7 +136,8 @@ def evaluate(
     """Print a model's loss and accuracy over a data set."""
     from gradsmith.cli.jobs import Job, read_trained
 
-    job = Job(read_trained(model, weights), loss, gs.optimizer.SGD(0), weights, inputs, targets)
+    module = read_trained(model, weights)
+    job = Job(module, loss, gs.optimizer.SGD(0), weights, inputs, targets, trainable="*")
     result = job.trainer.evaluate(*job.read(data), batch_size=batch_size)
     _report(as_json, result, _lines(result))
 

@@ -112,6 +112,6 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     }
     with replacing(path) as temporary, temporary.open("wb") as file:
         if suffix == ".npy":
-            np.save(file, *plain.values())
+            np.save(file, next(iter(plain.values())))
         else:
             np.savez(file, **plain)  # type: ignore[arg-type]

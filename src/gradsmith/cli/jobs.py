@@ -10,7 +10,7 @@ import numpy as np
 from gradsmith.cli.data import read_arguments
 from gradsmith.cli.models import make_loss, read_model
 from gradsmith.errors import InvalidValueError, ShapeError
-from gradsmith.ir import Array, IRModule
+from gradsmith.ir import Array, Expr, IRModule
 from gradsmith.ir.dtypes import HALVES
 from gradsmith.passes.names import listed
 from gradsmith.target import resolve_target
@@ -128,7 +128,7 @@ def describe(module: IRModule) -> tuple[dict[str, Any], str]:
     """A model's inputs, outputs and weights, as plain data and as text."""
     backbone = read_backbone(module)
     weights = describe_weights(weight_entries(backbone))
-    groups = {
+    groups: dict[str, list[tuple[str, Expr]]] = {
         "input": [(var.name_hint, var) for var in backbone.inputs],
         "output": list(zip(_output_names(backbone), backbone.predictions, strict=True)),
     }

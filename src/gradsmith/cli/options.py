@@ -7,10 +7,14 @@ from typing import Annotated
 from typer import Argument, Option
 
 Model = Annotated[
-    Path, Argument(help="An .onnx file, a .pt2 from torch.export.save, or a script file.")
+    Path,
+    Argument(
+        metavar="MODEL", help="An .onnx file, a .pt2 from torch.export.save, or a script file."
+    ),
 ]
 Data = Annotated[
-    list[Path], Argument(help="The .npz, .npy or .safetensors files that hold the arrays.")
+    list[Path],
+    Argument(metavar="DATA...", help="The .npz, .npy or .safetensors files that hold the arrays."),
 ]
 Inputs = Annotated[
     list[str] | None,

@@ -11,8 +11,6 @@ from gradsmith.ir.dtypes import compute_dtype
 from gradsmith.ir.graph import field
 from gradsmith.ops import op
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
-from gradsmith.ops.primitives.markers import check_finite, require
-from gradsmith.ops.primitives.random import fold_in
 from gradsmith.passes.chains import recognise_chains
 from gradsmith.passes.gradient import gradients
 from gradsmith.passes.mode import set_mode
@@ -159,7 +157,7 @@ class _Builder:
         forward: Expr = Tuple(
             [numerator, const(0.0) if count is None else count, *backbone.new_states]
         )
-        forward = set_mode(forward, True, fold_in(self.vars[SEED], self.vars[CALLS]))
+        forward = set_mode(forward, True, op.random.fold_in(self.vars[SEED], self.vars[CALLS]))
         numerator, counted, *states = _fields(recognise_chains(forward))
         with located(_IN_LOSS):
             loss = self.objective.finish(numerator, None if count is None else counted)
@@ -175,9 +173,9 @@ class _Builder:
         writes |= {var.name_hint: new for var, new in zip(backbone.states, states, strict=True)}
         writes[CALLS] = self.vars[CALLS] + 1
         if self.objective.rows != 1:
-            loss = require(loss, self.objective.rows - 1, "cannot train on an empty batch")
+            loss = op.require(loss, self.objective.rows - 1, "cannot train on an empty batch")
         arguments = (*backbone.inputs, *self.objective.targets)
-        return self._routine(arguments, check_finite(loss, "the loss"), writes)
+        return self._routine(arguments, op.check_finite(loss, "the loss"), writes)
 
     def flush(self) -> Routine:
         sums = [self.vars[_sum_of(var)] for var in self.backbone.trainable]
@@ -242,5 +240,5 @@ def _scaled(values: Sequence[Expr], factor: Expr) -> list[Expr]:
 def _clipped(slopes: Sequence[Expr], limit: Expr) -> list[Expr]:
     """`slopes`, scaled together so that their joint norm is within `limit`, as PyTorch does it."""
     squares = (as_dtype_of(op.sum(g * g), "float64") for g in map(_widened, slopes))
-    norm = check_finite(op.sqrt(reduce(op.add, squares)), "the gradient norm")
+    norm = op.check_finite(op.sqrt(reduce(op.add, squares)), "the gradient norm")
     return _scaled(slopes, op.minimum(limit / (norm + 1e-6), 1))

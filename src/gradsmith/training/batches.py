@@ -72,7 +72,10 @@ class ArrayBatches:
 
     def batches(self, start: int = 0, shuffle: tuple[int, int] | None = None) -> Iterator[Batch]:
         """The batches from number `start` on, in the order that (seed, epoch) gives if any."""
-        order = generator(*shuffle, 1).permutation(self.rows) if shuffle else None
+        # A lone batch gains nothing by it, and may hold uncut arrays that must stay in step.
+        order = (
+            generator(*shuffle, 1).permutation(self.rows) if shuffle and self.count > 1 else None
+        )
         parts = list(zip(self._arrays, self._groups, strict=True))
         for low in range(start * self.batch_size, self.rows, self.batch_size):
             high = min(low + self.batch_size, self.rows)

@@ -8,8 +8,8 @@ import numpy as np
 from gradsmith.ir import Array, Call, Expr, Tuple, Var, postorder
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.graph import users_of
+from gradsmith.ops import op
 from gradsmith.ops.definition import Kind, kind_of
-from gradsmith.ops.primitives.arithmetic import add, divide, multiply, subtract
 from gradsmith.training.backbone import Backbone
 
 # What the normalizations call the operands whose neutral value is 1.
@@ -65,11 +65,11 @@ def _uses(var: Var, users: Mapping[Expr, Sequence[Expr]]) -> Iterator[tuple[Call
 def _is_scale(call: Call, operand: str, may_be_gain: bool) -> bool:
     if operand in _SCALES or (operand == "weight" and call.op.name.endswith("_norm")):
         return True
-    return may_be_gain and call.op in (multiply, divide)
+    return may_be_gain and call.op in (op.multiply, op.divide)
 
 
 def _is_shift(call: Call, operand: str) -> bool:
-    return operand in ("bias", "beta", "moving_mean") or call.op in (add, subtract)
+    return operand in ("bias", "beta", "moving_mean") or call.op in (op.add, op.subtract)
 
 
 def _fans(shape: Sequence[int], uses: Sequence[tuple[Call, str]]) -> int:

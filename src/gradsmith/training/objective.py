@@ -10,8 +10,8 @@ from gradsmith.ir import Dim, Expr, Function, TensorType, Type, Var, apply_graph
 from gradsmith.ir.dtypes import compute_dtype, is_float
 from gradsmith.ir.types import substitute_type
 from gradsmith.ir.unify import unify
+from gradsmith.ops import op
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
-from gradsmith.ops.primitives.views import dim_value
 from gradsmith.training.backbone import Backbone
 from gradsmith.training.loss import Loss
 
@@ -36,7 +36,7 @@ class Objective:
         value = _scalar(self.loss(*args))
         if not pooled:
             return value, None
-        rows = dim_value(self.rows, compute_dtype(value.dtype))
+        rows = op.dim_value(self.rows, compute_dtype(value.dtype))
         return as_dtype_of(value, rows.dtype) * rows, rows
 
     def finish(self, numerator: Expr, count: Expr | None) -> Expr:

@@ -80,7 +80,7 @@ class Optimizer:
 
     def init(self, params: Var | Sequence[Var]) -> Self:
         """Choose the parameters of `get_function`, and set `state` to its starting value."""
-        chosen = list(params) if isinstance(params, list | tuple) else [params]
+        chosen: list[Any] = list(params) if isinstance(params, list | tuple) else [params]
         for param in chosen:
             if not isinstance(param, Var) or not isinstance(param.type, TensorType):
                 raise InvalidValueError(f"{self.name} updates tensor variables, not {param!r:.80}")
