@@ -14,7 +14,7 @@ Model = Annotated[
 ]
 Data = Annotated[
     list[Path],
-    Argument(metavar="DATA...", help="The .npz, .npy or .safetensors files that hold the arrays."),
+    Argument(metavar="DATA", help="The .npz, .npy or .safetensors files that hold the arrays."),
 ]
 Inputs = Annotated[
     list[str] | None,
