@@ -22,15 +22,37 @@ PREFIX = "model."  # what `Flattened` adds to the names of weights and layers
 class Flattened(torch.nn.Module):
     """`model` as a function from tensors to a list of tensors."""
 
-    def __init__(self, model: torch.nn.Module, example: Example) -> None:
+    def __init__(self, model: torch.nn.Module, example: Example, reassigned: set[str]) -> None:
         super().__init__()
         self.model, self.arguments = model, example.arguments
+        # Not the set itself, because export undoes changes to the attributes that it can see.
+        self.note_reassigned = reassigned.add
 
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         args, kwargs = self.arguments(tensors)
+        held = [
+            (f"{path}.{name}", module, name, tensor)
+            for path, module in self.model.named_modules(prefix=PREFIX[:-1])
+            for name, tensor in (*module._buffers.items(), *vars(module).items())
+            if isinstance(tensor, torch.Tensor)
+        ]
         with _DataAsDetach():
             outputs = list(_tensors_in(self.model(*args, **kwargs)))
         _refuse_custom_gradients(outputs)
+
+        # torch.export drops an assignment such as `self.mean = ...` in any module but the root.
+        updates = []
+        for path, module, name, old in held:
+            if (new := getattr(module, name, None)) is old:
+                continue
+            if name in module._buffers and torch.is_tensor(new) and new.shape == old.shape:
+                updates.append((old, new.detach().clone()))
+                module._buffers[name] = old
+            else:
+                self.note_reassigned(path)
+        outputs = [output.clone() for output in outputs] if updates else outputs
+        for old, new in updates:
+            old.copy_(new)
         return outputs
 
 
@@ -92,8 +114,12 @@ def borrowed(model: torch.nn.Module, evaluating: bool = False) -> Iterator[None]
         # Not model.eval(), which some models override to fold their weights.
         for module in modules if evaluating else ():
             module.training = False
-        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with (
+            torch.random.fork_rng(devices=[]),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            warnings.catch_warnings(action="ignore"),
+        ):
             yield
     finally:
         for table, entries in zip(tables, saved, strict=True):
@@ -111,13 +137,12 @@ def sizes_may_be_one() -> Iterator[None]:
 def capture(model: torch.nn.Module, example: Example, evaluating: bool = False) -> ExportedProgram:
     """The trace of `model`, in its own mode or as it is when `evaluating`."""
     dynamic = tuple(dict.fromkeys(each.axes, Dim.AUTO) for each in example.inputs)
-    with borrowed(model, evaluating), torch.inference_mode(False), torch.enable_grad():
+    reassigned: set[str] = set()
+    flattened = Flattened(model, example, reassigned)
+    with borrowed(model, evaluating):
         try:
-            return torch.export.export(
-                Flattened(model, example),
-                example.tensors(),
-                dynamic_shapes=(dynamic,),
-                strict=False,
+            program = torch.export.export(
+                flattened, example.tensors(), dynamic_shapes=(dynamic,), strict=False
             )
         except Error:
             raise
@@ -129,6 +154,14 @@ def capture(model: torch.nn.Module, example: Example, evaluating: bool = False) 
                 hint="the model must run on the example, at any batch size, and its control flow "
                 "must not depend on the values of tensors",
             ) from error
+    placeholders = (node for node in program.graph.nodes if node.op == "placeholder")
+    for spec, node in zip(program.graph_signature.input_specs, placeholders, strict=True):
+        if node.users and spec.target in reassigned:
+            raise UnsupportedError(
+                f"the model carries {spec.target.removeprefix(PREFIX)} from one call to the next",
+                hint="make it a buffer of a fixed shape, or an input",
+            )
+    return program
 
 
 def _place_in_model(error: Exception) -> str | None:

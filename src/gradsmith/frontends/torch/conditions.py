@@ -13,31 +13,39 @@ from gradsmith.frontends.torch.capture import Flattened, borrowed
 from gradsmith.frontends.torch.examples import Example
 from gradsmith.frontends.torch.sizes import holds
 from gradsmith.frontends.torch.trace import Trace
-from gradsmith.ir import Dim, Expr
-from gradsmith.ir.dims import Atom, dim_max, dim_min, symbols_of
+from gradsmith.ir import Dim, Expr, Origin, Var, located
+from gradsmith.ir.dims import Atom, Symbol, dim_max, dim_min, symbols_of
 from gradsmith.ops.primitives.markers import require
 
+# Up to here, a size or one derived from it (such as `seq - 1`) may well be 1.
+_SMALL = 3
 
-def allow_size_one(
+
+def allow_small_sizes(
     trace: Trace, model: torch.nn.Module, example: Example, evaluating: bool
 ) -> None:
-    """Let each condition pass at size 1, and so at 0, if the trace is still the model there."""
+    """Let each condition pass at the small sizes where the trace is still the model."""
 
     @cache
-    def agrees(ones: frozenset[str]) -> bool:
-        with borrowed(model, evaluating), torch.inference_mode(False), torch.enable_grad():
-            return _same_results(trace, Flattened(model, example), example.tensors(ones))
+    def agrees(names: tuple[Symbol, ...], size: int) -> bool:
+        inputs = example.tensors({str(name): size for name in names})
+        with borrowed(model, evaluating):
+            return _same_results(trace, Flattened(model, example, set()), inputs)
 
     conditions = trace.sizes.conditions
     for text, margin in list(conditions.items()):
-        names = symbols_of([margin])
-        ones: dict[Atom, Dim] = dict.fromkeys(names, 1)
-        if not names or not (holds(margin, ones) or agrees(frozenset(map(str, names)))):
-            continue
-        if len(names) == 1 and holds(margin, {names[0]: names[0].dim + 2}):
+        names = tuple(symbols_of([margin]))
+        larger: dict[Atom, Dim] = {name: name.dim + _SMALL + 1 for name in names}
+        if text in trace.sizes.firm or not holds(margin, larger):
+            continue  # a true limit, not a short cut
+        failing = [n for n in range(1, _SMALL + 1) if not holds(margin, dict.fromkeys(names, n))]
+        harmless = [size for size in failing if agrees(names, size)]
+        if len(names) == 1 and harmless == failing:
             del conditions[text]
-        elif not holds(margin, ones):
-            conditions[text] = dim_max(margin, reduce(dim_min, (1 - name.dim for name in names)))
+            continue
+        for size in harmless:
+            distances = [d for name in names for d in (name.dim - size, size - name.dim)]
+            conditions[text] = dim_max(conditions[text], reduce(dim_min, distances))
 
 
 def _same_results(trace: Trace, model: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> bool:
@@ -59,11 +67,13 @@ def _same_results(trace: Trace, model: torch.nn.Module, inputs: tuple[torch.Tens
     return True
 
 
-def required(x: Expr, conditions: Mapping[str, Dim]) -> Expr:
-    """`x`, provided that the conditions hold."""
+def required(source: Var, conditions: Mapping[str, Dim]) -> Expr:
+    """The input `source`, provided that the conditions hold."""
+    x: Expr = source
     for text, margin in conditions.items():
         names = symbols_of([margin])
         found = " and ".join(f"{name} is {{}}" for name in names)
         message = f"the imported model needs {text}, but {found}"
-        x = require(x, margin, message, [name.dim for name in names])
+        with located(Origin(source.name_hint)):
+            x = require(x, margin, message, [name.dim for name in names])
     return x

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
@@ -22,7 +23,7 @@ class Decomposition(NamedTuple):
 def _rules() -> dict[Any, Any]:
     from torch._decomp import core_aten_decompositions
 
-    rules = core_aten_decompositions()
+    rules: Any = core_aten_decompositions()
     # The keys are enough to choose by, and looking up a value is slow.
     return {op: rules[op] for op in list(rules.keys()) if converter_for(op) is None}
 
@@ -47,7 +48,7 @@ def decompose(node: Any) -> Decomposition | None:
     shapes = mode.shape_env
     frozen, known, shapes.frozen = shapes.frozen, len(shapes.guards), False
     try:
-        with mode:
+        with mode, enable_python_dispatcher():
             module = make_fx(call, decomposition_table=_rules())(*operands)
     except Exception:  # whatever the cause, the op is then reported as missing
         return None

@@ -1,7 +1,7 @@
 """The example that a model is traced on: its tensors, their names and their symbolic axes."""
 
 import inspect
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,16 +54,16 @@ class Example:
         named = pytree.tree_unflatten(leaves, self._structure)
         return ([], named) if self._by_keyword else (list(named.values()), {})
 
-    def tensors(self, ones: Collection[str] = ()) -> tuple[torch.Tensor, ...]:
-        """Copies of the inputs. Dimensions in `ones` are 1; the others are at least 2, or PyTorch
-        could not tell them from axes that broadcast."""
+    def tensors(self, sizes: Mapping[str, int] | None = None) -> tuple[torch.Tensor, ...]:
+        """Copies of the inputs, cut or repeated to `sizes`. Other symbolic axes are at least 2, or
+        PyTorch could not tell them from axes that broadcast."""
         copies = []
         for _, tensor, axes in self.inputs:
             for axis, name in axes.items():
-                if name in ones:
-                    tensor = tensor.narrow(axis, 0, 1)
-                elif tensor.shape[axis] == 1:
-                    tensor = torch.cat([tensor, tensor], axis)
+                size = (sizes or {}).get(name, max(tensor.shape[axis], 2))
+                if size != tensor.shape[axis]:
+                    rows = torch.arange(size, device=tensor.device) % tensor.shape[axis]
+                    tensor = tensor.index_select(axis, rows)
             copies.append(tensor.clone(memory_format=torch.contiguous_format))
         return tuple(copies)
 
@@ -92,7 +92,7 @@ def _inputs(tensors: Mapping[str, torch.Tensor], dynamic: Dynamic) -> list[Input
             if tensor.shape[axis] != size:
                 raise ShapeError(
                     f"{dim} is {size} in {source} but {tensor.shape[axis]} in {name}",
-                    hint=f'name the axis otherwise, or fix it: dynamic={{"{name}": {{{axis}: None}}}}',
+                    hint=f'rename the axis, or fix it: dynamic={{"{name}": {{{axis}: None}}}}',
                 )
     return inputs
 

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from gradsmith.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from gradsmith.frontends.backbone import Backbone
 from gradsmith.frontends.torch.capture import PREFIX, capture, sizes_may_be_one
-from gradsmith.frontends.torch.conditions import allow_size_one, required
+from gradsmith.frontends.torch.conditions import allow_small_sizes, required
 from gradsmith.frontends.torch.converters.registry import nn
 from gradsmith.frontends.torch.examples import BATCH, Dynamic, Example
 from gradsmith.frontends.torch.trace import Converted, Trace
@@ -44,7 +44,7 @@ def _from_program(program: ExportedProgram, dynamic: Dynamic) -> IRModule:
     trace, backbone = Trace(program), Backbone()
     for name in dynamic.keys() - trace.inputs.keys():
         raise InvalidValueError(f"dynamic names {name!r}, but the inputs are {list(trace.inputs)}")
-    names = []
+    names: list[dict[int, str]] = []
     for name, fake in trace.inputs.items():
         batched = not names or str(fake.shape[:1]) == str(
             next(iter(trace.inputs.values())).shape[:1]
@@ -70,7 +70,7 @@ def _from_model(model: torch.nn.Module, example: Example) -> IRModule:
     inputs = [backbone.add_input(x.name, t) for x, t in zip(example.inputs, types, strict=True)]
     weights = Weights(backbone, trace.state_dict())
     converted = trace.convert(inputs, weights)
-    allow_size_one(trace, model, example, evaluating=False)
+    allow_small_sizes(trace, model, example, evaluating=False)
     if not any(module.training for module in model.modules()):
         return _module(
             backbone, converted, {x: required(x, trace.sizes.conditions) for x in inputs}
@@ -82,7 +82,7 @@ def _from_model(model: torch.nn.Module, example: Example) -> IRModule:
     if second_types != types:
         raise UnsupportedError(f"the model takes {types} in train mode but {second_types} in eval")
     predicted = second.convert(inputs, weights).outputs
-    allow_size_one(second, model, example, evaluating=True)
+    allow_small_sizes(second, model, example, evaluating=True)
     params = [*inputs, *dict.fromkeys(weights.vars.values())]
     implied = trace.convert(inputs, weights, training=False).outputs
     if not structural_equal(Function(params, implied), Function(params, predicted)):

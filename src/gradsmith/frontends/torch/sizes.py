@@ -67,10 +67,14 @@ def _tree(value: Any) -> ast.expr:
 
 
 class Sizes:
-    """The sizes of one trace. `conditions` maps what it assumed, in words, to margins."""
+    """The sizes of one trace. `conditions` maps what it assumed, in words, to margins.
+
+    The `firm` conditions are those that our conversion relies on, and not only PyTorch's trace.
+    """
 
     def __init__(self) -> None:
         self.conditions: dict[str, Dim] = {}
+        self.firm: set[str] = set()
         self.example: dict[Atom, Dim] = {}
         self._symbols: dict[str, Dim] = {}
         self._equal: dict[Dim, Dim] = {}
@@ -97,13 +101,15 @@ class Sizes:
     def at_example(self, dim: Dim) -> int:
         return int(substitute(dim, self.example))
 
-    def assume(self, condition: Any) -> None:
+    def assume(self, condition: Any, firm: bool = True) -> None:
         """Note a condition in PyTorch's symbols."""
-        self.require(*self._condition(_tree(condition), certain=True))
+        self.require(*self._condition(_tree(condition), certain=True), firm)
 
-    def require(self, text: str, margin: Dim) -> None:
+    def require(self, text: str, margin: Dim, firm: bool = True) -> None:
         if not provably_nonnegative(margin):
             self.conditions[text] = margin
+            if firm:
+                self.firm.add(text)
 
     def _dim(self, node: ast.expr) -> Dim:
         match node, _parts(node):

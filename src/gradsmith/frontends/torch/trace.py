@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import fx
 from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
@@ -12,6 +13,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from gradsmith.errors import UnsupportedError
 from gradsmith.frontends.backbone import MissingOps
 from gradsmith.frontends.torch.aliasing import Tensor
+from gradsmith.frontends.torch.converters.views import squeezed_axes
 from gradsmith.frontends.torch.sizes import Sizes
 from gradsmith.frontends.torch.tensors import constant, dtype_of
 from gradsmith.frontends.torch.walk import Walk
@@ -19,6 +21,7 @@ from gradsmith.frontends.torch.weights import Weights
 from gradsmith.ir import Expr, Origin, TensorType, Var, located
 
 _SIZE_IN_SOURCE = re.compile(r"L((?:\[[^\]]*\])+)\.size\(\)\[(\d+)\]")
+_FROM_DATA = re.compile(r"\bz?uf?\d")  # PyTorch's names for numbers read from tensors
 _RESULTS = (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)
 
 
@@ -78,9 +81,10 @@ class Trace:
                 # PyTorch runs a program at sizes 0 and 1 when the least size is 2.
                 conditions += [f"{name} >= {bounds.lower}"] if bounds.lower > 2 else []
                 conditions += [f"{name} <= {bounds.upper}"] if bounds.upper < 2**62 else []
-        for condition in conditions:
-            if not re.search(r"\bz?uf?\d", condition):  # the op that made such a size is refused
-                self.sizes.assume(condition)
+        # Equalities come first, since they simplify the rest.
+        for condition in sorted(conditions, key=lambda text: " | " in text or " or " in text):
+            if not _FROM_DATA.search(condition):  # the op that made such a size is refused
+                self.sizes.assume(condition, firm=False)
 
     def convert(self, inputs: Sequence[Var], weights: Weights, training: bool = True) -> Converted:
         """The program over `inputs` and `weights`. Without `training`, dropout and batch norm are
@@ -97,18 +101,23 @@ class Trace:
                 raise UnsupportedError(f"the program takes {node.name}, which is not a tensor")
             name = str(spec.target).removeprefix(self.prefix)
             with located(Origin(name)):
-                source = weights.vars[name] if name in weights.vars else None
-                sources[name] = constant(self.stored(spec.target)) if source is None else source
+                var = weights.vars.get(name)
+                sources[name] = constant(self.stored(spec.target)) if var is None else var
             args.append(tensors.setdefault(sources[name], Tensor(sources[name])))
 
         missing = MissingOps()
         walk = Walk(self.sizes, weights.trainable, missing, self.prefix, training)
         results = walk.run(self.program.graph_module, args)
         missing.check()
+        for name, var in given.items():
+            if tuple(map(self.sizes.dim, self.inputs[name].shape)) != var.shape:
+                raise UnsupportedError(f"an op of the model works at only one size of {var}")
 
         outputs = []
         for output, result in zip(self.program.graph_signature.output_specs, results, strict=True):
-            if output.kind in _RESULTS and isinstance(result, Tensor):
+            if output.kind in _RESULTS and result is not None:
+                if not isinstance(result, Tensor):
+                    raise UnsupportedError(f"the program returns {result}, which is not a tensor")
                 outputs.append(result.read())
             elif output.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
                 tensors[sources[str(output.target)]].write(result.read(), weights.trainable)
@@ -140,4 +149,19 @@ class Trace:
         for spec, _ in self._parameters:
             value = next(given) if spec.kind is InputKind.USER_INPUT else self.stored(spec.target)
             args.append(value if spec.kind is InputKind.PARAMETER else value.clone())
+        _pin_squeezes(self.program.graph_module)
         return self.program.graph_module(*args)
+
+
+def _pin_squeezes(root: fx.GraphModule) -> None:
+    """Make each squeeze drop just the axes that it drops once converted: no symbolic one."""
+    for module in root.modules():
+        if not isinstance(module, fx.GraphModule):
+            continue
+        for node in module.graph.nodes:
+            if str(node.target).startswith("aten.squeeze"):
+                shape = node.args[0].meta["val"].shape
+                axes = squeezed_axes(len(shape), *node.args[1:])
+                node.target = torch.ops.aten.squeeze.dims
+                node.args = (node.args[0], [axis for axis in axes if str(shape[axis]) == "1"])
+        module.recompile()

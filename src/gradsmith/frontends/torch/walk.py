@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
@@ -19,7 +20,7 @@ from gradsmith.frontends.torch.tensors import constant, dtype_of
 from gradsmith.ir import Expr, Origin, TensorType, Var, located
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.origin import current_origin
-from gradsmith.ir.types import same_shape
+from gradsmith.ir.types import same_shape, same_type
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.ops.primitives.views import reshape
 
@@ -103,10 +104,13 @@ class Walk:
             return self.sizes.real(value)
         return self.sizes.dim(value) if isinstance(value, torch.SymInt) else value
 
-    def _operator(self, node: fx.Node, target: Any, args: Any, kwargs: Any) -> Any:
+    def _operator(self, node: Any, target: Any, args: Any, kwargs: Any) -> Any:
         types = pytree.tree_map_only(torch.Tensor, self._type, node.meta.get("val"))
         try:
             result = self._converted(target, types, args, kwargs)
+            for user in node.users if isinstance(result, tuple | list) else ():
+                if user.target is operator.getitem and user.users and result[user.args[1]] is None:
+                    raise UnsupportedError(f"its result {user.args[1]} is used")
         except UnsupportedError:
             if (parts := decompose(node)) is None:
                 raise
@@ -120,9 +124,11 @@ class Walk:
                 raise
             return outputs
         result = pytree.tree_map(_conformed, result, types)
-        if _writes(target):
-            args[0].write(result, self.trainable)
-            return args[0]
+        if (destination := _destination(target, args, kwargs)) is not None:
+            if not isinstance(result, Expr) or not same_type(destination.read().type, result.type):
+                raise UnsupportedError("it resizes the tensor that it writes to")
+            destination.write(result, self.trainable)
+            return destination
         source = args[0] if _is_view(node, result, args) else None
         return pytree.tree_map_only(Expr, lambda value: Tensor(value, source), result)
 
@@ -134,11 +140,9 @@ class Walk:
         for index, declared in enumerate(target._schema.arguments):
             value = args[index] if index < len(args) else kwargs.get(declared.name, ...)
             value = declared.default_value if value is ... else value
-            if declared.is_out:
-                raise UnsupportedError("with out=")
             if not declared.kwarg_only:
                 positional.append(value)
-            elif declared.name not in _PLACEMENT:
+            elif declared.name not in _PLACEMENT and not declared.is_out:
                 keywords[declared.name] = value
 
         def write(position: int, value: Expr) -> None:
@@ -176,7 +180,7 @@ def _untracked(tensor: Tensor) -> Tensor:
 def _conformed(value: Expr | None, type_: TensorType | None) -> Any:
     """`value` with the type that PyTorch gives it. Sizes may be spelled differently."""
     if value is None or type_ is None:
-        return _LOST if value is None else None
+        return None
     if not same_shape(value.shape, type_.shape):
         pairs = zip(value.shape, type_.shape, strict=False)
         if value.ndim != type_.ndim or any(isinstance(a - b, int) and a != b for a, b in pairs):
@@ -185,10 +189,14 @@ def _conformed(value: Expr | None, type_: TensorType | None) -> Any:
     return as_dtype_of(value, type_.dtype)
 
 
-def _writes(target: Any) -> bool:
-    """Whether the op changes the elements of its first argument, and not just its strides."""
-    alias = target._schema.arguments[0].alias_info
-    return bool(alias and alias.is_write and torch.Tag.inplace_view not in target.tags)
+def _destination(target: Any, args: Any, kwargs: Any) -> Any:
+    """The tensor that the op puts its result in, if there is one. Changing strides is not that."""
+    for index, declared in enumerate(target._schema.arguments):
+        if declared.is_out:
+            return kwargs[declared.name]
+        if index == 0 and declared.is_write and torch.Tag.inplace_view not in target.tags:
+            return args[0]
+    return None
 
 
 def _is_view(node: Any, result: Any, args: Any) -> bool:
@@ -196,10 +204,13 @@ def _is_view(node: Any, result: Any, args: Any) -> bool:
         return False
     if torch.Tag.inplace_view in node.target.tags:
         return True
-    if not node.target._schema.arguments[0].alias_info and result is not args[0].read():
+    unchanged = result is args[0].read()
+    if unchanged and "dropout" in _name(node):  # it copies only while being traced
+        return True
+    if not unchanged and not node.target._schema.arguments[0].alias_info:
         return False
-    # Whether reshape, contiguous or dropout copies depends on its arguments, so ask PyTorch.
+    # Whether reshape, contiguous or type_as copies depends on its arguments, so ask PyTorch.
     fake_args, fake_kwargs = fx.map_arg((node.args, node.kwargs), lambda arg: arg.meta["val"])
-    with fake_args[0].fake_mode:
+    with fake_args[0].fake_mode, enable_python_dispatcher():
         outputs = pytree.tree_leaves(node.target(*fake_args, **fake_kwargs))
     return bool(outputs) and outputs[0].untyped_storage() is fake_args[0].untyped_storage()

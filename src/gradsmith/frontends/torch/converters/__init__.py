@@ -1,6 +1,7 @@
 """ATen ops in terms of ours. An op that is not here is decomposed by PyTorch into ones that are."""
 
 from gradsmith.frontends.torch.converters import (
+    attention,
     creation,
     elementwise,
     indexing,
@@ -15,6 +16,6 @@ from gradsmith.frontends.torch.converters import (
 from gradsmith.frontends.torch.converters.registry import Site, converter_for
 
 __all__ = [
-    "Site", "converter_for", "creation", "elementwise", "indexing", "layers", "losses",
-    "products", "recurrent", "reductions", "views", "windows",
+    "Site", "attention", "converter_for", "creation", "elementwise", "indexing", "layers",
+    "losses", "products", "recurrent", "reductions", "views", "windows",
 ]  # fmt: skip

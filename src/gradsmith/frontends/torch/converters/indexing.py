@@ -10,14 +10,13 @@ from gradsmith.frontends.torch.converters.registry import (
     nn,
     op,
     refuse,
-    reshaped,
     stretched,
 )
 from gradsmith.frontends.torch.converters.views import cut
 from gradsmith.ir import Expr
 from gradsmith.ir.types import broadcast_shapes
-from gradsmith.ops.nn.common import permuted
 from gradsmith.ops.primitives.views import inverse
+from gradsmith.ops.tensor.shapes import permuted, reshaped
 
 _COMBINERS = {"sum": "add", "add": "add", "mean": "mean", "amax": "max", "amin": "min"}
 

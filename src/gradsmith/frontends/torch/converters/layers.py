@@ -1,4 +1,4 @@
-"""Normalizations, softmax, dropout and attention."""
+"""Normalizations, softmax and dropout."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,18 +7,15 @@ import numpy as np
 
 from gradsmith.frontends.torch.converters.registry import (
     Site,
-    aligned,
     as_tensor,
     converts,
     nn,
     op,
     refuse,
-    reshaped,
-    stretched,
 )
 from gradsmith.ir import Dim, Expr
-from gradsmith.ir.dims import product
 from gradsmith.ir.dtypes import compute_dtype
+from gradsmith.ops.tensor.shapes import reshaped
 
 _MEAN, _VARIANCE = 3, 4  # the positions of the running statistics among a norm's arguments
 
@@ -147,35 +144,3 @@ def channel_dropout(site: Site, x: Expr, rate: float, training: bool) -> Expr:
     ones = op.ones((*x.shape[:2], *[1] * (x.ndim - 2)), x.dtype)
     factors = dropout(site, ones, rate, training)
     return x if factors is ones else x * factors
-
-
-@converts("scaled_dot_product_attention")
-def attention(
-    site: Site,
-    query: Expr,
-    key: Expr,
-    value: Expr,
-    mask: Expr | None,
-    rate: float,
-    causal: bool,
-    *,
-    scale: Any,
-    enable_gqa: bool,
-) -> Expr:
-    if not isinstance(scale, int | float | None):
-        query, scale = query * as_tensor(scale, query.dtype), 1.0
-    batch = site.shape[:-3]
-
-    def in_four_axes(x: Expr) -> Expr:
-        inner = ((1, 1, 1) + x.shape)[-3:]
-        return reshaped(stretched(x, (*batch, *inner)), (product(batch), *inner))
-
-    if mask is not None:
-        mask = aligned(mask, (*site.shape[:-1], key.shape[-2]))
-        mask = in_four_axes(mask) if len(batch) > 1 else mask
-        mask = mask if mask.dtype == "bool" else as_tensor(mask, query.dtype)
-    query = stretched(query, (*site.shape[:-1], query.shape[-1]))
-    heads = [op.permute_dims(in_four_axes(x), (0, 2, 1, 3)) for x in (query, key, value)]
-    corner = "TopLeft" if causal else None
-    mixed = nn.attention(*heads, mask, scale, corner, rate if site.training else 0.0)
-    return reshaped(op.permute_dims(mixed, (0, 2, 1, 3)), site.shape)

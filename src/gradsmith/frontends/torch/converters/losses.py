@@ -1,9 +1,10 @@
 """The losses that a model may compute itself. PyTorch decomposes the simpler ones well enough."""
 
-from gradsmith.frontends.torch.converters.registry import Site, converts, nn, op, reshaped
+from gradsmith.frontends.torch.converters.registry import Site, converts, nn, op
 from gradsmith.ir import Expr
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ops.nn.likelihood import mean_of, read_labels
+from gradsmith.ops.tensor.shapes import reshaped
 
 _REDUCTIONS = ("none", "mean", "sum")
 

@@ -5,9 +5,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from gradsmith.frontends.torch.converters.layers import dropout
-from gradsmith.frontends.torch.converters.registry import Site, converts, nn, op, refuse, reshaped
+from gradsmith.frontends.torch.converters.registry import Site, converts, nn, op, refuse
 from gradsmith.frontends.torch.converters.views import cut
 from gradsmith.ir import Expr
+from gradsmith.ops.tensor.shapes import reshaped
 
 State = Sequence[Expr]  # the hidden vector first
 
@@ -79,7 +80,7 @@ def _stack(cell: Cell, site: Site, x: Expr, start: Any, flat: Any, *rest: Any) -
         outputs = []
         for back in directions:
             own = flat[len(finals) * count :][:count]
-            weights = _Weights(*own) if biased else _Weights(*own[:2], None, None, *own[2:])
+            weights = _Weights(*(own if biased else [*own[:2], None, None, *own[2:]]))
             y, final = _sweep(cell, x, [_row(s, len(finals)) for s in starts], weights, back)
             outputs.append(y)
             finals.append(final)

@@ -10,10 +10,10 @@ from gradsmith.frontends.torch.converters.registry import (
     converts,
     op,
     refuse,
-    reshaped,
 )
 from gradsmith.ir import Expr
 from gradsmith.ir.dtypes import compute_dtype
+from gradsmith.ops.tensor.shapes import reshaped
 
 Axes = int | Sequence[int] | None
 

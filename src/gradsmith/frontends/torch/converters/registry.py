@@ -16,7 +16,8 @@ from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.types import same_shape
 from gradsmith.ops.namespace import Namespace
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
-from gradsmith.ops.primitives.views import broadcast_to, dim_value, reshape
+from gradsmith.ops.primitives.views import broadcast_to, dim_value
+from gradsmith.ops.tensor.shapes import reshaped
 
 
 class _Ops(Protocol):
@@ -75,10 +76,6 @@ def aligned(x: Expr, shape: Shape) -> Expr:
     """`x` with its sizes spelled as in `shape`, to which PyTorch has found that it broadcasts."""
     ends = zip(x.shape, shape[len(shape) - x.ndim :], strict=True)
     return reshaped(x, tuple(1 if size == 1 else wanted for size, wanted in ends))
-
-
-def reshaped(x: Expr, shape: Shape) -> Expr:
-    return x if same_shape(x.shape, shape) else reshape(x, shape)
 
 
 def stretched(x: Expr, shape: Shape) -> Expr:

@@ -9,13 +9,14 @@ from gradsmith.frontends.torch.converters.registry import (
     converts,
     op,
     refuse,
-    reshaped,
     stretched,
 )
 from gradsmith.ir import Dim, Expr, Shape
-from gradsmith.ir.dims import dim_max, provably_equal
+from gradsmith.ir.dims import dim_max
 from gradsmith.ir.types import same_shape
-from gradsmith.ops.primitives.slices import slice_, unslice
+from gradsmith.ops.primitives.slices import unslice
+from gradsmith.ops.tensor import slicing
+from gradsmith.ops.tensor.shapes import reshaped
 
 
 def with_entry(values: Sequence[Dim], axis: int, value: Dim) -> Shape:
@@ -25,10 +26,7 @@ def with_entry(values: Sequence[Dim], axis: int, value: Dim) -> Shape:
 
 def cut(x: Expr, axis: int, start: Dim, count: Dim, step: int = 1) -> Expr:
     """`count` elements of `x` along `axis`, from `start`."""
-    if start == 0 and step == 1 and provably_equal(count, x.shape[axis]):
-        return x
-    starts, steps = with_entry([0] * x.ndim, axis, start), with_entry([1] * x.ndim, axis, step)
-    return slice_(x, starts, with_entry(x.shape, axis, count), steps)
+    return slicing.cut(x, {axis % x.ndim: slicing.Span(start, count, step)})
 
 
 def position(site: Site, index: Dim, size: Dim) -> Dim:
@@ -63,12 +61,18 @@ def reshape(site: Site, x: Expr, *_: Any) -> Expr:
     return reshaped(x, site.shape)
 
 
+def squeezed_axes(rank: int, axes: int | Sequence[int] | None = None) -> Sequence[int]:
+    """The axes that a squeeze drops if their size is 1."""
+    if axes is None or rank == 0:
+        return range(rank)
+    return [axes] if isinstance(axes, int) else axes
+
+
 @converts("squeeze", "squeeze_copy")
 def squeeze(site: Site, x: Expr, axes: Any = None) -> Expr:
-    axes = range(x.ndim) if axes is None else [axes] if isinstance(axes, int) else axes
-    for size in (x.shape[axis] for axis in axes if x.ndim):
+    for size in (x.shape[axis] for axis in squeezed_axes(x.ndim, axes)):
         if not isinstance(size, int):
-            site.sizes.require(f"{size} != 1", dim_max(size - 1, 1 - size) - 1)
+            site.sizes.require(f"{size} != 1", dim_max(size - 1, 1 - size) - 1, firm=False)
     return reshaped(x, site.shape)
 
 
@@ -176,6 +180,15 @@ def repeat(site: Site, x: Expr, counts: Sequence[Dim]) -> Expr:
     pairs = list(zip((*[1] * (rank - len(counts)), *counts), sizes, strict=True))
     spaced = op.reshape(x, [dim for _, size in pairs for dim in (1, size)])
     return op.reshape(op.broadcast_to(spaced, [dim for pair in pairs for dim in pair]), site.shape)
+
+
+@converts("diagonal")
+def diagonal(site: Site, x: Expr, offset: int, first: int, second: int) -> Expr:
+    axes = [first % x.ndim, second % x.ndim]
+    x = op.permute_dims(x, [*axes, *(axis for axis in range(x.ndim) if axis not in axes)])
+    steps = op.iota(site.shape[-1])
+    found = op.gather(x, [steps + max(-offset, 0), steps + max(offset, 0)])
+    return op.permute_dims(found, [*range(1, found.ndim), 0])
 
 
 @converts("unfold")

@@ -9,10 +9,10 @@ from gradsmith.frontends.torch.converters.registry import (
     nn,
     op,
     refuse,
-    reshaped,
 )
 from gradsmith.ir import Expr
 from gradsmith.ops.nn.resize import resize2d
+from gradsmith.ops.tensor.shapes import reshaped
 
 
 def _batched(x: Expr, rank: int) -> Expr:
