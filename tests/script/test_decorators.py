@@ -58,7 +58,7 @@ def test_functions_call_siblings_in_any_order_at_their_own_sizes():
         """A docstring."""
 
         @R.function(pure=True)
-        def main(x: R.Tensor(shape=(2, 3), dtype="float32")):
+        def main(x: R.Tensor(shape=(T.int64(2), 3), dtype="float32")):
             cls = Module
             flat: R.Tensor((6,), "float32") = cls.flatten(x)
             return Module.flatten(R.reshape(flat, R.shape([3, 2])))
@@ -117,6 +117,15 @@ def test_python_functions_are_not_run():
             return helper(x)
 
     assert not calls
+
+
+def test_a_variable_from_outside_is_refused():
+    stray = gs.Var("stray", R.Tensor((2,)))
+    with pytest.raises(gs.Error, match="uses stray without defining it"):
+
+        @R.function
+        def f(x: R.Tensor((2,))):
+            return x + stray
 
 
 def test_lost_source_is_explained():

@@ -27,7 +27,7 @@ from gradsmith.script.scope import BUILTINS, Context, Converter
 
 _CALLABLE = (
     types.Tensor, types.Tuple, types.Shape, TensorType, ir.const,
-    constants.array, forms.shape, forms.op, float, int, len,
+    constants.array, forms.shape, forms.op, forms.int64, float, int, len,
 )  # fmt: skip
 _OPS: Mapping[type[ast.AST], str] = {
     ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide",
@@ -147,8 +147,6 @@ class Evaluator:
         if isinstance(function, Function) and not named:
             graph = IRModule({function.name: function}).graph(function.name)
             return apply_graph(graph, [as_expr(arg) for arg in args])
-        if function is forms.int64 and len(args) == 1 and isinstance(args[0], int | Poly):
-            return args[0]
         if word := forms.keyword_of(function):
             raise ScriptError(f"{word} is out of place here")
         raise ScriptError(

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from gradsmith.errors import ScriptError
-from gradsmith.ir import Shape
+from gradsmith.ir import Dim, Shape
+from gradsmith.ir.dim_text import as_dim
 from gradsmith.ir.types import as_shape
 from gradsmith.ops.definition import Op, find_op
 
@@ -38,7 +39,14 @@ def only_in_scripts(name: str, doc: str) -> Callable[..., Any]:
 dataflow = only_in_scripts("R.dataflow", "`with R.dataflow():` is a block of local variables.")
 output = only_in_scripts("R.output", "Ends a dataflow block, naming what stays visible after it.")
 func_attr = only_in_scripts("R.func_attr", "Sets the function's attributes from a dict.")
-int64 = only_in_scripts("T.int64", "`n = T.int64()` names the parameters' dimension `n`.")
+
+
+@keyword("T.int64")
+def int64(value: Any = None) -> Dim:
+    """`n = T.int64()` names the parameters' dimension `n`, and `T.int64(3)` is the size 3."""
+    if value is None:
+        raise ScriptError("T.int64() names a dimension only inside a script function")
+    return as_dim(value)
 
 
 @keyword("I.module_attrs")

@@ -12,7 +12,7 @@ from gradsmith.ir.builder import Body
 from gradsmith.ir.dims import Atom, Symbol
 from gradsmith.ir.nodes import as_expr
 from gradsmith.ir.types import substitute_type
-from gradsmith.ir.verifier import parameter_symbols, verify_symbols
+from gradsmith.ir.verifier import parameter_symbols, verify_function, verify_symbols
 from gradsmith.script import forms
 from gradsmith.script.expressions import Evaluator
 from gradsmith.script.scope import BUILTINS, Context
@@ -107,7 +107,10 @@ class FunctionReader(Evaluator):
             self.account()
             if declared is not None and not fits(result.type, declared):
                 raise InvalidTypeError(f"{name} returns {result.type}, but declares {declared}")
-        return self.body.finish(name, params, result, self.attrs)
+        function = self.body.finish(name, params, result, self.attrs)
+        if self.context.in_python:  # only there can a name bring in another function's variable
+            verify_function(function)
+        return function
 
     def parameter(self, node: ast.arg) -> Var:
         with self.source.at(node):
