@@ -33,6 +33,7 @@ from gradsmith.ops.tensor.indexing import gather_along
 from gradsmith.ops.tensor.shapes import AnyAxes, required
 
 _FAR = 1 << 62  # no axis is this long; exporters write such bounds for "to the end"
+_MOST_PARTS = 1 << 16  # each part is a node, so a stray number must not be taken at its word
 
 
 class Span(NamedTuple):
@@ -150,6 +151,10 @@ def split(x: Expr, indices_or_sections: Annotated[Any, _sections], axis: Axis = 
             for part in range(len(edges) - 1)
         )
     parts = indices_or_sections
+    if parts > _MOST_PARTS:
+        raise InvalidValueError(
+            f"cannot make {parts} parts; the most is {_MOST_PARTS}", hint="reshape instead"
+        )
     if parts < 1 or (isinstance(size, int) and size % parts):
         raise ShapeError(f"cannot split axis {axis} of {x.type} into {parts} equal parts")
     x = required(x, -(size % parts), f"cannot split a size of {{}} into {parts} equal parts", size)
