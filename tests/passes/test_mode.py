@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import gradsmith as gs
+from gradsmith.ir.nodes import as_expr
 from gradsmith.passes.gradient import gradients
 from gradsmith.passes.mode import set_mode
 from tests.ops.nn.against_torch import normal, run, variables
@@ -13,7 +14,7 @@ ONES = np.ones((100, 100), "float32")
 def trained(function, *arrays, step=0, symbolic=False):
     def in_training(*params):
         key = gs.op.random.fold_in(7, step)
-        return set_mode(gs.ir.nodes.as_expr(function(*params)), True, key)
+        return set_mode(as_expr(function(*params)), True, key)
 
     return run(in_training, *arrays, symbolic=symbolic)
 

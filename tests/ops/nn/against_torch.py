@@ -1,13 +1,13 @@
-"""Running a function of ops, with its gradients, and comparing it with one of PyTorch."""
+"""Compiling a function of ops, with its gradients, and comparing it with one of PyTorch."""
 
 import numpy as np
 import torch
 
 import gradsmith as gs
-from gradsmith.ir import Tuple
 from gradsmith.ir.graph import flatten
-from gradsmith.ops.interpreter import evaluate
+from gradsmith.ir.nodes import as_expr
 from gradsmith.passes.gradient import gradients
+from tests.ops.running import compiled, function_of
 
 
 def normal(*shape, seed=0, dtype="float64"):
@@ -26,14 +26,11 @@ def variables(arrays, symbolic=False):
 
 
 def run(function, *arrays, symbolic=False):
-    """The results of `function` of ops on `arrays`, as a flat list."""
+    """The compiled results of `function` of ops on `arrays`, as a flat list."""
     arrays = [np.asarray(each) for each in arrays]
     params = variables(arrays, symbolic)
-    result = Tuple(flatten(gs.ir.nodes.as_expr(function(*params))))
-    from gradsmith.ir.dims import Symbol
-
-    sizes = {Symbol(f"d{n}"): n for a in arrays for n in a.shape}
-    return list(evaluate(result, dict(zip(params, arrays, strict=True)), sizes))
+    results = flatten(as_expr(function(*params)))
+    return [np.asarray(each) for each in function_of(compiled, params, results)(*arrays)]
 
 
 def with_gradients(function, wrt=None):

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 import gradsmith as gs
-from gradsmith.ir import Call, postorder
+from gradsmith.ir import Call, Tuple, postorder
 from gradsmith.ops.composite import expand
 from gradsmith.passes.gradient import gradients
 from tests.ops.nn.against_torch import assert_matches_torch, normal, run, variables
@@ -60,7 +60,7 @@ def test_half_precision_data_keeps_float32_statistics():
 def test_batch_norm_sums_its_gradient_only_twice():
     *params, dy = variables([*batch((5, 3, 4)), normal(5, 3, 4)])
     found = gradients(gs.op.sum(nn.batch_norm(*params, axis=1)[0] * dy), params[:3])
-    nodes = postorder([expand(gs.ir.Tuple(found))])
+    nodes = postorder([expand(Tuple(found))])
     sums = [n for n in nodes if isinstance(n, Call) and n.op is gs.op.sum and dy in postorder([n])]
     assert len([n for n in sums if n.args[0].shape == dy.shape]) == 2
 

@@ -3,6 +3,7 @@ import pytest
 import torch.nn.functional as F
 
 import gradsmith as gs
+from gradsmith.passes.gradient import gradients
 from tests.ops.nn.against_torch import assert_matches_torch, normal, run
 
 nn = gs.op.nn
@@ -39,7 +40,7 @@ def test_avg_pool(size, stride, padding, ceil_mode, include):
 
 def test_padding_never_wins_a_tie():
     def gradient(x):
-        return gs.passes.gradient.gradients(gs.op.sum(nn.max_pool1d(x, 2, 2, 1)), [x])
+        return gradients(gs.op.sum(nn.max_pool1d(x, 2, 2, 1)), [x])
 
     (dx,) = run(gradient, np.full((1, 1, 2), -np.inf))
     np.testing.assert_array_equal(dx, [[[1, 1]]])

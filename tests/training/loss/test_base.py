@@ -3,6 +3,8 @@ import pytest
 
 import gradsmith as gs
 from gradsmith.ir import Call, postorder
+from gradsmith.ops.composite import expand
+from gradsmith.passes.gradient import gradients
 from tests.ops.nn.against_torch import run
 
 ROWS, LABELS = gs.TensorType(("n", 5)), gs.TensorType(("n",), "int64")
@@ -84,8 +86,8 @@ def test_target_types_fit_and_the_count_ignores_the_predictions(name):
 def test_masked_cross_entropy_scatters_nothing():
     x, t, mask = gs.Var("x", ROWS), gs.Var("t", LABELS), gs.Var("mask", LABELS)
     value = gs.loss.MaskedCrossEntropyLoss(1e-24).expression(x, t, mask)
-    (gradient,) = gs.passes.gradient.gradients(value, [x])
-    nodes = postorder([gs.ops.composite.expand(gradient)])
+    (gradient,) = gradients(value, [x])
+    nodes = postorder([expand(gradient)])
     assert not any(isinstance(node, Call) and node.op is gs.op.scatter for node in nodes)
 
 
