@@ -51,7 +51,9 @@ def without_gradient(y):
         scale[..., 0] = 1
         with torch.enable_grad():
             inner = y * y
-    return y / scale + inner + y.detach() * y + y.data.cos()
+    with torch.inference_mode():
+        shift = y.sin()
+    return shift + y / scale + inner + y.detach() * y + y.data.cos()
 
 
 @pytest.mark.parametrize(

@@ -75,20 +75,20 @@ def test_text_with_padding(name):
 def t5():
     sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
     config = hf.T5Config(vocab_size=VOCABULARY, **sizes, decoder_start_token_id=0, use_cache=False)
-    return hf.T5ForConditionalGeneration(config)
+    return hf.T5ForConditionalGeneration(config).eval()
 
 
 def bart():
     sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
     both = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in sizes.items()}
-    config = hf.BartConfig(vocab_size=VOCABULARY, d_model=8, **both, use_cache=False)
+    config = hf.BartConfig(vocab_size=VOCABULARY, d_model=8, **both, dropout=0.0, use_cache=False)
     return hf.BartForConditionalGeneration(config)
 
 
 @pytest.mark.parametrize("make", [t5, bart])
 def test_encoder_decoder(make):
     dynamic = sequences("input_ids", "attention_mask", labels="target")
-    check(make().eval(), labelled, dynamic=dynamic)
+    check(make(), labelled, dynamic=dynamic)
 
 
 def test_resnet_trains_its_batch_norms():

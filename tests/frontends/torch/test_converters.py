@@ -61,7 +61,8 @@ FUNCTIONS = {
         places(x) / 2, places(x) * 0.5, (x > 0) + (x > 1), (x > 0) * x, x.double() + x,
         places(x) < 2.5, places(x).int() + torch.tensor(1), (places(x) - 3) // 2,
         torch.div(places(x) - 3, 2, rounding_mode="trunc"), (places(x) - 3) % -2,
-        places(x).sqrt(), (x > 0).sum(1), places(x) ** 2, torch.where(x > 0, 1, x), x.half() * 2,
+        places(x).sqrt(), (x > 0).sum(1), places(x) ** 2, torch.where(x > 0, 1, x),
+        (places(x).half() / 8 * 1e5).float() / 1e5,
     ),
     "logic": lambda x: (
         (x > 0) & (x < 1), (x >= 0) | (x <= -1), ~(x == 0) ^ (x != 1), x.logical_not(),
@@ -155,6 +156,15 @@ FUNCTIONS = {
         F.interpolate(image(x), scale_factor=1.3, mode="bilinear"),
         F.interpolate(image(x), (4, 9), mode="bilinear", align_corners=True),
         F.interpolate(image(x), (9, 5), mode="bicubic"),
+    ),
+    "picks": lambda x: (
+        *x.topk(3), *x.topk(2, 1, largest=False), x.masked_fill(x < 1, -torch.inf).topk(6)[0].exp(),
+        torch.isin(places(x), torch.tensor([1, 4])), torch.fmax(x, -x), torch.fmin(x, x / 2),
+    ),
+    "pairs": lambda x: (
+        torch.cdist(x, x[:, 1:] + 1), F.bilinear(x, x[..., :2], weights(3, 6, 2), weights(3)),
+        F.local_response_norm(image(x), 3, 0.5),
+        F.grid_sample(image(x), x.view(-1, 3, 4, 2).tanh(), align_corners=False),
     ),
     "class losses": lambda x: [
         F.cross_entropy(x, targets, weights(4) + 2, reduction=reduction, **options)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import gradsmith as gs
 from gradsmith.errors import ShapeError, UnsupportedError
@@ -169,6 +170,13 @@ def test_a_trace_is_used_only_at_sizes_where_it_is_the_model(function, good, bad
         run(module, *rows(bad))
 
 
+def test_a_harmless_short_cut_excludes_no_size():
+    model = Lambda(lambda x: x.sum(1, keepdim=True) if x.numel() > x.shape[0] else x)
+    module = gs.from_torch(model, rows(2), {"x": {1: "width"}})
+    for shape in ((5, 1), (1, 1), (0, 3), (1, 6)):
+        assert_agrees(module, model, (torch.randn(shape),))
+
+
 def test_squeeze_keeps_a_batch_of_one():
     module = gs.from_torch(Lambda(lambda x: x[:, :1].squeeze()), rows(3))
     assert run(module, torch.full((1, 4), 2.0))[0].tolist() == [2]
@@ -197,6 +205,10 @@ def test_one_error_lists_every_missing_op():
     ]
 
 
+def reentrant(x, w):
+    return checkpoint(torch.sin, x * w, use_reentrant=True)
+
+
 class Reversal(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())
     backward = staticmethod(lambda ctx, dy: -dy)
@@ -221,6 +233,8 @@ class Reversal(torch.autograd.Function):
         (Lambda(lambda x: x if x.sum() > 0 else -x), (rows(2),), r"test_importer.py:\d+\n"),
         (Lambda(lambda x: (x, "text")), (rows(2),), "returns a str"),
         (Lambda(lambda x, w: Reversal.apply(x * w), torch.ones(4)), (rows(2),), "in Reversal"),
+        (Lambda(lambda x, w: (x * w).register_hook(abs), torch.ones(4)), (rows(2),), "hooks"),
+        (Lambda(reentrant, torch.ones(4)), (rows(2),), "use_reentrant=False"),
         (nn.MaxPool1d(2, return_indices=True), (rows(2),), "max_pool1d_with_indices"),
     ],
 )

@@ -12,11 +12,13 @@ from torch.autograd.function import BackwardCFunction
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental import _config as symbolic_config
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
 
 from gradsmith.errors import Error, InvalidTypeError, UnsupportedError
 from gradsmith.frontends.torch.examples import Example
 
 PREFIX = "model."  # what `Flattened` adds to the names of weights and layers
+_PLAIN_OPS = "say what it does with plain ops and detach(), or remove it"
 
 
 class Flattened(torch.nn.Module):
@@ -36,7 +38,7 @@ class Flattened(torch.nn.Module):
             for name, tensor in (*module._buffers.items(), *vars(module).items())
             if isinstance(tensor, torch.Tensor)
         ]
-        with _DataAsDetach():
+        with _ExplicitGradients(), _ImpossibleDraws():
             outputs = list(_tensors_in(self.model(*args, **kwargs)))
         _refuse_custom_gradients(outputs)
 
@@ -56,14 +58,37 @@ class Flattened(torch.nn.Module):
         return outputs
 
 
-class _DataAsDetach(TorchFunctionMode):
-    """torch.export loses track of `x.data`, which older models use for `x.detach()`."""
+class _ExplicitGradients(TorchFunctionMode):
+    """Spells out the ways of steering autograd that torch.export would lose."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__self__", None) is torch.Tensor.data:
             data = args[0].detach()
             return data if func.__name__ == "__get__" else data.copy_(args[1].detach())
+        if func is torch.Tensor.register_hook:
+            raise UnsupportedError("the model hooks a tensor's gradient", hint=_PLAIN_OPS)
+        if torch.is_inference_mode_enabled():
+            args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
         return func(*args, **kwargs or {})
+
+
+class _ImpossibleDraws(TorchFunctionMode):
+    """Decides `if torch.rand([]) < 0.0`, which is how BART, OPT and Whisper skip no layers."""
+
+    draw: Any = None
+    never: Any = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__bool__ and args[0] is self.never:
+            return False
+        result = func(*args, **kwargs or {})
+        if func is torch.rand and result.ndim == 0:
+            self.draw = result
+        elif args and args[0] is self.draw:
+            below = func in (torch.Tensor.lt, torch.Tensor.__lt__)
+            impossible = below and isinstance(args[1], int | float) and args[1] <= 0
+            self.draw, self.never = None, result if impossible else None
+        return result
 
 
 def _tensors_in(output: Any) -> Iterator[torch.Tensor]:
@@ -96,10 +121,12 @@ def _refuse_custom_gradients(outputs: list[torch.Tensor]) -> None:
             pending += [source for source, _ in node.next_functions]
             if isinstance(node, BackwardCFunction):
                 custom.add(type(node).__name__.removesuffix("Backward"))
-    if custom := custom - {"CheckpointFunction"}:
+    if "CheckpointFunction" in custom:
+        raise UnsupportedError("the model uses reentrant checkpoints", hint="use_reentrant=False")
+    if custom:
         raise UnsupportedError(
             f"the model has its own backward rules, in {', '.join(sorted(custom))}",
-            hint="remove backward hooks; write an autograd.Function with plain ops and detach()",
+            hint=_PLAIN_OPS,
         )
 
 

@@ -10,7 +10,7 @@ from functools import cache, reduce
 import torch
 
 from gradsmith.frontends.torch.capture import Flattened, borrowed
-from gradsmith.frontends.torch.examples import Example
+from gradsmith.frontends.torch.examples import BATCH, Example
 from gradsmith.frontends.torch.sizes import holds
 from gradsmith.frontends.torch.trace import Trace
 from gradsmith.ir import Dim, Expr, Origin, Var, located
@@ -38,13 +38,20 @@ def allow_small_sizes(
         larger: dict[Atom, Dim] = {name: name.dim + _SMALL + 1 for name in names}
         if text in trace.sizes.firm or not holds(margin, larger):
             continue  # a true limit, not a short cut
-        failing = [n for n in range(1, _SMALL + 1) if not holds(margin, dict.fromkeys(names, n))]
-        harmless = [size for size in failing if agrees(names, size)]
+        # Each dimension small while the others are as in the example, and then all together.
+        groups = dict.fromkeys([*((name,) for name in names), names])
+        failing = [
+            (group, size)
+            for group in groups
+            for size in range(1, _SMALL + 1)
+            if not holds(margin, trace.sizes.example | dict.fromkeys(group, size))
+        ]
+        harmless = [case for case in failing if agrees(*case)]
         if len(names) == 1 and harmless == failing:
             del conditions[text]
             continue
-        for size in harmless:
-            distances = [d for name in names for d in (name.dim - size, size - name.dim)]
+        for group, size in [*harmless, *(((name,), 0) for name in names if name.name == BATCH)]:
+            distances = [d for name in group for d in (name.dim - size, size - name.dim)]
             conditions[text] = dim_max(conditions[text], reduce(dim_min, distances))
 
 

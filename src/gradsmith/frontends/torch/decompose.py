@@ -21,11 +21,12 @@ class Decomposition(NamedTuple):
 
 @cache
 def _rules() -> dict[Any, Any]:
-    from torch._decomp import core_aten_decompositions
+    from torch._decomp import core_aten_decompositions, get_decompositions
 
     rules: Any = core_aten_decompositions()
     # The keys are enough to choose by, and looking up a value is slow.
-    return {op: rules[op] for op in list(rules.keys()) if converter_for(op) is None}
+    chosen = {op: rules[op] for op in list(rules.keys()) if converter_for(op) is None}
+    return chosen | get_decompositions([torch.ops.aten.grid_sampler_2d])
 
 
 def decompose(node: Any) -> Decomposition | None:

@@ -35,6 +35,8 @@ def from_torch(model: Any, example_inputs: Any = None, dynamic: Dynamic | None =
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if torch.nn.parameter.is_lazy(tensor):
             raise InvalidValueError(f"{name} is not initialized", hint="run the model once first")
+        if tensor._backward_hooks:
+            raise UnsupportedError(f"the gradient of {name} has a hook, which cannot be imported")
     example = Example(model, example_inputs, dynamic)
     with sizes_may_be_one():
         return _from_model(model, example)

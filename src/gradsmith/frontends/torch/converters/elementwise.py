@@ -53,6 +53,8 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "fmod": lambda x, y: op.where(x < 0, -(-x % op.abs(y)), x % op.abs(y)),
     "maximum max.other": lambda x, y: x | y if x.dtype == "bool" else op.maximum(x, y),
     "minimum min.other": lambda x, y: x & y if x.dtype == "bool" else op.minimum(x, y),
+    "fmax": lambda x, y: op.where((x < y) | op.not_equal(x, x), y, x),
+    "fmin": lambda x, y: op.where((x > y) | op.not_equal(x, x), y, x),
     "lerp": lambda x, y, weight: x + weight * (y - x),
     "hardtanh": lambda x, low, high: _clamped_open(x, low, high),
 }
@@ -83,7 +85,7 @@ def promoted(*values: Any) -> str:
 
 
 def _register_formula(names: str, formula: Callable[..., Expr]) -> None:
-    converts(*names.split())(lambda site, *args: formula(*map(site.operand, args)))
+    converts(*names.split())(lambda site, *args: formula(*map(site.widened, args)))
 
 
 def _register_comparison(name: str, ours: str) -> None:
@@ -111,18 +113,20 @@ for _word in ("and", "or", "xor", "not"):
 
 
 def _scaled(x: Expr, factor: Any, site: Site) -> Expr:
-    return x if isinstance(factor, int | float) and factor == 1 else x * site.operand(factor)
+    return (
+        x if isinstance(factor, int | float) and factor == 1 else x * site.operand(factor, x.dtype)
+    )
 
 
 @converts("add")
 def add(site: Site, x: Any, y: Any, alpha: Any = 1) -> Expr:
-    x, y = site.operand(x), site.operand(y)
+    x, y = site.widened(x), site.widened(y)
     return op.logical_or(x, y) if site.dtype == "bool" else op.add(x, _scaled(y, alpha, site))
 
 
 @converts("sub", "subtract")
 def subtract(site: Site, x: Any, y: Any, alpha: Any = 1) -> Expr:
-    return site.operand(x) - _scaled(site.operand(y), alpha, site)
+    return site.widened(x) - _scaled(site.widened(y), alpha, site)
 
 
 @converts("rsub")
@@ -132,7 +136,7 @@ def subtract_from(site: Site, x: Any, y: Any, alpha: Any = 1) -> Expr:
 
 @converts("div", "divide")
 def divide(site: Site, x: Any, y: Any, rounding_mode: str | None = None) -> Expr:
-    a, b = site.operand(x), site.operand(y)
+    a, b = site.widened(x), site.widened(y)
     if rounding_mode is None:
         return a / b
     if rounding_mode == "floor":
@@ -144,10 +148,10 @@ def divide(site: Site, x: Any, y: Any, rounding_mode: str | None = None) -> Expr
 
 @converts("pow")
 def power(site: Site, x: Any, exponent: Any) -> Expr:
-    base = site.operand(x)
+    base = site.widened(x)
     if isinstance(exponent, int | float) and exponent in (1, 2, 3):
         return math.prod([base] * (int(exponent) - 1), start=base)
-    return base ** site.operand(exponent)
+    return base ** site.widened(exponent)
 
 
 @converts("clamp", "clip", "clamp_min")

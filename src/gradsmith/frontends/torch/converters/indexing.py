@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from gradsmith.frontends.torch.converters.elementwise import promoted
 from gradsmith.frontends.torch.converters.registry import (
     Site,
     as_tensor,
@@ -32,6 +33,13 @@ def embedding(
 ) -> Expr:
     refuse(by_frequency, "with scale_grad_by_freq")
     return nn.embedding(table, indices, None if padding == -1 else padding)
+
+
+@converts("isin.Tensor_Tensor")
+def is_in(site: Site, x: Expr, choices: Expr, *, assume_unique: bool, invert: bool) -> Expr:
+    dtype = promoted(x, choices)
+    pairs = op.expand_dims(as_tensor(x, dtype), -1), op.flatten(as_tensor(choices, dtype))
+    return op.all(op.not_equal(*pairs), -1) if invert else op.any(op.equal(*pairs), -1)
 
 
 @converts("index_select")

@@ -26,6 +26,12 @@ def matmul_plus(site: Site, bias: Expr, a: Expr, b: Expr, *, beta: Any, alpha: A
     return product + site.operand(bias if beta == 1 else bias * site.operand(beta))
 
 
+@converts("bilinear")
+def bilinear(site: Site, a: Expr, b: Expr, weight: Expr, bias: Expr | None) -> Expr:
+    y = op.einsum([a, weight, b], "...i,oij,...j->...o")
+    return y if bias is None else y + bias
+
+
 @converts("einsum")
 def einsum(site: Site, equation: str, operands: Sequence[Expr], **_: Any) -> Expr:
     return op.einsum(operands, equation)

@@ -12,9 +12,10 @@ from gradsmith.frontends.torch.converters.registry import (
     refuse,
 )
 from gradsmith.ir import Expr
-from gradsmith.ir.dtypes import compute_dtype
-from gradsmith.ops.tensor.shapes import reshaped
+from gradsmith.ir.dtypes import compute_dtype, is_float
+from gradsmith.ops.tensor.shapes import positions, reshaped
 
+_MOST_PICKS = 32
 Axes = int | Sequence[int] | None
 
 
@@ -95,6 +96,33 @@ def norm(
     if order in (0, 1):
         return op.sum(op.abs(x) if order else op.not_equal(x, 0).astype(x.dtype), axes, keep)
     return _root(op.sum(x * x if order == 2 else op.abs(x) ** float(order), axes, keep), order)
+
+
+@converts("cdist")
+def distances(site: Site, a: Expr, b: Expr, order: float, method: Any) -> Expr:
+    return norm(site, op.expand_dims(a, -2) - op.expand_dims(b, -3), order, -1)
+
+
+@converts("topk")
+def best_few(
+    site: Site, x: Expr, count: Any, axis: int, largest: bool, in_order: bool
+) -> list[Expr]:
+    """One pass for each place, which suits the few experts that a router picks."""
+    refuse(
+        not isinstance(count, int) or not 0 < count <= _MOST_PICKS,
+        f"unless k is 1 to {_MOST_PICKS}",
+    )
+    refuse(not is_float(x.dtype), "on integers")
+    axis %= x.ndim
+    scores, order = x if largest else -x, positions(x.shape, axis)
+    free, picks = op.ones(x.shape, "bool"), []
+    for _ in range(count):
+        best = op.max(op.where(free, scores, -math.inf), axis, True)
+        wins = free & (op.equal(scores, best) | op.isnan(scores))
+        picks.append(op.argmax(wins.astype("int32"), axis, True))
+        free = free & op.not_equal(order, picks[-1])
+    places = op.concat(picks, axis)
+    return [op.gather_elements(x, places, axis), places]
 
 
 @converts("cumsum")

@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar
 from gradsmith.errors import UnsupportedError
 from gradsmith.frontends.torch.sizes import Sizes
 from gradsmith.ir import Expr, Poly, Shape, TensorType, const
-from gradsmith.ir.dtypes import is_float
+from gradsmith.ir.dtypes import compute_dtype, is_float
 from gradsmith.ir.types import same_shape
 from gradsmith.ops.namespace import Namespace
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
@@ -54,6 +54,10 @@ class Site:
     def operand(self, value: Any, dtype: str | None = None) -> Expr:
         """A tensor or a number, ready to broadcast to the result, in its dtype or in `dtype`."""
         return aligned(as_tensor(value, dtype or self.dtype), self.shape)
+
+    def widened(self, value: Any) -> Expr:
+        """An operand of arithmetic. PyTorch does not round a number to half precision first."""
+        return self.operand(value, compute_dtype(self.dtype))
 
     def filled(self, value: Any) -> Expr:
         """The result, if `value` is broadcast all over it."""

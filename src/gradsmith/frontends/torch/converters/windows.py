@@ -98,6 +98,15 @@ _register_pools(1)
 _register_pools(2)
 
 
+@converts("avg_pool3d")
+def mean_of_boxes(site: Site, x: Expr, size: Any, strides: Any, padding: Any, *rest: Any) -> Expr:
+    """Local response normalization is made of this."""
+    ceil_mode, _, divisor = rest
+    refuse(any(padding) or ceil_mode or divisor, "with padding, ceil_mode or divisor_override")
+    axes = (-3, -2, -1)
+    return op.mean(op.windows(x, axes, _each(size, 3), _each(strides or size, 3), [1] * 3), axes)
+
+
 def _resized(site: Site, x: Expr, scales: Sequence[Any], method: str, mode: str) -> Expr:
     """`x` at the result's size. The scales come as one list, or as one argument an axis."""
     scales = scales[0] if isinstance(scales[0], list) else scales
