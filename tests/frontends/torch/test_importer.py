@@ -171,7 +171,7 @@ def test_a_trace_is_used_only_at_sizes_where_it_is_the_model(function, good, bad
 
 
 def test_a_harmless_short_cut_excludes_no_size():
-    model = Lambda(lambda x: x.sum(1, keepdim=True) if x.numel() > x.shape[0] else x)
+    model = Lambda(lambda x: x.sum(1, keepdim=True) if x.numel() > x.shape[0] else x[:, :1])
     module = gs.from_torch(model, rows(2), {"x": {1: "width"}})
     for shape in ((5, 1), (1, 1), (0, 3), (1, 6)):
         assert_agrees(module, model, (torch.randn(shape),))
@@ -218,6 +218,7 @@ class Reversal(torch.autograd.Function):
     ("model", "arguments", "message"),
     [
         (len, (rows(2),), "takes a torch.nn.Module"),
+        (nn.ReLU(), ({"x": torch.ones(2)},), "unexpected keyword argument 'x'"),
         (nn.ReLU(), (), "tuple or a dict"),
         (nn.ReLU(), ((3,),), "holds no tensor"),
         (nn.ReLU(), (rows(0),), "is empty"),

@@ -32,6 +32,8 @@ def from_torch(model: Any, example_inputs: Any = None, dynamic: Dynamic | None =
         raise InvalidTypeError(
             f"from_torch takes a torch.nn.Module or an ExportedProgram, not {type(model).__name__}"
         )
+    if isinstance(model, torch.jit.ScriptModule):
+        raise UnsupportedError("TorchScript cannot be imported", hint="pass the original model")
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if torch.nn.parameter.is_lazy(tensor):
             raise InvalidValueError(f"{name} is not initialized", hint="run the model once first")

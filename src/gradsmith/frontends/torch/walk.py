@@ -1,5 +1,6 @@
 """Walking a traced program and converting it node by node."""
 
+import inspect
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -150,6 +151,10 @@ class Walk:
 
         site = Site(types, self.sizes, self.training, write)
         operands, options = pytree.tree_map_only(Tensor, Tensor.read, (positional, keywords))
+        try:
+            inspect.signature(converter).bind(site, *operands, **options)
+        except TypeError:
+            raise UnsupportedError(f"in the overload {target.__name__}") from None
         result = converter(site, *operands, **options)
         return type(types)(result) if isinstance(types, tuple | list) else result
 
