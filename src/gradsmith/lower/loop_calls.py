@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from gradsmith.ir import Dim
-from gradsmith.ir.dims import Counter, Symbol, ceil_divide, dim_max, dim_min, symbols_of
+from gradsmith.ir.dims import Atom, Counter, Symbol, ceil_divide, dim_max, dim_min, symbols_of
 from gradsmith.loops.guards import Guard
 from gradsmith.loops.nests import nest
-from gradsmith.loops.scalars import number
+from gradsmith.loops.scalars import Buffer, number
 from gradsmith.loops.statements import Body, For, LoopFunction, Store
 from gradsmith.loops.tensor_function import Stage, Tensor, TensorFunction
 
@@ -32,7 +32,7 @@ def steps_of(function: TensorFunction) -> list[Step]:
     """What to launch, in order: zeros for the allocated buffers, then each stage behind guards."""
     guard = Guard(function)
     buffers = (each.buffer for each in function.inputs + function.allocated)
-    params = (_TASK, _WORKER, *buffers, *sizes_of(function))
+    params: tuple[Buffer | Atom, ...] = (_TASK, _WORKER, *buffers, *sizes_of(function))
     stages = [_zero_fill(each) for each in function.allocated]
     stages += [Stage(parallel, guard.body(body)) for parallel, body in function.stages]
     shared = map(_share_out, stages)

@@ -13,7 +13,7 @@ from gradsmith.loops.tensor_function import TensorFunction
 from gradsmith.ops.attributes import Sizes
 from gradsmith.ops.composite import composite
 from gradsmith.ops.definition import Kind, Requirement, find_op
-from gradsmith.ops.primitive import Rules, primitive
+from gradsmith.ops.primitive import Primitive, Rules
 from gradsmith.ops.primitives.arithmetic import where
 from gradsmith.ops.primitives.reductions import reduce_sum
 from gradsmith.ops.primitives.views import sizes_are_nonnegative
@@ -41,8 +41,7 @@ def _bind_sizes(func: TensorFunction, args: Sequence[Type], given: Sizes) -> dic
     )
 
 
-@primitive("run_loops")
-class run_loops(Rules):
+class RunLoops(Rules):
     """Every buffer that the loop function `func` allocates, after it has run on `inputs`."""
 
     kind = Kind.OPAQUE
@@ -71,6 +70,9 @@ class run_loops(Rules):
         declared = zip(self.func.inputs, inputs, strict=True)
         given = [TensorType(array.shape, tensor.type.dtype) for tensor, array in declared]
         return interpreter.run(self.func, inputs, _bind_sizes(self.func, given, self.tir_vars))
+
+
+run_loops = Primitive("run_loops", RunLoops)
 
 
 @composite
