@@ -111,4 +111,5 @@ def test_minilm():
 @pytest.mark.models
 def test_resnet50():
     model = hf.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
-    train_image_classifier(model, 128, lr=1e-4)
+    # At 1e-4, PyTorch's own float32 and float64 losses part by more than 1e-3 on these batches.
+    train_image_classifier(model, 128, lr=1e-5)
