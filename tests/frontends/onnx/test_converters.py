@@ -215,7 +215,7 @@ def test_dropout_acts_in_updates_if_the_model_asks(training):
     module = on_vector(nodes, "float", w=np.float32([1]), rate=np.float32(0.5), on=training)
     trainer, x = gs.Trainer.create(module, gs.loss.L1Loss(), gs.optimizer.SGD(0)), np.ones(99, "f")
     assert_same([trainer.predict(x)], [x])
-    assert trainer.update(x, x) == pytest.approx(training)
+    assert trainer.update(x, x) == pytest.approx(float(training))
 
 
 @pytest.mark.parametrize(
