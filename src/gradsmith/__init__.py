@@ -1,7 +1,7 @@
 """gradsmith compiles a model, a loss and an optimizer into one native training step."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gradsmith.errors import Error
 from gradsmith.ir import Function, IRModule, TensorType, Var, const
@@ -17,6 +17,7 @@ TensorStructInfo = TensorType
 _LAZY = {
     "AppendLoss": "passes.append_loss",
     "BlockBuilder": "ir.builder",
+    "ParallelConfig": "passes.mesh",
     "SetupTrainer": "training.setup",
     "Trainer": "training.trainer",
     "VirtualMachine": "runtime.machine",
@@ -26,9 +27,13 @@ _LAZY = {
     "cpu": "runtime.machine",
     "from_onnx": "frontends.onnx",
     "from_torch": "frontends.torch",
+    "load_module": "training.module_files",
     "parse": "script",
+    "save_module": "training.module_files",
+    "save_onnx": "frontends.onnx",
     "set_num_threads": "runtime.threads",
     "structural_equal": "ir.equality",
+    "to_graphviz": "script.graphviz",
     "well_formed": "ir.verifier",
 }
 _LAZY_MODULES = {

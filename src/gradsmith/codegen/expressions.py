@@ -153,7 +153,9 @@ class Expressions:
         if lanes == 1 or (pointer.lanes == 1 and self.mask is None):
             line = f"load {type_}, {pointer}, align {align}"
         else:
-            name, mask = self._masked("load" if pointer.lanes == 1 else "gather", pointer, element, lanes)
+            name, mask = self._masked(
+                "load" if pointer.lanes == 1 else "gather", pointer, element, lanes
+            )
             zero = Value("zeroinitializer", element, lanes)
             line = text.call_text(name, type_, pointer, literal(align, "i32"), mask, zero)
             used.append(mask)
@@ -176,7 +178,9 @@ class Expressions:
         if lanes == 1 or (pointer.lanes == 1 and self.mask is None):
             text.line(f"store {value}, {pointer}, align {align}")
         else:
-            name, mask = self._masked("store" if pointer.lanes == 1 else "scatter", pointer, element, lanes)
+            name, mask = self._masked(
+                "store" if pointer.lanes == 1 else "scatter", pointer, element, lanes
+            )
             text.line(text.call_text(name, "void", value, pointer, literal(align, "i32"), mask))
         self.changed(buffer)
 

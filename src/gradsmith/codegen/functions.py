@@ -36,13 +36,13 @@ class ModuleText:
                 f'@constant.{number} = private constant [{len(data)} x i8] c"{spelled}", align 16'
             )
 
-    def add(self, function: LoopFunction, exported: bool = False) -> str:
+    def add(self, function: LoopFunction, exported: bool = False, cold: bool = False) -> str:
         """The symbol of `function`, which is written on first use."""
         if function not in self.symbols:
             plain = "".join(c if c.isascii() and c.isalnum() else "_" for c in function.name)
             symbol = f"@{plain}" if exported else f"@k{len(self.symbols)}_{plain}"
             self.symbols[function] = symbol
-            self.definitions.append(_FunctionWriter(self, function).write(symbol, exported))
+            self.definitions.append(_FunctionWriter(self, function).write(symbol, exported, cold))
         return self.symbols[function]
 
     def add_task(self, function: LoopFunction) -> str:
@@ -55,11 +55,24 @@ class ModuleText:
                 lines.append(f"%p{number} = getelementptr ptr, ptr %context, i32 {number}")
                 lines.append(f"%a{number} = load {type_}, ptr %p{number}")
                 args.append(f"{type_} %a{number}")
-            lines += [f"call void {callee}({', '.join(args)})", "ret void"]
+            lines += [*self.flushing(f"call void {callee}({', '.join(args)})"), "ret void"]
             head = f"void {callee}.task(ptr %context, {index} %tile, {index} %worker) #1"
             self.definitions.append("\n".join([f"define internal {head} {{", *lines, "}"]))
             self.task_symbols[function] = f"{callee}.task"
         return self.task_symbols[function]
+
+    def add_entry(self, name: str, function: LoopFunction) -> None:
+        """Export `function`, which returns a status, as `name`, with denormals flushed inside."""
+        callee, index = self.add(function, cold=True), f"i{self.target.pointer_bits}"
+        params = ", ".join(f"ptr %arg{number}" for number in range(len(function.params)))
+        lines = self.flushing(f"%status = call {index} {callee}({params})")
+        head = f"define {index} @{name}({params}) #1 {{"
+        self.definitions.append("\n".join([head, *lines, f"ret {index} %status", "}"]))
+
+    def flushing(self, call: str) -> list[str]:
+        """`call` with denormals read and written as zero, and the thread's own mode put back."""
+        before, after = _FLUSH.get(self.target.architecture, ("", ""))
+        return [before, call, after]
 
     def __str__(self) -> str:
         target = self.target
@@ -86,17 +99,19 @@ class _FunctionWriter:
         self.index_type = self.values.index_type
         self.context: str | None = None
 
-    def write(self, symbol: str, exported: bool) -> str:
+    def write(self, symbol: str, exported: bool, cold: bool) -> str:
         params = []
         for number, param in enumerate(self.function.params):
             is_buffer = isinstance(param, Buffer)
             value = Value(f"%arg{number}", "ptr" if is_buffer else self.index_type)
             self.values.names[param] = value
-            params.append(f"ptr noalias {value.name}" if is_buffer and not exported else str(value))
+            params.append(
+                f"ptr noalias {value.name}" if is_buffer and not (exported or cold) else str(value)
+            )
         self.body(self.function.body)
         result = self.index_type if self.function.returns_status else "void"
         self.text.line("ret void" if result == "void" else f"ret {result} 0")
-        linkage, group = ("", 1) if exported else ("internal ", 0)
+        linkage, group = "" if exported else "internal ", int(exported or cold)
         head = f"define {linkage}{result} {symbol}({', '.join(params)}) #{group}"
         return f"{head} {{\n{self.text.finish()}\n}}"
 
@@ -209,7 +224,9 @@ class _FunctionWriter:
     def call_host(self, host: Buffer, slot: int, args: Sequence[Value]) -> None:
         text, table = self.text, self.values.names[host]
         context, callee = (
-            text.here(f"load ptr, {text.here(f'getelementptr ptr, {table}, i32 {n}', 'ptr')}", "ptr")
+            text.here(
+                f"load ptr, {text.here(f'getelementptr ptr, {table}, i32 {n}', 'ptr')}", "ptr"
+            )
             for n in (HOST_CONTEXT, slot)
         )
         text.line(f"call void {callee.name}({', '.join(map(str, (context, *args)))})")
@@ -235,6 +252,25 @@ class _FunctionWriter:
         label = text.fresh("next")  # short blocks keep LLVM's time linear in a long step
         text.line(f"br label %{label}\n{label}:")
 
+
+_FLUSH = {
+    "x86_64": (
+        """%saved = alloca i32
+%changed = alloca i32
+call void @llvm.x86.sse.stmxcsr(ptr %saved)
+%mode = load i32, ptr %saved
+%flush = or i32 %mode, 32832
+store i32 %flush, ptr %changed
+call void @llvm.x86.sse.ldmxcsr(ptr %changed)""",
+        "call void @llvm.x86.sse.ldmxcsr(ptr %saved)",
+    ),
+    "aarch64": (
+        """%mode = call i64 @llvm.aarch64.get.fpcr()
+%flush = or i64 %mode, 16777216
+call void @llvm.aarch64.set.fpcr(i64 %flush)""",
+        "call void @llvm.aarch64.set.fpcr(i64 %mode)",
+    ),
+}
 
 _LAUNCH = f"""
 define internal void @launch(ptr %host, ptr %task, ptr %context, INDEX %tasks, i32 %wanted) #0 {{

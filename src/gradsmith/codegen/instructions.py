@@ -128,8 +128,12 @@ def transposed(text: FunctionText, rows: list[Value]) -> list[Value]:
     step = 1
     if quad == 4:  # interleaving stays within 128 bits, and does the first two rounds
         starts = range(0, count, 4)
-        singles = [[s + h + i + n for s in starts for i in (0, 1) for n in (0, count)] for h in (0, 2)]
-        pairs = [[s + h + i + n for s in starts for n in (0, count) for i in (0, 1)] for h in (0, 2)]
+        singles = [
+            [s + h + i + n for s in starts for i in (0, 1) for n in (0, count)] for h in (0, 2)
+        ]
+        pairs = [
+            [s + h + i + n for s in starts for n in (0, count) for i in (0, 1)] for h in (0, 2)
+        ]
         rows = exchange(exchange(rows, 1, singles), 2, pairs)
         rows, step = [rows[s + i] for s in starts for i in (0, 2, 1, 3)], 4
     while step < count:

@@ -83,7 +83,13 @@ class FunctionText:
         self.scopes[-1].lines.append(text)
 
     def compute(
-        self, text: str, element: str, lanes: int, *operands: Value, level: int = 0, version: int = 0
+        self,
+        text: str,
+        element: str,
+        lanes: int,
+        *operands: Value,
+        level: int = 0,
+        version: int = 0,
     ) -> Value:
         """The result of a pure instruction. `version` tells apart reads with writes between."""
         level = max(level, *(operand.level for operand in operands), 0)
@@ -103,7 +109,9 @@ class FunctionText:
     def earliest_read(self, source: Any) -> int:
         """The outermost level at which `source` can be read for the current scope."""
         levels = range(self.depth, -1, -1)
-        return next(n for n in levels if self.scopes[n].conditional or source in self.scopes[n].written)
+        return next(
+            n for n in levels if self.scopes[n].conditional or source in self.scopes[n].written
+        )
 
     def allocate(self, type_: str) -> str:
         name = f"%{self.fresh('slot')}"

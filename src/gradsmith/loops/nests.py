@@ -51,7 +51,9 @@ def in_lanes(lanes: int, body: BodyAt, active: Dim | None = None) -> list[Statem
     return [Lanes(lane, lanes if active is None else active, body(lane.dim))]
 
 
-def vector_loop(name: str, extent: Dim, lanes: int, body: BodyAt, start: Dim = 0) -> list[Statement]:
+def vector_loop(
+    name: str, extent: Dim, lanes: int, body: BodyAt, start: Dim = 0
+) -> list[Statement]:
     """`body` for each index below `extent`, `lanes` at a time, with a masked tail.
 
     `start` counts whole vectors.

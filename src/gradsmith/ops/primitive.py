@@ -56,6 +56,8 @@ class Rules:
 
 
 class Primitive(Op):
+    """`Primitive(name, rules)` registers the op that a subclass of `Rules` defines."""
+
     def __init__(self, name: str, rules: type[Rules]) -> None:
         hints = get_type_hints(rules, include_extras=True)
         fields = {
@@ -81,11 +83,6 @@ class Primitive(Op):
             if provably_nonnegative(-requirement.margin - 1):
                 raise ShapeError(requirement.explain(requirement.values))
         return Attrs({name: getattr(rules, name) for name in attributes}), type_
-
-
-def primitive(name: str) -> Callable[[type[Rules]], Primitive]:
-    """Decorate a subclass of `Rules` to make it the op `name`."""
-    return lambda rules: Primitive(name, rules)
 
 
 def rules_of(call: Call, attrs: Mapping[str, Any] | None = None) -> Any:

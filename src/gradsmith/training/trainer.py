@@ -311,11 +311,27 @@ class Trainer:
         checkpoints.write_checkpoint(path, checkpoints.capture(self._engine, self._position))
 
     def load(self, path: PathLike) -> None:
-        """Carry on from `save`'s file. The trainer keeps its own schedule, if it has one."""
-        checkpoint = checkpoints.read_checkpoint(path)
+        """Carry on from `save`'s file or a device's state. The trainer keeps its own schedule, if it has one."""
+        from gradsmith.training.device import read_saved
+
+        checkpoint = read_saved(self._engine, path)
         with self._engine.lock:
             checkpoints.restore(self._engine, checkpoint, path)
             self._position = checkpoint.position
+
+    def export_library(
+        self,
+        folder: PathLike,
+        target: str | Target = "native",
+        name: str = "model",
+        max_dims: Mapping[str, int] | None = None,
+        *,
+        overwrite: bool = True,
+    ) -> None:
+        """Write the step as a C library: an object file, its header, the state and an example."""
+        from gradsmith.training.device import export_library
+
+        export_library(self._engine, folder, target, name, max_dims, overwrite)
 
     def profile(self, inputs: Any, targets: Any = None, *, repeat: int = 5) -> Profile:
         """Time each kernel of a step, in the median of `repeat` runs, without taking the step."""

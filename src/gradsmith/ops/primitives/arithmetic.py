@@ -10,9 +10,9 @@ from gradsmith.errors import InvalidTypeError
 from gradsmith.ir import Array, Constant, Expr
 from gradsmith.ir.dtypes import DTYPES, FLOATS, is_float, is_integer, limits, numpy_dtype
 from gradsmith.ir.types import same_type
-from gradsmith.loops.scalars import Scalar, apply, cast, select
+from gradsmith.loops.scalars import Scalar, apply, select
 from gradsmith.ops.attributes import DType
-from gradsmith.ops.primitive import Elementwise, Gradients, Primitive, common_dtype, primitive
+from gradsmith.ops.primitive import Elementwise, Gradients, Primitive, common_dtype
 
 
 class Unary(Elementwise):
@@ -35,8 +35,7 @@ def is_constant(x: Expr, value: float) -> bool:
     return isinstance(x, Constant) and x.data.size == 1 and bool(x.data.item() == value)
 
 
-@primitive("add")
-class add(Binary):
+class Add(Binary):
     """`x1 + x2`."""
 
     reference = np.add
@@ -46,8 +45,10 @@ class add(Binary):
         return dy, dy
 
 
-@primitive("subtract")
-class subtract(Binary):
+add = Primitive("add", Add)
+
+
+class Subtract(Binary):
     """`x1 - x2`."""
 
     reference = np.subtract
@@ -57,8 +58,10 @@ class subtract(Binary):
         return dy, -dy
 
 
-@primitive("multiply")
-class multiply(Binary):
+subtract = Primitive("subtract", Subtract)
+
+
+class Multiply(Binary):
     """`x1 * x2`."""
 
     reference = np.multiply
@@ -71,8 +74,10 @@ class multiply(Binary):
         return self.without(1, either_side=True)
 
 
-@primitive("divide")
-class divide(Binary):
+multiply = Primitive("multiply", Multiply)
+
+
+class Divide(Binary):
     """`x1 / x2`. Integers round toward zero, and give zero when divided by zero."""
 
     cost = 4
@@ -93,6 +98,9 @@ class divide(Binary):
         return self.without(1)
 
 
+divide = Primitive("divide", Divide)
+
+
 def _floored_division(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
     """Python's `divmod`."""
     if not is_float(a.dtype):
@@ -104,8 +112,7 @@ def _floored_division(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
     return quotient, select(crosses, rest + b, rest)
 
 
-@primitive("floor_divide")
-class floor_divide(Binary):
+class FloorDivide(Binary):
     """`x1 / x2` rounded down. Integers give zero when divided by zero."""
 
     cost = 20
@@ -118,8 +125,10 @@ class floor_divide(Binary):
         return None, None
 
 
-@primitive("mod")
-class mod(Binary):
+floor_divide = Primitive("floor_divide", FloorDivide)
+
+
+class Mod(Binary):
     """The remainder of `floor_divide`, which has the sign of `x2`."""
 
     cost = 20
@@ -132,6 +141,9 @@ class mod(Binary):
         return dy, -dy * floor_divide(self.x1, self.x2)
 
 
+mod = Primitive("mod", Mod)
+
+
 def _shared_between(dy: Expr, first_wins: Expr, second_wins: Expr) -> Gradients:
     return (
         where(first_wins, dy, where(second_wins, 0, dy * 0.5)),
@@ -139,8 +151,7 @@ def _shared_between(dy: Expr, first_wins: Expr, second_wins: Expr) -> Gradients:
     )
 
 
-@primitive("maximum")
-class maximum(Binary):
+class Maximum(Binary):
     """The greater operand, or NaN if either is. Ties share the gradient."""
 
     reference = np.maximum
@@ -152,8 +163,10 @@ class maximum(Binary):
         return _shared_between(dy, self.x1 > self.x2, self.x2 > self.x1)
 
 
-@primitive("minimum")
-class minimum(Binary):
+maximum = Primitive("maximum", Maximum)
+
+
+class Minimum(Binary):
     """The lesser operand, or NaN if either is. Ties share the gradient."""
 
     reference = np.minimum
@@ -165,8 +178,10 @@ class minimum(Binary):
         return _shared_between(dy, self.x1 < self.x2, self.x2 < self.x1)
 
 
-@primitive("negative")
-class negative(Unary):
+minimum = Primitive("minimum", Minimum)
+
+
+class Negative(Unary):
     """`-x`."""
 
     reference = np.negative
@@ -176,8 +191,10 @@ class negative(Unary):
         return (-dy,)
 
 
-@primitive("abs")
-class absolute(Unary):
+negative = Primitive("negative", Negative)
+
+
+class Absolute(Unary):
     """`|x|`, with slope 0 at 0."""
 
     reference = np.abs
@@ -189,8 +206,10 @@ class absolute(Unary):
         return (dy * sign(self.x),)
 
 
-@primitive("sign")
-class sign(Unary):
+absolute = Primitive("abs", Absolute)
+
+
+class Sign(Unary):
     """-1, 0 or 1, and NaN for NaN."""
 
     cost = 3
@@ -201,6 +220,9 @@ class sign(Unary):
 
     def gradient(self, dy: Expr, y: Expr) -> Gradients:
         return (None,)
+
+
+sign = Primitive("sign", Sign)
 
 
 def _rounding(name: str, doc: str, function: Callable[..., Any]) -> Primitive:
@@ -256,8 +278,7 @@ isinf = _predicate(
 )
 
 
-@primitive("where")
-class where(Elementwise):
+class Where(Elementwise):
     """`x1` where `condition` holds, and `x2` elsewhere."""
 
     condition: Expr
@@ -276,8 +297,10 @@ class where(Elementwise):
         return None, where(self.condition, dy, 0), where(self.condition, 0, dy)
 
 
-@primitive("astype")
-class astype(Unary):
+where = Primitive("where", Where)
+
+
+class Astype(Unary):
     """`x` in another dtype. Floats become integers toward zero, saturating; NaN becomes 0."""
 
     dtype: DType
@@ -300,6 +323,9 @@ class astype(Unary):
 
     def simplified(self) -> Expr | None:
         return self.x if self.x.dtype == self.dtype else None
+
+
+astype = Primitive("astype", Astype)
 
 
 def as_dtype_of(x: Expr, dtype: str) -> Expr:

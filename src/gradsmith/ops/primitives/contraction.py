@@ -11,13 +11,12 @@ from gradsmith.ir.dims import provably_equal
 from gradsmith.loops.scalars import Index, Scalar
 from gradsmith.ops.attributes import Text
 from gradsmith.ops.definition import Kind
-from gradsmith.ops.primitive import NUMBERS, Gradients, Reader, Rules, common_dtype, primitive
+from gradsmith.ops.primitive import NUMBERS, Gradients, Primitive, Reader, Rules, common_dtype
 
 LETTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 
 
-@primitive("contract")
-class contract(Rules):
+class Contract(Rules):
     """A two-operand einsum such as "mk,kn->mn", in which every letter is in two or three terms.
 
     It is fastest when the result's last axes belong to one operand and are contiguous in it.
@@ -76,3 +75,6 @@ class contract(Rules):
         first, second, result = self.terms()
         index = dict(zip(result + self.summed(), at + over, strict=True))
         return a(tuple(index[c] for c in first)), b(tuple(index[c] for c in second))
+
+
+contract = Primitive("contract", Contract)

@@ -9,7 +9,7 @@ import numpy as np
 from gradsmith.ir import Array, Expr
 from gradsmith.ir.dtypes import FLOATS, is_float
 from gradsmith.loops.scalars import Scalar, apply, number, select
-from gradsmith.ops.primitive import Gradients, Primitive, primitive
+from gradsmith.ops.primitive import Gradients, Primitive
 from gradsmith.ops.primitives.arithmetic import Binary, Unary, equal, is_constant, where
 
 
@@ -49,8 +49,7 @@ erf = _function(
 )
 
 
-@primitive("power")
-class power(Binary):
+class Power(Binary):
     """`x1` to the power `x2`. An integer to a negative power is rounded toward zero."""
 
     cost = 40
@@ -88,3 +87,6 @@ class power(Binary):
             if is_constant(self.x2, exponent):
                 return product()
         return None
+
+
+power = Primitive("power", Power)

@@ -29,11 +29,11 @@ from gradsmith.ops.definition import Kind, Requirement
 from gradsmith.ops.primitive import (
     NUMBERS,
     Gradients,
+    Primitive,
     Reader,
     Rules,
     broadcast_index,
     common_dtype,
-    primitive,
 )
 from gradsmith.ops.primitives.arithmetic import equal, where
 from gradsmith.ops.primitives.views import broadcast_to
@@ -79,8 +79,7 @@ class Indexed(Rules):
         return tuple(np.clip(i, 0, max(n - 1, 0)) for i, n in zip(indices, x.shape, strict=False))
 
 
-@primitive("gather")
-class gather(Indexed):
+class Gather(Indexed):
     """`x[*indices]`, with indices clamped to their axes."""
 
     kind = Kind.GATHER
@@ -103,8 +102,10 @@ class gather(Indexed):
         return x(self.place(at, indices))
 
 
-@primitive("scatter")
-class scatter(Indexed):
+gather = Primitive("gather", Gather)
+
+
+class Scatter(Indexed):
     """`x` with `updates` combined into `x[*indices]`, repeats included, with indices clamped."""
 
     kind = Kind.SCATTER
@@ -131,3 +132,6 @@ class scatter(Indexed):
         kept, won = equal(self.x, y), equal(self.updates, gather(y, self.indices))
         share = dy / scatter(kept.astype(dy.dtype), self.indices, won.astype(dy.dtype))
         return where(kept, share, 0), *none, where(won, gather(share, self.indices), 0)
+
+
+scatter = Primitive("scatter", Scatter)

@@ -11,7 +11,7 @@ from gradsmith.ir.dtypes import FLOATS, INTEGERS
 from gradsmith.loops.scalars import Index, Scalar, apply, cast, index_value, select
 from gradsmith.ops.attributes import Flag, Int, Size, Sizes, Text
 from gradsmith.ops.definition import Kind, Requirement
-from gradsmith.ops.primitive import Gradients, Reader, Rules, common_dtype, primitive
+from gradsmith.ops.primitive import Gradients, Primitive, Reader, Rules, common_dtype
 
 
 class Identity(Rules):
@@ -34,26 +34,31 @@ class Identity(Rules):
         return self.x
 
 
-@primitive("stop_gradient")
-class stop_gradient(Identity):
+class StopGradient(Identity):
     """`x`, as a constant to differentiation."""
 
     def gradient(self, dy: Expr, y: Expr) -> Gradients:
         return (None,)
 
 
-@primitive("grad.start_checkpoint")
-class start_checkpoint(Identity):
+stop_gradient = Primitive("stop_gradient", StopGradient)
+
+
+class StartCheckpoint(Identity):
     """`x`. What is computed from it, up to an `end_checkpoint`, is recomputed and not kept."""
 
 
-@primitive("grad.end_checkpoint")
-class end_checkpoint(Identity):
+start_checkpoint = Primitive("grad.start_checkpoint", StartCheckpoint)
+
+
+class EndCheckpoint(Identity):
     """`x`, which is kept for the backward pass. See `start_checkpoint`."""
 
 
-@primitive("grad.recompute")
-class recompute(Identity):
+end_checkpoint = Primitive("grad.end_checkpoint", EndCheckpoint)
+
+
+class Recompute(Identity):
     """`x`. What is computed from it is computed afresh, not shared with equal work on `x`.
 
     Calls with one `tag` do share their work.
@@ -65,8 +70,10 @@ class recompute(Identity):
         return None
 
 
-@primitive("require")
-class require(Identity):
+recompute = Primitive("grad.recompute", Recompute)
+
+
+class Required(Identity):
     """`x`, provided that the dimension `margin` is at least 0. `values` fill `{}` in `message`."""
 
     margin: Size
@@ -75,6 +82,9 @@ class require(Identity):
 
     def requirements(self) -> Iterable[Requirement]:
         return (Requirement(self.margin, self.message, self.values),)
+
+
+require = Primitive("require", Required)
 
 
 class Check(Identity):
@@ -93,8 +103,7 @@ class Check(Identity):
         return None
 
 
-@primitive("check_index")
-class check_index(Check):
+class CheckIndex(Check):
     """`x` as int64 indices into an axis of `size`. With `wrap`, -size..-1 count from the end."""
 
     size: Size
@@ -129,8 +138,10 @@ class check_index(Check):
         return select(index < 0, index + index_value(self.size), index) if self.wrap else index
 
 
-@primitive("check_finite")
-class check_finite(Check):
+check_index = Primitive("check_index", CheckIndex)
+
+
+class CheckFinite(Check):
     """`x`, provided that it holds no NaN or infinity."""
 
     what: Text = "a value"
@@ -148,3 +159,6 @@ class check_finite(Check):
 
     def passes(self, x: Scalar) -> Scalar:
         return apply("abs", x) < np.inf
+
+
+check_finite = Primitive("check_finite", CheckFinite)

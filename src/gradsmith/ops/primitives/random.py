@@ -6,7 +6,7 @@ import numpy as np
 
 from gradsmith.ir import Array, Expr
 from gradsmith.loops.scalars import Scalar, apply, cast
-from gradsmith.ops.primitive import Elementwise, common_dtype, primitive
+from gradsmith.ops.primitive import Elementwise, Primitive, common_dtype
 
 # Multipliers and shifts of the SplitMix64 and MurmurHash3 finalizers.
 _MIX_64 = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
@@ -38,8 +38,7 @@ def uniform(key: Scalar, counter: Scalar) -> Scalar:
     return cast(apply("shr", bits, 8), "float32") * 2.0**-24
 
 
-@primitive("random.fold_in")
-class fold_in(Elementwise):
+class FoldIn(Elementwise):
     """A new int64 key, unrelated to `key` and different for each `data`."""
 
     key: Expr
@@ -56,8 +55,10 @@ class fold_in(Elementwise):
         return _mix(_mix(key + _signed(_GOLDEN, 64), _MIX_64, 64) + data, _MIX_64, 64)
 
 
-@primitive("random.uniform")
-class random_uniform(Elementwise):
+fold_in = Primitive("random.fold_in", FoldIn)
+
+
+class RandomUniform(Elementwise):
     """A float32 in [0, 1) for each int64 `counter`, from a `key` made by `random.fold_in`."""
 
     key: Expr
@@ -75,3 +76,6 @@ class random_uniform(Elementwise):
         first = _mix_array(counter.astype(np.uint32) ^ low, _MIX_32)
         bits = _mix_array(first + (high ^ (counter >> 32).astype(np.uint32)), _MIX_32)
         return (bits >> 8) * 2.0**-24
+
+
+random_uniform = Primitive("random.uniform", RandomUniform)

@@ -16,7 +16,7 @@ from gradsmith.ir.dtypes import DTYPES
 from gradsmith.loops.scalars import Index, Scalar
 from gradsmith.ops.attributes import Axes, Axis, Flag
 from gradsmith.ops.definition import Kind, Requirement
-from gradsmith.ops.primitive import NUMBERS, Gradients, Reader, Rules, common_dtype, primitive
+from gradsmith.ops.primitive import NUMBERS, Gradients, Primitive, Reader, Rules, common_dtype
 from gradsmith.ops.primitives.arithmetic import equal, where
 from gradsmith.ops.primitives.views import broadcast_to, reshape
 
@@ -60,8 +60,7 @@ class Reduction(Rules):
         return reshape(self.x, self.shape(self.keepdims)) if set(self.reduced()) <= {1} else None
 
 
-@primitive("sum")
-class reduce_sum(Reduction):
+class ReduceSum(Reduction):
     """The sum over `axis`, by default all axes."""
 
     combine = ("add", np.add)
@@ -70,8 +69,10 @@ class reduce_sum(Reduction):
         return (broadcast_to(self.aligned(dy), self.x.shape),)
 
 
-@primitive("prod")
-class reduce_prod(Reduction):
+reduce_sum = Primitive("sum", ReduceSum)
+
+
+class ReduceProd(Reduction):
     """The product over `axis`, by default all axes."""
 
     combine = ("mul", np.multiply)
@@ -88,6 +89,9 @@ class reduce_prod(Reduction):
         return (self.aligned(dy) * slope,)
 
 
+reduce_prod = Primitive("prod", ReduceProd)
+
+
 class Extreme(Reduction):
     accepts = DTYPES
 
@@ -101,22 +105,25 @@ class Extreme(Reduction):
         return (hits.astype(dy.dtype) * (self.aligned(dy) / count),)
 
 
-@primitive("max")
-class reduce_max(Extreme):
+class ReduceMax(Extreme):
     """The maximum over `axis`, by default all axes. Ties share the gradient."""
 
     combine = ("max", np.maximum)
 
 
-@primitive("min")
-class reduce_min(Extreme):
+reduce_max = Primitive("max", ReduceMax)
+
+
+class ReduceMin(Extreme):
     """The minimum over `axis`, by default all axes. Ties share the gradient."""
 
     combine = ("min", np.minimum)
 
 
-@primitive("running_sum")
-class running_sum(Rules):
+reduce_min = Primitive("min", ReduceMin)
+
+
+class RunningSum(Rules):
     """The inclusive running sum along `axis`, from its end if `reverse`."""
 
     kind = Kind.SCAN
@@ -133,6 +140,9 @@ class running_sum(Rules):
 
     def gradient(self, dy: Expr, y: Expr) -> Gradients:
         return (running_sum(dy, self.axis, not self.reverse),)
+
+
+running_sum = Primitive("running_sum", RunningSum)
 
 
 def sum_to(x: Expr, shape: Shape) -> Expr:

@@ -15,7 +15,7 @@ from gradsmith.ir.types import same_shape
 from gradsmith.loops.scalars import TRUE, Index, Scalar, guarded, nonnegative, number, within
 from gradsmith.ops.attributes import Axis, AxisList, Ints, Real, Sizes
 from gradsmith.ops.definition import Kind, Requirement
-from gradsmith.ops.primitive import NUMBERS, Gradients, Reader, Rules, common_dtype, primitive
+from gradsmith.ops.primitive import NUMBERS, Gradients, Primitive, Reader, Rules, common_dtype
 from gradsmith.ops.primitives.views import View, sizes_are_nonnegative
 
 
@@ -53,8 +53,7 @@ class Lattice(View):
         return self.x if whole else None
 
 
-@primitive("slice")
-class slice_(Lattice):
+class Slice(Lattice):
     """The elements of `x` at `starts + i * steps`, for every `i` within `shape`."""
 
     def requirements(self) -> Iterable[Requirement]:
@@ -70,10 +69,13 @@ class slice_(Lattice):
         return x(tuple(s + i * n for s, i, n in zip(self.starts, at, self.steps, strict=True)))
 
 
-@primitive("unslice")
-class unslice(Lattice):
+slice_ = Primitive("slice", Slice)
+
+
+class Unslice(Lattice):
     """A tensor of `shape` that has `x[i]` at `starts + i * steps` and `value` elsewhere."""
 
+    cost = 1
     value: Real = 0.0
 
     def requirements(self) -> Iterable[Requirement]:
@@ -100,12 +102,14 @@ class unslice(Lattice):
         return guarded(inside, x(tuple(source)), number(self.value, self.x.dtype))
 
 
+unslice = Primitive("unslice", Unslice)
+
+
 def _replaced(values: Sequence[Dim], axis: int, value: Dim) -> Shape:
     return (*values[:axis], value, *values[axis + 1 :])
 
 
-@primitive("concat")
-class concat(Rules):
+class Concat(Rules):
     """`tensors` joined along `axis`."""
 
     kind = Kind.REINDEX
@@ -153,6 +157,9 @@ class concat(Rules):
         return concat(kept, self.axis) if len(kept) < len(self.tensors) else None
 
 
+concat = Primitive("concat", Concat)
+
+
 def _window_counts(lengths: Iterable[Dim], sizes: Shape, strides: Any, dilations: Any) -> Shape:
     if not len(sizes) == len(strides) == len(dilations) == len(lengths := list(lengths)):
         raise ShapeError("sizes, strides and dilations need an entry for each of the axes")
@@ -162,8 +169,7 @@ def _window_counts(lengths: Iterable[Dim], sizes: Shape, strides: Any, dilations
     return tuple((n - (size - 1) * gap - 1) // stride + 1 for n, size, stride, gap in axes)
 
 
-@primitive("windows")
-class windows(View):
+class Windows(View):
     """Sliding windows. Each of `axes` comes to count positions, and the windows' axes go last."""
 
     axes: AxisList
@@ -211,8 +217,10 @@ class windows(View):
         return x(self.source(at))
 
 
-@primitive("fold")
-class fold(Rules):
+windows = Primitive("windows", Windows)
+
+
+class Fold(Rules):
     """The adjoint of `windows`: each window is added back in place, on axes of `lengths`."""
 
     kind = Kind.REDUCE
@@ -272,3 +280,6 @@ class fold(Rules):
                 within(index[axis], self.x.shape[axis]),
             ]
         return guarded(reduce(operator.and_, conditions), x((*index, *taps)), 0)
+
+
+fold = Primitive("fold", Fold)

@@ -13,7 +13,7 @@ from gradsmith.loops.indexing import delinearize, linearize
 from gradsmith.loops.scalars import Index, Scalar, cast, index_value
 from gradsmith.ops.attributes import DType, Size, Sizes, axis_list
 from gradsmith.ops.definition import Kind, Requirement
-from gradsmith.ops.primitive import Gradients, Reader, Rules, broadcast_index, primitive
+from gradsmith.ops.primitive import Gradients, Primitive, Reader, Rules, broadcast_index
 
 
 class View(Rules):
@@ -36,8 +36,7 @@ def _permutation(value: Any, x: Expr) -> tuple[int, ...]:
     return axes
 
 
-@primitive("permute_dims")
-class permute_dims(View):
+class PermuteDims(View):
     """Reorder axes: axis `i` of the result is axis `axes[i]` of `x`. By default, reverse them."""
 
     axes: Annotated[Any, _permutation] = None
@@ -60,8 +59,10 @@ class permute_dims(View):
         return self.x if list(self.axes) == sorted(self.axes) else None
 
 
-@primitive("reshape")
-class reshape(View):
+permute_dims = Primitive("permute_dims", PermuteDims)
+
+
+class Reshape(View):
     """The same elements in row-major order, in another shape. One size may be -1."""
 
     shape: Sizes
@@ -118,8 +119,10 @@ class reshape(View):
         return self.x if self.x.shape == self.shape else None
 
 
-@primitive("broadcast_to")
-class broadcast_to(View):
+reshape = Primitive("reshape", Reshape)
+
+
+class BroadcastTo(View):
     """`x` stretched to `shape`."""
 
     shape: Sizes
@@ -147,8 +150,10 @@ class broadcast_to(View):
         return self.x if self.x.shape == self.shape else None
 
 
-@primitive("iota")
-class iota(Rules):
+broadcast_to = Primitive("broadcast_to", BroadcastTo)
+
+
+class Iota(Rules):
     """The int64 vector `0, 1, ..., size - 1`."""
 
     kind = Kind.REINDEX
@@ -167,8 +172,10 @@ class iota(Rules):
         return index_value(at[0])
 
 
-@primitive("dim_value")
-class dim_value(Rules):
+iota = Primitive("iota", Iota)
+
+
+class DimValue(Rules):
     """A dimension as a scalar tensor."""
 
     kind = Kind.REINDEX
@@ -183,3 +190,6 @@ class dim_value(Rules):
 
     def lower(self, at: Index) -> Scalar:
         return cast(index_value(self.dim), self.dtype)
+
+
+dim_value = Primitive("dim_value", DimValue)

@@ -1,0 +1,181 @@
+"""Gathering ordered stages into kernels.
+
+Loop nests share a kernel when they can be cut into the same rows and each row reads only what that
+row wrote. A map joins a contraction when it reads each element of the product in place.
+"""
+
+from __future__ import annotations
+
+from collections import Counter as Tally
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from gradsmith.ir import Dim
+from gradsmith.ir.dims import exact_quotient, split_linear, variables_of
+from gradsmith.loops.indexing import linearize
+from gradsmith.loops.scalars import TRUE, Apply, Buffer, loads_of, walk, within
+from gradsmith.lower.kernel import Recipe
+from gradsmith.lower.kernels.contraction import Contraction
+from gradsmith.lower.kernels.rows import Rows
+from gradsmith.lower.nests import Nest, natural_rows, per_row, row_counter, spread
+from gradsmith.lower.order import Needs
+from gradsmith.lower.stages import Stage, Stages
+from gradsmith.lower.tensors import typical
+
+_REACH = 12  # kernels that a stage may move past; further would undo the order's savings in memory
+_MOST_STAGES = 16
+_TINY = 256  # elements of a nest that is not worth a kernel or a thread of its own
+
+
+@dataclass(eq=False)
+class Group:
+    stages: list[Stage]
+    position: int
+    rows: Dim = 1
+    epilogue: list[Nest] = field(default_factory=list)
+    awaited: bool = False  # whether another group needs it
+
+    def buffers(self, written: bool) -> set[Buffer]:
+        return {b for stage in self.stages for b in (stage.writes if written else stage.reads)}
+
+
+def fuse(stages: Stages, order: Sequence[Stage], needs: Needs) -> list[tuple[Recipe, list[Stage]]]:
+    """The recipe of each kernel and the stages in it, in the order that they run."""
+    groups: list[Group] = []
+    home: dict[Stage, Group] = {}
+    for position, stage in enumerate(order):
+        before = {home[each] for each in needs[stage]}
+        latest = max((group.position for group in before), default=-1)
+        nearby = groups[: -_REACH - 1 : -1] if isinstance(stage.work, Nest) else []
+        # Producers first. Either the stage moves up to the group, or the group waits for it.
+        for group in sorted(nearby, key=lambda group: group not in before):
+            moves_up = group.position >= latest
+            if (moves_up or not group.awaited) and _join(group, stage, stages):
+                if not moves_up:
+                    index = len(groups) - 1 - nearby.index(group)
+                    groups.append(groups.pop(index))
+                    group.position = position
+                break
+        else:
+            rows = natural_rows(stage.work) if isinstance(stage.work, Nest) else 1
+            groups.append(group := Group([stage], position, rows))
+        home[stage] = group
+        for other in before - {group}:
+            other.awaited = True
+    readers = Tally(buffer for stage in order for buffer in stage.reads)
+    return [(_recipe(group, stages, readers), group.stages) for group in groups]
+
+
+def _join(group: Group, stage: Stage, stages: Stages) -> bool:
+    first, nest = group.stages[0].work, stage.work
+    assert isinstance(nest, Nest)
+    if len(group.stages) >= _MOST_STAGES:
+        return False
+    if isinstance(first, Contraction):
+        joined = _as_epilogue(group, first, stage, stages)
+        if joined is None:
+            return False
+        group.epilogue.append(joined)
+    elif isinstance(first, Nest) and (rows := _shared_rows(group, stage, stages)) is not None:
+        group.rows = rows
+    else:
+        return False
+    group.stages.append(stage)
+    return True
+
+
+def _is_tiny(nest: Nest) -> bool:
+    serial = not nest.axes and nest.part is None  # a scalar, which may add up some partial sums
+    return serial or (isinstance(nest.work, int) and nest.work <= _TINY)
+
+
+def _shared_rows(group: Group, stage: Stage, stages: Stages) -> Dim | None:
+    nests = [each.work for each in (*group.stages, stage) if isinstance(each.work, Nest)]
+    if all(map(_is_tiny, nests)):
+        return 1
+    size = nests[-1].size
+    read = {b for b in group.buffers(written=False) if typical(stages.sizes[b]) * 2 > typical(size)}
+    related = not (read | group.buffers(written=True)).isdisjoint(stage.reads)
+    if not related or _is_tiny(nests[-1]) or len({n.part for n in nests} - {None}) > 1:
+        return None
+    own = natural_rows(nests[-1])
+    # The fewer rows first: with more, the other nest would lose its inner loop.
+    for rows in sorted(dict.fromkeys([group.rows, own]), key=typical):
+        starves = typical(rows) < min(8, max(typical(group.rows), typical(own)))
+        if not starves and _rows_stand_alone(nests, rows, stages):
+            return rows
+    return None
+
+
+def _rows_stand_alone(nests: Sequence[Nest], rows: Dim, stages: Stages) -> bool:
+    """Whether each row touches only its own stretch of every buffer that the nests write."""
+    written = {nest.place.buffer: nest for nest in nests}
+    row = row_counter(rows)
+    cut = [per_row(nest, rows) for nest in nests]
+    for whole, nest in zip(nests, cut, strict=True):
+        if nest is None:
+            return False
+        loses_vectors = not nest.axes and (len(whole.axes) > 1 or whole.size != rows)
+        if loses_vectors or (whole.axes and not nest.axes and nest.terms):
+            if len(whole.axes) > 1 or any(other and other.axes for other in cut):
+                return False
+        guards = any(isinstance(n, Apply) and n.op == "guarded" for n in walk([nest.value]))
+        for load in loads_of(nest.value):
+            writer = written.get(load.buffer)
+            if writer is None:
+                continue
+            stretch = exact_quotient(stages.sizes[load.buffer], rows)
+            own = per_row(writer, rows)
+            if writer.part is not None or stretch is None or own is None:
+                return False
+            for index in (load.index, own.place.index) if rows != 1 else ():
+                offset = index - row.dim * stretch
+                # An unguarded access is in bounds for the first row and the last, so within its own.
+                if row in variables_of(offset) or (guards and within(offset, stretch) is not TRUE):
+                    return False
+    return True
+
+
+def _as_epilogue(group: Group, product: Contraction, stage: Stage, stages: Stages) -> Nest | None:
+    """The stage's nest over the counters of the contraction, if it can follow each tile."""
+    nest = stage.work
+    assert isinstance(nest, Nest)
+    written = group.buffers(written=True)
+    if (
+        nest.reducer
+        or product.parts != 1
+        or nest.size != stages.sizes[product.place.buffer]
+        or written.isdisjoint(stage.reads)
+        or nest.place.buffer in group.stages[0].reads
+    ):
+        return None
+    counters = [axis.counter for axis in nest.axes]
+    flat = linearize([counter.dim for counter in counters], [c.extent for c in counters])
+    if nest.place.index != flat:
+        return None
+    joined = nest.over((), spread(product.place.index, counters))
+    written.add(nest.place.buffer)
+    for each in (*group.epilogue, joined):
+        touched = [load for load in loads_of(each.value) if load.buffer in written]
+        if any(load.index != product.place.index for load in touched):
+            return None
+    vectorizes = all(split_linear(index, product.n) for index in joined.indices())
+    return joined if vectorizes else None
+
+
+def _recipe(group: Group, stages: Stages, readers: Tally[Buffer]) -> Recipe:
+    first = group.stages[0].work
+    inside = Tally(buffer for stage in group.stages for buffer in stage.reads)
+    private = tuple(
+        buffer
+        for stage in group.stages
+        for buffer in stage.writes
+        if buffer in stages.temporaries and readers[buffer] == inside[buffer]
+    )
+    if isinstance(first, Contraction):
+        return first._replace(epilogue=tuple(group.epilogue), private=private)
+    if not isinstance(first, Nest):
+        return first
+    nests = [per_row(s.work, group.rows) for s in group.stages if isinstance(s.work, Nest)]
+    stretches = tuple((b, exact_quotient(stages.sizes[b], group.rows) or 0) for b in private)
+    return Rows(group.rows, tuple(nest for nest in nests if nest), stretches)

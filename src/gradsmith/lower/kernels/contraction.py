@@ -1,0 +1,310 @@
+"""The contraction kernel: matmul, convolution and their gradients, with a fused epilogue."""
+
+from __future__ import annotations
+
+import operator
+from typing import NamedTuple
+
+from gradsmith.ir import Call, Dim
+from gradsmith.ir.dims import (
+    Atom,
+    Counter,
+    ceil_divide,
+    dim_max,
+    dim_min,
+    product,
+    round_up,
+    substitute,
+    variables_of,
+)
+from gradsmith.ir.dtypes import compute_dtype, is_float, itemsize
+from gradsmith.ir.polynomial import from_terms, terms_of
+from gradsmith.loops.nests import bind, loop, vector_loop, when
+from gradsmith.loops.scalars import Buffer, Load, Rewriter, Scalar, loads_of, nonnegative
+from gradsmith.loops.statements import Pointer, Statement, Store
+from gradsmith.lower.kernel import TASK, WORKERS, Context, Kernel, clamp
+from gradsmith.lower.kernels.rows import lanes_for, one_turn
+from gradsmith.lower.kernels.tiles import Tiles, is_contiguous
+from gradsmith.lower.nests import Axis, Nest, by_stride, spread
+from gradsmith.lower.stages import Stages, family
+from gradsmith.lower.tensors import Tensor, counters_for, typical, typical_stride
+from gradsmith.ops.definition import Kind
+from gradsmith.ops.primitive import rules_of
+
+_SMALL_RESULT = 40_000  # elements: too few to share out, so the sum is shared out instead
+_PACKED_STRIPS = 8
+
+
+@family(Kind.CONTRACT)
+def _contract(call: Call, stages: Stages) -> Tensor:
+    rules, readers = rules_of(call), stages.readers(call)
+    first, second, result = rules.terms()
+    extents = tuple(rules.sizes()[letter] for letter in rules.summed())
+    (kept, at), (summed, over) = counters_for("a", call.shape), counters_for("r", extents)
+    letters = [letter for letter, size in zip(result, call.shape, strict=True) if size != 1]
+    owners = dict(zip(kept, [(c in first, c in second) for c in letters], strict=True))
+    m, n, batch = (
+        [c for c in kept if owners[c] == o] for o in ((True, False), (False, True), (True, True))
+    )
+    if not (m and n and summed and is_float(call.dtype)) or 0 in (*extents, *call.shape):
+        return stages.reduction(
+            call.shape,
+            call.dtype,
+            "add",
+            extents,
+            lambda at, over: operator.mul(*rules.factors(at, over, *readers)),
+        )
+    a, b = rules.factors(at, over, *readers)
+    if kept.index(m[-1]) > kept.index(n[-1]):  # vectors run along the result's rows
+        a, b, m, n = b, a, n, m
+    # The sum follows B in memory, so that packing reads it in runs.
+    depth = [each.counter for each in by_stride(list(map(Axis, summed)), _index_of(b))]
+    flat = [
+        Counter(name, product(counter.extent for counter in group))
+        for name, group in (("batch", batch), ("m", m), ("n", n), ("k", depth))
+    ]
+    values: dict[Atom, Dim] = {}
+    for counter, group in zip(flat, (batch, m, n, depth), strict=True):
+        values |= spread(counter.dim, group)
+    rewrite = Rewriter(values)
+
+    tensor = stages.allocate(call.shape, compute_dtype(call.dtype))
+    place, size = tensor.buffer[rewrite.index(tensor.place(at).index)], call.tensor_type.size
+    small = isinstance(size, int) and size <= _SMALL_RESULT and stages.target.vector_bytes > 0
+    parts = clamp(flat[3].extent // 256, 1, 8) if small else 1
+    if parts != 1:
+        place = stages.allocate((parts, size), place.dtype).buffer[place.index]
+    stages.add(Contraction(rewrite(a), rewrite(b), place, *flat, parts), [place.buffer])
+    if parts != 1:
+        stages.combine_parts(tensor.buffer, place.buffer, parts, "add")
+    return tensor._replace(dtype=call.dtype)
+
+
+def _index_of(value: Scalar) -> Dim:
+    return next((load.index for load in loads_of(value)), 0)
+
+
+class Contraction(NamedTuple):
+    """`place = sum(a * b)` over `k`, then `epilogue` on each element while it is in cache.
+
+    With several `parts`, each sums a share of `k` into a result of its own. Buffers in `private`
+    are read by the epilogue alone and are never stored.
+    """
+
+    a: Scalar
+    b: Scalar
+    place: Load
+    batch: Counter
+    m: Counter
+    n: Counter
+    k: Counter
+    parts: Dim = 1
+    epilogue: tuple[Nest, ...] = ()
+    private: tuple[Buffer, ...] = ()
+
+    def generate(self, context: Context) -> Kernel:
+        return _Generator(self, context).kernel()
+
+
+def split_address(value: Scalar, row: Counter, column: Counter) -> tuple[Dim, Dim] | None:
+    """A plain load's offset as a part without `column` and a part without `row`, if it splits."""
+    if not isinstance(value, Load) or value.dtype != value.buffer.dtype:
+        return None
+    terms = terms_of(value.index)
+    by_column = from_terms(t for t in terms if column in variables_of(from_terms([t])))
+    return None if row in variables_of(by_column) else (value.index - by_column, by_column)
+
+
+class _Generator:
+    """A task takes a block of the result. For each slice of `k` it packs that block's part of B,
+    which then stays in the L2 cache while strips of A pass through L1."""
+
+    def __init__(self, recipe: Contraction, context: Context) -> None:
+        self.recipe, self.context = recipe, context
+        self.dtype = dtype = recipe.place.dtype
+        self.tiles = tiles = Tiles(context, dtype)
+        self.rows, self.columns, self.depth = (c.extent for c in (recipe.m, recipe.n, recipe.k))
+        budget = context.target.l2_bytes * 3 // 8 // itemsize(dtype)
+        deepest = min(1280 // itemsize(dtype), budget // 16)
+        if isinstance(self.depth, int) and recipe.parts == 1:
+            self.slice = int(round_up(ceil_divide(self.depth, -(-self.depth // deepest)), 8))
+            self.sliced = self.depth > self.slice
+        else:
+            self.slice, self.sliced = deepest * 4 // 5 // 8 * 8, True
+        self.most_panels = max(min(budget // self.slice, 1024) // tiles.columns, 1)
+        self.most_strips = max(budget // (128 if self.sliced else 32) // tiles.rows, 1)
+        self.strips = ceil_divide(self.rows, tiles.rows)
+        self.panels = ceil_divide(self.columns, tiles.columns)
+
+        self.address = split_address(recipe.a, recipe.m, recipe.k)
+        far = typical_stride(_index_of(recipe.a), recipe.k) * itemsize(dtype) >= 128
+        anywhere = Counter("anywhere", 1 << 40).dim
+        by_columns = is_contiguous(lambda m: self.a(0, m, anywhere), tiles.rows)
+        reused = typical(self.columns) > tiles.columns
+        self.packs_columns = (
+            by_columns and tiles.lanes > 1 and ((far and reused) or not self.address)
+        )
+
+        depth = dim_min(round_up(self.depth, 8), self.slice)
+        self.panel_size = depth * tiles.columns
+        self.strip_size = depth * tiles.strip_width
+        width = dim_min(self.panels, self.most_panels)
+        # One more line than needed, or rows a power of two apart would share their cache sets.
+        self.c_row = width * tiles.columns + (16 if tiles.lanes > 1 else 0)
+        height = dim_min(self.strips, self.most_strips) if self.sliced else 1
+        self.offsets = context.workspace("offsets", "int64", depth)
+        self.packed = context.workspace("packed_b", dtype, width * self.panel_size)
+        self.sums = context.workspace("sums", dtype, height * tiles.rows * self.c_row)
+        copies = _PACKED_STRIPS if self.packs_columns else 0 if self.address else 1
+        self.copied = context.workspace("packed_a", dtype, copies * self.strip_size)
+
+    def a(self, batch: Dim, m: Dim, k: Dim) -> Scalar:
+        recipe = self.recipe
+        return Rewriter({recipe.batch: batch, recipe.m: m, recipe.k: k})(recipe.a)
+
+    def blocks(self) -> tuple[Dim, Dim]:
+        """How many blocks each axis is cut into. This never changes the result."""
+        workers, outer = WORKERS.dim, self.recipe.batch.extent * self.recipe.parts
+        wanted = ceil_divide(dim_min(4 * workers, 8 * workers - 7), dim_max(outer, 1))
+        across = dim_max(ceil_divide(self.panels, self.most_panels), 1)
+        # Every block of rows packs B again, so rows are cut only while blocks stay tall.
+        down = dim_min(ceil_divide(wanted, across), self.rows // 128)
+        down = dim_max(dim_max(down, ceil_divide(self.strips, self.most_strips)), 1)
+        return down, dim_max(across, dim_min(ceil_divide(wanted, down), self.panels // 2))
+
+    def kernel(self) -> Kernel:
+        recipe, tiles = self.recipe, self.tiles
+        down, across = self.blocks()
+        tasks = recipe.batch.extent * recipe.parts * down * across
+        body: list[Statement] = []
+
+        def named(name: str, value: Dim) -> Dim:
+            return bind(body, name, value, 1 << 62)
+
+        def share(name: str, total: Dim, index: Dim, count: Dim) -> tuple[Dim, Dim]:
+            start = named(f"first_{name}", total * index // count)
+            return start, named(
+                f"{name}s", total * (index + 1) // count - start
+            ) if count != 1 else total
+
+        rest: Dim = TASK.dim
+        position = []
+        counts = [named("across", across), named("down", down), named("parts", recipe.parts)]
+        for name, count in zip(("block_n", "block_m", "share"), counts, strict=True):
+            position.append(named(name, rest % count))
+            rest = named(f"after_{name}", rest // count)
+        self.batch = (
+            bind(body, "matrix", rest, recipe.batch.extent) if recipe.batch.extent != 1 else 0
+        )
+        self.part = position[2]
+        panel, self.block_panels = share("panel", self.panels, position[0], counts[0])
+        self.first_strip, self.block_strips = share("strip", self.strips, position[1], counts[1])
+        self.first_column = panel * tiles.columns
+        self.width = self._extent(
+            body, "width", self.columns, self.first_column, self.block_panels * tiles.columns
+        )
+        eights, count = share("eight", ceil_divide(self.depth, 8), self.part, counts[2])
+        start = eights * 8
+        length = (
+            self._extent(body, "length", self.depth, start, count * 8)
+            if recipe.parts != 1
+            else self.depth
+        )
+        slices = dim_max(ceil_divide(length, self.slice), 1) if self.sliced else 1
+        body += loop("slice", slices, lambda index: self.one_slice(index, slices, start, length))
+        flops = 2 * recipe.batch.extent * self.rows * self.columns * self.depth
+        cycles = flops // 24 + recipe.batch.extent * self.rows * self.columns // 4
+        return Kernel("contraction", body, tasks, cycles, flops)
+
+    def _extent(self, body: list[Statement], name: str, total: Dim, start: Dim, most: Dim) -> Dim:
+        """`min(most, total - start)`, still visibly a multiple of what `total` is a multiple of."""
+        length = dim_min(most, total - start)
+        units = (self.tiles.columns, self.tiles.lanes, 8, 1)
+        unit = next(n for n in units if total % n == 0 and most % n == 0 and start % n == 0)
+        return bind(body, name, length // unit, 1 << 62) * unit
+
+    def one_slice(self, index: Dim, slices: Dim, start: Dim, length: Dim) -> list[Statement]:
+        recipe, tiles = self.recipe, self.tiles
+        body: list[Statement] = []
+        first_k = start + index * self.slice
+        depth = self._extent(body, "depth", length, index * self.slice, self.slice)
+
+        def b(k: Dim, n: Dim) -> Scalar:
+            at = {recipe.batch: self.batch, recipe.k: first_k + k, recipe.n: self.first_column + n}
+            return Rewriter(at)(recipe.b)
+
+        def offset(k: Dim) -> Dim:
+            if self.packs_columns or not self.address:
+                return k * tiles.strip_width if self.packs_columns else k
+            return substitute(self.address[1], {recipe.batch: self.batch, recipe.k: first_k + k})
+
+        def strip(number: Dim) -> list[Statement]:
+            first_row = (self.first_strip + number) * tiles.rows
+            body, rows = self.rows_of_a(number, first_row, first_k, depth)
+            sums = number * tiles.rows * self.c_row if self.sliced else 0
+            body.append(
+                tiles.multiply(
+                    rows, Pointer(self.offsets), depth, Pointer(self.packed), self.panel_size,
+                    self.block_panels, Pointer(self.sums, sums), self.c_row, accumulate=index,
+                )
+            )  # fmt: skip
+            height = dim_min(self.rows - first_row, tiles.rows)
+            finish = loop("r", height, lambda r: self.finish(first_row + r, sums + r * self.c_row))
+            return body + when(nonnegative(index + 1 - slices), finish)
+
+        body += tiles.pack(Pointer(self.packed), self.panel_size, depth, self.width, b)
+        body += tiles.fill_offsets(self.offsets, depth, offset)
+        return body + loop("strip", self.block_strips, strip)
+
+    def rows_of_a(
+        self, number: Dim, first_row: Dim, first_k: Dim, depth: Dim
+    ) -> tuple[list[Statement], list[Pointer]]:
+        """The statements that prepare a strip of A, and its rows."""
+        recipe, tiles, copied = self.recipe, self.tiles, self.copied
+
+        def a(m: Dim, k: Dim) -> Scalar:
+            return self.a(self.batch, m, first_k + k)
+
+        if self.packs_columns:
+            turn = number % _PACKED_STRIPS
+            end = dim_min(self.rows, (self.first_strip + self.block_strips) * tiles.rows)
+            pack = tiles.pack_strips(
+                copied, self.strip_size, _PACKED_STRIPS, first_row, end, depth, a
+            )
+            rows = [Pointer(copied, turn * self.strip_size + r) for r in range(tiles.rows)]
+            return when(nonnegative(-turn), pack), rows
+        if self.address:
+            assert isinstance(recipe.a, Load)
+            buffer, by_row = recipe.a.buffer, self.address[0]
+            body: list[Statement] = []
+            rows = []
+            for r in range(tiles.rows):
+                m = bind(body, f"m{r}", dim_min(first_row + r, self.rows - 1), self.rows)
+                rows.append(
+                    Pointer(buffer, substitute(by_row, {recipe.batch: self.batch, recipe.m: m}))
+                )
+            return body, rows
+        step = self.strip_size // tiles.strip_width
+
+        def copy(r: Dim) -> list[Statement]:
+            m = dim_min(first_row + r, self.rows - 1)
+            return vector_loop(
+                "k", depth, tiles.lanes, lambda k: [Store(copied, r * step + k, a(m, k))]
+            )
+
+        return loop("r", tiles.rows, copy), [Pointer(copied, r * step) for r in range(tiles.rows)]
+
+    def finish(self, row: Dim, sums: Dim) -> list[Statement]:
+        """The epilogue on one finished row."""
+        recipe = self.recipe
+        size = recipe.batch.extent * self.rows * self.columns
+        place = recipe.place.buffer[recipe.place.index + self.part * size]
+        column = Counter("column", 1 << 62)
+        nests = [Nest(place, self.sums[sums + column.dim], ()), *recipe.epilogue]
+        lanes = lanes_for(self.context, nests)
+
+        def element(n: Dim) -> list[Statement]:
+            at: dict[Atom, Dim] = {recipe.batch: self.batch, recipe.m: row, column: n}
+            return one_turn(nests, at | {recipe.n: self.first_column + n}, lanes, recipe.private)
+
+        return vector_loop("n", self.width, lanes, element)

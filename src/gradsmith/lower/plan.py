@@ -1,0 +1,246 @@
+"""From a graph to the loop functions that run it, in one calling convention.
+
+    status = entry(state, frozen, scratch, arguments, host)
+    bytes = scratch_size(arguments)
+
+`arguments` is an array of 64-bit words: the number of workers, the value of each symbol, the address
+of each argument, then the address of each result. A status above zero counts from one into
+`Plan.failures`, and means that the state is as it was.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gradsmith.ir import Call, Dim, Expr, Var
+from gradsmith.ir.dims import Atom, Extremum, Symbol, dim_max, round_up
+from gradsmith.ir.polynomial import terms_of
+from gradsmith.loops import statements as loops
+from gradsmith.loops.nests import when
+from gradsmith.loops.scalars import Buffer, Computed, Scalar, nonnegative
+from gradsmith.loops.statements import Let, LoopFunction, Pointer, Return, Statement, View
+from gradsmith.lower import kernels as _registers_families  # noqa: F401
+from gradsmith.lower.arena import Lifetime, plan_arena
+from gradsmith.lower.fusion import fuse
+from gradsmith.lower.kernel import (
+    FAILURE,
+    HOST,
+    PARALLEL_CYCLES,
+    STATUS,
+    WORKERS,
+    WORKSPACE,
+    Context,
+    Kernel,
+    Recipe,
+    anonymous,
+)
+from gradsmith.lower.order import dependencies, schedule
+from gradsmith.lower.stages import Stage, Stages
+from gradsmith.lower.state import StateLayout
+from gradsmith.lower.tensors import ALIGNMENT, Tensor, strides_in_order
+from gradsmith.ops.definition import Requirement
+from gradsmith.target import Target
+
+STATE, FROZEN, SCRATCH = (Buffer(name, "uint8") for name in ("state", "frozen", "scratch"))
+WORDS = Buffer("arguments", "int64")
+HOST_MARK = 2  # the entry of the host table that a profiled step calls after each kernel
+
+
+class Interface(NamedTuple):
+    """A graph of primitives, and how its values come and go."""
+
+    symbols: Sequence[Symbol]
+    arguments: Sequence[Var]
+    results: Sequence[Expr]
+    layout: StateLayout
+    reads: Mapping[Var, str]
+    writes: Mapping[str, Expr]
+    requirements: Sequence[Requirement]
+
+
+class KernelInfo(NamedTuple):
+    name: str
+    layers: tuple[str, ...]
+    flops: Dim
+    nbytes: Dim
+
+
+class _Generated(NamedTuple):
+    kernel: Kernel
+    function: LoopFunction
+    buffers: tuple[Buffer, ...]  # those of the anonymous recipe that it really uses
+    workspace_bytes: Dim
+
+
+class _Step(NamedTuple):
+    generated: _Generated
+    buffers: tuple[Buffer, ...]
+    stages: list[Stage]
+
+
+@dataclass
+class Plan:
+    entry: LoopFunction
+    scratch_size: LoopFunction
+    constants: dict[Buffer, bytes]
+    kernels: list[KernelInfo]
+    failures: list[Call | Requirement]
+    sizing: list[Let]  # they give `total` its value, from the symbols and `WORKERS`
+    total: Dim
+
+
+def plan(interface: Interface, target: Target, profiled: bool = False) -> Plan:
+    views, given, sinks = _bind(interface)
+    stages = Stages(target, given, sinks)
+    state = {tensor.buffer for _, tensor in sinks[len(interface.results) :]}
+    needs = dependencies(stages, state)
+    steps = _generate(fuse(stages, schedule(stages, needs), needs), interface.symbols, target)
+    sizing, addresses, total = _allot(steps, stages)
+
+    scalars = (WORKERS, *interface.symbols)
+    start: list[Statement] = [Let(s, Computed(WORDS[n]).dim) for n, s in enumerate(scalars)]
+    failures: list[Call | Requirement] = list(interface.requirements)
+    body = list(start)
+    for status, requirement in enumerate(interface.requirements, 1):
+        body += when(nonnegative(-requirement.margin - 1), [Return(status)])
+    body += sizing
+    addresses |= views | {buffer: Pointer(buffer) for buffer in stages.constants}
+    body += [View(b, source) for b, source in views.items() if not isinstance(source, Pointer)]
+    for number, (generated, buffers, members) in enumerate(steps):
+        if members[0].is_check:
+            assert isinstance(members[0].source, Call)
+            failures.append(members[0].source)
+        found = [addresses[buffer] for buffer in buffers]
+        pointers = [
+            p if isinstance(p, Pointer) else Pointer(b) for b, p in zip(buffers, found, strict=True)
+        ]
+        if profiled and number == 0:
+            body.append(loops.HostCall(HOST, HOST_MARK, ()))
+        body.append(_run(generated, pointers, scalars, len(failures)))
+        if profiled:
+            body.append(loops.HostCall(HOST, HOST_MARK, ()))
+    return Plan(
+        LoopFunction("entry", (STATE, FROZEN, SCRATCH, WORDS, HOST), body, returns_status=True),
+        LoopFunction(
+            "scratch_size", (WORDS,), [*start, *sizing, Return(total)], returns_status=True
+        ),
+        stages.constants,
+        [_describe(step, stages) for step in steps],
+        failures,
+        sizing,
+        total,
+    )
+
+
+def _bind(
+    interface: Interface,
+) -> tuple[dict[Buffer, Pointer | Scalar], dict[Expr, Tensor], list[tuple[Expr, Tensor]]]:
+    """Where the outside buffers are, the tensor of each parameter, and where each result goes."""
+    views: dict[Buffer, Pointer | Scalar] = {}
+    passed = []
+    for word, value in enumerate(
+        (*interface.arguments, *interface.results), 1 + len(interface.symbols)
+    ):
+        buffer = Buffer(f"argument{word}", value.dtype)
+        views[buffer] = WORDS[word]
+        passed.append((value, Tensor(buffer, strides_in_order(value.shape), value.dtype)))
+    slots = {}
+    for number, (name, placed) in enumerate(interface.layout.slots.items()):
+        buffer = Buffer(f"slot{number}", placed.type.dtype)
+        views[buffer] = Pointer(FROZEN if placed.frozen else STATE, placed.offset)
+        slots[name] = Tensor(buffer, placed.strides, buffer.dtype)
+    count = len(interface.arguments)
+    given = dict(passed[:count]) | {var: slots[name] for var, name in interface.reads.items()}
+    return views, given, passed[count:] + [(x, slots[name]) for name, x in interface.writes.items()]
+
+
+def _generate(
+    recipes: Sequence[tuple[Recipe, list[Stage]]], symbols: Sequence[Symbol], target: Target
+) -> list[_Step]:
+    generated: dict[tuple[type, Recipe], _Generated] = {}
+    shared: dict[object, LoopFunction] = {}
+    steps = []
+    for recipe, members in recipes:
+        plain, names = anonymous(recipe)
+        key = (type(plain), plain)
+        if key not in generated:
+            hidden = {
+                each[0] if isinstance(each, tuple) else each
+                for each in getattr(plain, "private", ())
+            }
+            buffers = tuple(buffer for buffer in names.values() if buffer not in hidden)
+            params = (*buffers, WORKSPACE, FAILURE, HOST, STATUS, WORKERS, *symbols)
+            context = Context(target, params, shared)
+            kernel = plain.generate(context)
+            function = context.function(kernel.name, kernel.body, members[0].is_check)
+            generated[key] = _Generated(kernel, function, buffers, context.workspace_bytes)
+        actual = {new: old for old, new in names.items()}
+        steps.append(
+            _Step(generated[key], tuple(actual[b] for b in generated[key].buffers), members)
+        )
+    return steps
+
+
+def _run(
+    generated: _Generated, pointers: Sequence[Pointer], scalars: Sequence[Atom], status: int
+) -> Statement:
+    kernel = generated.kernel
+    fixed = (Pointer(SCRATCH, ALIGNMENT), Pointer(SCRATCH), Pointer(HOST), status)
+    args = (*pointers, *fixed, *(scalar.dim for scalar in scalars))
+    if kernel.tasks is None or kernel.tasks == 1:
+        return loops.Call(generated.function, (0, 0, *args))
+    worthwhile = nonnegative(kernel.cycles - PARALLEL_CYCLES)
+    return loops.Launch(generated.function, kernel.tasks, args, HOST, worthwhile)
+
+
+def _allot(
+    steps: Sequence[_Step], stages: Stages
+) -> tuple[list[Let], dict[Buffer, Pointer | Scalar], Dim]:
+    """The scratch memory: a line for failures, the workers' workspaces, then the temporaries."""
+    spans: dict[Buffer, tuple[int, int]] = {}
+    for number, step in enumerate(steps):
+        for buffer in step.buffers:
+            if buffer in stages.temporaries:
+                spans[buffer] = (spans.get(buffer, (number,))[0], number)
+    allotments, highest = plan_arena(
+        [Lifetime(b, round_up(stages.nbytes(b), ALIGNMENT), *span) for b, span in spans.items()]
+    )
+    sizing: list[Let] = []
+
+    def named(value: Dim) -> Dim:
+        if isinstance(value, int):
+            return value
+        sizing.append(Let(Symbol(f"$size{len(sizing)}"), value))
+        return sizing[-1].name.dim
+
+    def greatest(values: Sequence[Dim]) -> Dim:
+        best, *rest = dict.fromkeys(values)
+        for value in rest:
+            best = dim_max(best, value)
+            if not isinstance(best, int) and any(isinstance(a, Extremum) for a in best.atoms):
+                best = named(best)
+        return best
+
+    workspace = greatest([0, *(step.generated.workspace_bytes for step in steps)])
+    base = named(ALIGNMENT + WORKERS.dim * workspace)
+    starts: list[Dim] = []
+    ends: list[Dim] = []
+    for _, nbytes, below in allotments:
+        starts.append(greatest([ends[index] for index in below] or [0]))
+        end = starts[-1] + nbytes
+        ends.append(named(end) if len(terms_of(end)) > 4 else end)
+    addresses: dict[Buffer, Pointer | Scalar] = {
+        each.buffer: Pointer(SCRATCH, base + start)
+        for each, start in zip(allotments, starts, strict=True)
+    }
+    return sizing, addresses, base + greatest([0, *(ends[index] for index in highest)])
+
+
+def _describe(step: _Step, stages: Stages) -> KernelInfo:
+    origins = [stage.source.origin for stage in step.stages]
+    layers = dict.fromkeys(o.layer or o.name for o in origins if o.layer or o.name)
+    kernel = step.generated.kernel
+    nbytes = sum(stages.nbytes(buffer) for buffer in step.buffers)
+    return KernelInfo(kernel.name, tuple(layers), kernel.flops, nbytes)

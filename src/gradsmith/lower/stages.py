@@ -1,0 +1,295 @@
+"""A graph of primitives as stages: one loop nest or one kernel for each stored value."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any, TypeAlias
+
+from gradsmith.errors import UnsupportedError
+from gradsmith.ir import Call, Constant, Dim, Expr, Shape, TupleItem, postorder
+from gradsmith.ir.dims import Counter, dim_min, product, variables_of
+from gradsmith.ir.dtypes import compute_dtype, itemsize
+from gradsmith.ir.graph import users_of
+from gradsmith.loops.scalars import (
+    Buffer,
+    Index,
+    Load,
+    Rewriter,
+    Scalar,
+    apply,
+    cast,
+    loads_of,
+    number,
+)
+from gradsmith.lower.kernel import Recipe, buffers_in, clamp
+from gradsmith.lower.nests import Axis, Nest, by_stride, merge, refine
+from gradsmith.lower.storing import is_map, stored_values
+from gradsmith.lower.tensors import Tensor, counters_for, strides_in_order, typical
+from gradsmith.ops.definition import Kind, Op, op_of
+from gradsmith.ops.primitive import Reader, rules_of
+from gradsmith.target import Target
+
+_UNROLLED_TERMS = 9  # a reduction this short is written out, and then fuses like any map
+_SERIAL_TERMS = 64
+_SHARE = 16_384  # the least work worth a partial sum of its own
+
+
+@dataclass(eq=False)
+class Stage:
+    work: Nest | Recipe
+    writes: tuple[Buffer, ...]
+    reads: tuple[Buffer, ...]
+    source: Expr
+    is_check: bool = False
+
+
+# Adds the stages for a call and returns its result: a tensor, or one for each field.
+Family: TypeAlias = Callable[[Call, "Stages"], Any]
+FAMILIES: dict[Op | Kind, Family] = {}
+
+
+def family(key: Op | Kind) -> Callable[[Family], Family]:
+    """Decorate the lowering of a kind of op, or of one op. A composite that has one stays whole."""
+    return lambda lowering: FAMILIES.setdefault(key, lowering)
+
+
+class Stages:
+    """Turns the nodes that `sinks` need into stages, which `FAMILIES` build with its methods.
+
+    `given` holds the tensors of the parameters. Each sink is a value and the tensor to put it in,
+    which may be a parameter's: everything else still reads the parameter's old value.
+    """
+
+    def __init__(
+        self, target: Target, given: dict[Expr, Tensor], sinks: Sequence[tuple[Expr, Tensor]]
+    ) -> None:
+        self.target = target
+        self.stages: list[Stage] = []
+        self.sizes: dict[Buffer, Dim] = {t.buffer: x.tensor_type.size for x, t in given.items()}
+        self.temporaries: set[Buffer] = set()
+        self.constants: dict[Buffer, bytes] = {}
+        self.tensors: dict[Expr, Any] = dict(given)
+        self.sinks = [(x, tensor) for x, tensor in sinks if given.get(x) != tensor]
+        self.sizes |= {tensor.buffer: x.tensor_type.size for x, tensor in sinks}
+        self.overwritten = {tensor.buffer for _, tensor in self.sinks}
+        self._elements: dict[tuple[Expr, Index], Scalar] = {}
+
+        values = [value for value, _ in self.sinks]
+        order = postorder(values)
+        self.users = users_of(order)
+        self._sinks_of: dict[Expr, list[Tensor]] = {}
+        for value, tensor in self.sinks:
+            self._sinks_of.setdefault(value, []).append(tensor)
+        stored = stored_values(order, values, _wants_plain_loads)
+        for node in order:
+            self.source = node
+            if node in stored:
+                assert isinstance(node, Call)
+                self.tensors[node] = self._lower(node)
+            elif isinstance(node, TupleItem):
+                self.tensors[node] = self.tensors[node.args[0]][node.index]
+            elif isinstance(node, Constant) and node.data.size != 1:
+                buffer = Buffer(f"constant{len(self.constants)}", node.dtype)
+                self.constants[buffer], self.sizes[buffer] = node.data.tobytes(), node.data.size
+                self.tensors[node] = Tensor(buffer, strides_in_order(node.shape), node.dtype)
+        for self.source, tensor in self.sinks:
+            self._sink(self.source, tensor)
+
+    # Reading
+
+    def element(self, node: Expr, at: Index) -> Scalar:
+        if node.tensor_type.size == 0:
+            return number(0, node.dtype)
+        if node in self.tensors:
+            stored: Scalar = self.tensors[node].read(at)
+            return stored
+        if isinstance(node, Constant):
+            return number(node.data.item(), node.dtype)
+        if (node, at) not in self._elements:
+            assert isinstance(node, Call), f"{node!r} is not a parameter"
+            self._elements[node, at] = self._computed(node, at)
+        return self._elements[node, at]
+
+    def _computed(self, call: Call, at: Index) -> Scalar:
+        rules = rules_of(call)
+        over = [(0,) * len(rules.reduced())] if rules.kind is Kind.REDUCE else []
+        value: Scalar = rules.lower(at, *over, *self.readers(call))
+        return value
+
+    def reader(self, node: Expr) -> Reader:
+        return partial(self.element, node)
+
+    def readers(self, call: Call) -> list[Reader]:
+        return [self.reader(arg) for arg in call.args]
+
+    def dense(self, node: Expr) -> Buffer:
+        """A buffer that holds `node` in row-major order."""
+        strides = strides_in_order(node.shape)
+        tensor = self.tensors.get(node)
+        if tensor is None or tensor.strides != strides or tensor.buffer.dtype != node.dtype:
+            tensor = self.allocate(node.shape, node.dtype)
+            self.map(node.shape, self.reader(node), into=tensor)
+        buffer: Buffer = tensor.buffer
+        return buffer
+
+    def only_sink(self, node: Expr) -> Tensor | None:
+        """Where `node` is put, if that is its one use."""
+        sinks = self._sinks_of.get(node, [])
+        return sinks[0] if len(sinks) == 1 and not self.users[node] else None
+
+    def is_spent_by(self, node: Expr, user: Expr) -> bool:
+        """Whether `user` may overwrite the buffer of `node`."""
+        tensor = self.tensors.get(node)
+        return (
+            tensor is not None
+            and tensor.buffer in self.temporaries
+            and self.users[node] == [user]
+            and user.args.count(node) == 1
+            and node not in self._sinks_of
+        )
+
+    # Writing
+
+    def allocate(self, shape: Shape, dtype: str, order: Sequence[int] | None = None) -> Tensor:
+        buffer = Buffer(f"t{len(self.sizes)}", dtype)
+        self.sizes[buffer] = product(shape)
+        self.temporaries.add(buffer)
+        return Tensor(buffer, strides_in_order(shape, order), dtype)
+
+    def nbytes(self, buffer: Buffer) -> Dim:
+        return self.sizes[buffer] * itemsize(buffer.dtype)
+
+    def add(
+        self,
+        work: Nest | Recipe,
+        writes: Iterable[Buffer],
+        also_reads: Iterable[Buffer] = (),
+        is_check: bool = False,
+    ) -> None:
+        """Add a stage. It reads every buffer that it mentions and does not write."""
+        writes = tuple(writes)
+        reads = [buffer for buffer in buffers_in(work) if buffer not in writes]
+        reads = list(dict.fromkeys([*reads, *also_reads]))
+        self.stages.append(Stage(work, writes, tuple(reads), self.source, is_check))
+
+    def _add_nest(self, nest: Nest) -> None:
+        if product(axis.extent for axis in nest.axes if not axis.reduced) != 0:
+            self.add(merge(nest), [nest.place.buffer], buffers_in(nest.value))
+
+    def _leading_index(self, value: Scalar, counters: Sequence[Counter]) -> Dim:
+        """The index of the load that matters most, which the order of loops should follow."""
+
+        def weight(load: Load) -> tuple[int, int]:
+            covered = product(c.extent for c in counters if c in variables_of(load.index))
+            return typical(covered), typical(self.sizes[load.buffer])
+
+        loads = loads_of(value)
+        return max(loads, key=weight).index if loads else 0
+
+    def _allocate_like(self, shape: Shape, dtype: str, index: Dim) -> Tensor:
+        """A tensor whose axes lie in the order that `index` walks them."""
+        axes = [Axis(Counter(f"a{axis}", size)) for axis, size in enumerate(shape)]
+        return self.allocate(shape, dtype, [axes.index(axis) for axis in by_stride(axes, index)])
+
+    def map(
+        self, shape: Shape, read: Reader, dtype: str = "", into: Tensor | None = None
+    ) -> Tensor:
+        """Store every element of `read`, in `into` or else in a new tensor of `dtype`."""
+        counters, at = counters_for("a", shape)
+        value = read(at)
+        tensor = into or self._allocate_like(shape, dtype, self._leading_index(value, counters))
+        nest = refine(Nest(tensor.place(at), value, tuple(map(Axis, counters))))
+        self._add_nest(nest._replace(axes=tuple(by_stride(nest.axes, nest.place.index))))
+        return tensor
+
+    def reduction(
+        self,
+        shape: Shape,
+        dtype: str,
+        reducer: str,
+        extents: Shape,
+        term: Callable[[Index, Index], Scalar],
+    ) -> Tensor:
+        """Store `term(at, over)` combined over all `over` within `extents`."""
+        (kept, at), (summed, over) = counters_for("a", shape), counters_for("r", extents)
+        value, count = term(at, over), product(extents)
+        if isinstance(count, int) and 0 < count <= _UNROLLED_TERMS:
+            turns = itertools.product(*(range(int(c.extent)) for c in summed))
+            terms = [Rewriter(dict(zip(summed, turn, strict=True)))(value) for turn in turns]
+            total = cast(reduce(partial(apply, reducer), terms), dtype)
+            return self.map(shape, lambda _: total, dtype)
+        index = self._leading_index(value, kept + summed)
+        tensor = self._allocate_like(shape, compute_dtype(dtype), index)
+        axes = (*(Axis(c, reduced=True) for c in summed), *map(Axis, kept))
+        nest = refine(Nest(tensor.place(at), value, axes, reducer))
+        index = self._leading_index(nest.value, [axis.counter for axis in nest.axes])
+        self._add_reduction(nest._replace(axes=tuple(by_stride(nest.axes, index))))
+        return tensor._replace(dtype=dtype)
+
+    def _add_reduction(self, nest: Nest) -> None:
+        """Choose the form of a reduction whose loops are in the order of its input."""
+        summed = [axis for axis in nest.axes if axis.reduced]
+        kept = by_stride([axis for axis in nest.axes if not axis.reduced], nest.place.index)
+        count, width = (product(axis.extent for axis in axes) for axes in (summed, kept))
+        if kept and nest.axes[-1].reduced:  # along rows
+            return self._add_nest(nest._replace(axes=(*kept, *summed)))
+        short = isinstance(count, int) and count <= _SERIAL_TERMS
+        leading = nest.axes.index(summed[0])
+        if kept and (short or (not leading and isinstance(width, int) and width >= _SHARE)):
+            terms = tuple(axis.counter for axis in summed)
+            return self._add_nest(nest._replace(axes=tuple(kept), terms=terms))
+        nest = nest._replace(axes=(*kept[:leading], *summed, *kept[leading:]))
+        # Shares are cut by shape alone, so that the sum is the same on any number of threads.
+        parts = clamp(dim_min(count // 16, nest.size // _SHARE), 1, 32 if kept else 4096)
+        if leading or parts == 1:
+            return self._add_nest(nest)
+        part, result = Counter("part", parts), nest.place
+        partials = self.allocate((parts, width), result.buffer.dtype).buffer
+        self._add_nest(nest._replace(place=partials[part.dim * width + result.index], part=part))
+        self.combine_parts(result.buffer, partials, parts, nest.reducer)
+
+    def combine_parts(self, result: Buffer, partials: Buffer, parts: Dim, reducer: str) -> None:
+        """Combine `parts` partial results, which lie one after another."""
+        width, part = self.sizes[result], Counter("r0", parts)
+        counters, (at,) = counters_for("a", (width,))
+        term = partials[part.dim * width + at]
+        self._add_nest(Nest(result[at], term, tuple(map(Axis, counters)), reducer, (part,)))
+
+    def _lower(self, call: Call) -> Any:
+        definition = op_of(call)
+        if is_map(call):
+            return self.map(call.shape, partial(self._computed, call), call.dtype)
+        lowering = FAMILIES.get(definition) or FAMILIES.get(definition.kind)
+        if lowering is None:
+            raise UnsupportedError(f"{definition.name} cannot be compiled", where=str(call.origin))
+        return lowering(call, self)
+
+    def _sink(self, node: Expr, tensor: Tensor) -> None:
+        if self.tensors.get(node) == tensor:
+            return
+        read, (_, at) = self.reader(node), counters_for("a", node.shape)
+        # Reading what another sink overwrites could make each wait for the other.
+        changing = [load for load in loads_of(read(at)) if load.buffer in self.overwritten]
+        if any(load is not tensor.place(at) for load in changing):
+            read = self.map(node.shape, read, node.dtype).read
+        self.map(node.shape, read, into=tensor)
+
+
+def _wants_plain_loads(node: Expr) -> bool:
+    assert isinstance(node, Call)
+    return op_of(node).kind in (Kind.CONTRACT, Kind.COMPOSITE, Kind.OPAQUE)
+
+
+@family(Kind.REDUCE)
+def _reduce(call: Call, stages: Stages) -> Tensor:
+    rules, readers = rules_of(call), stages.readers(call)
+    return stages.reduction(
+        call.shape,
+        call.dtype,
+        rules.reducer(),
+        rules.reduced(),
+        lambda at, over: rules.lower(at, over, *readers),
+    )

@@ -1,0 +1,80 @@
+"""The memory that compiled code runs in: state, frozen weights and the scratch arena."""
+
+import copy
+import mmap
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from gradsmith.errors import OutOfMemoryError
+from gradsmith.ir import Array
+from gradsmith.ir.dtypes import numpy_dtype
+from gradsmith.lower.state import StateLayout
+
+_HUGE_PAGE = 2 << 20
+
+
+def machine_bytes() -> int:
+    """The most memory that this process could have, by the machine and by its container."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            total = min(total, int(Path("/sys/fs/cgroup", name).read_text()))
+    return total
+
+
+def allocate(nbytes: int, purpose: str, besides: int = 0) -> Array:
+    """Zeroed, page-aligned bytes, which go back to the system when they are dropped."""
+    needed = nbytes + besides
+    if needed < _HUGE_PAGE or needed <= machine_bytes():
+        with suppress(OSError, OverflowError):
+            return _pages(nbytes)
+    raise OutOfMemoryError(
+        f"{purpose} needs {needed:,} bytes, and this machine has {machine_bytes():,}",
+        hint="use a smaller batch, or give the trainer a memory_limit",
+    )
+
+
+def _pages(nbytes: int) -> Array:
+    slack = _HUGE_PAGE if nbytes >= _HUGE_PAGE else 1
+    pages = mmap.mmap(-1, nbytes + slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    block = np.frombuffer(pages, np.uint8)
+    start = -block.ctypes.data % slack
+    if slack > 1 and hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # only advice, which some kernels do not take
+            pages.madvise(mmap.MADV_HUGEPAGE, start, nbytes // slack * slack)
+    return block[start : start + nbytes]
+
+
+class Memory:
+    """One owner's memory. Every call that uses it holds `lock`."""
+
+    def __init__(self, layout: StateLayout | None = None) -> None:
+        self.layout = layout or StateLayout({})
+        self.state = allocate(self.layout.state_bytes, "the state", self.layout.frozen_bytes)
+        self.frozen = allocate(self.layout.frozen_bytes, "the frozen weights")
+        self.scratch = allocate(0, "the step")
+        self.lock = threading.RLock()
+
+    def view(self, name: str) -> Array:
+        """The slot itself, in its logical shape."""
+        placed = self.layout.slots[name]
+        dtype, block = numpy_dtype(placed.type.dtype), self.frozen if placed.frozen else self.state
+        shape = tuple(map(int, placed.type.shape))
+        strides = tuple(stride * dtype.itemsize for stride in placed.strides)
+        return np.ndarray(shape, dtype, block, placed.offset, strides)
+
+    def reserve(self, nbytes: int) -> None:
+        """Grow the arena to `nbytes`. It holds nothing between calls, so nothing is copied."""
+        if nbytes > self.scratch.nbytes:
+            self.scratch = allocate(nbytes, "the step", self.state.nbytes + self.frozen.nbytes)
+
+    def rehearsal(self) -> "Memory":
+        """This memory with a copy of the state, for a call that must change nothing."""
+        other = copy.copy(self)
+        other.state = allocate(self.state.nbytes, "a copy of the state")
+        other.state[:] = self.state
+        return other

@@ -1,0 +1,264 @@
+"""A compiled graph, called from Python in one native call."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradsmith.codegen.objects import emit_assembly
+from gradsmith.errors import Error, InvalidTypeError, OutOfMemoryError, ShapeError, UnsupportedError
+from gradsmith.ir import Array, Expr, Function, Graph, Shape, TensorType, Type, Var
+from gradsmith.ir.dims import Atom, Dim, substitute
+from gradsmith.ir.dtypes import itemsize, numpy_dtype
+from gradsmith.ir.types import tensor_types
+from gradsmith.ir.unify import Match, solve_dims
+from gradsmith.loops.printer import to_text
+from gradsmith.lower.kernel import WORKERS
+from gradsmith.lower.state import StateLayout
+from gradsmith.runtime.arrays import Result, as_argument
+from gradsmith.runtime.binary import Binary, build
+from gradsmith.runtime.loader import load
+from gradsmith.runtime.memory import Memory
+from gradsmith.runtime.pipeline import Source, lower, module_text
+from gradsmith.runtime.threads import current_pool
+from gradsmith.target import Target, resolve_target, runs_here
+
+_STAGED_BYTES = 8192  # up to here, copying an array costs less than asking for its address
+_KEPT_FRAMES = 8
+_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 5)
+_SIZE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+
+
+class KernelTime(NamedTuple):
+    name: str
+    layers: tuple[str, ...]
+    start: float  # seconds from the start of the call
+    seconds: float
+    flops: int
+    bytes: int
+
+
+class _Loaded:
+    def __init__(self, binary: Binary) -> None:
+        self.binary = binary
+        self.library = load(binary.code, ("entry", "scratch_size"))
+        self.entry = _ENTRY(self.library["entry"])
+        self.scratch_size = _SIZE(self.library["scratch_size"])
+
+
+class Program:
+    """`graph` as native code, compiled on first use.
+
+    Parameters in `reads` come from slots of a `Memory`, and the others are arguments. `writes` are
+    stored in their slots, in place, once every check has passed.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        target: Target | str = "native",
+        layout: StateLayout | None = None,
+        reads: Mapping[Var, str] | None = None,
+        writes: Mapping[str, Expr] | None = None,
+        memory_limit: int | None = None,
+    ) -> None:
+        self.source = Source(graph, layout or StateLayout({}), reads or {}, writes or {})
+        self.target, self.memory_limit = resolve_target(target), memory_limit
+        self.arguments = self.source.arguments
+        self._loaded: dict[bool, _Loaded] = {}
+        self._compiling = threading.Lock()
+        self._frames: dict[Any, _Frame] = {}
+        self._last: _Frame | None = None
+
+    def __call__(self, memory: Memory, *args: Any) -> Any:
+        with memory.lock:
+            frame = self._last
+            if frame is not None and frame.memory is memory and frame.accept(args):
+                return frame.run()
+            return self._prepare(memory, args).run()
+
+    def _prepare(self, memory: Memory, args: Sequence[Any]) -> _Frame:
+        arrays = self._arrays(args)
+        key = (memory, *(array.shape for array in arrays))
+        frame = self._frames.pop(key, None)
+        if frame is None or not frame.accept(arrays):
+            frame = _Frame(self, self._load(), memory, [array.shape for array in arrays])
+            while not frame.accept(arrays):  # the threads were changed just now
+                frame = _Frame(self, self._load(), memory, [array.shape for array in arrays])
+        self._frames[key] = self._last = frame
+        for stale in list(self._frames)[:-_KEPT_FRAMES]:
+            self._frames.pop(stale, None)
+        return frame
+
+    def _arrays(self, args: Sequence[Any]) -> list[Array]:
+        if len(args) != len(self.arguments):
+            names = ", ".join(argument.name_hint for argument in self.arguments)
+            raise InvalidTypeError(
+                f"expected {len(self.arguments)} arguments ({names}), but got {len(args)}"
+            )
+        pairs = zip(args, self.arguments, strict=True)
+        return [as_argument(value, var.tensor_type, var.name_hint) for value, var in pairs]
+
+    def _load(self, profiled: bool = False) -> _Loaded:
+        with self._compiling:
+            if profiled not in self._loaded:
+                if not runs_here(self.target):
+                    raise UnsupportedError(
+                        f"this machine cannot run code for {self.target.triple} ({self.target.cpu})",
+                        hint="use the target native here, and export_library for other machines",
+                    )
+                self._loaded[profiled] = _Loaded(build(self.source, self.target, profiled))
+            return self._loaded[profiled]
+
+    def sizes(self, shapes: Sequence[Shape]) -> dict[Atom, Dim]:
+        """The value of each dimension for arguments of `shapes`."""
+        pairs = zip(self.arguments, shapes, strict=True)
+        return solve_dims([Match(var.name_hint, var.shape, tuple(shape)) for var, shape in pairs])
+
+    def scratch_bytes(self, *shapes: Shape) -> int:
+        """The size of the arena for arguments of `shapes`."""
+        sizes = self.sizes(shapes)
+        words = np.array([current_pool().workers, *map(sizes.get, self.source.symbols)], np.int64)
+        return int(self._load().scratch_size(words.ctypes.data))
+
+    def profile(self, memory: Memory, *args: Any) -> list[KernelTime]:
+        """The time of each kernel, in a call that changes nothing."""
+        arrays, loaded, marks = self._arrays(args), self._load(profiled=True), []
+        mark = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: marks.append(time.perf_counter()))
+        with memory.lock:
+            frame = _Frame(self, loaded, memory.rehearsal(), [a.shape for a in arrays], mark)
+            for _ in range(2):  # the first call faults the pages in
+                marks.clear()
+                frame.memory.state[:] = memory.state
+                frame.accept(arrays)
+                frame.run()
+        sizes = frame.sizes | {WORKERS: frame.pool.workers}
+        return [
+            KernelTime(
+                kernel.name, kernel.layers, start - marks[0], stop - start,
+                int(substitute(kernel.flops, sizes)), int(substitute(kernel.nbytes, sizes)),
+            )
+            for kernel, start, stop in zip(loaded.binary.kernels, marks, marks[1:], strict=False)
+        ]  # fmt: skip
+
+    def dumps(self) -> dict[str, str]:
+        """The graph after each pass, then the loop IR, the LLVM IR and the assembly."""
+        texts: dict[str, str] = {}
+
+        def observe(name: str, values: Expr) -> None:
+            texts[name] = Function(self.source.graph.params, values).script()
+
+        lowered = lower(self.source, self.target, observe=observe)
+        llvm = str(module_text(lowered, self.target))
+        assembly = emit_assembly(llvm, self.target)
+        return texts | {"loops": to_text(lowered.entry), "llvm": llvm, "assembly": assembly}
+
+
+class _Frame:
+    """Everything about a call that depends only on the arguments' shapes, worked out once."""
+
+    def __init__(
+        self,
+        program: Program,
+        loaded: _Loaded,
+        memory: Memory,
+        shapes: Sequence[tuple[int, ...]],
+        mark: Any = None,
+    ) -> None:
+        source = program.source
+        self.memory, self.loaded, self.pool = memory, loaded, current_pool()
+        self.sizes = sizes = program.sizes(shapes)
+        for requirement in loaded.binary.requirements:
+            if substitute(requirement.margin, sizes) < 0:
+                values = [substitute(value, sizes) for value in requirement.values]
+                raise ShapeError(requirement.explain(values))
+        results = list(tensor_types(source.graph.result.type))
+        first = 1 + len(source.symbols)
+        self.words = words = (ctypes.c_int64 * (first + len(shapes) + len(results)))()
+        words[:first] = [self.pool.workers, *(int(sizes[symbol]) for symbol in source.symbols)]
+        memory.reserve(loaded.scratch_size(words))
+        self.scratch = weakref.ref(memory.scratch)
+
+        def port(word: int, shape: tuple[int, ...], dtype: str, kind: type) -> tuple[Any, ...]:
+            staged = None
+            if math.prod(shape) * itemsize(dtype) <= _STAGED_BYTES:
+                staged = np.empty(shape, numpy_dtype(dtype)).view(kind)
+                words[word] = staged.ctypes.data
+            return word, shape, numpy_dtype(dtype), staged
+
+        given = enumerate(zip(shapes, program.arguments, strict=True), first)
+        self.inputs = [port(word, shape, var.dtype, np.ndarray) for word, (shape, var) in given]
+        self.outputs = [
+            port(word, tuple(int(substitute(d, sizes)) for d in type_.shape), type_.dtype, Result)
+            for word, type_ in enumerate(results, first + len(shapes))
+        ]
+        self.result_type = source.graph.result.type
+        single = isinstance(self.result_type, TensorType)
+        self.only_output = self.outputs[0][3] if single else None
+        self.host = (ctypes.c_void_p * 3)(*self.pool.host, ctypes.cast(mark, ctypes.c_void_p))
+        blocks = (memory.state, memory.frozen, memory.scratch)
+        pointers = [*(b.ctypes.data for b in blocks), *map(ctypes.addressof, (words, self.host))]
+        self.call: Callable[[], int] = partial(loaded.entry, *map(ctypes.c_void_p, pointers))
+        self.held: Sequence[Any] = ()
+
+    def accept(self, args: Sequence[Any]) -> bool:
+        """Take `args` for the next run, if they are clean arrays of this frame's shapes."""
+        if (
+            len(args) != len(self.inputs)
+            or self.pool.retired
+            or self.scratch() is not self.memory.scratch
+        ):
+            return False
+        for value, (word, shape, dtype, staged) in zip(args, self.inputs):  # noqa: B905
+            if not isinstance(value, np.ndarray) or value.shape != shape or value.dtype != dtype:
+                return False
+            if staged is not None:
+                staged[...] = value
+            elif value.flags.c_contiguous and value.flags.aligned:
+                self.words[word] = value.ctypes.data
+                self.held = args
+            else:
+                return False
+        return True
+
+    def run(self) -> Any:
+        results = None
+        if self.only_output is None:
+            results = [self._output(*port) for port in self.outputs]
+        status = self.call()
+        self.held = ()
+        if status:
+            raise self._failure(status)
+        if results is None:
+            return self.only_output.copy()  # type: ignore[union-attr]
+        pairs = zip(results, self.outputs, strict=True)
+        return _nested(self.result_type, (r if port[3] is None else r.copy() for r, port in pairs))
+
+    def _output(self, word: int, shape: tuple[int, ...], dtype: Any, staged: Any) -> Any:
+        if staged is not None:
+            return staged
+        try:
+            result = Result(shape, dtype)
+        except (MemoryError, ValueError):
+            nbytes = math.prod(shape) * dtype.itemsize
+            raise OutOfMemoryError(f"a result of shape {shape} needs {nbytes:,} bytes") from None
+        self.words[word] = result.ctypes.data
+        return result
+
+    def _failure(self, status: int) -> Error:
+        binary = self.loaded.binary
+        return binary.checks[status - len(binary.requirements) - 1].error(self.memory.scratch)
+
+
+def _nested(type_: Type, leaves: Iterator[Array]) -> Any:
+    if isinstance(type_, TensorType):
+        return next(leaves)
+    return tuple(_nested(field, leaves) for field in type_.fields)
