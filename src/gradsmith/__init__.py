@@ -1,13 +1,42 @@
 """gradsmith compiles a model, a loss and an optimizer into one native training step."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gradsmith.errors import Error
 from gradsmith.ir import Function, IRModule, TensorType, Var, const
 from gradsmith.ops import op
 from gradsmith.ops.composite import composite
 from gradsmith.ops.definition import register_gradient
+
+if TYPE_CHECKING:
+    from gradsmith import script as script
+    from gradsmith import testing as testing
+    from gradsmith import training as training
+    from gradsmith import transform as transform
+    from gradsmith.frontends.onnx import from_onnx as from_onnx
+    from gradsmith.frontends.onnx import save_onnx as save_onnx
+    from gradsmith.frontends.torch import from_torch as from_torch
+    from gradsmith.ir.builder import BlockBuilder as BlockBuilder
+    from gradsmith.ir.equality import assert_structural_equal as assert_structural_equal
+    from gradsmith.ir.equality import structural_equal as structural_equal
+    from gradsmith.ir.verifier import well_formed as well_formed
+    from gradsmith.passes.append_loss import AppendLoss as AppendLoss
+    from gradsmith.passes.mesh import ParallelConfig as ParallelConfig
+    from gradsmith.runtime.arrays import array as array
+    from gradsmith.runtime.machine import VirtualMachine as VirtualMachine
+    from gradsmith.runtime.machine import compile as compile
+    from gradsmith.runtime.machine import cpu as cpu
+    from gradsmith.runtime.threads import set_num_threads as set_num_threads
+    from gradsmith.script import parse as parse
+    from gradsmith.script.graphviz import to_graphviz as to_graphviz
+    from gradsmith.training import loss as loss
+    from gradsmith.training import optimizer as optimizer
+    from gradsmith.training import schedule as schedule
+    from gradsmith.training.module_files import load_module as load_module
+    from gradsmith.training.module_files import save_module as save_module
+    from gradsmith.training.setup import SetupTrainer as SetupTrainer
+    from gradsmith.training.trainer import Trainer as Trainer
 
 __version__ = "0.1.0"
 
@@ -45,6 +74,16 @@ _LAZY_MODULES = {
     "training": "training",
     "transform": "transform",
 }
+
+__all__ = [
+    "Error", "Function", "IRModule", "TensorStructInfo", "TensorType", "Var", "composite", "const",
+    "op", "register_gradient",
+]  # fmt: skip
+__all__ += [*_LAZY, *_LAZY_MODULES]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,187 @@
-"""Recognising chains of ops whose large intermediate need never exist."""
+"""Recognising a linear layer that feeds a cross entropy, so that its logits need never exist.
 
-from gradsmith.ir import Expr
+    pick(log_softmax(x @ w.T), label)  ->  sum(x * w[label]) - linear_logsumexp(x, w)
+
+Only the logsumexp needs every class. Smoothing's sum over classes is `x @ sum(w)`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gradsmith.ir import Call, Expr, Shape, TensorType, postorder, rewrite
+from gradsmith.ir.dims import product
+from gradsmith.ir.dtypes import HALVES, is_float
+from gradsmith.ir.graph import users_of
+from gradsmith.ir.types import same_shape
+from gradsmith.ops import op
+from gradsmith.ops.composite import expand
+from gradsmith.ops.definition import op_of
+from gradsmith.ops.primitive import rules_of
+
+LEAST_CLASSES = 1024  # with fewer, the logits are no larger than other activations
+
+_MATCHED = (op.nn.log_softmax, op.logsumexp, op.nn.pick)
 
 
-def recognise_chains(root: Expr) -> Expr:
+class Logits(NamedTuple):
+    """`x @ weight.T + bias`, with `x`'s leading axes as rows and the classes moved to `axis`."""
+
+    x: Expr
+    weight: Expr
+    bias: Expr | None
+    axis: int
+    normalized: bool = False  # whether each row's logsumexp has been subtracted
+    factor: Expr | None = None  # a weight for each class, applied last
+
+    @property
+    def rows(self) -> Shape:
+        return self.x.shape[:-1]
+
+    def logsumexp(self) -> Expr:
+        flat = op.reshape(self.x, (product(self.rows), self.x.shape[-1]))
+        total: Expr = op.reshape(op.nn.linear_logsumexp(flat, self.weight, self.bias), self.rows)
+        return total
+
+    def pick(self, labels: Expr) -> Expr:
+        picked: Expr = op.sum(self.x * op.gather(self.weight, [labels]), -1)
+        if self.bias is not None:
+            picked = picked + op.gather(self.bias, [labels])
+        return picked - self.logsumexp() if self.normalized else picked
+
+    def sum(self) -> Expr:
+        factor = (
+            op.ones(self.weight.shape[:1], self.x.dtype) if self.factor is None else self.factor
+        )
+        total: Expr = op.sum(self.x * op.sum(self.weight * op.expand_dims(factor, 1), 0), -1)
+        if self.bias is not None:
+            total = total + op.sum(self.bias * factor)
+        return total - self.logsumexp() * op.sum(factor) if self.normalized else total
+
+
+def recognise_chains(root: Expr, least_classes: int = LEAST_CLASSES) -> Expr:
+    """Rewrite the losses in `root` whose logits have `least_classes` or more and no other use."""
+
+    def is_wide(node: Expr) -> bool:
+        sizes = node.type.shape if isinstance(node.type, TensorType) else ()
+        return any(isinstance(size, int) and size >= least_classes for size in sizes)
+
+    def keeps(call: Call) -> bool:
+        return call.op in _MATCHED or op_of(call).gradient_rule is not None
+
+    if not any(map(is_wide, postorder([root]))):
+        return root
+    expanded = expand(root, keeps)
+    found: dict[Expr, Logits] = {}
+    sources: dict[Expr, Expr] = {}  # for each tensor of logits, the product that it came from
+    answers: dict[Expr, Expr] = {}
+    order = postorder([expanded])
+    for node in order:
+        if not isinstance(node, Call) or not node.args:
+            continue
+        if (logits := _logits(node, found, least_classes)) is not None:
+            found[node] = logits
+            sources[node] = next((sources[arg] for arg in node.args if arg in found), node)
+        elif node.args[0] in found and (answer := _per_row(node, found[node.args[0]])) is not None:
+            answers[node] = answer
+    users = users_of(order)
+    needed = {
+        sources[x] for x in found if any(u not in found and u not in answers for u in users[x])
+    }
+    needed |= {sources[expanded]} if expanded in found else set()
+    answers = {n: a for n, a in answers.items() if sources[n.args[0]] not in needed}
+    return _substitute(expanded, answers) if answers else root
+
+
+def _substitute(root: Expr, answers: dict[Expr, Expr]) -> Expr:
+    """Replace nodes by `answers`, which may themselves be built on earlier such nodes."""
+    done: dict[Expr, Expr] = {}
+    for node, answer in answers.items():
+        done[node] = rewrite(answer, replace=done)
+    return rewrite(root, replace=done)
+
+
+def _logits(node: Call, found: dict[Expr, Logits], least_classes: int) -> Logits | None:
+    """`node` as logits, if it is a linear layer or keeps one's classes together."""
+    if node.op is op.contract:
+        return _linear(node, least_classes)
+    position = next((n for n, arg in enumerate(node.args) if arg in found), None)
+    if position is None:
+        return None
+    source, logits = node.args[position], found[node.args[position]]
+    x, axis, classes = logits.x, logits.axis, logits.weight.shape[0]
+
+    def without_classes(values: Sequence[Any]) -> list[Any]:
+        return [each for n, each in enumerate(values) if n != axis]
+
+    if node.op is op.astype and node.dtype == source.dtype:
+        return logits
+    if node.op is op.permute_dims:
+        order = [a - (a > axis) for a in node.attrs.axes if a != axis]
+        moved = op.permute_dims(x, [*order, x.ndim - 1])
+        return logits._replace(x=moved, axis=node.attrs.axes.index(axis))
+    if node.op is op.reshape and axis == source.ndim - 1 and node.shape[-1:] == (classes,):
+        return logits._replace(x=op.reshape(x, (*node.shape[:-1], x.shape[-1])), axis=node.ndim - 1)
+    if node.op is op.slice:
+        cuts = (node.attrs.starts, node.shape, node.attrs.steps)
+        if tuple(each[axis] for each in cuts) == (0, classes, 1):
+            lasts = (0, x.shape[-1], 1)
+            rows = ([*without_classes(each), last] for each, last in zip(cuts, lasts, strict=True))
+            return logits._replace(x=op.slice(x, *rows))
+    if logits.factor is not None:
+        return None
+    if node.op is op.nn.log_softmax and node.attrs.axis == axis:
+        return logits._replace(normalized=True)
+    if node.op in (op.add, op.multiply):
+        other, by_class = node.args[1 - position], (classes, *[1] * (source.ndim - axis - 1))
+        if other in found or other.tensor_type.size != classes or other.ndim > source.ndim:
+            return None
+        if same_shape(other.shape[-len(by_class) :], by_class):
+            vector = op.reshape(other, (classes,))
+            if node.op is op.multiply:
+                return logits._replace(factor=vector)
+            if not logits.normalized:
+                return logits._replace(bias=vector if logits.bias is None else logits.bias + vector)
+    return None
+
+
+def _linear(node: Call, least_classes: int) -> Logits | None:
+    (x, weight), classes = node.args, node.shape[-1] if node.ndim else None
+    first, second, result = rules_of(node).terms()
+    if not isinstance(classes, int) or classes < least_classes or node.dtype in HALVES:
+        return None
+    if not is_float(node.dtype) or not first or first[:-1] != result[:-1]:
+        return None
+    if second == first[-1] + result[-1]:
+        return Logits(x, op.permute_dims(weight), None, node.ndim - 1)
+    return Logits(x, weight, None, node.ndim - 1) if second == result[-1] + first[-1] else None
+
+
+def _per_row(node: Call, logits: Logits) -> Expr | None:
+    """`node`, which takes one value from each row of `logits`, without them."""
+    if node.op is op.sum and logits.axis in node.attrs.axis:
+        others = [axis - (axis > logits.axis) for axis in node.attrs.axis if axis != logits.axis]
+        return op.reshape(op.sum(logits.sum(), others), node.shape)  # type: ignore[no-any-return]
+    if logits.factor is not None:
+        return None
+    if node.op is op.nn.pick and node.attrs.axis == logits.axis:
+        return logits.pick(node.args[1])
+    if node.op is op.logsumexp and node.attrs.axis == (logits.axis,) and not logits.normalized:
+        return op.reshape(logits.logsumexp(), node.shape)  # type: ignore[no-any-return]
+    return None
+
+
+def share_forward_passes(root: Expr) -> Expr:
+    """Take a `linear_logsumexp` from its own backward pass, which has to compute it anyway.
+
+    That saves a matmul in four, and works when the gradient flowing in does not depend on the
+    value, as in any cross entropy. Run it after `simplify`, which makes equal operands identical.
+    """
+    calls = [node for node in postorder([root]) if isinstance(node, Call)]
+    forward = {call.args: call for call in calls if call.op is op.nn.linear_logsumexp}
+    for call in calls:
+        twin = forward.get(call.args[1:]) if call.op is op.nn.linear_logsumexp_backward else None
+        if twin is not None and twin not in postorder(call.args[:1]):
+            return share_forward_passes(rewrite(root, replace={twin: call[0], call: call}))
     return root

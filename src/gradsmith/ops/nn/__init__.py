@@ -7,6 +7,7 @@ from gradsmith.ops.nn import (
     dropout,
     embedding,
     likelihood,
+    linear_logsumexp,
     normalization,
     pooling,
     resize,
@@ -14,5 +15,5 @@ from gradsmith.ops.nn import (
 
 __all__ = [
     "activations", "attention", "convolution", "dropout", "embedding", "likelihood",
-    "normalization", "pooling", "resize",
+    "linear_logsumexp", "normalization", "pooling", "resize",
 ]  # fmt: skip

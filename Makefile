@@ -1,0 +1,39 @@
+# Every target makes .venv and installs what it needs. Only Python 3.11+ and make are assumed.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-models lint fuzz bench clean
+
+demo: .venv/.demo
+	$(BIN)/python examples/digits.py
+
+test: .venv/.test
+	$(BIN)/pytest -q -n auto --dist worksteal
+
+test-models: .venv/.test
+	$(BIN)/pytest -q -m models
+
+lint: .venv/.test .venv/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+	$(BIN)/lint-imports
+
+PROGRAMS ?= 20000
+SEED ?= 0
+fuzz: .venv/.test
+	$(BIN)/python -m tests.fuzz --programs $(PROGRAMS) --seed $(SEED)
+
+bench: .venv/.bench
+	$(BIN)/python benchmarks/compare.py
+
+clean:
+	rm -rf .venv build dist src/*.egg-info
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# A stamp for each extra of pyproject.toml.
+.venv/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@

@@ -1,0 +1,64 @@
+"""Operands of the tiled chains, as scalars over counters of their own."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from gradsmith.ir import Dim, Expr, Shape
+from gradsmith.ir.dims import Counter, substitute
+from gradsmith.loops.scalars import Load, Rewriter, Scalar
+from gradsmith.loops.statements import Pointer, Store
+from gradsmith.lower.kernels.contraction import split_address
+from gradsmith.lower.stages import Stages
+from gradsmith.lower.tensors import Tensor, strides_in_order
+from gradsmith.ops.primitive import Reader
+
+
+class Operand(NamedTuple):
+    """A tensor in a recipe: `operand(*at)` is an element."""
+
+    value: Scalar
+    counters: tuple[Counter, ...]
+
+    def __call__(self, *at: Dim) -> Scalar:
+        return Rewriter(dict(zip(self.counters, at, strict=True)))(self.value)
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(counter.extent for counter in self.counters)
+
+    def address(self, *at: Dim) -> Pointer:
+        """Where an element of a stored operand is."""
+        assert isinstance(self.value, Load)
+        values = dict(zip(self.counters, at, strict=True))
+        return Pointer(self.value.buffer, substitute(self.value.index, {**values}))
+
+    def store(self, value: Scalar, *at: Dim) -> Store:
+        return Store(*self.address(*at), value)
+
+    def last_offset(self, index: Dim) -> Dim:
+        """How far `index` on the last axis lies from 0, in an operand made by `addressed`."""
+        zeros = [0] * (len(self.counters) - 1)
+        return self.address(*zeros, index).index - self.address(*zeros, 0).index
+
+
+def _over(shape: Shape, read: Reader) -> Operand:
+    counters = tuple(Counter(f"o{axis}", size) for axis, size in enumerate(shape))
+    return Operand(read(tuple(0 if c.extent == 1 else c.dim for c in counters)), counters)
+
+
+def operand(stages: Stages, node: Expr) -> Operand:
+    return _over(node.shape, stages.reader(node))
+
+
+def stored(tensor: Tensor, shape: Shape) -> Operand:
+    return _over(shape, tensor.place)
+
+
+def addressed(stages: Stages, node: Expr) -> Operand:
+    """An operand whose rows the micro-kernel can read in place, copied if it has to be."""
+    found = operand(stages, node)
+    *rows, last = found.counters
+    if all(split_address(found.value, row, last) for row in rows):
+        return found
+    return stored(Tensor(stages.dense(node), strides_in_order(node.shape), node.dtype), node.shape)

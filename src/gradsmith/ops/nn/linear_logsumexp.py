@@ -1,0 +1,47 @@
+"""The logsumexp of a linear layer's rows: the costly part of a cross entropy over many classes.
+
+The bodies define the values. The back end has tiled kernels, in which the logits never exist.
+"""
+
+from gradsmith.errors import ShapeError
+from gradsmith.ir import Call, Expr
+from gradsmith.ir.types import same_shape
+from gradsmith.ops.composite import composite
+from gradsmith.ops.primitive import Gradients, common_dtype
+from gradsmith.ops.primitives.contraction import contract
+from gradsmith.ops.primitives.reductions import reduce_sum
+from gradsmith.ops.tensor.statistics import logsumexp
+
+
+def _logits(x: Expr, weight: Expr, bias: Expr | None) -> Expr:
+    common_dtype([each for each in (x, weight, bias) if each is not None], ("float32", "float64"))
+    logits = contract(x, weight, "rd,cd->rc")
+    if bias is not None and not same_shape(bias.shape, weight.shape[:1]):
+        raise ShapeError(f"the bias {bias.type} must have an entry for each row of {weight.type}")
+    return logits if bias is None else logits + bias
+
+
+@composite("nn.linear_logsumexp")
+def linear_logsumexp(x: Expr, weight: Expr, bias: Expr | None = None) -> Expr:
+    """`logsumexp(x @ weight.T + bias, axis=1)`, for `x` (rows, d) and `weight` (classes, d)."""
+    return logsumexp(_logits(x, weight, bias), 1)
+
+
+@composite("nn.linear_logsumexp_backward")
+def linear_logsumexp_backward(
+    dy: Expr, x: Expr, weight: Expr, bias: Expr | None = None
+) -> tuple[Expr, Expr, Expr, Expr]:
+    """`(y, dx, dweight, dbias)`: the value of `nn.linear_logsumexp` and its gradients."""
+    if not same_shape(dy.shape, x.shape[:1]):
+        raise ShapeError(f"dy, {dy.type}, must have an entry for each row of {x.type}")
+    y = logsumexp(_logits(x, weight, bias), 1)
+    assert logsumexp.gradient_rule is not None and isinstance(y, Call)
+    (dlogits,) = logsumexp.gradient_rule(y, dy)
+    dx, dweight = contract(dlogits, weight, "rc,cd->rd"), contract(dlogits, x, "rc,rd->cd")
+    return y, dx, dweight, reduce_sum(dlogits, 0)
+
+
+@linear_logsumexp.gradient
+def _gradient(dy: Expr, y: Expr, x: Expr, weight: Expr, bias: Expr | None) -> Gradients:
+    _, *gradients = linear_logsumexp_backward(dy, x, weight, bias)
+    return gradients

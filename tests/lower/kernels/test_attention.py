@@ -1,0 +1,69 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import gradsmith as gs
+from gradsmith.ir import Tuple, symbol
+from gradsmith.target import host_target
+
+nn = gs.op.nn
+KEY = gs.const(0x1234_5678_9ABC, "int64")
+TARGETS = {
+    "native": host_target(),
+    "wide": replace(host_target(), vector_bytes=64, registers=32),
+    "scalar": replace(host_target(), vector_bytes=0),
+}
+# (batch, queries, keys): empty, below one strip, across blocks of queries, and unequal both ways.
+SIZES = [(0, 3, 3), (1, 1, 1), (2, 5, 9), (1, 49, 49), (2, 101, 37), (1, 50, 130)]
+
+
+def both_passes(dtype, diagonal, rate, biased):
+    shapes = {
+        "dout": ("b", "i", 4, 19),
+        "q": ("b", "i", 4, 24),
+        "k": ("b", "j", 2, 24),
+        "v": ("b", "j", 2, 19),
+        "bias": ("b", 1, "i", "j"),
+    }
+    params = [gs.Var(name, gs.TensorType(shape, dtype)) for name, shape in shapes.items()]
+    dout, q, k, v, bias = params
+    inputs = (q, k, v, bias if biased else None, KEY if rate else None)
+    out, stats = nn.attention_forward(*inputs, 0.3, diagonal, rate)
+    slopes = nn.attention_backward(dout, *inputs, out, stats, 0.3, diagonal, rate)
+    return gs.Function(params, Tuple([out, stats, *slopes]))
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "diagonal", "rate", "biased"),
+    [
+        ("native", "float32", 0, 0.0, False),
+        ("native", "float32", None, 0.25, True),
+        ("native", "float64", symbol("j") - symbol("i"), 0.5, True),
+        ("wide", "float32", 0, 0.0, True),
+        ("scalar", "float64", 0, 0.25, False),
+    ],
+)
+def test_tiled_attention_matches_the_plain_body(target, dtype, diagonal, rate, biased):
+    function = both_passes(dtype, diagonal, rate, biased)
+    compiled = gs.VirtualMachine(gs.compile(function, TARGETS[target]))["main"]
+    rng, tolerance = np.random.default_rng(0), {"float32": 3e-5, "float64": 1e-12}[dtype]
+    for b, i, j in SIZES:
+        shapes = [(b, i, 4, 19), (b, i, 4, 24), (b, j, 2, 24), (b, j, 2, 19), (b, 1, i, j)]
+        arrays = [rng.standard_normal(shape).astype(dtype) for shape in shapes]
+        arrays[4][rng.random(shapes[4]) < 0.3] = -np.inf
+        arrays[4][:, :, i // 2] = -np.inf
+        expected = gs.testing.interpret(function, *arrays)
+        for actual, wanted in zip(compiled(*arrays), expected, strict=True):
+            np.testing.assert_allclose(actual, wanted, rtol=tolerance, atol=tolerance)
+
+
+def test_memory_is_linear_in_the_sequence():
+    program = gs.compile(both_passes("float32", 0, 0.0, False)).program("main")
+
+    def scratch(n):
+        return program.scratch_bytes(
+            (1, n, 4, 19), (1, n, 4, 24), (1, n, 2, 24), (1, n, 2, 19), (1, 1, n, n)
+        )
+
+    assert scratch(8000) < 8.1 * scratch(1000)
