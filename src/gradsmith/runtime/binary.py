@@ -1,5 +1,7 @@
 """Object code, with what a caller needs to know about it."""
 
+import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,10 +9,14 @@ import numpy as np
 from gradsmith.codegen.objects import emit_object
 from gradsmith.errors import Error
 from gradsmith.ir import Array, Call
+from gradsmith.ir.dims import Extremum, Poly, Quotient, Symbol
 from gradsmith.ir.dtypes import is_float
+from gradsmith.ir.polynomial import Interned
 from gradsmith.lower.plan import KernelInfo
 from gradsmith.ops.definition import Requirement, find_op
 from gradsmith.ops.primitive import Primitive
+from gradsmith.runtime.cache import cached
+from gradsmith.runtime.fingerprint import fingerprint
 from gradsmith.runtime.pipeline import Source, lower, module_text
 from gradsmith.target import Target
 
@@ -43,6 +49,17 @@ class Binary(NamedTuple):
 
 
 def build(source: Source, target: Target, profiled: bool = False) -> Binary:
+    """The binary for `source`, from the disk cache if it is there."""
+    key, places = fingerprint(source, target, "binary", profiled)
+    return _decode(cached(key, lambda: _encode(_compile(source, target, profiled), places)), places)
+
+
+def build_text(text: str, target: Target) -> bytes:
+    """The object code for LLVM IR, from the disk cache if it is there."""
+    return cached(ascii((text, target)).encode(), lambda: emit_object(text, target))
+
+
+def _compile(source: Source, target: Target, profiled: bool) -> Binary:
     lowered = lower(source, target, profiled)
     return Binary(
         emit_object(str(module_text(lowered, target)), target),
@@ -54,3 +71,48 @@ def build(source: Source, target: Target, profiled: bool = False) -> Binary:
         ),
         tuple(lowered.kernels),
     )
+
+
+_RECORDS = {
+    kind.__name__: kind
+    for kind in (Binary, CheckInfo, KernelInfo, Requirement, Extremum, Poly, Quotient, Symbol)
+}
+
+
+def _encode(binary: Binary, places: Sequence[str]) -> bytes:
+    """A line of JSON, then the code. The JSON lists records, and `{"at": n}` is an earlier one."""
+    records: list[Any] = []
+    dims: dict[Interned, Any] = {}
+
+    def record(kind: str, fields: Sequence[Any]) -> Any:
+        records.append([kind, *map(plain, fields)])
+        return {"at": len(records) - 1}
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Interned):
+            if value not in dims:
+                dims[value] = record(type(value).__name__, value.__reduce__()[1])
+            return dims[value]
+        if isinstance(value, CheckInfo) and value.where in places:
+            return record("CheckInfo", [*value[:-1], {"place": places.index(value.where)}])
+        if type(value) is tuple:
+            return [plain(each) for each in value]
+        return record(type(value).__name__, value) if isinstance(value, tuple) else value
+
+    record("Binary", [None, *binary[1:]])
+    return json.dumps(records, separators=(",", ":")).encode() + b"\n" + binary.code
+
+
+def _decode(data: bytes, places: Sequence[str]) -> Binary:
+    header, _, code = data.partition(b"\n")
+    records: list[Any] = []
+
+    def restored(value: Any) -> Any:
+        if isinstance(value, dict):
+            return records[value["at"]] if "at" in value else places[value["place"]]
+        return tuple(map(restored, value)) if isinstance(value, list) else value
+
+    for kind, *fields in json.loads(header):
+        records.append(_RECORDS[kind](*map(restored, fields)))
+    binary: Binary = records[-1]
+    return binary._replace(code=code)

@@ -1,7 +1,7 @@
 """The way from a graph to object code, top to bottom."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from gradsmith.codegen.functions import ModuleText
 from gradsmith.errors import ShapeError
@@ -10,13 +10,18 @@ from gradsmith.ir.dims import Symbol, provably_nonnegative, symbols_of
 from gradsmith.ir.graph import flatten
 from gradsmith.ir.types import same_type
 from gradsmith.lower.plan import Interface, Plan, plan
-from gradsmith.lower.stages import FAMILIES
+from gradsmith.lower.stages import FAMILIES, _wants_plain_loads
 from gradsmith.lower.state import StateLayout
+from gradsmith.lower.storing import stored_values
 from gradsmith.ops.composite import expand
 from gradsmith.ops.definition import Requirement
 from gradsmith.ops.primitive import Primitive, rules_of
+from gradsmith.passes.chains import share_forward_passes
+from gradsmith.passes.recompute import recompute
 from gradsmith.passes.simplify import simplify
 from gradsmith.target import Target
+
+Observer: TypeAlias = Callable[[str, Expr], None]
 
 
 class Source(NamedTuple):
@@ -26,6 +31,7 @@ class Source(NamedTuple):
     layout: StateLayout
     reads: Mapping[Var, str]
     writes: Mapping[str, Expr]
+    dropped: tuple[int, ...] = ()  # the activations to recompute: see `passes.recompute`
 
     @property
     def arguments(self) -> list[Var]:
@@ -41,20 +47,51 @@ class Source(NamedTuple):
         return Tuple([*flatten(self.graph.result), *self.writes.values()])
 
 
+class Simplified(NamedTuple):
+    """A source's values as a graph of primitives, and the conditions on its sizes."""
+
+    values: Expr
+    requirements: list[Requirement]
+
+    def stored(self) -> set[Expr]:
+        """The nodes that get a buffer when nothing is recomputed."""
+        return stored_values(postorder(self.values.args), self.values.args, _wants_plain_loads)
+
+
+def _unobserved(name: str, values: Expr) -> None:
+    pass
+
+
 def lower(
-    source: Source,
-    target: Target,
-    profiled: bool = False,
-    observe: Callable[[str, Expr], None] = lambda name, values: None,
+    source: Source, target: Target, profiled: bool = False, observe: Observer = _unobserved
 ) -> Plan:
     """The loop functions for `source`. `observe` sees the graph after each pass."""
+    return plan_source(source, simplified(source, observe), target, profiled, observe)
+
+
+def simplified(source: Source, observe: Observer = _unobserved) -> Simplified:
+    """The first half of `lower`, which is the same whatever is recomputed."""
     for name, value in source.writes.items():
         assert same_type(value.type, source.layout.slots[name].type), name
     observe("input", values := source.values)
     observe("expand", values := expand(values, keep=lambda call: call.op in FAMILIES))
     # Before simplifying, which may drop the very op whose sizes would have been wrong.
     requirements = _requirements(values, set(source.symbols))
-    observe("simplify", values := simplify(values))
+    observe("simplify", values := share_forward_passes(simplify(values)))
+    return Simplified(values, requirements)
+
+
+def plan_source(
+    source: Source,
+    graph: Simplified,
+    target: Target,
+    profiled: bool = False,
+    observe: Observer = _unobserved,
+) -> Plan:
+    """The second half of `lower`."""
+    values, requirements = graph
+    if source.dropped:
+        observe("recompute", values := recompute(values, source.dropped, graph.stored()))
     results = values.args[: len(values.args) - len(source.writes)]
     writes = dict(zip(source.writes, values.args[len(results) :], strict=True))
     interface = Interface(

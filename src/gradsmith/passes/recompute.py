@@ -1,0 +1,180 @@
+"""Trading time for memory: activations that the backward pass rebuilds instead of keeping.
+
+The graph is a simplified tuple whose first field is the loss, and the forward pass is whatever the
+loss needs. Activations are named by their positions in the forward pass's postorder.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from gradsmith.ir import Call, Dim, Expr, located, postorder, rewrite
+from gradsmith.ir.dims import product
+from gradsmith.ir.types import tensor_types
+from gradsmith.ops.composite import body_of
+from gradsmith.ops.definition import Kind, kind_of
+from gradsmith.ops.primitive import rules_of
+
+_FLOPS_PER_ELEMENT = 32  # of a contraction, in the time that storing an element takes
+_SUMMARY = 8  # a value this many times smaller than its input is cheaper to keep than to rebuild
+
+
+def recompute(root: Expr, dropped: Collection[int], stored: Collection[Expr]) -> Expr:
+    """Make the backward pass read copies of the `dropped` nodes, built from the others in `stored`.
+
+    A copy is the same op on the same values, so dropout draws the same mask. Simplifying the result
+    would merge the copies again.
+    """
+    forward, positions = postorder(root.args[:1]), set(dropped)
+    copies: dict[Expr, Expr] = {}
+    for position, node in enumerate(forward):
+        args = tuple(copies[arg] for arg in node.args)
+        rebuilt = position in positions or (node not in stored and args != node.args)
+        with located(node.origin):
+            copies[node] = node.with_args(args) if rebuilt else node
+    fields = zip(root.args, rewrite(root, replace=copies).args, strict=True)
+    return root.with_args([old if old in copies else new for old, new in fields])
+
+
+class Choice(NamedTuple):
+    """Activations to drop, with estimates of the most that are then alive and of the extra work."""
+
+    nbytes: int
+    flops: int
+    dropped: tuple[int, ...]
+
+
+def choices(root: Expr, stored: Collection[Expr], size: Callable[[Dim], int]) -> list[Choice]:
+    """From dropping nothing to the leanest, each choice smaller and slower than the one before.
+
+    `stored` are the nodes that get a buffer, and `size` gives the value of a dimension.
+    """
+    forward = _Forward(root, stored, size)
+    total = forward.bytes_of(forward.saved)
+    found = [Choice(total, 0, ())]
+    most, least = total, max((forward.nbytes[each] for each in forward.saved), default=0)
+    while most >= max(least, 1):
+        found += _plans(forward, forward.segments(most))
+        most = most * 3 // 4
+    frontier = found[:1]
+    for choice in sorted(found, key=lambda choice: (choice.flops, choice.nbytes)):
+        if choice.nbytes < frontier[-1].nbytes:
+            frontier.append(choice)
+    return frontier
+
+
+class _Forward:
+    """The stored values of the forward pass: what each reads, and who reads it."""
+
+    def __init__(self, root: Expr, stored: Collection[Expr], size: Callable[[Dim], int]) -> None:
+        order = postorder(root.args[:1])
+        nodes = {position: node for position, node in enumerate(order) if node in stored}
+        self.nbytes = {
+            position: sum(size(each.nbytes) for each in tensor_types(node.type))
+            for position, node in nodes.items()
+        }
+        self.flops = {position: size(_flops(node)) for position, node in nodes.items()}
+        self.inputs: dict[int, set[int]] = {}
+        buffers: dict[Expr, set[int]] = {}  # those that reading a node touches
+        for position, node in enumerate(order):
+            buffers[node] = {each for arg in node.args for each in buffers[arg]}
+            if position in nodes:
+                self.inputs[position], buffers[node] = buffers[node], {position}
+        self.last_reader = {each: reader for reader in nodes for each in self.inputs[reader]}
+        backward = postorder([root], stop=buffers)
+        self.saved = {each for n in backward for arg in n.args for each in buffers.get(arg, ())}
+        # Checks have passed already, and an opaque op may talk to other processes.
+        self.droppable = {
+            position
+            for position, node in nodes.items()
+            if kind_of(node) not in (Kind.CHECK, Kind.OPAQUE) and not self._is_summary(position)
+        }.difference(*(buffers.get(field, ()) for field in root.args))
+        self.cheap: set[int] = set()  # each one elementwise step from values that are kept anyway
+        for position in sorted(self.droppable & self.saved):
+            inputs = self.inputs[position]
+            is_map = kind_of(nodes[position]) in (Kind.ELEMENTWISE, Kind.REINDEX, Kind.GATHER)
+            if is_map and inputs <= self.saved and inputs.isdisjoint(self.cheap):
+                self.cheap.add(position)
+
+    def _is_summary(self, position: int) -> bool:
+        return any(self.nbytes[position] * _SUMMARY <= self.nbytes[i] for i in self.inputs[position])
+
+    def bytes_of(self, values: Collection[int]) -> int:
+        return sum(self.nbytes[each] for each in values)
+
+    def flops_of(self, values: Collection[int]) -> int:
+        return sum(self.flops[each] for each in values)
+
+    def segments(self, most: int) -> Iterator[list[int]]:
+        """Runs of values that save up to `most` bytes, and end where the fewest bytes cross."""
+        values, change = list(self.nbytes), dict.fromkeys(self.nbytes, 0)
+        for value, reader in self.last_reader.items():
+            change[value] += self.nbytes[value]
+            change[reader] -= self.nbytes[value]
+        crossing = list(accumulate(change.values()))
+        start = 0
+        while start < len(values):
+            saved, ends = 0, []
+            for end in range(start, len(values)):
+                saved += self.nbytes[values[end]] if values[end] in self.saved else 0
+                if saved > most:
+                    break
+                if 2 * saved > most or end == len(values) - 1:
+                    ends.append(end)
+            end = min(reversed(ends or [end]), key=crossing.__getitem__)
+            yield values[start : end + 1]
+            start = end + 1
+
+
+class _Segment(NamedTuple):
+    """What rebuilding a run of the forward pass from its cut would take."""
+
+    dropped: list[int]
+    kept_bytes: int
+    rebuilt_bytes: int
+    flops: int
+
+
+def _rebuilding(forward: _Forward, values: Sequence[int]) -> _Segment:
+    inner = {v for v in values if forward.last_reader.get(v, v) <= values[-1]} & forward.droppable
+    needed = inner & forward.saved
+    rebuilt_bytes = forward.bytes_of(needed)
+    for value in reversed(values):
+        if value in needed:
+            needed |= forward.inputs[value] & inner
+    kept_bytes = forward.bytes_of(set(values) - inner)
+    return _Segment(sorted(needed), kept_bytes, rebuilt_bytes, forward.flops_of(needed))
+
+
+def _plans(forward: _Forward, runs: Iterator[list[int]]) -> Iterator[Choice]:
+    """Rebuild the first few runs. Later ones stay, since the backward pass frees them first.
+
+    In those it may still drop the cheap values, again from the front.
+    """
+    dropped: tuple[int, ...] = ()
+    kept = peak = flops = 0
+    for values in runs:
+        tail = forward.bytes_of([each for each in forward.saved if each >= values[0]])
+        cheap = sorted(each for each in forward.cheap if each >= values[0])
+        for quarters in range(5):
+            some = cheap[: len(cheap) * quarters // 4]
+            nbytes = max(peak, kept + tail - forward.bytes_of(some))
+            yield Choice(nbytes, flops + forward.flops_of(some), (*dropped, *some))
+        segment = _rebuilding(forward, values)
+        dropped += tuple(segment.dropped)
+        kept, flops = kept + segment.kept_bytes, flops + segment.flops
+        peak = max(peak, kept + segment.rebuilt_bytes)
+
+
+def _flops(node: Expr) -> Dim:
+    """The time that a stored node takes, in a contraction's flops."""
+    elements = sum(each.size for each in tensor_types(node.type))
+    return _FLOPS_PER_ELEMENT * elements + _contraction_flops(node)
+
+
+def _contraction_flops(node: Expr) -> Dim:
+    if not isinstance(node, Call):
+        return 0
+    if kind_of(node) is Kind.COMPOSITE:
+        return sum(map(_contraction_flops, postorder([body_of(node)], stop=node.args)))
+    return 2 * product(rules_of(node).sizes().values()) if kind_of(node) is Kind.CONTRACT else 0

@@ -1,0 +1,10 @@
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def temporary_cache(tmp_path_factory):
+    """Tests, and the processes that they start, share a disk cache that is not the user's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GRADSMITH_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("GRADSMITH_CACHE_MB", raising=False)
+        yield
