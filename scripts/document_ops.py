@@ -3,7 +3,6 @@
 import inspect
 from pathlib import Path
 
-import gradsmith.ops.call_tir  # noqa: F401
 from gradsmith.ops.composite import Composite
 from gradsmith.ops.definition import Op, registered_ops
 

@@ -1,4 +1,4 @@
-"""Written by tools/fit_polynomials.py. Coefficients run from the constant term up."""
+"""Written by scripts/fit_polynomials.py. Coefficients run from the constant term up."""
 
 from fractions import Fraction
 

@@ -1,6 +1,6 @@
 """Fit the polynomials of `gradsmith.codegen.math` and print its `coefficients.py`.
 
-    python tools/fit_polynomials.py > src/gradsmith/codegen/math/coefficients.py
+    python scripts/fit_polynomials.py > src/gradsmith/codegen/math/coefficients.py
 
 Each is the minimax polynomial on a grid, by Remez exchange in 60 digits. Its weight turns the
 error of the polynomial into the relative error of the function that it is a part of.
@@ -135,7 +135,7 @@ def fixed_point(name: str, value: Callable[[], mpf], bits: int) -> str:
 
 def source() -> str:
     parts = [
-        '"""Written by tools/fit_polynomials.py. Coefficients run from the constant term up."""',
+        '"""Written by scripts/fit_polynomials.py. Coefficients run from the constant term up."""',
         "from fractions import Fraction",
         fixed_point("LOG_2", lambda: mp.log(2), 192),
         fixed_point("TURNS_PER_RADIAN", lambda: 1 / (2 * mp.pi), 1216),

@@ -1,0 +1,61 @@
+"""Matmul alone against NumPy's, in all four transpose forms, on one thread and on all.
+
+    python benchmarks/matmul.py [--sizes 256,512,1024,2048] [--rounds 5]
+
+The two alternate in bursts, and each one's best time counts. Both allocate their result.
+"""
+
+import argparse
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+import gradsmith as gs
+
+FORMS = {"NN": (False, False), "NT": (False, True), "TN": (True, False), "TT": (True, True)}
+
+
+def compiled(size: int, form: str) -> Callable[..., np.ndarray]:
+    params = [gs.Var(name, gs.TensorType((size, size))) for name in "ab"]
+    a, b = (gs.op.permute_dims(x) if t else x for x, t in zip(params, FORMS[form], strict=True))
+    return gs.VirtualMachine(gs.compile(gs.Function(params, a @ b)))["main"]
+
+
+def best_time(call: Callable[[], object]) -> float:
+    time.sleep(0.15)  # until the other library's threads have stopped spinning
+    times, deadline = [], time.perf_counter() + 0.1
+    while len(times) < 2 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--sizes", default="256,512,1024,2048")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    print(f"threads  size  {''.join(f'{form + chr(32)}GFLOP/s (of NumPy)  ' for form in FORMS)}")
+    for threads in sorted({1, os.cpu_count() or 1}):
+        gs.set_num_threads(threads)
+        for size in map(int, args.sizes.split(",")):
+            arrays = np.random.default_rng(0).standard_normal((2, size, size), np.float32)
+            cells = []
+            for form, flips in FORMS.items():
+                views = [x.T if flip else x for x, flip in zip(arrays, flips, strict=True)]
+                calls = [partial(compiled(size, form), *arrays), partial(np.matmul, *views)]
+                np.testing.assert_allclose(calls[0](), calls[1](), atol=1e-3)
+                with threadpool_limits(threads):
+                    rounds = [[best_time(call) for call in calls] for _ in range(args.rounds)]
+                ours, theirs = np.min(rounds, axis=0)
+                cells.append(f"{2e-9 * size**3 / ours:10.1f} ({theirs / ours:7.0%})   ")
+            print(f"{threads:7}{size:6}  {''.join(cells)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""How a step scales with threads and with the batch, and its share of the processor's FMA peak.
+
+    python benchmarks/scaling.py [--workloads mlp,cnn,gpt,lm_head] [--rounds 5]
+
+The peak is that of the micro-kernel's own instructions, in registers, on every thread at once.
+Settings alternate, and the median of each one's rounds counts.
+"""
+
+import argparse
+import ctypes
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from workloads import WORKLOADS, instantiate
+
+import gradsmith as gs
+from gradsmith.codegen.functions import ModuleText
+from gradsmith.codegen.objects import emit_object
+from gradsmith.loops.nests import in_lanes, loop
+from gradsmith.loops.scalars import Buffer, Local, apply
+from gradsmith.loops.statements import Assign, Call, LoopFunction, Pointer, Store
+from gradsmith.runtime.loader import load
+from gradsmith.runtime.threads import available_cpus
+from gradsmith.target import host_target
+
+OPTIMIZERS = {
+    "sgd": gs.optimizer.SGD,
+    "momentum": lambda lr: gs.optimizer.MomentumSGD(lr, 0.9),
+    "adam": gs.optimizer.Adam,
+    "adamw": gs.optimizer.AdamW,
+}
+
+
+def fma_peak(threads: int, turns: int = 20_000_000) -> float:
+    """GFLOP/s of twelve independent chains of vector FMAs."""
+    target, data = host_target(), Buffer("data", "float32")
+    lanes = target.lanes(4)
+    sums = [Local(f"sum{n}", "float32", lanes) for n in range(13)]
+
+    def body(lane):
+        step = [Assign(each, apply("fma", sums[0], sums[0], each)) for each in sums[1:]]
+        return [
+            *(Assign(each, data[n * lanes + lane]) for n, each in enumerate(sums)),
+            *loop("turn", turns, lambda _: step),
+            *(Store(data, n * lanes + lane, each) for n, each in enumerate(sums)),
+        ]
+
+    chains = LoopFunction("chains", (data,), in_lanes(lanes, body))
+    module = ModuleText(target)
+    module.add(LoopFunction("peak", (data,), [Call(chains, (Pointer(data),))]), exported=True)
+    library = load(emit_object(str(module), target), ["peak"])
+    peak = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library["peak"])
+    arrays = np.zeros((threads, 1024), np.float32)
+    times = []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(7):
+            start = time.perf_counter()
+            list(pool.map(peak, [each.ctypes.data for each in arrays]))
+            times.append(time.perf_counter() - start)
+    return 2e-9 * 12 * lanes * turns * threads / min(times)
+
+
+def trainer_for(name: str) -> tuple[gs.Trainer, list[np.ndarray]]:
+    workload = WORKLOADS[name]
+    model, batches = instantiate(workload)
+    loss = gs.loss.CrossEntropyLoss() if workload.loss == "ce" else gs.loss.MSELoss("sum")
+    optimizer = OPTIMIZERS[workload.optimizer](workload.lr)
+    trainer = gs.Trainer.create(gs.from_torch(model, batches[0][:1]), loss, optimizer)
+    return trainer, [each.numpy() for each in batches[0]]
+
+
+def step_time(trainer: gs.Trainer, batch: list[np.ndarray], threads: int) -> float:
+    gs.set_num_threads(threads)
+    times, deadline = [], time.perf_counter() + 0.4
+    while len(times) < 2 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        trainer.update(*batch)
+        times.append(time.perf_counter() - start)
+    return statistics.median_low(times)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--workloads", default="mlp,cnn,gpt,lm_head")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    cores = available_cpus()
+    peak = fma_peak(cores)
+    print(f"FMA peak: {fma_peak(1):.0f} GFLOP/s on one thread, {peak:.0f} on {cores}")
+    print(f"{'workload':9}{'of peak':>9}{f'{cores} threads':>12}{'10x batch':>12}")
+    for name in args.workloads.split(","):
+        trainer, batch = trainer_for(name)
+        larger = [np.concatenate([each] * 10) for each in batch]
+        settings = [(batch, cores), (batch, 1), (larger, cores)]
+        rounds = [[step_time(trainer, *each) for each in settings] for _ in range(args.rounds)]
+        usual, alone, tenfold = np.median(rounds, axis=0)
+        kernels = trainer.profile(*batch, repeat=1).kernels
+        flops = sum(each.flops for each in kernels if each.name not in ("map", "reduce"))
+        share = 1e-9 * flops / usual / peak
+        print(f"{name:9}{share:9.0%}{alone / usual:11.2f}x{tenfold / usual:11.2f}x", flush=True)
+    time.sleep(0.1)
+    start = time.process_time()
+    time.sleep(1)
+    print(f"CPU used in an idle second: {1e3 * (time.process_time() - start):.1f} ms")
+
+
+if __name__ == "__main__":
+    main()
