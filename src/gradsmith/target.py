@@ -29,6 +29,11 @@ class Target:
         return self.triple.partition("-")[0].replace("arm64", "aarch64")
 
     @property
+    def system(self) -> str:
+        """One of linux, android and apple, or empty for any other."""
+        return next((name for name in ("android", "linux", "apple") if name in self.triple), "")
+
+    @property
     def hosted(self) -> bool:
         """Whether code runs under an operating system that loads it anywhere."""
         return self.pointer_bits == 64

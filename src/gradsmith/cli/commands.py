@@ -16,14 +16,12 @@ from gradsmith.cli import options as opt
 from gradsmith.errors import InvalidValueError
 
 app = Typer(
-    help="Train, evaluate and inspect models with one compiled native step.",
+    help="Train, evaluate, inspect and export models with one compiled native step.",
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-
-_USUAL_LR = 1e-3
 
 
 def _print_version(wanted: bool) -> None:
@@ -55,14 +53,12 @@ def train(
     batch_size: opt.BatchSize = None,
     loss: opt.LossName = "cross_entropy",
     optimizer: opt.OptimizerOption = opt.OptimizerName.adam,
-    lr: Annotated[
-        float | None, Option(help=f"The learning rate: {_USUAL_LR}, or the checkpoint's.")
-    ] = None,
-    weight_decay: Annotated[float | None, Option(help="By default, the optimizer's own.")] = None,
+    lr: opt.Rate = None,
+    weight_decay: opt.WeightDecay = None,
     schedule: Annotated[opt.Decay, Option(help="How the rate falls to 0.")] = opt.Decay.constant,
     warmup: Annotated[int, Option(min=0, help="Steps over which the rate rises from 0.")] = 0,
-    clip_norm: Annotated[float | None, Option(help="The greatest norm of the gradients.")] = None,
-    accumulate: Annotated[int, Option(min=1, help="Batches in one optimizer step.")] = 1,
+    clip_norm: opt.ClipNorm = None,
+    accumulate: opt.Accumulate = 1,
     trainable: opt.Trainable = None,
     precision: opt.PrecisionOption = opt.Precision.float32,
     validation: Annotated[
@@ -87,7 +83,7 @@ def train(
     _check_output(
         output, force or resume, [model, *data, *(validation or [])], "--resume to carry on, or "
     )
-    rate = _USUAL_LR if lr is None else lr
+    rate = opt.USUAL_LR if lr is None else lr
     job = Job(
         read_model(model), loss, make_optimizer(optimizer, rate, weight_decay), weights, inputs,
         targets, trainable=trainable or None, clip_norm=clip_norm, accumulate=accumulate,
@@ -95,12 +91,7 @@ def train(
     )  # fmt: skip
     trainer, arrays = job.trainer, job.read(data)
     if resume:
-        trainer.load(output)
-        given = {"lr": lr, "weight_decay": weight_decay, "clip_norm": clip_norm}
-        known = trainer.hyperparameters
-        trainer.set_hyperparameters(
-            {k: v for k, v in given.items() if v is not None and k in known}
-        )
+        job.resume(output, lr=lr, weight_decay=weight_decay, clip_norm=clip_norm)
     if warmup or schedule != opt.Decay.constant:
         steps = epochs * math.ceil(job.batches(arrays, batch_size).count / accumulate)
         decay = getattr(gs.schedule, schedule, None)
@@ -221,10 +212,10 @@ def profile(
 
     if trace:
         _check_output(trace, force, [model, *data, *([weights] if weights else [])])
-    if dump and dump.is_dir() and any(dump.iterdir()) and not force:
-        raise InvalidValueError(f"{dump} is not empty", hint="pass --force to write into it")
+    if dump:
+        _check_folder(dump, force)
     job = Job(
-        read_model(model), loss, make_optimizer(optimizer, _USUAL_LR, None), weights, inputs,
+        read_model(model), loss, make_optimizer(optimizer, opt.USUAL_LR, None), weights, inputs,
         targets, trainable=trainable or None, precision=str(precision),
     )  # fmt: skip
     report = job.trainer.profile(*job.first_batch(job.read(data), batch_size))
@@ -233,6 +224,60 @@ def profile(
     if dump:
         job.trainer.dump(dump)
     _report(as_json, {"seconds": report.seconds, "kernels": report.rows()}, str(report))
+
+
+@app.command()
+def export(
+    model: opt.Model,
+    output: Annotated[Path, Option("--output", "-o", help="The folder for the library's files.")],
+    target: Annotated[
+        str, Option(help="The machine: native, an LLVM triple, or triple:cpu.")
+    ] = "native",
+    name: Annotated[str, Option(help="Of the files, and the prefix of the functions.")] = "model",
+    max_dim: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=SIZE", help="A dimension's greatest size. Repeat it for each."),
+    ] = None,
+    loss: opt.LossName = "cross_entropy",
+    optimizer: opt.OptimizerOption = opt.OptimizerName.adam,
+    lr: opt.Rate = None,
+    weight_decay: opt.WeightDecay = None,
+    clip_norm: opt.ClipNorm = None,
+    accumulate: opt.Accumulate = 1,
+    trainable: opt.Trainable = None,
+    precision: opt.PrecisionOption = opt.Precision.float32,
+    seed: Annotated[int, Option(min=0, help="Of missing weights and dropout.")] = 0,
+    weights: opt.Weights = None,
+    resume: Annotated[
+        Path | None,
+        Option(help="A checkpoint or a library's state to carry on from, optimizer included."),
+    ] = None,
+    force: opt.Force = False,
+    as_json: opt.Json = False,
+) -> None:
+    """Write the training step as a C library, with its state and an example."""
+    from gradsmith.cli.jobs import Job, make_optimizer, named_sizes
+    from gradsmith.cli.models import read_model
+
+    max_dims = named_sizes(max_dim) if max_dim else None
+    _check_folder(output, force)
+    if (state := output / f"{name}.state").exists():
+        _check_output(state, force, [each for each in (model, weights, resume) if each])
+    rate = opt.USUAL_LR if lr is None else lr
+    job = Job(
+        read_model(model), loss, make_optimizer(optimizer, rate, weight_decay), weights, None,
+        None, trainable=trainable or None, clip_norm=clip_norm, accumulate=accumulate,
+        precision=str(precision), seed=seed,
+    )  # fmt: skip
+    if resume:
+        job.resume(resume, lr=lr, weight_decay=weight_decay, clip_norm=clip_norm)
+    job.trainer.export_library(output, target, name, max_dims)
+    _report(as_json, {"output": str(output), "target": target, "name": name}, f"wrote {output}")
+
+
+def _check_folder(path: Path, replace: bool) -> None:
+    if path.is_dir() and any(path.iterdir()) and not replace:
+        raise InvalidValueError(f"{path} is not empty", hint="pass --force to write into it")
 
 
 def _check_output(path: Path, replace: bool, sources: Sequence[Path], other: str = "") -> None:

@@ -1,5 +1,6 @@
 """What the subcommands do with a model and its data, apart from parsing and printing."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -59,6 +60,14 @@ class Job:
             self.trainer.load_params(weights)
         self._keys = input_keys or (), target_keys or ()
 
+    def resume(self, path: Path, **overrides: float | None) -> None:
+        """Load a saved run, and set those of its hyperparameters that the command line gives."""
+        self.trainer.load(path)
+        known = self.trainer.hyperparameters
+        self.trainer.set_hyperparameters(
+            {name: x for name, x in overrides.items() if x is not None and name in known}
+        )
+
     def read(self, paths: Sequence[Path]) -> Arrays:
         return read_arguments(paths, self.trainer.inputs, self.trainer.targets, *self._keys)
 
@@ -69,6 +78,17 @@ class Job:
     def first_batch(self, arrays: Arrays, batch_size: int | None) -> tuple[Any, Any]:
         _, values = next(self.batches(arrays, batch_size).batches())
         return values[: len(arrays[0])], values[len(arrays[0]) :]
+
+
+def named_sizes(pairs: Sequence[str]) -> dict[str, int]:
+    """Sizes from texts such as `batch=32`."""
+    sizes = {}
+    for pair in pairs:
+        found = re.fullmatch(r"(.+)=([0-9]{1,19})", pair)
+        if not found or found[1] in sizes:
+            raise InvalidValueError(f"expected NAME=SIZE, once for each name, but got {pair!r:.80}")
+        sizes[found[1]] = int(found[2])
+    return sizes
 
 
 def read_trained(model: Path, weights: Path | None) -> IRModule:

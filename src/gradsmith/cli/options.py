@@ -6,6 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+USUAL_LR = 1e-3
+
 Model = Annotated[
     Path,
     Argument(
@@ -38,6 +40,10 @@ LossName = Annotated[
 BatchSize = Annotated[
     int | None, Option(min=1, help="Rows in a batch. A model of fixed size uses its own.")
 ]
+Rate = Annotated[float | None, Option(help=f"The learning rate: {USUAL_LR}, or the checkpoint's.")]
+WeightDecay = Annotated[float | None, Option(help="By default, the optimizer's own.")]
+ClipNorm = Annotated[float | None, Option(help="The greatest norm of the gradients.")]
+Accumulate = Annotated[int, Option(min=1, help="Batches in one optimizer step.")]
 Force = Annotated[bool, Option("--force", help="Overwrite files that exist.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 

@@ -16,6 +16,7 @@ from gradsmith.target import Target
 
 # The host table holds pointers: a context for the others, then `parallel_for`, then collectives.
 HOST_CONTEXT, HOST_PARALLEL_FOR = 0, 1
+_UNNAMED = "@unnamed"
 
 
 class ModuleText:
@@ -27,28 +28,41 @@ class ModuleText:
         self.routines: dict[str, str] = {}
         self.definitions: list[str] = []
         self.symbols: dict[LoopFunction, str] = {}
-        self.task_symbols: dict[LoopFunction, str] = {}
+        self._tasks: set[str] = set()
         self.globals: dict[Buffer, Value] = {}
-        for number, (buffer, data) in enumerate((constants or {}).items()):
-            self.globals[buffer] = Value(f"@constant.{number}", "ptr")
+        self._constants: dict[bytes, str] = {}
+        self._texts: dict[str, str] = {}
+        self.use_constants(constants or {})
+
+    def use_constants(self, constants: Mapping[Buffer, bytes]) -> None:
+        """Give the functions added from now on these read-only buffers."""
+        self.globals = {b: Value(self.add_constant(data), "ptr") for b, data in constants.items()}
+
+    def add_constant(self, data: bytes) -> str:
+        """The symbol of read-only `data`."""
+        if data not in self._constants:
+            symbol = self._constants[data] = f"@constant.{len(self._constants)}"
             spelled = "\\" + data.hex("\\") if data else ""
             self.definitions.append(
-                f'@constant.{number} = private constant [{len(data)} x i8] c"{spelled}", align 16'
+                f'{symbol} = private constant [{len(data)} x i8] c"{spelled}", align 16'
             )
+        return self._constants[data]
 
     def add(self, function: LoopFunction, exported: bool = False, cold: bool = False) -> str:
-        """The symbol of `function`, which is written on first use."""
+        """The symbol of `function`, which is written on first use unless it has a twin."""
         if function not in self.symbols:
-            plain = "".join(c if c.isascii() and c.isalnum() else "_" for c in function.name)
-            symbol = f"@{plain}" if exported else f"@k{len(self.symbols)}_{plain}"
-            self.symbols[function] = symbol
-            self.definitions.append(_FunctionWriter(self, function).write(symbol, exported, cold))
+            text = _FunctionWriter(self, function).write(_UNNAMED, exported, cold)
+            if exported or text not in self._texts:
+                plain = "".join(c if c.isascii() and c.isalnum() else "_" for c in function.name)
+                self._texts[text] = f"@{plain}" if exported else f"@k{len(self.symbols)}.{plain}"
+                self.definitions.append(text.replace(_UNNAMED, self._texts[text], 1))
+            self.symbols[function] = self._texts[text]
         return self.symbols[function]
 
     def add_task(self, function: LoopFunction) -> str:
         """The symbol of `task(context, tile, worker)`, which unpacks arguments for `function`."""
-        if function not in self.task_symbols:
-            callee, index = self.add(function), f"i{self.target.pointer_bits}"
+        callee, index = self.add(function), f"i{self.target.pointer_bits}"
+        if callee not in self._tasks:
             lines, args = [], [f"{index} %tile", f"{index} %worker"]
             for number, param in enumerate(function.params[2:]):
                 type_ = "ptr" if isinstance(param, Buffer) else index
@@ -58,8 +72,8 @@ class ModuleText:
             lines += [*self.flushing(f"call void {callee}({', '.join(args)})"), "ret void"]
             head = f"void {callee}.task(ptr %context, {index} %tile, {index} %worker) #1"
             self.definitions.append("\n".join([f"define internal {head} {{", *lines, "}"]))
-            self.task_symbols[function] = f"{callee}.task"
-        return self.task_symbols[function]
+            self._tasks.add(callee)
+        return f"{callee}.task"
 
     def add_entry(self, name: str, function: LoopFunction) -> None:
         """Export `function`, which returns a status, as `name`, with denormals flushed inside."""
@@ -85,7 +99,8 @@ class ModuleText:
             common += ' "min-legal-vector-width"="512" "prefer-vector-width"="512"'
         # Code that runs once a step is long and cold, and optimizing it only costs time.
         cold = "optnone" if target.hosted else "minsize"
-        attributes = [f"attributes #0 = {{ {common} }}", f"attributes #1 = {{ {common} {cold} }}"]
+        groups = ("", cold, "minsize optsize")  # kernels, steps, and a library's interface
+        attributes = [f"attributes #{n} = {{ {common} {more} }}" for n, more in enumerate(groups)]
         parts = [*self.definitions, *self.routines.values(), *self.declarations.values()]
         return "\n".join([f'target triple = "{target.triple}"', *parts, *attributes, ""])
 

@@ -1,0 +1,97 @@
+"""From a model to the files of its C library."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gradsmith.errors import InvalidTypeError, InvalidValueError, OutOfMemoryError
+from gradsmith.export import state_file
+from gradsmith.export.code import object_code
+from gradsmith.export.model import Call, Model
+from gradsmith.export.names import check_library_name
+from gradsmith.export.sizes import at_point, example_dims, most_scratch
+from gradsmith.export.sources import Sources
+from gradsmith.ir.dims import Symbol
+from gradsmith.runtime.pipeline import lower
+from gradsmith.target import Target
+
+
+def library_files(
+    model: Model, target: Target, name: str, max_dims: Mapping[str, int] | None
+) -> dict[str, bytes | bytearray]:
+    """The contents of each file, by its name."""
+    check_library_name(name)
+    limits = _limits(model.train.symbols, max_dims)
+    layout = model.memory.layout
+    _require_room(target, "the weights and their state", layout.state_bytes + layout.frozen_bytes)
+    calls = [
+        Call("train_step", model.train, lower(model.train, target), gives_loss=True),
+        Call("predict", model.predict, lower(model.predict, target), gives_loss=False),
+        Call("loss", model.loss, lower(model.loss, target), gives_loss=True),
+    ]
+    max_scratch = _planned_scratch(model, calls, target, limits)
+    sources = Sources(model, calls, target, name)
+    texts = {f"{name}.h": sources.header(limits, max_scratch), **sources.example(limits)}
+    contents: dict[str, bytes | bytearray] = {
+        f"{name}.o": object_code(model, calls, target, name),
+        f"{name}.state": state_file.encode(model.state),
+    }
+    if model.frozen_bytes:
+        contents[f"{name}.frozen"] = model.frozen_block()
+    return contents | {file: text.encode("ascii") for file, text in texts.items()}
+
+
+def _limits(symbols: Sequence[Symbol], max_dims: Any) -> dict[Symbol, int]:
+    if max_dims is None:
+        return {}
+    if not isinstance(max_dims, Mapping):
+        raise InvalidTypeError(f"max_dims must be a dict of sizes by name, not {max_dims!r:.80}")
+    names = [symbol.name for symbol in symbols]
+    if set(max_dims) != set(names):
+        raise InvalidValueError(
+            f"max_dims must give the model's dimensions {names}, but gives {list(max_dims)}"
+        )
+    limits = {}
+    for symbol in symbols:
+        given = max_dims[symbol.name]
+        if isinstance(given, bool) or not hasattr(type(given), "__index__") or given < 1:
+            raise InvalidValueError(
+                f"max_dims[{symbol.name!r}] must be an integer of at least 1, not {given!r:.80}"
+            )
+        limits[symbol] = operator.index(given)
+    return limits
+
+
+def _planned_scratch(
+    model: Model, calls: Sequence[Call], target: Target, limits: Mapping[Symbol, int]
+) -> int | None:
+    """The scratch bytes that the dimensions' limits call for, if there are limits for all.
+
+    It refuses a step that the target cannot address: at the limits, or else even at size 1.
+    """
+    train, symbols = calls[0], model.train.symbols
+    bounded = len(limits) == len(symbols)
+    dims = limits if bounded else dict.fromkeys(symbols, 1)
+    if bounded and not most_scratch(train, limits):
+        suited = {s.name: size for s, size in example_dims(train, {}).items()}
+        raise InvalidValueError(f"max_dims is too small for a training step; try {suited}")
+    most = 0
+    for call in calls:
+        sizes = at_point(call, dims)
+        scratch = most_scratch(call, limits) if bounded else sizes.scratch_bytes()
+        ports = sum(sizes.of(port.type.nbytes)[1] for port in call.ports)
+        _require_room(target, "a step", model.state_bytes + model.frozen_bytes + scratch + ports)
+        largest = max((sizes.of(extent)[1] for extent in call.extents), default=0)
+        _require_room(target, "a step's largest tensor", largest)
+        most = max(most, scratch)
+    return most if bounded else None
+
+
+def _require_room(target: Target, what: str, nbytes: int) -> None:
+    room = 1 << target.pointer_bits - 1  # indices are signed
+    if nbytes >= room:
+        raise OutOfMemoryError(
+            f"{what} would take {nbytes:,} bytes or more, and code for the "
+            f"{target.pointer_bits}-bit target {target.triple} can address {room:,}",
+            hint="use a smaller model, fewer trainable weights or smaller max_dims",
+        )
