@@ -22,6 +22,7 @@ from gradsmith.ir.types import tensor_types
 from gradsmith.ir.unify import Match, solve_dims
 from gradsmith.loops.printer import to_text
 from gradsmith.lower.kernel import WORKERS
+from gradsmith.lower.kernels.collectives import HOST_ENTRIES
 from gradsmith.lower.state import StateLayout
 from gradsmith.runtime.arrays import Result, as_argument
 from gradsmith.runtime.binary import Binary, build
@@ -29,6 +30,7 @@ from gradsmith.runtime.loader import load
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.pipeline import Source, lower, module_text
 from gradsmith.runtime.threads import current_pool
+from gradsmith.runtime.variants import Variants
 from gradsmith.target import Target, resolve_target, runs_here
 
 _STAGED_BYTES = 8192  # up to here, copying an array costs less than asking for its address
@@ -54,11 +56,25 @@ class _Loaded:
         self.scratch_size = _SIZE(self.library["scratch_size"])
 
 
+def as_arguments(params: Sequence[Var], args: Sequence[Any]) -> list[Array]:
+    if len(args) != len(params):
+        names = ", ".join(param.name_hint for param in params)
+        raise InvalidTypeError(f"expected {len(params)} arguments ({names}), but got {len(args)}")
+    pairs = zip(args, params, strict=True)
+    return [as_argument(value, var.tensor_type, var.name_hint) for value, var in pairs]
+
+
+def sizes_of(params: Sequence[Var], shapes: Sequence[Shape]) -> dict[Atom, Dim]:
+    pairs = zip(params, shapes, strict=True)
+    return solve_dims([Match(var.name_hint, var.shape, tuple(shape)) for var, shape in pairs])
+
+
 class Program:
     """`graph` as native code, compiled on first use.
 
     Parameters in `reads` come from slots of a `Memory`, and the others are arguments. `writes` are
-    stored in their slots, in place, once every check has passed.
+    stored in their slots, in place, once every check has passed. `exchanges` are the host table's
+    entries for collectives, which only a sharded graph needs.
     """
 
     def __init__(
@@ -69,11 +85,13 @@ class Program:
         reads: Mapping[Var, str] | None = None,
         writes: Mapping[str, Expr] | None = None,
         memory_limit: int | None = None,
+        exchanges: Sequence[int] = (),
     ) -> None:
         self.source = Source(graph, layout or StateLayout({}), reads or {}, writes or {})
         self.target, self.memory_limit = resolve_target(target), memory_limit
-        self.arguments = self.source.arguments
-        self._loaded: dict[bool, _Loaded] = {}
+        self.arguments, self.exchanges = self.source.arguments, exchanges
+        self._variants = Variants(self.source, self.target, memory_limit)
+        self._loaded: dict[Any, _Loaded] = {}
         self._compiling = threading.Lock()
         self._frames: dict[Any, _Frame] = {}
         self._last: _Frame | None = None
@@ -83,55 +101,53 @@ class Program:
             frame = self._last
             if frame is not None and frame.memory is memory and frame.accept(args):
                 return frame.run()
-            return self._prepare(memory, args).run()
+            return self.prepare(memory, args).run()
 
-    def _prepare(self, memory: Memory, args: Sequence[Any]) -> _Frame:
-        arrays = self._arrays(args)
-        key = (memory, *(array.shape for array in arrays))
+    def prepare(self, memory: Memory, args: Sequence[Any]) -> _Frame:
+        """All of a call that can fail in Python. Hold `memory.lock` until it has `run`."""
+        arrays = as_arguments(self.arguments, args)
+        shapes = [array.shape for array in arrays]
+        key = (memory, *shapes)
         frame = self._frames.pop(key, None)
         if frame is None or not frame.accept(arrays):
-            frame = _Frame(self, self._load(), memory, [array.shape for array in arrays])
+            frame = _Frame(self, self._load(shapes), memory, shapes)
             while not frame.accept(arrays):  # the threads were changed just now
-                frame = _Frame(self, self._load(), memory, [array.shape for array in arrays])
+                frame = _Frame(self, self._load(shapes), memory, shapes)
         self._frames[key] = self._last = frame
         for stale in list(self._frames)[:-_KEPT_FRAMES]:
             self._frames.pop(stale, None)
         return frame
 
-    def _arrays(self, args: Sequence[Any]) -> list[Array]:
-        if len(args) != len(self.arguments):
-            names = ", ".join(argument.name_hint for argument in self.arguments)
-            raise InvalidTypeError(
-                f"expected {len(self.arguments)} arguments ({names}), but got {len(args)}"
-            )
-        pairs = zip(args, self.arguments, strict=True)
-        return [as_argument(value, var.tensor_type, var.name_hint) for value, var in pairs]
-
-    def _load(self, profiled: bool = False) -> _Loaded:
+    def _load(self, shapes: Sequence[Shape], profiled: bool = False) -> _Loaded:
         with self._compiling:
-            if profiled not in self._loaded:
+            source = self._variants.fitting(self.sizes(shapes), current_pool().workers)
+            key = (source.dropped, profiled)
+            if key not in self._loaded:
                 if not runs_here(self.target):
                     raise UnsupportedError(
                         f"this machine cannot run code for {self.target.triple} ({self.target.cpu})",
                         hint="use the target native here, and export_library for other machines",
                     )
-                self._loaded[profiled] = _Loaded(build(self.source, self.target, profiled))
-            return self._loaded[profiled]
+                binary = build(source, self.target, profiled)
+                if not self.exchanges and any(k.name in HOST_ENTRIES for k in binary.kernels):
+                    raise UnsupportedError("collectives run only in a trainer's parallel_config")
+                self._loaded[key] = _Loaded(binary)
+            return self._loaded[key]
 
     def sizes(self, shapes: Sequence[Shape]) -> dict[Atom, Dim]:
         """The value of each dimension for arguments of `shapes`."""
-        pairs = zip(self.arguments, shapes, strict=True)
-        return solve_dims([Match(var.name_hint, var.shape, tuple(shape)) for var, shape in pairs])
+        return sizes_of(self.arguments, shapes)
 
     def scratch_bytes(self, *shapes: Shape) -> int:
         """The size of the arena for arguments of `shapes`."""
         sizes = self.sizes(shapes)
         words = np.array([current_pool().workers, *map(sizes.get, self.source.symbols)], np.int64)
-        return int(self._load().scratch_size(words.ctypes.data))
+        return int(self._load(shapes).scratch_size(words.ctypes.data))
 
     def profile(self, memory: Memory, *args: Any) -> list[KernelTime]:
         """The time of each kernel, in a call that changes nothing."""
-        arrays, loaded, marks = self._arrays(args), self._load(profiled=True), []
+        arrays, marks = as_arguments(self.arguments, args), []
+        loaded = self._load([array.shape for array in arrays], profiled=True)
         mark = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: marks.append(time.perf_counter()))
         with memory.lock:
             frame = _Frame(self, loaded, memory.rehearsal(), [a.shape for a in arrays], mark)
@@ -203,7 +219,8 @@ class _Frame:
         self.result_type = source.graph.result.type
         single = isinstance(self.result_type, TensorType)
         self.only_output = self.outputs[0][3] if single else None
-        self.host = (ctypes.c_void_p * 3)(*self.pool.host, ctypes.cast(mark, ctypes.c_void_p))
+        entries = (*self.pool.host, ctypes.cast(mark, ctypes.c_void_p), *program.exchanges)
+        self.host = (ctypes.c_void_p * len(entries))(*entries)
         blocks = (memory.state, memory.frozen, memory.scratch)
         pointers = [*(b.ctypes.data for b in blocks), *map(ctypes.addressof, (words, self.host))]
         self.call: Callable[[], int] = partial(loaded.entry, *map(ctypes.c_void_p, pointers))

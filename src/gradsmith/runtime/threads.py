@@ -10,8 +10,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from gradsmith.codegen.objects import emit_object
 from gradsmith.errors import InvalidValueError
+from gradsmith.runtime.binary import build_text
 from gradsmith.runtime.loader import load
 from gradsmith.target import host_target
 
@@ -30,17 +30,21 @@ def _library() -> dict[str, int]:
     text = f'target triple = "{target.triple}"\n' + text.replace(
         "PAUSE", _PAUSES.get(target.architecture, "")
     )
-    library = load(emit_object(text, target), names)
+    library = load(build_text(text, target), names)
     addresses = {name: library[name] for name in names}
     library.detach()  # never unloaded: workers may still be spinning when Python shuts down
     return addresses
 
 
+def allowed_cpus() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
 def available_cpus() -> int:
     """The CPUs that this process may use, by its affinity and its container's quota."""
-    count = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    count = len(allowed_cpus())
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         try:
             quota, period = " ".join(Path("/sys/fs/cgroup", n).read_text() for n in names).split()
@@ -89,6 +93,7 @@ class Pool:
 
 _pool: Pool | None = None
 _wanted: int | None = None
+_sharers = 1
 _lock = threading.Lock()
 
 
@@ -101,7 +106,14 @@ def current_pool() -> Pool:
 
 
 def num_threads() -> int:
-    return _wanted or available_cpus()
+    return _wanted or max(available_cpus() // _sharers, 1)
+
+
+def share_cpus(processes: int) -> None:
+    """By default, take only a fair part of the CPUs, which so many `processes` run on."""
+    global _sharers
+    _sharers = processes
+    set_num_threads(_wanted)
 
 
 def set_num_threads(count: Any) -> None:

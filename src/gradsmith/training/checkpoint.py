@@ -36,6 +36,15 @@ def capture(engine: Engine, position: Position) -> Checkpoint:
     return Checkpoint(arrays, engine.step.optimizer, position)
 
 
+def save(engine: Engine, position: Position, path: PathLike) -> None:
+    """Write a checkpoint. Every rank brings its parts, and the first one writes the file."""
+    with engine.failing_together():
+        checkpoint = capture(engine, position)
+        if engine.rank == 0:
+            write_checkpoint(path, checkpoint)
+        engine.from_every_rank("finish saving", None)
+
+
 def restore(engine: Engine, checkpoint: Checkpoint, source: PathLike) -> None:
     """Give `engine` the checkpoint's arrays, if every one of them fits."""
     weights = {k: v for k, v in checkpoint.arrays.items() if not k.startswith(PREFIX)}

@@ -1,15 +1,25 @@
 """A step with memory to run in."""
 
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from typing import Any, TypeVar
 
 from gradsmith.runtime.program import Program
 from gradsmith.target import Target
 from gradsmith.training.step import PENDING, Step
 from gradsmith.training.store import Store
 
+_Value = TypeVar("_Value")
+
 
 class Engine(Store):
-    """The programs of `step` over its entries. Each compiles when it is first called."""
+    """The programs of `step` over its entries. Each compiles when it is first called.
+
+    This one is the only rank. `MeshEngine` is one of several.
+    """
+
+    rank = 0
 
     def __init__(self, step: Step, target: Target, memory_limit: int | None = None) -> None:
         super().__init__(step.entries, step.predict, target)
@@ -31,6 +41,17 @@ class Engine(Store):
     def _flush(self) -> Program:
         assert self.step.flush is not None
         return self.program(self.step.flush, self.memory_limit)
+
+    def failing_together(self) -> AbstractContextManager[None]:
+        """A block in which an error on one rank is raised on all of them."""
+        return nullcontext()
+
+    def from_every_rank(self, purpose: str, value: _Value) -> list[_Value]:
+        return [value]
+
+    def own_rows(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        """This rank's part of a whole batch of inputs and targets."""
+        return arguments
 
     def flush(self) -> None:
         """Take a step on the calls accumulated so far, if there are any."""

@@ -45,16 +45,20 @@ def evaluate(
     functions = {name: metric for name, metric in metrics.items() if metric}
     sums = dict.fromkeys(functions, 0.0)
     input_num = len(engine.step.inputs)
-    for rows, values in data.batches():
+    own_seen = 0
+    for rows, batch in data.batches():
         if not rows:
             continue
+        values = engine.own_rows(batch)
         totals, loss = engine.evaluate(engine.memory, *values, totals)
         seen += rows
         if functions:
             predictions = engine.predict(engine.memory, *values[:input_num])
             targets = [np.asarray(value) for value in values[input_num:]]
-            for name, function in functions.items():
-                sums[name] += float(function(predictions, *targets)) * rows
+            own = rows if values is batch else next(len(x) for x in values if np.ndim(x))
+            own_seen += own
+            for name, function in functions.items() if own else ():
+                sums[name] += float(function(predictions, *targets)) * own
     if not seen:
         raise InvalidValueError("the data set has no rows")
     results = {"loss": float(loss)}
@@ -66,4 +70,6 @@ def evaluate(
             "there is no accuracy: the loss has no class labels, or all of them are ignored",
             hint="give metrics a function of (predictions, targets)",
         )
-    return results | {name: total / seen for name, total in sums.items()}
+    parts = engine.from_every_rank("pool metrics", (own_seen, sums))
+    seen = sum(rows for rows, _ in parts)
+    return results | {name: sum(each[name] for _, each in parts) / seen for name in sums}

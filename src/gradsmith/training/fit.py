@@ -16,7 +16,7 @@ import numpy as np
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError
 from gradsmith.training.batches import Batches, GivenBatches
-from gradsmith.training.checkpoint import capture, write_checkpoint
+from gradsmith.training.checkpoint import save
 from gradsmith.training.engine import Engine
 from gradsmith.training.evaluation import Metric, evaluate
 from gradsmith.training.files import PathLike, check_writable
@@ -69,7 +69,7 @@ class Fit:
         as_count("epochs", self.epochs)
         if self.patience is not None:
             as_count("patience", self.patience)
-        if self.checkpoint is not None:
+        if self.checkpoint is not None and self.engine.rank == 0:
             check_writable(self.checkpoint)
         if self.checkpoint_every is not None:
             as_count("checkpoint_every", self.checkpoint_every)
@@ -90,7 +90,7 @@ class Fit:
 
     def run(self, progress: bool) -> History:
         self._check_position()
-        display = Display(self.epochs, self.data.count, progress)
+        display = Display(self.epochs, self.data.count, progress and self.engine.rank == 0)
         try:
             with closing(display), self._deferring_interrupts():
                 paused = self._epochs(display)
@@ -136,12 +136,12 @@ class Fit:
         return False
 
     def _batches(self, display: Display) -> bool:
-        position, losses = self.position, self.losses
+        position, losses, own_rows = self.position, self.losses, self.engine.own_rows
         shuffle = (self.engine.scalar(SEED), position.epoch) if self.shuffle else None
         epoch, every = len(position.records) + 1, self.checkpoint_every
         for rows, values in self.data.batches(position.batch, shuffle):
             self.stepping = True
-            loss = float(self.update(values))
+            loss = float(self.update(own_rows(values)))
             position.batch += 1
             position.rows += rows
             position.loss_sum += loss * rows
@@ -149,7 +149,7 @@ class Fit:
             losses.append(loss)
             display.batch(position.batch, rows, position.loss_sum / position.rows)
             stop = self.callbacks and self._notify(Event(self.trainer, epoch, position.batch, loss))
-            if stop or self.interrupted:
+            if self._stops(bool(stop)):
                 return True
             if every and self.engine.scalar(CALLS) % every == 0:
                 self._save()
@@ -175,9 +175,16 @@ class Fit:
         display.end(batches, record)
         event = Event(self.trainer, len(position.records), batches, record["loss"], dict(record))
         try:
-            return self._notify(event) or self.interrupted
+            with self.engine.failing_together():
+                return self._stops(self._notify(event))
         finally:
             self._save()
+
+    def _stops(self, asked: bool) -> bool:
+        """Whether a callback or Ctrl-C has stopped the run, on any rank."""
+        reasons = self.engine.from_every_rank("go on fitting", 2 if self.interrupted else asked + 0)
+        self.interrupted |= 2 in reasons
+        return any(reasons)
 
     def _notify(self, event: Event) -> bool:
         answers = [callback(event) for callback in self.callbacks]
@@ -185,7 +192,7 @@ class Fit:
 
     def _save(self) -> None:
         if self.checkpoint is not None:
-            write_checkpoint(self.checkpoint, capture(self.engine, self.position))
+            save(self.engine, self.position, self.checkpoint)
 
     @contextmanager
     def _deferring_interrupts(self) -> Iterator[None]:

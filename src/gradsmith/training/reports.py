@@ -108,7 +108,7 @@ def summarize(engine: Engine, given: Mapping[str, int]) -> Summary:
     shapes = [tuple(int(substitute(dim, values)) for dim in x.shape) for x in arguments]
     memory = dict.fromkeys(_KINDS.values(), 0)
     for entry in engine.step.entries:
-        memory[_KINDS[entry.role]] += int(entry.type.nbytes)
+        memory[_KINDS[entry.role]] += int(engine.layout.slots[entry.name].type.nbytes)
     memory["activations and scratch"] = engine.train.scratch_bytes(*shapes)
     return Summary(describe_weights(engine.having(WEIGHTS)), memory, sizes)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Array, IRModule
-from gradsmith.lower.state import Slot, plan_state
+from gradsmith.lower.state import Slot, StateLayout, plan_state
 from gradsmith.passes.names import listed
 from gradsmith.runtime.arrays import Result, as_argument
 from gradsmith.runtime.memory import Memory
@@ -19,14 +19,17 @@ class Store:
 
     def __init__(self, entries: Sequence[Entry], forward: Routine, target: Target) -> None:
         self.entries, self.target = {entry.name: entry for entry in entries}, target
-        slots = [Slot(e.name, e.type, e.role == Role.FROZEN, e.like) for e in entries]
-        self.layout = plan_state(slots, forward.graph, forward.reads)
+        self.layout = self._plan(entries, forward)
         self.memory = Memory(self.layout)
         self.lock = self.memory.lock
         self.unset = {entry.name for entry in self.having(WEIGHTS)}
         for entry in entries:
             if entry.start:
                 self.fill(entry.name, entry.start)
+
+    def _plan(self, entries: Sequence[Entry], forward: Routine) -> StateLayout:
+        slots = [Slot(e.name, e.type, e.role == Role.FROZEN, e.like) for e in entries]
+        return plan_state(slots, forward.graph, forward.reads)
 
     def program(self, routine: Routine, memory_limit: int | None = None) -> Program:
         graph, reads, writes = routine

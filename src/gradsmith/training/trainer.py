@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import wraps
+from typing import Any, Self, TypeVar, cast
 
 from numpy import ndarray
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from gradsmith.ir import Array, IRModule, Type, Var
 from gradsmith.ir.dtypes import is_float
+from gradsmith.passes.mesh import ParallelConfig
 from gradsmith.passes.names import suggestion
 from gradsmith.runtime.machine import VirtualMachine
 from gradsmith.runtime.program import Program
@@ -33,6 +35,7 @@ from gradsmith.training.files import PathLike
 from gradsmith.training.fit import Callback, Fit
 from gradsmith.training.history import History
 from gradsmith.training.initial import generator, starting_values, uniform_within
+from gradsmith.training.mesh_engine import MeshEngine, choose_mesh, make_engine
 from gradsmith.training.objective import LossLike, make_objective
 from gradsmith.training.optimizer import Optimizer
 from gradsmith.training.position import Position
@@ -42,6 +45,19 @@ from gradsmith.training.settings import as_count, as_hyperparameter
 from gradsmith.training.setup import read_step
 from gradsmith.training.step import HYPER, LR, PARAMETERS, SEED, STEP, Entry, Role
 from gradsmith.training.weights import export_weights, load_weights, load_weights_file
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _together(method: _Method) -> _Method:
+    """A method that raises on every rank if it does on one."""
+
+    @wraps(method)
+    def wrapper(self: Trainer, *args: Any, **kwargs: Any) -> Any:
+        with self._engine.failing_together():
+            return method(self, *args, **kwargs)
+
+    return cast(_Method, wrapper)
 
 
 class Trainer:
@@ -77,7 +93,7 @@ class Trainer:
         accumulate: int = 1,
         precision: str = "float32",
         memory_limit: int | None = None,
-        parallel_config: None = None,
+        parallel_config: ParallelConfig | None = None,
         target: str | Target = "native",
         seed: int = 0,
         loss_args: Sequence[Type | Var] | None = None,
@@ -90,17 +106,17 @@ class Trainer:
         clip_norm: the greatest joint norm of the gradients.
         accumulate: the number of calls of `update` that make one step.
         memory_limit: the bytes that a step must fit in, by recomputing activations if need be.
+        parallel_config: the mesh of MPI ranks to train on, if not the loss's.
         seed: of dropout, shuffling, and the weights that the module lacks.
         """
-        if parallel_config is not None:
-            raise UnsupportedError("parallel_config is not supported: a trainer is one process")
+        mesh = choose_mesh(parallel_config, loss)
         if memory_limit is not None:
             memory_limit = as_count("memory_limit", memory_limit)
         options = Options(clip_norm, accumulate, precision, seed)
         parts = read_backbone(backbone, trainable)
         objective = make_objective(parts, loss, loss_args)
         step = assemble_step(parts, objective, plan_optimizer(parts, optimizer), options)
-        engine = Engine(step, resolve_target(target), memory_limit)
+        engine = make_engine(step, resolve_target(target), memory_limit, mesh)
         trainer = cls.__new__(cls)
         trainer._start(engine, backbone)
         trainer._schedule = optimizer.schedule
@@ -127,7 +143,8 @@ class Trainer:
         direct = self._direct
         if direct is not None and type(inputs) is ndarray and type(targets) is ndarray:
             return direct(self._memory, inputs, targets)  # type: ignore[no-any-return]
-        return self._update(flat_arguments(self.inputs, self.targets, inputs, targets))
+        with self._engine.failing_together():
+            return self._update(flat_arguments(self.inputs, self.targets, inputs, targets))
 
     def _update(self, arguments: Sequence[Any]) -> Array:
         engine = self._engine
@@ -140,6 +157,7 @@ class Trainer:
             loss: Array = engine.train(self._memory, *arguments)
         return loss
 
+    @_together
     def predict(self, *inputs: Any) -> Any:
         """The backbone's predictions in inference mode: an array, or a tuple if it has several."""
         if len(inputs) == 1:
@@ -149,6 +167,7 @@ class Trainer:
         self._engine.require_weights()
         return self._engine.predict(self._memory, *values)
 
+    @_together
     def evaluate(
         self,
         inputs: Any,
@@ -162,6 +181,7 @@ class Trainer:
         data = as_batches(self._engine.step, inputs, targets, batch_size, EVALUATION_ROWS)
         return evaluate(self._engine, data, as_metrics(metrics))
 
+    @_together
     def fit(
         self,
         inputs: Any,
@@ -243,6 +263,7 @@ class Trainer:
         values = {name.removeprefix(HYPER): self._engine.scalar(name) for name in names}
         return values | {"lr": self.lr}
 
+    @_together
     def set_hyperparameters(self, values: Mapping[str, float] | None = None, **more: float) -> None:
         """Change some `hyperparameters`, without compiling. Setting `lr` ends a schedule."""
         given = {**(values or {}), **more}
@@ -286,6 +307,7 @@ class Trainer:
 
     xaiver_uniform_init_params = xavier_uniform_init_params
 
+    @_together
     def load_params(self, params: Sequence[Any] | Mapping[str, Any] | PathLike) -> None:
         """Set parameters from a full list, a dict by name, or a safetensors file or checkpoint.
 
@@ -296,6 +318,7 @@ class Trainer:
         else:
             load_weights(self._engine, PARAMETERS, params, "parameter")
 
+    @_together
     def load_states(self, states: Sequence[Any] | Mapping[str, Any]) -> None:
         load_weights(self._engine, [Role.STATE], states, "state")
 
@@ -308,8 +331,9 @@ class Trainer:
 
     def save(self, path: PathLike) -> None:
         """Write all that training needs to carry on exactly. The file is replaced atomically."""
-        checkpoints.write_checkpoint(path, checkpoints.capture(self._engine, self._position))
+        checkpoints.save(self._engine, self._position, path)
 
+    @_together
     def load(self, path: PathLike) -> None:
         """Carry on from `save`'s file or a device's state. The trainer keeps its own schedule, if it has one."""
         from gradsmith.training.device import read_saved
@@ -331,8 +355,14 @@ class Trainer:
         """Write the step as a C library: an object file, its header, the state and an example."""
         from gradsmith.training.device import export_library
 
+        if isinstance(self._engine, MeshEngine):
+            raise UnsupportedError(
+                "a step that is spread over ranks cannot be exported",
+                hint="save it, and load that into a trainer without parallel_config",
+            )
         export_library(self._engine, folder, target, name, max_dims, overwrite)
 
+    @_together
     def profile(self, inputs: Any, targets: Any = None, *, repeat: int = 5) -> Profile:
         """Time each kernel of a step, in the median of `repeat` runs, without taking the step."""
         arguments = flat_arguments(self.inputs, self.targets, inputs, targets)

@@ -3,6 +3,7 @@
 from gradsmith.lower.kernels import (
     attention,
     checks,
+    collectives,
     contraction,
     logits,
     loop_functions,
@@ -10,4 +11,13 @@ from gradsmith.lower.kernels import (
     scatter,
 )
 
-__all__ = ["attention", "checks", "contraction", "logits", "loop_functions", "rows", "scatter"]
+__all__ = [
+    "attention",
+    "checks",
+    "collectives",
+    "contraction",
+    "logits",
+    "loop_functions",
+    "rows",
+    "scatter",
+]

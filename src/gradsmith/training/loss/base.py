@@ -15,6 +15,7 @@ from gradsmith.ops.nn.likelihood import REDUCTIONS, mean_of
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.ops.primitives.reductions import reduce_sum
 from gradsmith.ops.tensor.statistics import mean
+from gradsmith.passes.mesh import as_mesh
 
 
 class Loss:
@@ -49,7 +50,7 @@ class Loss:
         self.loss_name = loss_name
         self.num_backbone_outputs = num_backbone_outputs
         self.reduction = reduction
-        self.parallel_config = parallel_config
+        self.parallel_config = as_mesh(parallel_config)
 
     def count(self, losses: Expr, *args: Any) -> Expr:
         """What the mean divides by, given `unreduced`'s result and its arguments.
@@ -100,9 +101,13 @@ class Loss:
             )
         # Imported here so that describing a loss does not load LLVM.
         from gradsmith.runtime.arrays import array
+        from gradsmith.runtime.mpi import is_alone
+        from gradsmith.training.loss.spread import spread_value
 
         arrays = {name: array(value) for name, value in given.items()}
         types = {name: _type_of(each) for name, each in arrays.items()}
+        if self.parallel_config is not None and not is_alone(self.parallel_config):
+            return spread_value(self, arrays, types, lambda rows: self._function(named | rows))
         return _compiled(self._function(named | types))(*arrays.values())
 
     def _builds_itself(self) -> bool:

@@ -1,0 +1,96 @@
+"""A graph over whole tensors, run by all the ranks of a mesh."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from gradsmith.errors import Error, ShapeError
+from gradsmith.ir import Array, Expr, Graph, Shape, Var
+from gradsmith.lower.state import StateLayout
+from gradsmith.passes.mesh import ParallelConfig
+from gradsmith.passes.sharding.program import Splits, shard_graph
+from gradsmith.runtime.memory import Memory
+from gradsmith.runtime.mpi import Ranks, digest, raised_everywhere
+from gradsmith.runtime.program import KernelTime, Program, as_arguments, sizes_of
+from gradsmith.target import Target
+
+
+class MeshProgram(Program):
+    """Every rank calls it with the rows of its data index, and gets those rows of the results.
+
+    A call raises on all ranks or on none. `purpose` names it in errors, as in "take a step".
+    """
+
+    def __init__(
+        self,
+        purpose: str,
+        graph: Graph,
+        target: Target | str,
+        config: ParallelConfig,
+        ranks: Ranks,
+        layout: StateLayout | None = None,
+        reads: Mapping[Var, str] | None = None,
+        writes: Mapping[str, Expr] | None = None,
+        splits: Mapping[str, Splits] | None = None,
+    ) -> None:
+        self.purpose, self.config, self.world = purpose, config, ranks.world
+        self.declared = [param for param in graph.params if param not in (reads or {})]
+        local = shard_graph(graph, reads or {}, writes or {}, splits or {}, config, self.world.rank)
+        self.batch = local.batch
+        super().__init__(local.graph, target, layout, local.reads, local.writes, None, ranks.host)
+
+    def __call__(self, memory: Memory, *args: Any) -> Any:
+        with memory.lock, self.world.failing_together():
+            frame = self.prepare(memory, self._agreed(args))
+            self.world.vote(self.purpose)
+            try:
+                return frame.run()[0]
+            except Error as error:
+                raised_everywhere(error)
+                raise
+
+    def _agreed(self, args: Sequence[Any]) -> list[Array]:
+        """The local program's arguments, once the ranks have compared their sizes."""
+        arrays = as_arguments(self.declared, args)
+        sizes = sizes_of(self.declared, [array.shape for array in arrays])
+        rows = 0 if self.batch is None else int(sizes[self.batch])
+        others = sorted((str(name), size) for name, size in sizes.items() if name != self.batch)
+        votes, step = (
+            self.world.vote(self.purpose, rows, digest(others)),
+            self.config.model_parallel,
+        )
+        for rank, (theirs, rest) in enumerate(votes):
+            if rest != votes[0][1] or theirs != votes[first := rank - rank % step][0]:
+                first = 0 if rest != votes[0][1] else first
+                every = self.world.gather_objects({str(name): n for name, n in sizes.items()})
+                error = ShapeError(
+                    f"rank {first} has the sizes {every[first]}, but rank {rank} has {every[rank]}",
+                    hint="only the number of rows may differ, and only between data indices",
+                )
+                raised_everywhere(error)
+                raise error
+        if self.batch is None:
+            return arrays
+        bounds = list(accumulate((count for count, _ in votes[::step]), initial=0))
+        place = np.empty((bounds[-1], bounds[self.world.rank // step], 0), np.float32)
+        return [*arrays, place, np.array(bounds, np.int64)]
+
+    def scratch_bytes(self, *shapes: Shape) -> int:
+        """The size of this rank's arena, if every rank has arguments of `shapes`."""
+        if self.batch is not None:
+            rows, ranks = sizes_of(self.declared, shapes)[self.batch], self.config.data_parallel
+            shapes += ((rows * ranks, 0, 0), (ranks + 1,))
+        return super().scratch_bytes(*shapes)
+
+    def profile(self, memory: Memory, *args: Any) -> list[KernelTime]:
+        with memory.lock, self.world.failing_together():
+            arrays = self._agreed(args)
+            self.prepare(memory, arrays)
+            self.world.vote(f"profile how to {self.purpose}")
+            try:
+                return super().profile(memory, *arrays)
+            except Error as error:
+                raised_everywhere(error)
+                raise
