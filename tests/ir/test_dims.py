@@ -169,9 +169,26 @@ def test_text_is_read_as_arithmetic():
     assert as_dim(" 2 * n + max(m, 1) ") == 2 * symbol("n") + dim_max(m, 1)
 
 
+def test_a_division_that_would_explode_is_left_as_it_is():
+    dim = as_dim("*".join("a" * 40) + "//(a+b+c+d+e+f+g+h)")
+    assert substitute(dim, {Symbol(name): 2 for name in "abcdefgh"}) == 2**36
+
+
+def test_the_compilers_own_names_are_refused():
+    with pytest.raises(ShapeError, match="cannot start with"):
+        symbol("$task")
+
+
+NESTED_REMAINDERS = "(" * 40 + "n" + "".join(f"*3+m)%(k+{i})" for i in range(40))
+
+
 @pytest.mark.parametrize(
-    "text", ["", "n +", "n / 2", "n ** 2", "1.5", "f(n)", "1 // 0", "(" * 900, True, 2.0, None]
-)
+    "text",
+    [
+        "", "n +", "n / 2", "n ** 2", "1.5", "f(n)", "1 // 0", "(" * 900, True, 2.0, None, "$task",
+        NESTED_REMAINDERS,
+    ],
+)  # fmt: skip
 def test_what_is_not_a_dimension_is_refused(text):
     with pytest.raises(ShapeError):
         as_dim(text)

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from gradsmith.errors import ShapeError
-from gradsmith.ir.dims import Dim, Poly, dim_max, dim_min, symbol
+from gradsmith.ir.dims import Dim, Poly, dim_max, dim_min, key_of, symbol
+from gradsmith.ir.polynomial import terms_of
 
 _LONGEST_TEXT = 2000
 _MOST_TERMS = 64
+_LONGEST_KEY = 4096  # written out, each nested % is twice as long as its operand
 _OPERATORS: dict[type[ast.operator], Callable[[Dim, Dim], Dim]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -55,7 +57,7 @@ def _read(node: ast.expr) -> Dim:
             return -_read(operand)
         case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
             dim = _OPERATORS[type(op)](_read(left), _read(right))
-            if isinstance(dim, int) or len(dim.terms) <= _MOST_TERMS:
+            if len(terms_of(dim)) <= _MOST_TERMS and len(key_of(dim)) <= _LONGEST_KEY:
                 return dim
         case ast.Call(ast.Name("min" | "max" as which), [a, b], []):
             return (dim_min if which == "min" else dim_max)(_read(a), _read(b))

@@ -33,6 +33,8 @@ __all__ = [
     "variables_of",
 ]  # fmt: skip
 
+_MOST_NEW_TERMS = 256
+
 
 def key_of(dim: Dim) -> str:
     return render(dim, lambda atom: atom.key)
@@ -139,6 +141,9 @@ class Extremum(Atom):
 
 
 def symbol(name: str) -> Poly:
+    """The user's dimension `name`. Names that start with "$" are the compiler's own."""
+    if name.startswith("$"):
+        raise ShapeError(f"the name of a dimension cannot start with $, as {name!r} does")
     return Symbol(name).dim
 
 
@@ -188,10 +193,14 @@ def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
 
 
 def _long_division(dim: Dim, divisor: Dim) -> tuple[Dim, Dim]:
-    """`(q, r)` with `dim == q * divisor + r`, where the leading term divides no term of `r`."""
+    """`(q, r)` with `dim == q * divisor + r`, where the leading term divides no term of `r`.
+
+    A remainder can grow exponentially, and one that does is left undivided.
+    """
     leading, scale = terms_of(divisor)[0]
     quotient: Dim = 0
-    while True:
+    whole, longest = dim, len(terms_of(dim)) + _MOST_NEW_TERMS
+    while len(terms_of(dim)) <= longest:
         step = from_terms(
             (rest, count // scale)
             for monomial, count in terms_of(dim)
@@ -200,6 +209,7 @@ def _long_division(dim: Dim, divisor: Dim) -> tuple[Dim, Dim]:
         if step == 0:
             return quotient, dim
         quotient, dim = quotient + step, dim - step * divisor
+    return 0, whole
 
 
 def exact_quotient(dim: Dim, divisor: Dim) -> Dim | None:

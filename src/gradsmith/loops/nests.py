@@ -5,7 +5,17 @@ from typing import TypeAlias
 
 from gradsmith.ir.dims import Counter, Dim, ceil_divide, provably_at_most
 from gradsmith.ir.dtypes import limits
-from gradsmith.loops.scalars import FALSE, TRUE, Apply, Local, Scalar, apply, nonnegative, number
+from gradsmith.loops.scalars import (
+    FALSE,
+    TRUE,
+    Apply,
+    Local,
+    Scalar,
+    apply,
+    lane_counter,
+    nonnegative,
+    number,
+)
 from gradsmith.loops.statements import Body, For, If, Lanes, Let, Statement
 
 BodyAt: TypeAlias = Callable[[Dim], Body]
@@ -47,7 +57,7 @@ def in_lanes(lanes: int, body: BodyAt, active: Dim | None = None) -> list[Statem
     """`body` for one vector, of which only the first `active` lanes count."""
     if lanes == 1:
         return list(body(0))
-    lane = Counter("lane", lanes)
+    lane = lane_counter(lanes)
     return [Lanes(lane, lanes if active is None else active, body(lane.dim))]
 
 

@@ -13,7 +13,15 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
-from gradsmith.ir.dims import Atom, Dim, Poly, provably_nonnegative, substitute, variables_of
+from gradsmith.ir.dims import (
+    Atom,
+    Counter,
+    Dim,
+    Poly,
+    provably_nonnegative,
+    substitute,
+    variables_of,
+)
 from gradsmith.ir.dtypes import compute_dtype, is_float
 from gradsmith.ir.polynomial import Interned
 
@@ -51,14 +59,17 @@ def _binary(op: str, reflected: bool = False) -> Callable[[Scalar, Scalar | floa
 class Scalar(Interned):
     """Operators build expressions; a Python number takes the dtype of the other operand."""
 
-    __slots__ = ("args", "dtype", "variables")
+    __slots__ = ("args", "dtype", "height", "variables")
     args: tuple[Scalar, ...]
     dtype: str
+    height: int  # the longest line of operations under it, which is how deep its readers recurse
     variables: frozenset[Atom]  # every atom that the value depends on
 
     def _over(self, dtype: str, args: tuple[Scalar, ...] = (), index: Dim = 0) -> None:
         self.dtype, self.args = dtype, args
         self.variables = variables_of(index).union(*(arg.variables for arg in args))
+        inside = [atom.value for atom in variables_of(index) if isinstance(atom, Computed)]
+        self.height = 1 + max([each.height for each in (*args, *inside)], default=0)
 
     __add__, __radd__ = _binary("add"), _binary("add", reflected=True)
     __sub__, __rsub__ = _binary("sub"), _binary("sub", reflected=True)
@@ -124,7 +135,12 @@ class Local(Scalar):
 
     def _fill(self, *fields: Any) -> None:
         self.name, dtype, self.lanes = fields
-        self._over(dtype)
+        # An index computed from a register must not look the same in every lane.
+        self._over(dtype, index=lane_counter(self.lanes).dim if self.lanes > 1 else 0)
+
+
+def lane_counter(lanes: int) -> Counter:
+    return Counter("lane", lanes)
 
 
 class Apply(Scalar):

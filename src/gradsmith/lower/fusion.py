@@ -96,7 +96,9 @@ def _shared_rows(group: Group, stage: Stage, stages: Stages) -> Dim | None:
     size = nests[-1].size
     read = {b for b in group.buffers(written=False) if typical(stages.sizes[b]) * 2 > typical(size)}
     related = not (read | group.buffers(written=True)).isdisjoint(stage.reads)
-    if not related or _is_tiny(nests[-1]) or len({n.part for n in nests} - {None}) > 1:
+    # A statistic of each row stays with its rows, however few, or the passes after it could not.
+    apart = _is_tiny(nests[-1]) and not (size == group.rows != 1)
+    if not related or apart or len({n.part for n in nests} - {None}) > 1:
         return None
     own = natural_rows(nests[-1])
     # The fewer rows first: with more, the other nest would lose its inner loop.
@@ -177,5 +179,9 @@ def _recipe(group: Group, stages: Stages, readers: Tally[Buffer]) -> Recipe:
     if not isinstance(first, Nest):
         return first
     nests = [per_row(s.work, group.rows) for s in group.stages if isinstance(s.work, Nest)]
-    stretches = tuple((b, exact_quotient(stages.sizes[b], group.rows) or 0) for b in private)
+    # Only a buffer that the cut nests still load is known to lie in a stretch for each row.
+    loaded = {load.buffer for nest in nests if nest for load in loads_of(nest.value)}
+    stretches = tuple(
+        (b, exact_quotient(stages.sizes[b], group.rows) or 0) for b in private if b in loaded
+    )
     return Rows(group.rows, tuple(nest for nest in nests if nest), stretches)

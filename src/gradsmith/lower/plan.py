@@ -14,8 +14,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gradsmith.ir import Call, Dim, Expr, Var
-from gradsmith.ir.dims import Atom, Extremum, Symbol, dim_max, round_up
+from gradsmith.errors import OutOfMemoryError
+from gradsmith.ir import Call, Dim, Expr, TensorType, Var, postorder
+from gradsmith.ir.dims import Atom, Extremum, Symbol, dim_max, provably_at_most, round_up
 from gradsmith.ir.polynomial import terms_of
 from gradsmith.loops import statements as loops
 from gradsmith.loops.nests import when
@@ -101,9 +102,10 @@ def plan(interface: Interface, target: Target, profiled: bool = False) -> Plan:
 
     scalars = (WORKERS, *interface.symbols)
     start: list[Statement] = [Let(s, Computed(WORDS[n]).dim) for n, s in enumerate(scalars)]
-    failures: list[Call | Requirement] = list(interface.requirements)
+    requirements = [*interface.requirements, *_addressable([x for x, _ in sinks], target)]
+    failures: list[Call | Requirement] = list(requirements)
     body = list(start)
-    for status, requirement in enumerate(interface.requirements, 1):
+    for status, requirement in enumerate(requirements, 1):
         body += when(nonnegative(-requirement.margin - 1), [Return(status)])
     body += sizing
     addresses |= views | {buffer: Pointer(buffer) for buffer in stages.constants}
@@ -132,6 +134,23 @@ def plan(interface: Interface, target: Target, profiled: bool = False) -> Plan:
         sizing,
         total,
     )
+
+
+def _addressable(values: Sequence[Expr], target: Target) -> list[Requirement]:
+    """That no tensor, stored or not, is so large that offsets and their sums could overflow."""
+    limit = min(1 << 56, (1 << target.pointer_bits - 1) - 1)
+    types = (node.type for node in postorder(values) if isinstance(node, Call))
+    sizes = {each.nbytes: each for each in types if isinstance(each, TensorType)}
+    largest: dict[Dim, Requirement] = {}
+    for nbytes, type_ in sizes.items():
+        if not any(provably_at_most(nbytes, other) for other in (limit, *largest)):
+            message = f"{type_} would take {{}} bytes, which is more than can be addressed"
+            requirement = Requirement(limit - nbytes, message, (nbytes,))
+            if isinstance(nbytes, int):
+                raise OutOfMemoryError(requirement.explain([nbytes]))
+            largest = {n: each for n, each in largest.items() if not provably_at_most(n, nbytes)}
+            largest[nbytes] = requirement
+    return list(largest.values())
 
 
 def _bind(

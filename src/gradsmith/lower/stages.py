@@ -97,6 +97,17 @@ class Stages:
                 self.tensors[node] = Tensor(buffer, strides_in_order(node.shape), node.dtype)
         for self.source, tensor in self.sinks:
             self._sink(self.source, tensor)
+        self._drop_unread()
+
+    def _drop_unread(self) -> None:
+        """Elements may simplify so far that nothing reads a stored operand, as in `x[:0]`."""
+        read: set[Buffer] = set()
+        kept = []
+        for stage in reversed(self.stages):
+            if stage.is_check or any(b in read or b not in self.temporaries for b in stage.writes):
+                kept.append(stage)
+                read.update(stage.reads)
+        self.stages = kept[::-1]
 
     # Reading
 

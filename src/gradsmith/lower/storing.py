@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 
 from gradsmith.ir import Call, Constant, Expr
 from gradsmith.ir.dims import provably_at_most
-from gradsmith.ir.dtypes import HALVES
+from gradsmith.ir.dtypes import HALVES, is_integer
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.primitive import Primitive, rules_of
+from gradsmith.ops.primitives.views import reshape
 
 _CHEAP = 8  # additions for each element: below this, computing again beats a trip through memory
 _DEEPEST = 20  # ops fused in a line; it bounds the size of a kernel and the depth of recursion
 _MOST_ACCESSES = 6
+_MOST_REGROUPINGS = 4  # reshapes in a line: each may multiply the length of an index
 
 
 def is_map(node: Expr) -> bool:
@@ -30,6 +32,14 @@ def _cost(node: Expr) -> int:
 
 def _is_view(node: Expr) -> bool:
     return kind_of(node) is Kind.REINDEX and _cost(node) == 0 and bool(node.args)
+
+
+def _regroups(node: Expr) -> bool:
+    """Whether `node` is a view that finds an element by dividing its index."""
+    if not isinstance(node, Call) or node.op is not reshape:
+        return False
+    before, after = ([size for size in x.shape if size != 1] for x in (node.args[0], node))
+    return len(before) > 1 and before != after
 
 
 def _is_widening(node: Expr) -> bool:
@@ -86,13 +96,14 @@ def _data_free(order: Sequence[Expr], maps: set[Expr]) -> set[Expr]:
 class _Demand:
     """How the consumers of a value read it."""
 
-    __slots__ = ("accesses", "addressed", "depth", "repeated")
+    __slots__ = ("accesses", "addressed", "depth", "regroupings", "repeated")
 
     def __init__(self) -> None:
         self.accesses: set[Any] = set()  # one token for each distinct index that it is read at
         self.repeated = False
         self.addressed = False  # a consumer wants it to be a plain load
         self.depth = 0
+        self.regroupings = 0
 
 
 def stored_values(
@@ -115,6 +126,9 @@ def stored_values(
             demand.accesses.add(node)
             demand.addressed = node not in maps and addresses(node)
         moves = kind_of(node) is not Kind.ELEMENTWISE
+        # Costly integer ops are written out as long lines of cheap ones.
+        height = 1 + (_cost(node) // 4 if node in maps and is_integer(node.dtype) else 0)
+        regroupings = demand.regroupings + _regroups(node)
         for position, arg in enumerate(node.args):
             theirs = demands[arg]
             theirs.accesses |= (
@@ -122,13 +136,16 @@ def stored_values(
             )
             theirs.repeated |= demand.repeated or (node in maps and _rereads(node, arg))
             theirs.addressed |= demand.addressed
-            theirs.depth = max(theirs.depth, demand.depth + 1)
+            theirs.depth = max(theirs.depth, demand.depth + height)
+            theirs.regroupings = max(theirs.regroupings, regroupings)
     return stored
 
 
 def _needs_buffer(node: Expr, demand: _Demand, cheap: bool, data_free: bool) -> bool:
     if not node.args and not demand.addressed:
         return False
+    if demand.regroupings >= _MOST_REGROUPINGS and _regroups(node):
+        return True
     if _is_view(node) or _is_widening(node):
         return demand.depth > 2 * _DEEPEST or len(demand.accesses) > 64
     if demand.addressed or demand.depth > _DEEPEST or len(demand.accesses) > _MOST_ACCESSES:

@@ -1,6 +1,6 @@
 """Stored tensors, and rough sizes for the choices that only affect speed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -50,16 +50,18 @@ def counters_for(prefix: str, shape: Sequence[Dim]) -> tuple[tuple[Counter, ...]
 @lru_cache(CACHE_SIZE)
 def typical(dim: Dim) -> int:
     """`dim` with a middling value for every symbol."""
-    return _sample(dim, {})
+    return _sample(dim, None, 0)
 
 
-def _sample(dim: Dim, counters: Mapping[Atom, int]) -> int:
+@lru_cache(CACHE_SIZE)
+def _sample(dim: Dim, counter: Counter | None, turn: int) -> int:
+    """`typical`, with `counter` at `turn` and every other counter at zero."""
     values: dict[Atom, Dim] = {}
     for atom in variables_of(dim):
         if isinstance(atom, Computed):  # as if the indices were stored in rising order
-            values[atom] = sum(_sample(load.index, counters) for load in loads_of(atom.value))
+            values[atom] = sum(_sample(load.index, counter, turn) for load in loads_of(atom.value))
         elif isinstance(atom, Symbol | Counter):
-            values[atom] = _TYPICAL_SIZE if isinstance(atom, Symbol) else counters.get(atom, 0)
+            values[atom] = _TYPICAL_SIZE if isinstance(atom, Symbol) else turn * (atom is counter)
     return int(substitute(dim, values))
 
 
@@ -69,4 +71,4 @@ def typical_stride(index: Dim, counter: Counter) -> float:
     if counter not in variables_of(index):
         return 0
     last = max(typical(counter.extent) - 1, 1)
-    return abs(_sample(index, {counter: last}) - _sample(index, {})) / last
+    return abs(_sample(index, counter, last) - typical(index)) / last

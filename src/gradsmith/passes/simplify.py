@@ -3,6 +3,7 @@
 from typing import Any
 
 from gradsmith.ir import Call, Constant, Expr, Tuple, TupleItem, located, postorder
+from gradsmith.ir.dtypes import HALVES
 from gradsmith.ir.graph import users_of
 from gradsmith.ops import op
 from gradsmith.ops.definition import Kind, kind_of
@@ -108,6 +109,8 @@ def _absorb_scatters(root: Expr) -> Expr:
 
 def _absorbed(node: Expr, sparse: Expr, other: Expr, side: int) -> Expr | None:
     if not isinstance(node, Call) or other is sparse or node.type != sparse.type:
+        return None
+    if sparse.dtype in HALVES:  # scaled one by one, small updates would round to zero
         return None
     zeros, *indices, updates = sparse.args
     if node.op is op.multiply and other.ndim == 0:

@@ -37,6 +37,7 @@ _COSTS = {
     "sin": 30, "cos": 30, "pow": 80, "fmod": 100,
 }  # fmt: skip
 _FLAT_BLOCK = 64  # elements: tasks on a flat loop start on a vector and on a cache line
+_TALLEST = 40  # a taller expression is passed on in a register, which bounds recursion
 _ACCUMULATORS = 4  # enough independent sums to hide the latency of an addition
 
 
@@ -80,11 +81,11 @@ def one_turn(
             computing.append(Assign(local, identity(each.reducer, value.dtype), whole=True))
             computing += nest(each.terms, [step])
             value = local
+        elif place.buffer not in unstored or value.height > _TALLEST:
+            computing.append(Assign(local, value, whole=True))
         if place.buffer not in unstored:
-            if not each.terms:
-                computing.append(Assign(local, value, whole=True))
             storing.append(Store(place.buffer, place.index, local))
-        known[place] = value
+        known[place] = local if value.height > _TALLEST else value
     return computing + storing
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Array, Dim, Expr, Shape, TensorType
 from gradsmith.ir.dims import ceil_divide, dim_min
+from gradsmith.ir.dtypes import numpy_dtype
 from gradsmith.ir.types import same_shape
 from gradsmith.loops.scalars import TRUE, Index, Scalar, guarded, nonnegative, number, within
 from gradsmith.ops.attributes import Axis, AxisList, Ints, Real, Sizes
@@ -99,7 +100,8 @@ class Unslice(Lattice):
             source.append(distance // abs(step))
             if (start, step, count) != (0, 1, size):
                 inside &= within(source[-1], count) & nonnegative(-(distance % abs(step)))
-        return guarded(inside, x(tuple(source)), number(self.value, self.x.dtype))
+        fill = np.full((), self.value, numpy_dtype(self.x.dtype))  # rounded as if it were stored
+        return guarded(inside, x(tuple(source)), number(fill.item(), self.x.dtype))
 
 
 unslice = Primitive("unslice", Unslice)

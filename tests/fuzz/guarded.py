@@ -1,0 +1,75 @@
+"""Calling compiled code on memory where a stray access crashes and a stale read shows."""
+
+import ctypes
+import mmap
+
+import numpy as np
+
+from gradsmith.codegen.objects import emit_object
+from gradsmith.ir.dims import substitute
+from gradsmith.ir.dtypes import numpy_dtype
+from gradsmith.runtime.loader import load
+from gradsmith.runtime.memory import Memory
+from gradsmith.runtime.pipeline import lower, module_text
+from gradsmith.runtime.threads import current_pool
+
+GUARD = 16 * mmap.PAGESIZE
+_libc = ctypes.CDLL(None)
+
+
+def fenced(nbytes, poison, at_end):
+    """Bytes that touch an unreadable page, after them or else before them."""
+    room = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    pages = mmap.mmap(-1, room + 2 * GUARD, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    block = np.frombuffer(pages, np.uint8)
+    block[GUARD : GUARD + room] = poison
+    for start in (0, GUARD + room):
+        assert _libc.mprotect(ctypes.c_void_p(block.ctypes.data + start), GUARD, 0) == 0
+    return np.ndarray(nbytes, np.uint8, pages, GUARD + (room - nbytes) * at_end)
+
+
+def concrete(shape, sizes):
+    return tuple(int(substitute(size, sizes)) for size in shape)
+
+
+class Guarded:
+    """`source` compiled. Unlike `Program`, it passes even small arrays where they lie."""
+
+    def __init__(self, source, target):
+        self.source = source
+        code = emit_object(str(module_text(lower(source, target), target)), target)
+        self.library = load(code, ("entry", "scratch_size"))
+
+    def _call(self, name, *addresses):
+        signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * len(addresses))
+        return signature(self.library[name])(*addresses)
+
+    def __call__(self, values, sizes, poison, at_end):
+        """The results, or None if a check failed, and then the value of every slot."""
+        source, pool = self.source, current_pool()
+
+        def tensor(x):
+            shape, dtype = np.maximum(concrete(x.shape, sizes), 0).astype(int), numpy_dtype(x.dtype)
+            block = fenced(int(np.prod(shape)) * dtype.itemsize, poison, at_end)
+            return np.ndarray(shape, dtype, block)
+
+        memory = Memory(source.layout)
+        memory.state, memory.frozen = (
+            fenced(-(-block.nbytes // 64) * 64, poison, at_end)
+            for block in (memory.state, memory.frozen)
+        )
+        for var, name in source.reads.items():
+            memory.view(name)[...] = values[var]
+        arguments = [tensor(var) for var in source.arguments]
+        for array, var in zip(arguments, source.arguments, strict=True):
+            array[...] = values[var]
+        results = [tensor(x) for x in source.graph.result.args]
+        addresses = [array.ctypes.data for array in arguments + results]
+        words = np.array([pool.workers, *map(sizes.get, source.symbols), *addresses], np.int64)
+        # Sizes that the entry will refuse can make a negative figure.
+        scratch = fenced(max(self._call("scratch_size", words.ctypes.data), 0), poison, at_end)
+        blocks = [block.ctypes.data for block in (memory.state, memory.frozen, scratch, words)]
+        failed = self._call("entry", *blocks, ctypes.addressof(pool.host))
+        for array, var in zip(arguments, source.arguments, strict=True):
+            assert array.tobytes() == values[var].tobytes(), f"{var.name_hint} was overwritten"
+        return None if failed else results, {n: memory.view(n) for n in source.layout.slots}
