@@ -28,10 +28,10 @@ def recompute(root: Expr, dropped: Collection[int], stored: Collection[Expr]) ->
     forward, positions = postorder(root.args[:1]), set(dropped)
     copies: dict[Expr, Expr] = {}
     for position, node in enumerate(forward):
-        args = tuple(copies[arg] for arg in node.args)
-        rebuilt = position in positions or (node not in stored and args != node.args)
+        # A fused value is always copied: shared between the passes, it would get a buffer.
+        rebuilt = position in positions or node not in stored
         with located(node.origin):
-            copies[node] = node.with_args(args) if rebuilt else node
+            copies[node] = node.with_args([copies[arg] for arg in node.args]) if rebuilt else node
     fields = zip(root.args, rewrite(root, replace=copies).args, strict=True)
     return root.with_args([old if old in copies else new for old, new in fields])
 
@@ -97,7 +97,9 @@ class _Forward:
                 self.cheap.add(position)
 
     def _is_summary(self, position: int) -> bool:
-        return any(self.nbytes[position] * _SUMMARY <= self.nbytes[i] for i in self.inputs[position])
+        return any(
+            self.nbytes[position] * _SUMMARY <= self.nbytes[i] for i in self.inputs[position]
+        )
 
     def bytes_of(self, values: Collection[int]) -> int:
         return sum(self.nbytes[each] for each in values)

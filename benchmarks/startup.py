@@ -1,0 +1,68 @@
+"""The time to import, and to take a first step with an empty cache and with a full one.
+
+python benchmarks/startup.py [--workloads mlp,gpt,gpt48] [--rounds 3]
+
+Each measurement is a fresh process, and the median counts. As in compare.py, a throwaway model is
+trained first, and the first step includes creating the trainer. `gpt48` is `gpt` with 48 layers.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+
+from systems import with_gradsmith
+from workloads import GPT, WARM_UP, WORKLOADS
+
+MODELS = WORKLOADS | {"gpt48": replace(WORKLOADS["gpt"], model=lambda: GPT(256, 128, 128, 4, 48))}
+IMPORTS = ("import gradsmith", "from gradsmith import Trainer")
+
+
+def first_step(name: str) -> float:
+    with_gradsmith("warm_up", WARM_UP).step(0)
+    run = with_gradsmith(name, MODELS[name])
+    start = time.perf_counter()
+    run.step(0)
+    return time.perf_counter() - start
+
+
+def seconds_in_child(*args: str, **env: str) -> float:
+    return float(subprocess.check_output([sys.executable, *args], env=os.environ | env))
+
+
+def cold_and_cached(name: str) -> list[float]:
+    with tempfile.TemporaryDirectory() as cache:
+        command = (__file__, "--child", name)
+        return [seconds_in_child(*command, GRADSMITH_CACHE_DIR=cache) for _ in range(2)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--workloads", default=",".join(MODELS))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--child", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.child:
+        print(first_step(args.child))
+        return
+
+    for statement in IMPORTS:
+        code = f"from time import perf_counter as now; t = now(); {statement}; print(now() - t)"
+        seconds = statistics.median(seconds_in_child("-c", code) for _ in range(args.rounds))
+        print(f"{statement}: {seconds:.3f} s")
+    print(f"{'workload':9}{'cold s':>9}{'cached s':>10}{'sooner':>9}")
+    cold = {}
+    for name in args.workloads.split(","):
+        rounds = [cold_and_cached(name) for _ in range(args.rounds)]
+        cold[name], cached = map(statistics.median, zip(*rounds, strict=True))
+        print(f"{name:9}{cold[name]:9.3f}{cached:10.3f}{cold[name] / cached:8.1f}x", flush=True)
+    if {"gpt", "gpt48"} <= cold.keys():
+        print(f"48 layers take {cold['gpt48'] / cold['gpt']:.1f}x as long to start as 4")
+
+
+if __name__ == "__main__":
+    main()
