@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gradsmith.ir.polynomial import Dim
 
 # ir.dims: `a // b` on dimensions, which needs the atoms that are built on polynomials.
-floor_divide: Callable[[Any, Any], Any]
+floor_divide: Callable[["Dim", "Dim"], "Dim"]
 
 # ops: calls the op of that name, for `x + y` and its kin.
 call_op: Callable[..., Any]

@@ -213,8 +213,9 @@ def _substitute(dim: Poly, pairs: frozenset[tuple[Atom, Dim]]) -> Dim:
 
 @lru_cache(CACHE_SIZE)
 def split_linear(dim: Dim, atom: Atom) -> tuple[Dim, Dim] | None:
-    """`(factor, rest)` with `dim == factor * atom + rest` and `atom` in neither, if there is one."""
-    factor, rest = [], []
+    """`(factor, rest)` with `dim == factor * atom + rest` and `atom` in neither, if they exist."""
+    factor: list[tuple[Monomial, int]] = []
+    rest: list[tuple[Monomial, int]] = []
     for monomial, count in terms_of(dim):
         others = tuple(other for other in monomial if other is not atom)
         if len(monomial) - len(others) > 1 or any(atom in other.leaves for other in others):

@@ -19,7 +19,7 @@ class Pointer(NamedTuple):
     """The address of an element."""
 
     buffer: Buffer
-    index: Dim = 0
+    index: Dim = 0  # type: ignore[assignment]  # hides tuple.index, which nothing needs
 
 
 @dataclass(frozen=True)

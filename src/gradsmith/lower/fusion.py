@@ -117,10 +117,11 @@ def _rows_stand_alone(nests: Sequence[Nest], rows: Dim, stages: Stages) -> bool:
     for whole, nest in zip(nests, cut, strict=True):
         if nest is None:
             return False
-        loses_vectors = not nest.axes and (len(whole.axes) > 1 or whole.size != rows)
-        if loses_vectors or (whole.axes and not nest.axes and nest.terms):
-            if len(whole.axes) > 1 or any(other and other.axes for other in cut):
-                return False
+        # Left with no loop, a nest has vectors only if the whole kernel is one flat loop.
+        needs_vectors = whole.size != rows or (whole.axes and nest.terms)
+        flat = not any(other and other.axes for other in cut)
+        if not nest.axes and (len(whole.axes) > 1 or (needs_vectors and not flat)):
+            return False
         guards = any(isinstance(n, Apply) and n.op == "guarded" for n in walk([nest.value]))
         for load in loads_of(nest.value):
             writer = written.get(load.buffer)
@@ -132,7 +133,7 @@ def _rows_stand_alone(nests: Sequence[Nest], rows: Dim, stages: Stages) -> bool:
                 return False
             for index in (load.index, own.place.index) if rows != 1 else ():
                 offset = index - row.dim * stretch
-                # An unguarded access is in bounds for the first row and the last, so within its own.
+                # Unguarded, it is in bounds for the first row and the last, so within its own.
                 if row in variables_of(offset) or (guards and within(offset, stretch) is not TRUE):
                     return False
     return True

@@ -72,7 +72,7 @@ class Nest(NamedTuple):
 
 
 def refine(nest: Nest) -> Nest:
-    """Split each loop whose counter is divided by a factor of its extent, so no division is left."""
+    """Split each loop whose counter is divided by a factor of its extent, to leave no division."""
     for number in range(16):
         split = next(_splits(nest), None)
         if split is None:
@@ -128,7 +128,8 @@ def merge(nest: Nest) -> Nest:
             runs[-1].append(axis)
         else:
             runs.append([axis])
-    axes, values = [], {}
+    axes = []
+    values: dict[Atom, Dim] = {}
     for position, run in enumerate(runs):
         counter = Counter(f"i{position}", product(axis.extent for axis in run))
         axes.append(Axis(counter, run[0].reduced))

@@ -3,9 +3,9 @@
     status = entry(state, frozen, scratch, arguments, host)
     bytes = scratch_size(arguments)
 
-`arguments` is an array of 64-bit words: the number of workers, the value of each symbol, the address
-of each argument, then the address of each result. A status above zero counts from one into
-`Plan.failures`, and means that the state is as it was.
+`arguments` is an array of 64-bit words: the number of workers, the value of each symbol, the
+address of each argument, then the address of each result. A status above zero counts from
+one into `Plan.failures`, and means that the state is as it was.
 """
 
 from __future__ import annotations
@@ -190,8 +190,8 @@ def _generate(
                 for each in getattr(plain, "private", ())
             }
             buffers = tuple(buffer for buffer in names.values() if buffer not in hidden)
-            params = (*buffers, WORKSPACE, FAILURE, HOST, STATUS, WORKERS, *symbols)
-            context = Context(target, params, shared)
+            fixed: tuple[Buffer | Atom, ...] = (WORKSPACE, FAILURE, HOST, STATUS, WORKERS, *symbols)
+            context = Context(target, (*buffers, *fixed), shared)
             kernel = plain.generate(context)
             function = context.function(kernel.name, kernel.body, members[0].is_check)
             generated[key] = _Generated(kernel, function, buffers, context.workspace_bytes)
@@ -207,7 +207,7 @@ def _run(
 ) -> Statement:
     kernel = generated.kernel
     fixed = (Pointer(SCRATCH, ALIGNMENT), Pointer(SCRATCH), Pointer(HOST), status)
-    args = (*pointers, *fixed, *(scalar.dim for scalar in scalars))
+    args: tuple[Pointer | Dim, ...] = (*pointers, *fixed, *(scalar.dim for scalar in scalars))
     if kernel.tasks is None or kernel.tasks == 1:
         return loops.Call(generated.function, (0, 0, *args))
     worthwhile = nonnegative(kernel.cycles - PARALLEL_CYCLES)

@@ -95,8 +95,9 @@ class Stages:
                 buffer = Buffer(f"constant{len(self.constants)}", node.dtype)
                 self.constants[buffer], self.sizes[buffer] = node.data.tobytes(), node.data.size
                 self.tensors[node] = Tensor(buffer, strides_in_order(node.shape), node.dtype)
-        for self.source, tensor in self.sinks:
-            self._sink(self.source, tensor)
+        for value, tensor in self.sinks:
+            self.source = value
+            self._sink(value, tensor)
         self._drop_unread()
 
     def _drop_unread(self) -> None:

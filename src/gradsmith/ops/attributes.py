@@ -13,7 +13,7 @@ from gradsmith.ir.dim_text import as_dim
 from gradsmith.ir.dtypes import as_dtype
 from gradsmith.ir.types import ShapeType, as_shape
 
-# Takes the user's value and the call's first operand, if it has one. It must accept its own results.
+# Takes the user's value and the call's first operand, if it has one. It must accept its results.
 Converter: TypeAlias = Callable[[Any, Any], Any]
 
 

@@ -49,7 +49,7 @@ def as_argument(value: Any, type_: TensorType, name: str) -> Array:
     """`value` as an aligned, row-major array of the type's dtype. Integers must be exact."""
     data, dtype = as_array(value, name), numpy_dtype(type_.dtype)
     if data.dtype == dtype:
-        return np.require(data, requirements="CA")
+        return np.require(data, requirements=("C", "A"))
     with np.errstate(all="ignore"):
         converted = data.astype(dtype, order="C")
     if not is_float(type_.dtype) and (wrong := converted != data).any():

@@ -56,7 +56,7 @@ def compile(mod: IRModule | Function, target: str | Target = "llvm") -> Executab
 
 
 class VirtualMachine:
-    """`vm["f"](*arrays)` calls a compiled function. Calls are pure, and results are the caller's."""
+    """`vm["f"](*arrays)` calls a compiled function. Calls are pure; results are the caller's."""
 
     def __init__(self, executable: Executable, device: Any = None, profile: bool = False) -> None:
         if not isinstance(executable, Executable):

@@ -59,7 +59,7 @@ def _contract(call: Call, stages: Stages) -> Tensor:
         a, b, m, n = b, a, n, m
     # The sum follows B in memory, so that packing reads it in runs.
     depth = [each.counter for each in by_stride(list(map(Axis, summed)), _index_of(b))]
-    flat = [
+    matrix, row, column, term = flat = [
         Counter(name, product(counter.extent for counter in group))
         for name, group in (("batch", batch), ("m", m), ("n", n), ("k", depth))
     ]
@@ -71,10 +71,11 @@ def _contract(call: Call, stages: Stages) -> Tensor:
     tensor = stages.allocate(call.shape, compute_dtype(call.dtype))
     place, size = tensor.buffer[rewrite.index(tensor.place(at).index)], call.tensor_type.size
     small = isinstance(size, int) and size <= _SMALL_RESULT and stages.target.vector_bytes > 0
-    parts = clamp(flat[3].extent // 256, 1, 8) if small else 1
+    parts = clamp(term.extent // 256, 1, 8) if small else 1
     if parts != 1:
         place = stages.allocate((parts, size), place.dtype).buffer[place.index]
-    stages.add(Contraction(rewrite(a), rewrite(b), place, *flat, parts), [place.buffer])
+    recipe = Contraction(rewrite(a), rewrite(b), place, matrix, row, column, term, parts)
+    stages.add(recipe, [place.buffer])
     if parts != 1:
         stages.combine_parts(tensor.buffer, place.buffer, parts, "add")
     return tensor._replace(dtype=call.dtype)
@@ -230,8 +231,8 @@ class _Generator:
         depth = self._extent(body, "depth", length, index * self.slice, self.slice)
 
         def b(k: Dim, n: Dim) -> Scalar:
-            at = {recipe.batch: self.batch, recipe.k: first_k + k, recipe.n: self.first_column + n}
-            return Rewriter(at)(recipe.b)
+            at: dict[Atom, Dim] = {recipe.batch: self.batch, recipe.k: first_k + k}
+            return Rewriter(at | {recipe.n: self.first_column + n})(recipe.b)
 
         def offset(k: Dim) -> Dim:
             if self.packs_columns or not self.address:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from gradsmith.ir import Call, Dim
-from gradsmith.ir.dims import Counter, dim_min, product, split_linear, variables_of
+from gradsmith.ir.dims import Atom, Counter, dim_min, product, split_linear, variables_of
 from gradsmith.ir.dtypes import HALVES, compute_dtype
 from gradsmith.loops.nests import bind, nest, vector_loop, when
 from gradsmith.loops.scalars import (
@@ -73,8 +73,8 @@ class Scatter(NamedTuple):
         work = product(counter.extent for counter in outer)
         update = apply(self.reducer, self.place, self.value)
 
-        def store(values: dict[Counter, Dim]) -> list[Statement]:
-            rewrite = Rewriter({**values})
+        def store(values: dict[Atom, Dim]) -> list[Statement]:
+            rewrite = Rewriter(values)
             return [Store(self.place.buffer, rewrite.index(self.place.index), rewrite(update))]
 
         body = store({})
@@ -125,7 +125,10 @@ class Scan(NamedTuple):
     def generate(self, context: Context) -> Kernel:
         lines, total = self.line.extent, Local("total", self.value.dtype, 1)
         tasks, work = clamp(lines, 1, 4 * WORKERS.dim), lines * self.step.extent
-        add = [Assign(total, total + self.value), Store(self.place.buffer, self.place.index, total)]
+        add: list[Statement] = [
+            Assign(total, total + self.value),
+            Store(self.place.buffer, self.place.index, total),
+        ]
         each = [Assign(total, number(0, total.dtype)), *nest([self.step], add)]
         start, stop = (lines * (TASK.dim + n) // tasks for n in (0, 1))
         return Kernel("running_sum", [For(self.line, start, stop, each)], tasks, 4 * work, work)

@@ -83,9 +83,9 @@ class Power(Binary):
         x = self.x1
         if self.x2.ndim > x.ndim:
             return None
-        for exponent, product in enumerate((lambda: x, lambda: x * x, lambda: x * x * x), 1):
+        for exponent in (1, 2, 3):
             if is_constant(self.x2, exponent):
-                return product()
+                return math.prod([x] * (exponent - 1), start=x)
         return None
 
 

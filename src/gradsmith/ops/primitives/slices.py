@@ -209,7 +209,7 @@ class Windows(View):
         shape: list[Any] = list(x.shape)
         for axis, count in zip(self.axes, self.counts(x.shape), strict=True):
             shape[axis] = count
-        return x[self.source(np.indices((*shape, *self.sizes), sparse=True))]
+        return x[self.source(np.indices([*shape, *map(int, self.sizes)], sparse=True))]
 
     def gradient(self, dy: Expr, y: Expr) -> Gradients:
         lengths = [self.x.shape[axis] for axis in self.axes]
@@ -250,7 +250,7 @@ class Fold(Rules):
         return TensorType(shape, common_dtype(self.args, NUMBERS))
 
     def reference(self, x: Array) -> Array:
-        at = list(np.indices(x.shape, sparse=True))
+        at: list[Array] = list(np.indices(x.shape, sparse=True))
         shape = list(x.shape[: x.ndim - len(self.axes)])
         for number_, axis in enumerate(self.axes):
             tap = at[len(shape) + number_]
@@ -269,7 +269,8 @@ class Fold(Rules):
         return tuple(ceil_divide(size, stride) if gap == 1 else size for size, stride, gap in axes)
 
     def lower(self, at: Index, over: Index, x: Reader) -> Scalar:
-        index, taps, conditions = list(at), [], [TRUE]
+        index, taps = list(at), []
+        conditions: list[Scalar] = [TRUE]
         axes = zip(self.axes, over, self.sizes(), self.strides, self.dilations, strict=True)
         for axis, term, size, stride, gap in axes:
             tap = at[axis] % stride + term * stride if gap == 1 else term

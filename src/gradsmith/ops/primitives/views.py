@@ -91,7 +91,7 @@ class Reshape(View):
             yield Requirement(after - before, message, (before, after))
 
     def reference(self, x: Array) -> Array:
-        return x.reshape(self.shape)
+        return x.reshape(tuple(map(int, self.shape)))
 
     def gradient(self, dy: Expr, y: Expr) -> Gradients:
         return (reshape(dy, self.x.shape),)
