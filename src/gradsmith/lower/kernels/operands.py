@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from gradsmith.ir import Dim, Expr, Shape
-from gradsmith.ir.dims import Counter, substitute
+from gradsmith.ir.dims import Atom, Counter, substitute
 from gradsmith.loops.scalars import Load, Rewriter, Scalar
 from gradsmith.loops.statements import Pointer, Store
 from gradsmith.lower.kernels.contraction import split_address
@@ -30,8 +30,8 @@ class Operand(NamedTuple):
     def address(self, *at: Dim) -> Pointer:
         """Where an element of a stored operand is."""
         assert isinstance(self.value, Load)
-        values = dict(zip(self.counters, at, strict=True))
-        return Pointer(self.value.buffer, substitute(self.value.index, {**values}))
+        values: dict[Atom, Dim] = dict(zip(self.counters, at, strict=True))
+        return Pointer(self.value.buffer, substitute(self.value.index, values))
 
     def store(self, value: Scalar, *at: Dim) -> Store:
         return Store(*self.address(*at), value)

@@ -1,0 +1,276 @@
+"""A chunk of logits in blocks of classes, and its logsumexp. See `logits`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gradsmith.ir import Dim
+from gradsmith.ir.dims import Symbol, ceil_divide, dim_min, round_up
+from gradsmith.ir.dtypes import itemsize
+from gradsmith.loops.nests import bind, in_lanes, loop, vector_loop, when
+from gradsmith.loops.scalars import (
+    Buffer,
+    Local,
+    Scalar,
+    apply,
+    nonnegative,
+    number,
+    select,
+)
+from gradsmith.loops.statements import Assign, Pointer, Statement, Store
+from gradsmith.lower.kernel import TASK, Context, clamp
+from gradsmith.lower.kernels.operands import Operand
+from gradsmith.lower.kernels.tiles import Tiles
+from gradsmith.lower.tensors import typical
+from gradsmith.target import Target
+
+FIRST_ROW, ROWS = Symbol("$first_row"), Symbol("$rows")
+_PARTS = 16  # shares of the classes, each with its own sum for dx; fixed, so that results repeat
+
+
+class Sizes:
+    def __init__(self, target: Target, dtype: str, rows: Dim, classes: Dim, features: Dim) -> None:
+        tiles = Tiles(Context(target, (), {}), dtype)
+        unit, wide = math.lcm(tiles.rows, tiles.columns), typical(features) > 256
+        # A wider layer has more weights to stream for each chunk, and can afford longer chunks.
+        chunk = (384 if wide else 192) if target.hosted else 16
+        self.chunk = clamp(round_up(rows, tiles.columns), tiles.columns, round_up(chunk, unit))
+        self.block = int(round_up((192 if wide else 96) if target.hosted else 16, tiles.rows))
+        self.blocks = ceil_divide(classes, self.block)
+        self.parts = clamp(self.blocks, 1, _PARTS if target.hosted else 1)
+        self.padded_classes = round_up(classes, tiles.rows)
+        self.padded_features = round_up(features, tiles.columns)
+        self.across_step = round_up(features, 8) * tiles.columns
+        self.down_step = round_up(self.chunk, 8) * tiles.columns
+        self.panel_step = (self.block + 1) * tiles.columns  # odd, to spread over the cache's sets
+        self.block_size = self.chunk // tiles.columns * self.panel_step
+        self.part_size = round_up(self.chunk, tiles.rows) * self.padded_features
+        self.temporaries = {
+            "across": self.chunk // tiles.columns * self.across_step,
+            "down": self.padded_features // tiles.columns * self.down_step,
+            "powers": self.blocks * self.block_size,
+            "statistics": 2 * (self.blocks + 1) * self.chunk,
+            "partial_dx": self.parts * self.part_size,
+        }
+
+
+class Buffers(NamedTuple):
+    """The operands, results and temporaries. Results that are None are not computed."""
+
+    x: Operand
+    weight: Operand
+    bias: Operand | None
+    dy: Operand | None
+    y: Buffer
+    dx: Buffer | None
+    dweight: Buffer | None
+    dbias: Buffer | None
+    across: Buffer  # the chunk of x, packed with its rows as columns
+    down: Buffer | None  # the same, packed as it stands
+    powers: Buffer | None
+    statistics: Buffer  # each block's peaks and sums, then the chunk's peaks and factors
+    partial_dx: Buffer | None
+
+
+def _finite(peak: Scalar) -> Scalar:
+    return select(apply("abs", peak).eq(math.inf), 0, peak)
+
+
+class Blocks:
+    """The phases that compute the logsumexp of one chunk of rows."""
+
+    def __init__(self, recipe: Buffers, context: Context) -> None:
+        self.recipe, self.context, self.dtype = recipe, context, recipe.y.dtype
+        self.tiles = tiles = Tiles(context, self.dtype)
+        (self.all_rows, self.features), self.classes = recipe.x.shape, recipe.weight.shape[0]
+        self.sizes = sizes = Sizes(
+            context.target, self.dtype, self.all_rows, self.classes, self.features
+        )
+        self.first, self.rows = FIRST_ROW.dim, ROWS.dim
+        self.row_panels = ceil_divide(self.rows, tiles.columns)
+        self.budget = context.target.l2_bytes * 3 // 8 // itemsize(self.dtype) // tiles.columns
+        self.group = max(self.budget // max(typical(sizes.chunk) * 4, 2 * sizes.block), 1)
+        self.weight_step = int(round_up(sizes.block, 8)) * tiles.columns
+        self.local = context.workspace("block", self.dtype, sizes.block_size)
+        self.packed = context.workspace("weights", self.dtype, self.group * self.weight_step)
+        self.by_feature = context.workspace("by_feature", "int64", self.features)
+        self.by_row = context.workspace("by_row", "int64", sizes.chunk)
+        self.by_class = context.workspace("by_class", "int64", sizes.block)
+
+    def pack(self) -> list[Statement]:
+        recipe, sizes, tiles, x = self.recipe, self.sizes, self.tiles, self.recipe.x
+        across = tiles.pack(
+            Pointer(recipe.across),
+            sizes.across_step,
+            self.features,
+            self.rows,
+            lambda d, r: x(self.first + r, d),
+        )
+        down = (
+            []
+            if recipe.down is None
+            else tiles.pack(
+                Pointer(recipe.down),
+                sizes.down_step,
+                self.rows,
+                self.features,
+                lambda r, d: x(self.first + r, d),
+            )
+        )
+        return when(nonnegative(-TASK.dim), across, down)
+
+    def peaks(self, block: Dim) -> Dim:
+        """Where a block's peaks are in `statistics`. Its sums follow, a chunk later."""
+        return 2 * block * self.sizes.chunk
+
+    def height(self, body: list[Statement], block: Dim) -> Dim:
+        size = self.sizes.block
+        return bind(body, "height", dim_min(self.classes - block * size, size), size + 1)
+
+    def each_vector(
+        self, panel: Dim, body: Callable[[list[Dim], list[Dim]], list[Statement]]
+    ) -> list[Statement]:
+        """`body(rows, places)` for a panel's vectors: their rows, and their offsets in a block."""
+        tiles = self.tiles
+
+        def lanes(lane: Dim) -> list[Statement]:
+            columns = [v * tiles.lanes + lane for v in range(tiles.vectors)]
+            return body(
+                [panel * tiles.columns + c for c in columns],
+                [panel * self.sizes.panel_step + c for c in columns],
+            )
+
+        return in_lanes(tiles.lanes, lanes)
+
+    def locals(self, name: str) -> list[Local]:
+        return [
+            Local(f"{name}{v}", self.dtype, self.tiles.lanes) for v in range(self.tiles.vectors)
+        ]
+
+    def logits(self) -> list[Statement]:
+        recipe, sizes, tiles, block = self.recipe, self.sizes, self.tiles, TASK.dim
+        into, base = (recipe.powers, block * sizes.block_size) if recipe.powers else (self.local, 0)
+        body = tiles.fill_offsets(self.by_feature, self.features, recipe.weight.last_offset)
+        first_class, height = block * sizes.block, self.height(body, block)
+        group = max(self.budget // max(typical(self.features), 1), 1)
+        best, total = self.locals("best"), self.locals("total")
+
+        def exponentiate(rows: list[Dim], places: list[Dim]) -> list[Statement]:
+            def logit(c: Dim, place: Dim) -> Scalar:
+                product = into[base + place + c * tiles.columns]
+                return product if recipe.bias is None else product + recipe.bias(first_class + c)
+
+            def compare(c: Dim) -> list[Statement]:
+                # A NaN need not win here: it reaches the sum of powers anyway.
+                return [
+                    Assign(b, select(logit(c, p) > b, logit(c, p), b))
+                    for b, p in zip(best, places, strict=True)
+                ]
+
+            def add(c: Dim) -> list[Statement]:
+                body: list[Statement] = []
+                for power, peak, sum_, place in zip(
+                    self.locals("power"), best, total, places, strict=True
+                ):
+                    body += [
+                        Assign(power, apply("exp", logit(c, place) - _finite(peak))),
+                        Assign(sum_, sum_ + power),
+                    ]
+                    body.append(Store(into, base + place + c * tiles.columns, power))
+                return body
+
+            at = self.peaks(block)
+            return [
+                *(Assign(each, number(-math.inf, self.dtype)) for each in best),
+                *(Assign(each, number(0, self.dtype)) for each in total),
+                *loop("class", height, compare),
+                *loop("class", height, add),
+                *(
+                    Store(recipe.statistics, at + r, each)
+                    for r, each in zip(rows, best, strict=True)
+                ),
+                *(
+                    Store(recipe.statistics, at + sizes.chunk + r, each)
+                    for r, each in zip(rows, total, strict=True)
+                ),
+            ]
+
+        def panels(index: Dim) -> list[Statement]:
+            first, count = index * group, dim_min(self.row_panels - index * group, group)
+
+            def strip(n: Dim) -> list[Statement]:
+                rows = tiles.strip(
+                    first_class + n * tiles.rows,
+                    self.classes,
+                    lambda c: recipe.weight.address(c, 0),
+                )
+                b = Pointer(recipe.across, first * sizes.across_step)
+                c = Pointer(into, base + first * sizes.panel_step + n * tiles.rows * tiles.columns)
+                return [
+                    tiles.multiply(
+                        rows,
+                        Pointer(self.by_feature),
+                        self.features,
+                        b,
+                        sizes.across_step,
+                        count,
+                        c,
+                        tiles.columns,
+                        c_step=sizes.panel_step,
+                    )
+                ]
+
+            body = loop("strip", ceil_divide(height, tiles.rows), strip)
+            return body + loop("panel", count, lambda p: self.each_vector(first + p, exponentiate))
+
+        return body + loop("group", ceil_divide(self.row_panels, group), panels)
+
+    def combine(self) -> list[Statement]:
+        """Each row's logsumexp from its blocks, and the factor that makes powers gradients."""
+        recipe, sizes, lanes, statistics = (
+            self.recipe,
+            self.sizes,
+            self.tiles.lanes,
+            self.recipe.statistics,
+        )
+        best, total = (Local(name, self.dtype, lanes) for name in ("best", "total"))
+        first, whole = TASK.dim * self.tiles.columns, self.peaks(sizes.blocks)
+
+        def rows(index: Dim) -> list[Statement]:
+            r = first + index
+
+            def add(block: Dim) -> list[Statement]:
+                at = self.peaks(block) + r
+                return [
+                    Assign(
+                        total,
+                        total + apply("exp", statistics[at] - best) * statistics[at + sizes.chunk],
+                        whole=True,
+                    )
+                ]
+
+            body: list[Statement] = [
+                Assign(best, number(-math.inf, self.dtype), whole=True),
+                Assign(total, number(0, self.dtype), whole=True),
+                *loop(
+                    "block",
+                    sizes.blocks,
+                    lambda b: [
+                        Assign(best, apply("max", best, statistics[self.peaks(b) + r]), whole=True)
+                    ],
+                ),
+                Assign(best, _finite(best), whole=True),
+                *loop("block", sizes.blocks, add),
+                Store(recipe.y, self.first + r, apply("log", total) + best),
+            ]
+            if recipe.dy is not None:
+                factor = select(total.eq(0), 0, recipe.dy(self.first + r) / total)
+                body += [
+                    Store(statistics, whole + r, best),
+                    Store(statistics, whole + sizes.chunk + r, factor),
+                ]
+            return body
+
+        return vector_loop("row", dim_min(self.rows - first, self.tiles.columns), lanes, rows)

@@ -1,0 +1,195 @@
+"""The gradients that a chunk of logits adds to. See `logits`."""
+
+from __future__ import annotations
+
+from gradsmith.ir import Dim
+from gradsmith.ir.dims import ceil_divide, dim_min
+from gradsmith.loops.nests import across_lanes, loop, vector_loop
+from gradsmith.loops.scalars import (
+    Buffer,
+    Local,
+    apply,
+    guarded,
+    nonnegative,
+    number,
+)
+from gradsmith.loops.statements import Assign, Pointer, Statement, Store
+from gradsmith.lower.kernel import TASK
+from gradsmith.lower.kernels.logit_blocks import Blocks
+
+
+class Gradients(Blocks):
+    """The phases that turn a chunk's powers into gradients."""
+
+    def gradients(self, powers: Buffer) -> list[Statement]:
+        recipe, sizes, tiles = self.recipe, self.sizes, self.tiles
+        body = tiles.fill_offsets(self.by_row, self.rows, self.place_of)
+        body += tiles.fill_offsets(self.by_class, sizes.block, lambda c: c * tiles.columns)
+        if (partial := recipe.partial_dx) is not None:
+            zero, start = number(0, self.dtype), TASK.dim * sizes.part_size
+            body += vector_loop(
+                "n", sizes.part_size, tiles.lanes, lambda n: [Store(partial, start + n, zero)]
+            )
+        first, stop = (sizes.blocks * (TASK.dim + n) // sizes.parts for n in (0, 1))
+        return body + loop("block", stop, lambda block: self.block_gradients(powers, block), first)
+
+    def place_of(self, row: Dim) -> Dim:
+        """Where a row's value for a block's first class is."""
+        return row // self.tiles.columns * self.sizes.panel_step + row % self.tiles.columns
+
+    def block_gradients(self, powers: Buffer, block: Dim) -> list[Statement]:
+        recipe, sizes, tiles, statistics = (
+            self.recipe,
+            self.sizes,
+            self.tiles,
+            self.recipe.statistics,
+        )
+        body: list[Statement] = []
+        first_class, height, whole = (
+            block * sizes.block,
+            self.height(body, block),
+            self.peaks(sizes.blocks),
+        )
+
+        def scale(rows: list[Dim], places: list[Dim]) -> list[Statement]:
+            factors = [
+                apply("exp", statistics[self.peaks(block) + r] - statistics[whole + r])
+                * statistics[whole + sizes.chunk + r]
+                for r in rows
+            ]
+
+            def each(c: Dim) -> list[Statement]:
+                at = [place + c * tiles.columns for place in places]
+                return [
+                    Store(self.local, n, powers[block * sizes.block_size + n] * f)
+                    for n, f in zip(at, self.locals("factor"), strict=True)
+                ]
+
+            return [*map(Assign, self.locals("factor"), factors), *loop("class", height, each)]
+
+        def features(index: Dim) -> list[Statement]:
+            first = index * self.group * tiles.columns
+            width = dim_min(self.features - first, self.group * tiles.columns)
+            return self.into_dweight(first_class, height, first, width) + self.into_dx(
+                first_class, height, first, width
+            )
+
+        body += loop("panel", self.row_panels, lambda panel: self.each_vector(panel, scale))
+        body += (
+            loop("class", height, lambda c: self.into_dbias(first_class, c)) if recipe.dbias else []
+        )
+        return body + loop(
+            "group", ceil_divide(self.features, self.group * tiles.columns), features
+        )
+
+    def into_dbias(self, first_class: Dim, c: Dim) -> list[Statement]:
+        dbias, tiles = self.recipe.dbias, self.tiles
+        assert dbias is not None
+        total = Local("bias_total", self.dtype, tiles.lanes)
+
+        def add(row: Dim) -> list[Statement]:
+            return [Assign(total, total + self.local[self.place_of(row) + c * tiles.columns])]
+
+        earlier = guarded(nonnegative(self.first - 1), dbias[first_class + c], 0)
+        return [
+            Assign(total, number(0, self.dtype)),
+            *vector_loop("row", self.rows, tiles.lanes, add),
+            Store(dbias, first_class + c, earlier + across_lanes("add", total)),
+        ]
+
+    def into_dweight(
+        self, first_class: Dim, height: Dim, first: Dim, width: Dim
+    ) -> list[Statement]:
+        (dweight, down), sizes, tiles = (
+            (self.recipe.dweight, self.recipe.down),
+            self.sizes,
+            self.tiles,
+        )
+        if dweight is None or down is None:
+            return []
+
+        def strip(n: Dim) -> list[Statement]:
+            rows = [
+                Pointer(self.local, (n * tiles.rows + r) * tiles.columns) for r in range(tiles.rows)
+            ]
+            b = Pointer(down, first // tiles.columns * sizes.down_step)
+            c = Pointer(dweight, (first_class + n * tiles.rows) * sizes.padded_features + first)
+            panels = ceil_divide(width, tiles.columns)
+            return [
+                tiles.multiply(
+                    rows,
+                    Pointer(self.by_row),
+                    self.rows,
+                    b,
+                    sizes.down_step,
+                    panels,
+                    c,
+                    sizes.padded_features,
+                    self.first,
+                )
+            ]
+
+        return loop("strip", ceil_divide(height, tiles.rows), strip)
+
+    def into_dx(self, first_class: Dim, height: Dim, first: Dim, width: Dim) -> list[Statement]:
+        partial, sizes, tiles, packed = (
+            self.recipe.partial_dx,
+            self.sizes,
+            self.tiles,
+            Pointer(self.packed),
+        )
+        if partial is None:
+            return []
+
+        def strip(n: Dim) -> list[Statement]:
+            rows = tiles.strip(
+                n * tiles.rows, self.rows, lambda r: Pointer(self.local, self.place_of(r))
+            )
+            c = Pointer(
+                partial, TASK.dim * sizes.part_size + n * tiles.rows * sizes.padded_features + first
+            )
+            panels = ceil_divide(width, tiles.columns)
+            return [
+                tiles.multiply(
+                    rows,
+                    Pointer(self.by_class),
+                    height,
+                    packed,
+                    self.weight_step,
+                    panels,
+                    c,
+                    sizes.padded_features,
+                    1,
+                )
+            ]
+
+        body = tiles.pack(
+            packed,
+            self.weight_step,
+            height,
+            width,
+            lambda c, d: self.recipe.weight(first_class + c, first + d),
+        )
+        return body + loop("strip", ceil_divide(self.rows, tiles.rows), strip)
+
+    def sum_parts(self, dx: Buffer, partial: Buffer) -> list[Statement]:
+        sizes, total = self.sizes, Local("dx_total", self.dtype, self.tiles.lanes)
+
+        def row(r: Dim) -> list[Statement]:
+            def each(d: Dim) -> list[Statement]:
+                at = r * sizes.padded_features + d
+                return [
+                    Assign(total, number(0, self.dtype), whole=True),
+                    *loop(
+                        "part",
+                        sizes.parts,
+                        lambda p: [
+                            Assign(total, total + partial[p * sizes.part_size + at], whole=True)
+                        ],
+                    ),
+                    Store(dx, (self.first + r) * self.features + d, total),
+                ]
+
+            return vector_loop("d", self.features, self.tiles.lanes, each)
+
+        return loop("row", dim_min(32 * TASK.dim + 32, self.rows), row, 32 * TASK.dim)
