@@ -164,10 +164,14 @@ def _l2_bytes(default: Target) -> int:
         return default.l2_bytes
 
 
+def same_platform(a: Target, b: Target) -> bool:
+    return (a.architecture, a.system) == (b.architecture, b.system)
+
+
 def runs_here(target: Target) -> bool:
     """Whether this process can execute code for `target`."""
     host = host_target()
-    if target.triple.split("-")[:3:2] != host.triple.split("-")[:3:2]:
+    if not same_platform(target, host):
         return False
     if (target.cpu, target.features) == (host.cpu, host.features):
         return True

@@ -100,6 +100,16 @@ def test_show(run):
     assert run("show net.py --graphviz").startswith("digraph")
 
 
+def test_export_carries_on_from_a_checkpoint_and_its_state_resumes(run):
+    run("train net.py data.npz -o run.ckpt -q --batch-size 10")
+    line = "export net.py -o out --name net --target cortex-m4 --max-dim n=16"
+    assert run(f"{line} --resume run.ckpt --json")["output"] == "out"
+    assert "#define NET_MAX_DIM_N 16" in Path("out/net.h").read_text()
+    assert "one of the command's inputs" in run(f"{line} --resume out/net.state --force", 1)
+    more = run("train net.py data.npz -o out/net.state --resume -q --batch-size 10 --json")
+    assert more["steps"] == 8
+
+
 def test_profile(run):
     result = run("profile net.py data.npz --trace trace.json --dump stages --json")
     assert len(result["kernels"]) == len(json.loads(Path("trace.json").read_text())["traceEvents"])
@@ -121,6 +131,10 @@ def test_profile(run):
         ("train net.py data.npz --target z", 1, "no array z"),
         ("train net.py data.npz --epochs 0", 2, "--epochs"),
         ("train net.py", 2, "Missing argument"),
+        ("export net.py -o .", 1, "is not empty"),
+        ("export net.py -o out --max-dim n", 1, "NAME=SIZE"),
+        ("export net.py -o out --target z80", 1, "unknown target"),
+        ("export net.py -o out --name a.b", 1, "cannot be named"),
         ("fly", 2, "fly"),
         ("eval bare.py data.npz", 1, "no values for a.weight"),
         ("predict net.py data.npz -o old.npy", 1, "old.npy exists"),

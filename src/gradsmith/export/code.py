@@ -61,7 +61,11 @@ def _shared_part(model: Model, module: ModuleText, name: str) -> str:
         items = ", ".join(f"{type_} {{{row}}}" for row in spelled)
         return f"{symbol} = private constant [{len(rows)} x {type_}] [{items}]"
 
-    tables = [("@slots", "%Slot", slots), ("@axes", "%Pair", axes), ("@names", "%Pair", names)]
+    tables = [
+        table("@slots", "%Slot", slots),
+        table("@axes", "%Pair", axes),
+        table("@names", "%Pair", names),
+    ]
     header = state_file.header(model.state)
     return Template(files(__package__).joinpath("library.ll").read_text()).substitute(
         {status.name: status.value for status in Status},
@@ -69,7 +73,7 @@ def _shared_part(model: Model, module: ModuleText, name: str) -> str:
         size=size,
         alignment=ALIGNMENT,
         most_workers=MOST_WORKERS,
-        tables="\n".join(table(*each) for each in tables),
+        tables="\n".join(tables),
         name_text=module.add_constant(bytes(text)),
         name_count=len(named),
         listed_count=len(model.changing_weights),

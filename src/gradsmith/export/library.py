@@ -4,20 +4,26 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gradsmith.errors import InvalidTypeError, InvalidValueError, OutOfMemoryError
+from gradsmith.errors import InvalidTypeError, InvalidValueError, OutOfMemoryError, UnsupportedError
 from gradsmith.export import state_file
 from gradsmith.export.code import object_code
 from gradsmith.export.model import Call, Model
 from gradsmith.export.names import check_library_name
 from gradsmith.export.sizes import at_point, example_dims, most_scratch
 from gradsmith.export.sources import Sources
-from gradsmith.ir.dims import Symbol
-from gradsmith.runtime.pipeline import lower
+from gradsmith.ir.dims import Atom, Dim, Symbol
+from gradsmith.lower.kernels.collectives import HOST_ENTRIES
+from gradsmith.runtime.pipeline import Source, lower
+from gradsmith.runtime.variants import Variants
 from gradsmith.target import Target
 
 
 def library_files(
-    model: Model, target: Target, name: str, max_dims: Mapping[str, int] | None
+    model: Model,
+    target: Target,
+    name: str,
+    max_dims: Mapping[str, int] | None,
+    memory_limit: int | None,
 ) -> dict[str, bytes | bytearray]:
     """The contents of each file, by its name."""
     check_library_name(name)
@@ -25,10 +31,11 @@ def library_files(
     layout = model.memory.layout
     _require_room(target, "the weights and their state", layout.state_bytes + layout.frozen_bytes)
     calls = [
-        Call("train_step", model.train, lower(model.train, target), gives_loss=True),
-        Call("predict", model.predict, lower(model.predict, target), gives_loss=False),
-        Call("loss", model.loss, lower(model.loss, target), gives_loss=True),
-    ]
+        _call(call, source, target, limits, memory_limit)
+        for call, source in (
+            ("train_step", model.train), ("predict", model.predict), ("loss", model.loss)
+        )
+    ]  # fmt: skip
     max_scratch = _planned_scratch(model, calls, target, limits)
     sources = Sources(model, calls, target, name)
     texts = {f"{name}.h": sources.header(limits, max_scratch), **sources.example(limits)}
@@ -39,6 +46,27 @@ def library_files(
     if model.frozen_bytes:
         contents[f"{name}.frozen"] = model.frozen_block()
     return contents | {file: text.encode("ascii") for file, text in texts.items()}
+
+
+def _call(
+    name: str,
+    source: Source,
+    target: Target,
+    limits: Mapping[Symbol, int],
+    memory_limit: int | None,
+) -> Call:
+    if memory_limit is not None:
+        if source.symbols and not limits:
+            raise InvalidValueError(
+                "a library is compiled once, so memory_limit needs the sizes that it must hold for",
+                hint="give max_dims",
+            )
+        sizes: dict[Atom, Dim] = {symbol: limits[symbol] for symbol in source.symbols}
+        source = Variants(source, target, memory_limit).fitting(sizes, 1)
+    plan = lower(source, target)
+    if any(kernel.name in HOST_ENTRIES for kernel in plan.kernels):
+        raise UnsupportedError("a step with collectives cannot be exported")
+    return Call(name, source, plan, gives_loss=name != "predict")
 
 
 def _limits(symbols: Sequence[Symbol], max_dims: Any) -> dict[Symbol, int]:

@@ -22,7 +22,8 @@ class Ranges:
 
     def __init__(self, call: Call, box: Mapping[Symbol, Range]) -> None:
         self.call = call
-        self.known: dict[Atom, Range] = {WORKERS: (1, 1), **{s: r for s, r in box.items()}}
+        self.known: dict[Atom, Range] = {WORKERS: (1, 1)}
+        self.known.update(box.items())
 
     @property
     def may_suit(self) -> bool:

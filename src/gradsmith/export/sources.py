@@ -12,7 +12,7 @@ from gradsmith.export.status import MEANINGS
 from gradsmith.ir.dims import Atom, Dim, Symbol, substitute, symbol
 from gradsmith.ir.types import TensorType
 from gradsmith.lower.tensors import ALIGNMENT
-from gradsmith.target import Target, host_target
+from gradsmith.target import Target, host_target, same_platform
 
 _C_TYPES = {
     "float32": "float", "float64": "double", "float16": "uint16_t", "bfloat16": "uint16_t",
@@ -131,11 +131,7 @@ def _toolchain(target: Target) -> tuple[str, list[str]]:
             "-semihosting -kernel",
         ]
         return "\n".join(lines), ["startup.c"]
-    here = (target.architecture, target.system) == (
-        host_target().architecture,
-        host_target().system,
-    )
-    if target.system == "linux" and not here:
+    if target.system == "linux" and not same_platform(target, host_target()):
         return (
             f"# Away from the device: make CC={target.architecture}-linux-gnu-gcc LDFLAGS=-static "
             f"RUN=qemu-{target.architecture}\nRUN ="

@@ -28,8 +28,8 @@ def export_library(
     name: str,
     max_dims: Mapping[str, int] | None,
     overwrite: bool,
-) -> list[str]:
-    """Write the library's files, and give their names. None is replaced until all are written."""
+) -> None:
+    """Write the library's files. None is replaced until all are written."""
     place, machine = as_path(folder), resolve_target(target)
     with engine.lock:
         engine.require_weights()
@@ -42,7 +42,7 @@ def export_library(
             {entry.name: entry.aliases for entry in engine.having(WEIGHTS)},
             LR,
         )
-        contents = library_files(model, machine, name, max_dims)
+        contents = library_files(model, machine, name, max_dims, engine.memory_limit)
     if not overwrite and (present := [f for f in contents if os.path.lexists(place / f)]):
         raise FileError(f"{folder} already has {listed(present)}")
     with accessing(folder, "create the folder"):
@@ -50,7 +50,6 @@ def export_library(
     with ExitStack() as pending:
         for file, data in contents.items():
             pending.enter_context(replacing(place / file)).write_bytes(data)
-    return list(contents)
 
 
 def _loss_of_one_batch(evaluate: Source) -> Source:

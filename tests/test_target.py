@@ -1,0 +1,38 @@
+import pytest
+
+import gradsmith as gs
+from gradsmith.target import host_target, resolve_target, runs_here
+
+
+@pytest.mark.parametrize(
+    ("name", "triple", "cpu", "vector_bytes", "bits", "system"),
+    [
+        ("x86_64-linux-gnu", "x86_64-unknown-linux-gnu", "x86-64", 16, 64, "linux"),
+        ("x86_64-linux-gnu:avx2", "x86_64-unknown-linux-gnu", "x86-64-v3", 32, 64, "linux"),
+        ("x86_64-pc-linux-musl:znver4", "x86_64-pc-linux-musl", "znver4", 64, 64, "linux"),
+        ("aarch64-linux-android", "aarch64-unknown-linux-android", "generic", 16, 64, "android"),
+        ("arm64-apple-macos:apple-m1", "arm64-apple-macos", "apple-m1", 16, 64, "apple"),
+        ("riscv64-linux-gnu", "riscv64-unknown-linux-gnu", "generic-rv64", 0, 64, "linux"),
+        ("wasm32-wasi", "wasm32-unknown-wasi", "generic", 16, 32, ""),
+        ("cortex-m7", "thumbv7em-unknown-none-eabihf", "cortex-m7", 0, 32, ""),
+    ],
+)
+def test_names(name, triple, cpu, vector_bytes, bits, system):
+    target = resolve_target(name)
+    found = (target.triple, target.cpu, target.vector_bytes, target.pointer_bits, target.system)
+    assert found == (triple, cpu, vector_bytes, bits, system)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["", "cuda", "x86_64", "x86_64-windows-msvc", "aarch64-linux-gnu:avx2", "wasm32-wasi\n", 3],
+)
+def test_unknown_names_are_refused(name):
+    with pytest.raises(gs.Error):
+        resolve_target(name)
+
+
+def test_only_this_machines_code_runs_here():
+    assert resolve_target("llvm") == host_target() and runs_here(host_target())
+    assert not any(runs_here(resolve_target(name)) for name in ("wasm32-wasi", "cortex-m4"))
+    assert not runs_here(resolve_target(f"{host_target().architecture}-linux-android"))
