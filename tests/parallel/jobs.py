@@ -26,7 +26,7 @@ TRAININGS = {
     "rolled": lambda: (CE(), OPTIMIZERS.SGD(0.05), {"accumulate": 2}),
     "gpt": lambda: (CE(), OPTIMIZERS.AdamW(0.01, eps=1e-4), {}),
     "tied": lambda: (CE(), OPTIMIZERS.MomentumSGD(0.01, 0.9), {}),
-    "head": lambda: (CE(label_smoothing=0.1), OPTIMIZERS.AdamW(0.01), {}),
+    "head": lambda: (CE(label_smoothing=0.1), OPTIMIZERS.AdamW(0.01), {"memory_limit": 1 << 28}),
 }
 
 
@@ -61,7 +61,8 @@ class Rank:
         return {"losses": losses, "weights": state, "memory": trainer.summary().memory}
 
     def collectives(self, name):
-        text = self.trainer(name).dump()["simplify"]
+        source = self.trainer(name)._engine.train.source
+        text = gs.Function(source.graph.params, source.values).script()
         kinds = ("R.all_reduce(", "R.all_gather(", "R.reduce_scatter(")
         return [line.strip() for line in text.splitlines() if any(kind in line for kind in kinds)]
 
@@ -90,16 +91,18 @@ class Rank:
             values[name] = [float(loss(*self.own(arrays, cut), *whole)) for cut in (4, 0)]
         return values
 
-    def fit(self, epochs, resumed=None):
+    def fit(self, resumed=None):
+        """Two epochs, whose last batch has one row. It carries on from the mesh `resumed`."""
         trainer, (x, y) = self.trainer("mlp"), batch("mlp", 0, rows=17)
         if resumed:
-            trainer.load(self.folder / resumed)
+            trainer.load(self.folder / f"{resumed}.safetensors")
+        name = "x".join(map(str, self.mesh or (1, 1))) + "-again" * bool(resumed)
         metrics = {"first": lambda predictions, targets: predictions[:, 0].mean()}
         history = trainer.fit(
-            x, y, epochs=int(epochs), batch_size=8, validation=(x[:5], y[:5]), metrics=metrics,
-            checkpoint=self.folder / f"fit{self.mesh}.safetensors", resume=False,
+            x, y, epochs=2, batch_size=8, validation=(x[:5], y[:5]), metrics=metrics,
+            checkpoint=self.folder / f"{name}.safetensors", resume=False,
         )  # fmt: skip
-        return {"records": list(history.records), "weights": trainer.export_params()}
+        return {"history": dict(history), "weights": trainer.export_params()}
 
     def faults(self):
         """The last rank alone goes wrong, in one way after another."""

@@ -33,7 +33,7 @@ def mesh_axes(value: Any, _: Any = None) -> tuple[str | None, ...]:
 
 
 class Shard(Identity):
-    """`x`, with each axis split over the data ranks ("dp"), the model ranks ("mp") or not (None)."""
+    """`x`, each axis split over the data ranks ("dp"), the model ranks ("mp") or not (None)."""
 
     axes: Annotated[Any, mesh_axes]
 

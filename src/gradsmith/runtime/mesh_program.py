@@ -34,12 +34,15 @@ class MeshProgram(Program):
         reads: Mapping[Var, str] | None = None,
         writes: Mapping[str, Expr] | None = None,
         splits: Mapping[str, Splits] | None = None,
+        memory_limit: int | None = None,
     ) -> None:
         self.purpose, self.config, self.world = purpose, config, ranks.world
         self.declared = [param for param in graph.params if param not in (reads or {})]
         local = shard_graph(graph, reads or {}, writes or {}, splits or {}, config, self.world.rank)
         self.batch = local.batch
-        super().__init__(local.graph, target, layout, local.reads, local.writes, None, ranks.host)
+        super().__init__(
+            local.graph, target, layout, local.reads, local.writes, memory_limit, ranks.host
+        )
 
     def __call__(self, memory: Memory, *args: Any) -> Any:
         with memory.lock, self.world.failing_together():

@@ -9,6 +9,7 @@ from __future__ import annotations
 import atexit
 import os
 import pickle
+import time
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +18,6 @@ from typing import Any
 
 import numpy as np
 
-from gradsmith import errors
 from gradsmith.errors import Error, InvalidValueError, UnsupportedError
 from gradsmith.ir import Array
 from gradsmith.lower.kernels.collectives import HOST_ENTRIES
@@ -27,6 +27,7 @@ from gradsmith.runtime.shim import load_shim
 
 _READY, _FAILED, _LEAVING = range(3)
 _BALLOT = 4  # int64s: the status, the purpose, and two that the purpose explains
+_EAGER_SECONDS = 0.02  # a rank that is later than this for a vote is compiling, or reading data
 _VOTED = "_every_rank_raises"  # marks an error that needs no further vote
 
 
@@ -70,14 +71,18 @@ class World:
         if self._gone is None and os.getpid() == self._pid and not self.mpi.Is_finalized():
             self._poll(_LEAVING, 0, 0, 0)
 
-    def wait(self, request: Any) -> None:
+    def wait(self, request: Any, may_sleep: bool = False) -> None:
         # MPI's own waits spin, which starves the rank that they wait for if it shares the core.
+        patience = time.monotonic() + _EAGER_SECONDS
         while not request.Test():
-            os.sched_yield()
+            if may_sleep and time.monotonic() > patience:
+                time.sleep(_EAGER_SECONDS / 20)
+            else:
+                os.sched_yield()
 
     def _poll(self, *ballot: int) -> list[list[int]]:
         own, every = np.array(ballot, np.int64), np.empty((self.size, _BALLOT), np.int64)
-        self.wait(self.comm.Iallgather(own, every))
+        self.wait(self.comm.Iallgather(own, every), may_sleep=True)
         ballots: list[list[int]] = every.tolist()
         for rank, (status, *_) in enumerate(ballots):
             if status == _LEAVING:
@@ -117,15 +122,13 @@ class World:
 
     def _first_failure(self, own: Exception | None) -> Error:
         report = None
-        if isinstance(own, Error):
-            report = type(own).__name__, own.message, own.hint, own.where
+        if isinstance(own, Error) and type(own).__init__ is Error.__init__:
+            report = type(own), own.message, own.hint, own.where
         elif own is not None:
-            report = "Error", f"{type(own).__name__}: {own}", None, None
+            report = Error, f"{type(own).__name__}: {own}", None, None
         reports = self.gather_objects(report)
         rank, (kind, message, hint, where) = next(x for x in enumerate(reports) if x[1])
-        error: Error = getattr(errors, kind, Error)(
-            f"on rank {rank}: {message}", hint=hint, where=where
-        )
+        error: Error = kind(f"on rank {rank}: {message}", hint=hint, where=where)
         return error
 
     def gather_objects(self, value: Any) -> list[Any]:

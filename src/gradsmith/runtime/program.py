@@ -124,8 +124,9 @@ class Program:
             key = (source.dropped, profiled)
             if key not in self._loaded:
                 if not runs_here(self.target):
+                    triple, cpu = self.target.triple, self.target.cpu
                     raise UnsupportedError(
-                        f"this machine cannot run code for {self.target.triple} ({self.target.cpu})",
+                        f"this machine cannot run code for {triple} ({cpu})",
                         hint="use the target native here, and export_library for other machines",
                     )
                 binary = build(source, self.target, profiled)
@@ -204,7 +205,7 @@ class _Frame:
         self.scratch = weakref.ref(memory.scratch)
 
         def port(word: int, shape: tuple[int, ...], dtype: str, kind: type) -> tuple[Any, ...]:
-            staged = None
+            staged: Array | None = None
             if math.prod(shape) * itemsize(dtype) <= _STAGED_BYTES:
                 staged = np.empty(shape, numpy_dtype(dtype)).view(kind)
                 words[word] = staged.ctypes.data
@@ -222,7 +223,11 @@ class _Frame:
         entries = (*self.pool.host, ctypes.cast(mark, ctypes.c_void_p), *program.exchanges)
         self.host = (ctypes.c_void_p * len(entries))(*entries)
         blocks = (memory.state, memory.frozen, memory.scratch)
-        pointers = [*(b.ctypes.data for b in blocks), *map(ctypes.addressof, (words, self.host))]
+        pointers = [
+            *(b.ctypes.data for b in blocks),
+            ctypes.addressof(words),
+            ctypes.addressof(self.host),
+        ]
         self.call: Callable[[], int] = partial(loaded.entry, *map(ctypes.c_void_p, pointers))
         self.held: Sequence[Any] = ()
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from gradsmith.errors import InvalidValueError, UnsupportedError
+from gradsmith.errors import InvalidValueError
 from gradsmith.ir import Array, IRModule, TensorType
 from gradsmith.ir.dims import symbols_of
 from gradsmith.ir.dtypes import numpy_dtype
@@ -40,20 +40,20 @@ def make_engine(
 ) -> Engine:
     if mesh is None or is_alone(mesh):
         return Engine(step, target, memory_limit)
-    if memory_limit is not None:
-        raise UnsupportedError("memory_limit cannot be combined with several ranks")
-    return MeshEngine(step, target, mesh)
+    return MeshEngine(step, target, memory_limit, mesh)
 
 
 class MeshEngine(Engine):
     """One rank's engine. All ranks must call its methods together, except `scalar` and `fill`."""
 
-    def __init__(self, step: Step, target: Target, config: ParallelConfig) -> None:
+    def __init__(
+        self, step: Step, target: Target, memory_limit: int | None, config: ParallelConfig
+    ) -> None:
         self.config, self.ranks, self.step = config, join(config), step
         self.world, self.rank = self.ranks.world, self.ranks.world.rank
         with self.failing_together():
             self._batch = batch_of(step.train.arguments) if config.data_parallel > 1 else None
-            super().__init__(step, target)
+            super().__init__(step, target, memory_limit)
             described = [(entry.name, entry.type, entry.role) for entry in step.entries]
             self.world.vote(f"create the trainer {digest(described):08x}")
             self.write({SEED: self.scalar(SEED)})
@@ -71,7 +71,7 @@ class MeshEngine(Engine):
         for entry in entries:
             first, second = by_name.get(entry.like or entry.name), None
             shape = model.local_shape(entry.type.shape, first)
-            if entry.like and data.ranks > 1 and TensorType(shape).size >= SMALL:  # type: ignore[operator]
+            if entry.like and data.ranks > 1 and int(TensorType(shape).size) >= SMALL:
                 # The outermost axis in memory, so that each rank's part is one stretch of it.
                 axes = (a for a in whole.slots[entry.name].order if int(shape[a]) >= data.ranks)
                 second = next((Split(axis, shape[axis]) for axis in axes), None)
@@ -86,15 +86,23 @@ class MeshEngine(Engine):
         purpose = next((name for name, each in known.items() if each is routine), "evaluate")
         mesh = self.config, self.ranks
         return MeshProgram(
-            purpose, graph, self.target, *mesh, self.layout, reads, writes, self.splits
+            purpose,
+            graph,
+            self.target,
+            *mesh,
+            self.layout,
+            reads,
+            writes,
+            self.splits,
+            memory_limit,
         )
 
     def failing_together(self) -> AbstractContextManager[None]:
         return self.world.failing_together()
 
     def from_every_rank(self, purpose: str, value: _Value) -> list[_Value]:
-        if type(value) is int:
-            return [first for first, _ in self.world.vote(purpose, value)]  # type: ignore[misc]
+        if isinstance(value, int):  # it fits in the vote itself
+            return [cast(_Value, first) for first, _ in self.world.vote(purpose, value)]
         self.world.vote(purpose)
         return self.world.gather_objects(value)
 

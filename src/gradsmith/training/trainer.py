@@ -335,7 +335,7 @@ class Trainer:
 
     @_together
     def load(self, path: PathLike) -> None:
-        """Carry on from `save`'s file or a device's state. The trainer keeps its own schedule, if it has one."""
+        """Carry on from `save`'s file or a device's state. The trainer keeps any schedule."""
         from gradsmith.training.device import read_saved
 
         checkpoint = read_saved(self._engine, path)

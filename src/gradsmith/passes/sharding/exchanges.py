@@ -1,6 +1,8 @@
 """Putting exchanges in one order, packing small ones together, and voting on failed checks."""
 
+import operator
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, TypeGuard
 
 from gradsmith.ir import Call, Dim, Expr, Tuple, const, located, postorder, rewrite
@@ -45,23 +47,19 @@ def _is_small(call: Call) -> bool:
 
 def _buckets(roots: Sequence[Expr], over: str) -> list[list[Call]]:
     """The exchanges in order. A bucket stays open until it is full or one of its sums is needed."""
-    calls = collectives_of(roots)
-    # Bit 0 is the head. A count that waited for it would keep its two passes from being one.
-    bits: dict[Expr, int] = {call: 2 << number for number, call in enumerate(calls)}
+    calls = list(filter(is_collective, postorder(collectives_of(roots))))
+    bits: dict[Expr, int] = {call: 1 << number for number, call in enumerate(calls)}
     needs: dict[Expr, int] = {}
     for node in postorder(roots):
-        is_head = over == "dp" and isinstance(node, Call) and node.op is op.nn.linear_logsumexp
-        needs[node] = bits.get(node, 0) | is_head
-        for arg in node.args:
-            needs[node] |= needs[arg]
+        needs[node] = reduce(operator.or_, (needs[arg] for arg in node.args), bits.get(node, 0))
     closed: list[list[Call]] = []
-    filling: dict[tuple[str, str, int], list[Call]] = {}
+    filling: dict[tuple[str, str], list[Call]] = {}
     for call in calls:
         for key, bucket in list(filling.items()):
             if len(bucket) == _BUCKET_TENSORS or any(needs[call] & bits[each] for each in bucket):
                 closed.append(filling.pop(key))
         if call.op is all_reduce and call.attrs.over == over and _is_small(call):
-            filling.setdefault((call.dtype, call.attrs.reduction, needs[call] & 1), []).append(call)
+            filling.setdefault((call.dtype, call.attrs.reduction), []).append(call)
         else:
             closed.append([call])
     return [*closed, *filling.values()]

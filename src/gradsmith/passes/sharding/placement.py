@@ -122,6 +122,11 @@ class Group:
         whole = x.with_args([whole]) if is_view else whole
         return whole if split is None else self.cut(whole, split)
 
+    def on_first_rank(self, x: Expr) -> Expr:
+        """`x` as the terms of a sum. No constant chooses, or ranks would simplify it unalike."""
+        is_first = op.reshape(op.equal(op.iota(1), self.index), ())
+        return op.where(is_first, x, const(0, x.dtype))  # type: ignore[no-any-return]
+
     def in_own_row(self, x: Expr) -> Expr:
         """`x` in this rank's row of zeros, so that a sum over the ranks lists every rank's `x`."""
         rows = op.reshape(op.iota(self.ranks), (self.ranks, *[1] * x.ndim))

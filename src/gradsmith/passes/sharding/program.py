@@ -10,6 +10,7 @@ from gradsmith.ir.graph import flatten, unflatten
 from gradsmith.ops import op
 from gradsmith.ops.composite import expand
 from gradsmith.ops.primitive import Primitive, rules_of
+from gradsmith.passes.chains import share_forward_passes
 from gradsmith.passes.mesh import ParallelConfig
 from gradsmith.passes.sharding.exchanges import defer_checks, is_collective, pack_exchanges
 from gradsmith.passes.sharding.placement import Batch, Group, Placement, Split
@@ -81,7 +82,8 @@ def shard_graph(
     leaves = flatten(graph.result)
     roots = _primitives([*leaves, *writes.values()])
     params, slots = list(graph.params), [reads.get(param) for param in graph.params]
-    batch, extras = None, []
+    batch = None
+    extras: list[Var] = []
     if data.ranks > 1 and (arguments := [param for param in params if param not in reads]):
         batch = batch_of(arguments)
         data.batch, extras = _batch(batch.dim, arguments, data.ranks)
@@ -96,7 +98,9 @@ def shard_graph(
                 params[at] = Var(param.name_hint, type_)
                 given[param] = params[at], split
         wanted = [group.by_batch(x.shape) for x in leaves] + [splits[x][level] for x in writes]
-        roots = pack_exchanges(split_graph(roots, wanted, given, group), group.name)
+        # Sharing moves work behind an exchange, so it must come before their order is fixed.
+        shared = share_forward_passes(Tuple(split_graph(roots, wanted, given, group)))
+        roots = pack_exchanges(shared.args, group.name)
     everyone = Group("all", config.ranks, rank)
     results, written, checks = defer_checks(roots[: len(leaves)], roots[len(leaves) :], everyone)
     result = Tuple([unflatten(graph.result.type, iter(results)), Tuple(checks)])

@@ -96,8 +96,8 @@ class _Splitter:
         group, placement = self.group, self.placements[node]
         local = self.locals[node, placement]
         if isinstance(wanted, Partial):
-            assert _is_zeros(node)
-            return self.local(node, None)
+            whole = self.local(node, None)
+            return whole if _is_zeros(node) else group.on_first_rank(whole)
         if isinstance(placement, Partial) and (node, None) not in self.locals:
             return group.combined(local, placement, wanted)
         if wanted is None:
@@ -152,7 +152,9 @@ class _Splitter:
         if not any(terms):
             return False
         if call.op in (op.add, op.subtract):
-            linear = all(terms)
+            more_follow = [getattr(user, "op", None) for user in self.users[call]] == [op.add]
+            is_whole = None in (self.placements[x] for x in call.args)
+            linear = all(terms) or (more_follow and is_whole and self.group.batch is None)
         elif call.op is op.multiply:
             linear = terms.count(True) == 1 and None in (self.placements[x] for x in call.args)
         elif call.op is op.where:
@@ -165,8 +167,9 @@ class _Splitter:
         sizes = [arg.shape for arg, term in zip(call.args, terms, strict=True) if term]
         if not linear or (kind_of(call) is Kind.ELEMENTWISE and call.shape not in sizes):
             return False
+        adds = call.op in (op.add, op.subtract)
         pairs = zip(call.args, terms, strict=True)
-        args = [self.local(arg, SUM if term else None) for arg, term in pairs]
+        args = [self.local(arg, SUM if term or adds else None) for arg, term in pairs]
         self.record(call, call.with_args(args), SUM)
         if kind_of(call) is Kind.REINDEX and call.args[0] in self.sparse:
             self.sparse.add(call)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradsmith.errors import ShapeError
 from gradsmith.ir import Array, Function, TensorType
-from gradsmith.ir.dims import Symbol, substitute
+from gradsmith.ir.dims import Atom, Dim, Symbol, substitute
 from gradsmith.ir.equality import structural_equal
 from gradsmith.passes.mesh import ParallelConfig
 from gradsmith.runtime.memory import Memory
@@ -34,9 +34,9 @@ def spread_value(
     ranks = join(config)
     with ranks.world.failing_together():
         symbolic = _with_rows(loss, types)
-        rows = {_ROWS: len(next(iter(arrays.values())))}
+        rows: dict[Atom, Dim] = {_ROWS: len(next(iter(arrays.values())))}
         args = [
-            x if x.ndim == t.ndim else x.reshape([int(substitute(d, rows)) for d in t.shape])  # type: ignore[arg-type]
+            x if x.ndim == t.ndim else x.reshape([int(substitute(d, rows)) for d in t.shape])
             for x, t in zip(arrays.values(), symbolic.values(), strict=True)
         ]
         function = function_of(symbolic)
