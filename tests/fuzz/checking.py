@@ -6,7 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 import gradsmith as gs
+from gradsmith.ir import postorder
 from gradsmith.ops.composite import expand
+from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.passes.simplify import simplify
 from gradsmith.runtime.threads import set_num_threads
 from gradsmith.target import host_target, resolve_target, runs_here
@@ -42,8 +44,11 @@ def _expected(source, values, sizes):
         expected = values_and_bounds(source.values, values, sizes)
     except (gs.errors.ShapeError, IndexError):
         return None
-    # Simplifying may move a sum's terms, so the order that it chooses has an allowance too.
-    moved = values_and_bounds(simplify(expand(source.values)), values, sizes)
+    simple = simplify(expand(source.values))
+    if Kind.SCATTER not in map(kind_of, postorder([simple])):
+        return expected
+    # Simplifying moves a scatter's terms, so the order that it chooses has an allowance too.
+    moved = values_and_bounds(simple, values, sizes)
     return [(value, a + b) for (value, a), (_, b) in zip(expected, moved, strict=True)]
 
 

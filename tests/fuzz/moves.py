@@ -41,6 +41,7 @@ def unary(b, x):
     exact = [op.negative, op.abs, op.sign, op.floor, op.ceil, op.round, op.square, op.nn.relu]
     smooth = [op.tanh, op.sin, op.cos, op.erf, op.sigmoid, op.nn.gelu, op.nn.silu]
     smooth += [lambda x, f=f: f(op.abs(x) + 1) for f in (op.sqrt, op.log, op.log1p)]
+    smooth += [lambda x: op.power(op.abs(x) + 1, 0.75), lambda x: op.power(x, 3)]
     smooth += [lambda x, f=f: f(-op.abs(x)) for f in (op.exp, op.expm1)]
     return b.random.choice(smooth if is_float(x.dtype) and b.chance(0.4) else exact)(x)
 
@@ -180,12 +181,16 @@ def recentre(b, x):
     return b.random.choice([op.subtract, op.multiply])(x, _reduced(b, x, True))
 
 
+@move(1, rank=1)
+def accumulate(b, x):
+    return op.running_sum(x, _axis(b, x), b.chance(0.5))
+
+
 @move(2, rank=1)
 def along_axis(b, x):
     axis = _axis(b, x)
     return b.random.choice(
         [
-            lambda: op.running_sum(x, axis, b.chance(0.5)),
             lambda: op.nn.softmax(x, axis),
             lambda: op.nn.log_softmax(x, axis),
             lambda: op.nn.layer_norm(x, *(b.like(x.shape[-1:], x.dtype) for _ in "gb"), axes=[-1]),
@@ -224,6 +229,33 @@ def convolve(b, x):
     size, stride = b.random.choice((1, 2, 3)), b.random.choice((1, 1, 2))
     weight = b.like((b.random.choice((3, 8, 20)), image.shape[1], size, size), x.dtype)
     return op.nn.conv2d(image, weight, strides=stride, padding=b.random.choice((0, 1)))
+
+
+@move(3, rank=2)
+def dense(b, x):
+    (width,) = b.shape(1, max(x.shape[:-1], x.shape[-1:], key=b.elements))
+    y = x @ b.like((x.shape[-1], width), x.dtype) + b.like((width,), x.dtype)
+    return op.nn.relu(y) if b.chance(0.5) else y
+
+
+@move(1, rank=2)
+def attend(b, x):
+    """Attention and the logits' logsumexp, which have kernels of their own."""
+    (keys,) = b.shape(1, max(x.shape[:-1], x.shape[-1:], key=b.elements))
+    if x.ndim == 2 and b.chance(0.5):
+        bias = b.like((keys,), x.dtype) if b.chance(0.5) else None
+        return op.nn.linear_logsumexp(x * 0.25, b.like((keys, x.shape[1]), x.dtype), bias)
+    q = op.reshape(x, (product(x.shape[:-3]), *(*x.shape[-3:-1], 1)[:2], x.shape[-1]))
+    batch, queries, heads, width = q.shape
+    keys = queries if b.chance(0.4) else keys
+    shared = 1 if b.chance(0.2) else heads
+    k, v = (
+        b.like((batch, keys, shared, size), x.dtype)
+        for size in (width, b.random.choice((width, 5)))
+    )
+    bias = b.like((1, shared, queries, keys), x.dtype) if b.chance(0.3) else None
+    mask = b.random.choice((None, "TopLeft", "BottomRight"))
+    return op.nn.attention(q, k, v, bias, scale=0.125, causal_mask=mask)
 
 
 def _positions(b, shape):

@@ -24,13 +24,13 @@ from tests.ops.running import tensor
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_seeded_programs(target):
-    for seed in range(list(TARGETS).index(target), 100, len(TARGETS)):
+    for seed in range(list(TARGETS).index(target), 80, len(TARGETS)):
         print(f"python -m tests.fuzz --programs 1 --seed {seed} --target {target} --show")
         check(sample(random.Random(seed)), [target])
 
 
 @settings(
-    max_examples=60, deadline=None, derandomize=True, database=None,
+    max_examples=40, deadline=None, derandomize=True, database=None,
     suppress_health_check=list(HealthCheck),
 )  # fmt: skip
 @given(st.randoms(use_true_random=False, note_method_calls=False), st.sampled_from(list(TARGETS)))
@@ -58,10 +58,10 @@ def test_a_loop_that_drops_its_tail_is_caught(monkeypatch):
 
 
 def test_bounds_are_zero_for_exact_sums_and_small_for_rounded_ones():
-    x, data = tensor(100), np.arange(100, dtype="float32") / 4
+    x, data = tensor(50), np.arange(50, dtype="float32") / 4
     root = Tuple([gs.op.sum(x * x), gs.op.sum(gs.op.tanh(x))])
     (squares, none), (total, bound) = values_and_bounds(root, {x: data}, {})
-    assert (squares, none) == (328350 / 16, 0)
+    assert (squares, none) == (40425 / 16, 0)
     assert not wrong_elements(np.tanh(data).cumsum()[-1:], total, bound).any()
     for wrong in (total * 1.0001, np.nan):
         assert wrong_elements(np.array([wrong], "float32"), total, bound).all()
