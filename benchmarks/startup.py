@@ -34,6 +34,15 @@ def seconds_in_child(*args: str, **env: str) -> float:
     return float(subprocess.check_output([sys.executable, *args], env=os.environ | env))
 
 
+def import_seconds(statement: str, rounds: int) -> float:
+    """With bytecode, as an installed package has. An uncounted first run writes it."""
+    code = f"from time import perf_counter as now; t = now(); {statement}; print(now() - t)"
+    with tempfile.TemporaryDirectory() as bytecode:
+        env = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": bytecode}
+        times = [seconds_in_child("-c", code, **env) for _ in range(1 + rounds)]
+    return statistics.median(times[1:])
+
+
 def cold_and_cached(name: str) -> list[float]:
     with tempfile.TemporaryDirectory() as cache:
         command = (__file__, "--child", name)
@@ -51,9 +60,7 @@ def main() -> None:
         return
 
     for statement in IMPORTS:
-        code = f"from time import perf_counter as now; t = now(); {statement}; print(now() - t)"
-        seconds = statistics.median(seconds_in_child("-c", code) for _ in range(args.rounds))
-        print(f"{statement}: {seconds:.3f} s")
+        print(f"{statement}: {import_seconds(statement, args.rounds):.3f} s")
     print(f"{'workload':9}{'cold s':>9}{'cached s':>10}{'sooner':>9}")
     cold = {}
     for name in args.workloads.split(","):

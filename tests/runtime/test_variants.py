@@ -27,8 +27,8 @@ def least(model, arrays, **options):
 @pytest.mark.parametrize(
     ("model", "options"),
     [
-        (transformer(3, dropout=0.2), {}),
-        (convnet(6), {}),
+        (transformer(2, dropout=0.2), {}),
+        (convnet(5), {}),
         (transformer(2), {"precision": "bfloat16", "clip_norm": 1.0}),
     ],
     ids=["transformer", "convnet", "bfloat16"],
@@ -46,18 +46,18 @@ def test_the_least_is_enough_and_changes_no_bit(model, options):
 
 
 def test_each_size_recomputes_only_what_it_must(monkeypatch):
-    model = transformer(3, dropout=0.2)
+    model = transformer(2, dropout=0.2)
     limit = least(model, batch(model, 64))
     free, lean = trainer_of(model), trainer_of(model, memory_limit=limit)
     program, dropped = lean._engine.train, []
-    for rows in (4, 40, 64, 4):
+    for rows in (4, 50, 64, 4):
         arrays = batch(model, rows)
         assert lean.update(*arrays) == free.update(*arrays) and held(lean) <= limit
         sizes = program.sizes([array.shape for array in arrays])
         dropped.append(len(program._variants.fitting(sizes, 1).dropped))
     assert 0 == dropped[3] == dropped[0] < dropped[1] < dropped[2]
 
-    x, labels = batch(model, 40)
+    x, labels = batch(model, 50)
     with pytest.raises(IndexError, match="out of range"):
         lean.update(x, labels + 3)
     with pytest.raises(MemoryError):
