@@ -1,12 +1,13 @@
 """A graph over whole tensors, run by all the ranks of a mesh."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from gradsmith.errors import Error, ShapeError
+from gradsmith.errors import Error, InvalidValueError, ShapeError
 from gradsmith.ir import Array, Expr, Graph, Shape, Var
 from gradsmith.lower.state import StateLayout
 from gradsmith.passes.mesh import ParallelConfig
@@ -46,9 +47,19 @@ class MeshProgram(Program):
 
     def __call__(self, memory: Memory, *args: Any) -> Any:
         with memory.lock, self.world.failing_together():
-            frame = self.prepare(memory, self._agreed(args))
-            self.world.vote(self.purpose)
+            arrays = self._agreed(args)
+            frame = self.prepare(memory, arrays)
+            step = self.config.model_parallel
+            rows = zlib.crc32(arrays[0].tobytes()) if step > 1 and arrays else 0
+            votes = self.world.vote(self.purpose, rows)
             try:
+                for rank, vote in enumerate(votes):
+                    if vote != votes[first := rank - rank % step]:
+                        raise InvalidValueError(
+                            f"ranks {first} and {rank} need the same rows, but their "
+                            f"{self.declared[0]} differ",
+                            hint=f"choose rows by the data index, which is rank // {step}",
+                        )
                 return frame.run()[0]
             except Error as error:
                 raised_everywhere(error)

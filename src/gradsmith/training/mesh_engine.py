@@ -22,7 +22,7 @@ from gradsmith.runtime.mpi import digest, is_alone, join
 from gradsmith.runtime.program import Program, as_arguments, sizes_of
 from gradsmith.target import Target
 from gradsmith.training.engine import Engine
-from gradsmith.training.step import PARAMETERS, SEED, Entry, Role, Routine, Step
+from gradsmith.training.step import PARAMETERS, Entry, Role, Routine, Step
 
 _Value = TypeVar("_Value")
 
@@ -56,7 +56,8 @@ class MeshEngine(Engine):
             super().__init__(step, target, memory_limit)
             described = [(entry.name, entry.type, entry.role) for entry in step.entries]
             self.world.vote(f"create the trainer {digest(described):08x}")
-            self.write({SEED: self.scalar(SEED)})
+            settings = self.having([Role.HYPERPARAMETER, Role.RANDOM])
+            self.write({entry.name: self.scalar(entry.name) for entry in settings})
 
     def _plan(self, entries: Sequence[Entry], forward: Routine) -> StateLayout:
         whole = super()._plan(entries, forward)

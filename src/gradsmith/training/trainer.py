@@ -360,6 +360,8 @@ class Trainer:
                 "a step that is spread over ranks cannot be exported",
                 hint="save it, and load that into a trainer without parallel_config",
             )
+        with self._engine.lock:
+            self._engine.fill(LR, self.lr)  # the library starts from the next step's rate
         export_library(self._engine, folder, target, name, max_dims, overwrite)
 
     @_together
