@@ -9,7 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import llvmlite
-import ml_dtypes
 import numpy as np
 
 from gradsmith.errors import InvalidValueError
@@ -23,7 +22,7 @@ _OURS = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16})?\.gradsmith")
 
 def compiler_version(package: Path) -> bytes | None:
     """A digest of the sources in `package` and of the libraries that shape generated code."""
-    versions = (sys.version_info[:2], llvmlite.__version__, np.__version__, ml_dtypes.__version__)
+    versions = (sys.version_info[:2], llvmlite.__version__, np.__version__)
     digest, found = hashlib.sha256(repr(versions).encode()), False
     for folder, subfolders, names in os.walk(package):
         subfolders[:] = sorted(name for name in subfolders if name != "__pycache__")
