@@ -78,3 +78,12 @@ def test_a_reduction_that_nothing_reads_is_not_run():
     x = tensor("n", 4, 3)
     totals = op.prod(x, (1, 2))
     assert kernels([x], op.where(op.any(totals < 0), totals, totals)) == ["reduce"]
+
+
+def test_rows_of_one_element_may_be_read_through_a_computed_index():
+    def body(x, index):
+        sines = op.sin(x)
+        return op.gather(sines, [index]) + op.sum(sines, 0)
+
+    x = np.linspace(0, 1, 1000, dtype="float32").reshape(1, 1000)
+    np.testing.assert_allclose(value(compiled, body, x, 0), 2 * np.sin(x[0]), atol=1e-6)

@@ -117,6 +117,10 @@ class Rows(NamedTuple):
             blocks * (TASK.dim + n) // count if count != 1 else blocks * n for n in (0, 1)
         )
         if flat:
+            # A row owns one element of each result, so every load of one is of that element.
+            places = {each.place.buffer: each.place for each in nests}
+            own = Rewriter(on_load=lambda load: places.get(load.buffer, load))
+            nests = [each._replace(value=own(each.value)) for each in nests]
             first = bind(body, "first", start, blocks + 1) * _FLAT_BLOCK
             length = dim_min(stop * _FLAT_BLOCK, rows) - first
             if not isinstance(length, int):
