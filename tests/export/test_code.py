@@ -1,8 +1,7 @@
 """The C interface, called through ctypes."""
 
-import ctypes
 import re
-from ctypes import byref, c_double, c_size_t, c_void_p
+from ctypes import byref, c_double, c_size_t
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,7 @@ import pytest
 
 import gradsmith as gs
 from gradsmith.export import state_file
-from tests.export.devices import run
+from tests.export.devices import Device, shared, sized
 from tests.training.models import backbone, cross_entropies, data, var
 
 # The numbers are promised, so they are spelled out here.
@@ -44,50 +43,11 @@ def make_trainer():
     return trainer
 
 
-def aligned(nbytes):
-    block = np.zeros(nbytes + 64, np.uint8)
-    return block[-block.ctypes.data % 64 :][:nbytes]
-
-
-def sized(array):
-    return c_void_p(array.ctypes.data), c_size_t(array.nbytes)
-
-
-class Device:
-    """A library with memory to run in. `fields` are those of its context."""
-
-    def __init__(self, folder):
-        self.folder, self.library = folder, ctypes.CDLL(str(folder / "model.so"))
-        self.library.model_scratch_bytes.restype = c_size_t
-        self.library.model_weight_bytes.restype = c_size_t
-        self.library.model_weight_name.restype = ctypes.c_char_p
-        self.header = (folder / "model.h").read_text()
-        self.sizes = {k: int(v) for k, v in re.findall(r"#define MODEL_(\w+) (\d+)", self.header)}
-        kinds = ("STATE", "FROZEN", "MAX_SCRATCH")
-        self.state, self.frozen, _ = self.blocks = [
-            aligned(self.sizes[f"{k}_BYTES"]) for k in kinds
-        ]
-        self.frozen[:] = np.fromfile(folder / "model.frozen", np.uint8)
-        self.fields = np.zeros(9, np.uint64)
-        self.fields[:6] = [word.value for block in self.blocks for word in sized(block)]
-
-    def __call__(self, name, *args):
-        spread = [each for a in args for each in (sized(a) if isinstance(a, np.ndarray) else [a])]
-        return getattr(self.library, f"model_{name}")(sized(self.fields)[0], *spread)
-
-    def load(self, file):
-        return self("load", np.frombuffer(file, np.uint8))
-
-    def step(self, x, y, rows=None):
-        return self("train_step", byref(c_size_t(len(x) if rows is None else rows)), x, y, None)
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("library")
     make_trainer().export_library(folder, max_dims={"n": MOST_ROWS})
-    run("cc", "-shared", "model.o", "-o", "model.so", folder=folder)
-    return folder
+    return shared(folder)
 
 
 @pytest.fixture
