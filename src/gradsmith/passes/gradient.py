@@ -86,7 +86,7 @@ class _Adjoints:
         path: Path = ()
         while isinstance(value, TupleItem | Tuple):
             if isinstance(value, TupleItem):
-                value, path = value.args[0], (value.index, *path)
+                path, value = (value.index, *path), value.args[0]
             else:
                 value, path = value.args[path[0]], path[1:]
         if value in self.wanted:
