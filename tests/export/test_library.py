@@ -165,6 +165,7 @@ def assorted(x, w, table):
     terms += [op.sqrt(wide * wide + 1), op.exp(-wide * wide), op.tanh(wide), op.sin(wide)]
     terms += [op.astype(x, "float16"), op.astype(x, "bfloat16"), op.floor(op.astype(x, "float64"))]
     terms += [op.floor_divide(whole, op.abs(whole) // 7 + 1), op.astype(x * 20, "int8") > 3]
+    terms.append(op.astype(op.iota(4) * 2**40, "float32") / 2**40)  # no index of 32 bits holds it
     total = sum(op.astype(term, "float32") for term in terms)
     return total * 0.1 @ table + op.take(table, op.argmax(x, axis=1), axis=0)
 

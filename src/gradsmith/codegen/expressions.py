@@ -60,21 +60,23 @@ class Expressions:
 
     # Indices
 
-    def _terms(self, index: Dim) -> list[Value]:
+    def _terms(self, index: Dim, type_: str) -> list[Value]:
         """The terms of `index`, those of outer scopes first so that partial sums hoist."""
         values = []
         for monomial, count in terms_of(index):
-            factors = sorted(map(self._atom, monomial), key=lambda v: (v.lanes, v.level))
+            atoms = (self.text.resize(self._atom(atom), type_) for atom in monomial)
+            factors = sorted(atoms, key=lambda v: (v.lanes, v.level))
             if count != 1 or not factors:
-                factors.insert(0, literal(count, self.index_type))
+                factors.insert(0, literal(count, type_))
             value = factors[0]
             for factor in factors[1:]:
                 value = self.text.binary("mul", factor, value)
             values.append(value)
         return sorted(values, key=lambda v: (v.lanes, not v.name.startswith("%"), v.level))
 
-    def index(self, index: Dim) -> Value:
-        total, *rest = self._terms(index) or [literal(0, self.index_type)]
+    def index(self, index: Dim, type_: str = "") -> Value:
+        type_ = type_ or self.index_type
+        total, *rest = self._terms(index, type_) or [literal(0, type_)]
         for term in rest:
             total = self.text.binary("add", total, term)
         return total
@@ -124,7 +126,7 @@ class Expressions:
 
     def address(self, buffer: Buffer, index: Dim) -> Value:
         pointer = self.names[buffer]
-        terms = self._terms(index)
+        terms = self._terms(index, self.index_type)
         while terms:
             offset = terms.pop(0)
             while terms and (terms[0].level, terms[0].lanes) == (offset.level, offset.lanes):
@@ -211,7 +213,7 @@ class Expressions:
         if isinstance(node, Load):
             return self._load(node)
         if isinstance(node, IndexValue):
-            return text.resize(self.index(node.index), "i64")
+            return self.index(node.index, "i64")  # users' int64 arithmetic may outgrow an address
         if isinstance(node, Local):
             element = TYPES[node.dtype]
             line = f"load {vector_of(element, node.lanes)}, ptr {self._slot(node)}"
