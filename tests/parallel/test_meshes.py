@@ -24,7 +24,7 @@ TRAINED = {
 }
 MORE = {
     (2, 1): ["losses", "faults", "collectives:mlp"],
-    (1, 2): ["losses", "faults", "collectives:tied"],
+    (1, 2): ["losses", "faults", "collectives:tied", "collectives:mlp"],
     (2, 2): ["losses", "faults", "fit"],
     (1, 3): ["losses"],
     (4, 1): ["fit:2x2"],
@@ -110,6 +110,12 @@ def test_annotated_layers_exchange_only_activations(jobs):
     # The embedding, the two halves of the block each way, the head's input, the loss and the vote.
     assert len(lines) == 8 and all("R.all_reduce(" in line for line in lines)
     assert sum("R.Tensor((batch * 15,)" in line for line in lines) == 1  # 3 numbers for each token
+
+
+def test_a_narrow_smoothed_head_needs_one_exchange_too(jobs):
+    lines = jobs.on((1, 2))[0][0]["collectives:mlp"]
+    # The loss, the gradient of the head's input, the gradients' norm and the vote.
+    assert len(lines) == 4
 
 
 @pytest.mark.parametrize("mesh", [(2, 1), (1, 2), (2, 2)], ids=str)

@@ -11,7 +11,7 @@ from gradsmith.ir.dtypes import compute_dtype
 from gradsmith.ir.graph import field
 from gradsmith.ops import op
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
-from gradsmith.passes.chains import recognise_chains
+from gradsmith.passes.chains import LEAST_CLASSES, recognise_chains
 from gradsmith.passes.gradient import gradients
 from gradsmith.passes.mode import set_mode
 from gradsmith.passes.names import listed
@@ -47,6 +47,7 @@ class Options:
     accumulate: int = 1
     precision: str = "float32"
     seed: int = 0
+    splits_classes: bool = False  # then even a narrow head is a chain, which needs one exchange
 
     def __post_init__(self) -> None:
         if self.clip_norm is not None:
@@ -158,7 +159,8 @@ class _Builder:
             [numerator, const(0.0) if count is None else count, *backbone.new_states]
         )
         forward = set_mode(forward, True, op.random.fold_in(self.vars[SEED], self.vars[CALLS]))
-        numerator, counted, *states = _fields(recognise_chains(forward))
+        least_classes = 2 if self.options.splits_classes else LEAST_CLASSES
+        numerator, counted, *states = _fields(recognise_chains(forward, least_classes))
         with located(_IN_LOSS):
             loss = self.objective.finish(numerator, None if count is None else counted)
             # A finished loss leaves each gradient one consumer, its update, to be fused with.

@@ -112,7 +112,8 @@ class Trainer:
         mesh = choose_mesh(parallel_config, loss)
         if memory_limit is not None:
             memory_limit = as_count("memory_limit", memory_limit)
-        options = Options(clip_norm, accumulate, precision, seed)
+        splits_classes = mesh is not None and mesh.model_parallel > 1
+        options = Options(clip_norm, accumulate, precision, seed, splits_classes)
         parts = read_backbone(backbone, trainable)
         objective = make_objective(parts, loss, loss_args)
         step = assemble_step(parts, objective, plan_optimizer(parts, optimizer), options)
