@@ -1,8 +1,8 @@
 """Element types, which are named by strings throughout."""
 
+from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from gradsmith.errors import InvalidTypeError
@@ -12,8 +12,6 @@ FLOATS = ("float32", "float64", *HALVES)
 INTEGERS = ("uint8", "int8", "int32", "int64")
 DTYPES = (*FLOATS, *INTEGERS, "bool")
 
-_NUMPY = {name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in DTYPES}
-
 
 def as_dtype(value: Any) -> str:
     """The name of `value`, which is a name already or anything that NumPy takes as a dtype."""
@@ -21,17 +19,22 @@ def as_dtype(value: Any) -> str:
         name = value if value is None or isinstance(value, str) else np.dtype(value).name
     except (TypeError, ValueError):
         name = repr(value)
-    if name not in _NUMPY:
+    if name not in DTYPES:
         raise InvalidTypeError(f"the dtype {name} is not one of {', '.join(DTYPES)}")
     return str(name)
 
 
+@cache
 def numpy_dtype(dtype: str) -> np.dtype[Any]:
-    return _NUMPY[dtype]
+    if dtype != "bfloat16":
+        return np.dtype(dtype)
+    import ml_dtypes  # only when needed: loading it takes longer than loading all the rest
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 def itemsize(dtype: str) -> int:
-    return _NUMPY[dtype].itemsize
+    return 2 if dtype in HALVES else numpy_dtype(dtype).itemsize
 
 
 def is_float(dtype: str) -> bool:

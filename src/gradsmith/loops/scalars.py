@@ -11,6 +11,7 @@ import itertools
 import operator
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from gradsmith.ir.dims import (
@@ -287,8 +288,9 @@ def walk(roots: Iterable[Scalar]) -> Iterator[Scalar]:
             pending += list(children(node))[::-1]
 
 
-def loads_of(*roots: Scalar) -> list[Load]:
-    return [node for node in walk(roots) if isinstance(node, Load)]
+@lru_cache(1 << 10)
+def loads_of(*roots: Scalar) -> tuple[Load, ...]:
+    return tuple(node for node in walk(roots) if isinstance(node, Load))
 
 
 class Rewriter:

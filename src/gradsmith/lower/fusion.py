@@ -24,7 +24,7 @@ from gradsmith.lower.tensors import typical
 
 _REACH = 12  # kernels that a stage may move past; further would undo the order's savings in memory
 _MOST_STAGES = 16
-_TINY = 256  # elements of a nest that is not worth a kernel or a thread of its own
+_TINY = 1024  # elements of a nest that is not worth fusing for the sake of a shared read
 
 
 @dataclass(eq=False)
@@ -84,22 +84,20 @@ def _join(group: Group, stage: Stage, stages: Stages) -> bool:
     return True
 
 
-def _is_tiny(nest: Nest) -> bool:
-    serial = not nest.axes and nest.part is None  # a scalar, which may add up some partial sums
-    return serial or (isinstance(nest.work, int) and nest.work <= _TINY)
-
-
 def _shared_rows(group: Group, stage: Stage, stages: Stages) -> Dim | None:
     nests = [each.work for each in (*group.stages, stage) if isinstance(each.work, Nest)]
-    if all(map(_is_tiny, nests)):
-        return 1
-    size = nests[-1].size
-    read = {b for b in group.buffers(written=False) if typical(stages.sizes[b]) * 2 > typical(size)}
-    related = not (read | group.buffers(written=True)).isdisjoint(stage.reads)
-    # A statistic of each row stays with its rows, however few, or the passes after it could not.
-    apart = _is_tiny(nests[-1]) and not (size == group.rows != 1)
-    if not related or apart or len({n.part for n in nests} - {None}) > 1:
+    size, written = nests[-1].size, group.buffers(written=True)
+    if not any(nest.axes or nest.part for nest in nests):
+        return 1  # scalars, related or not
+    # Small nests that merely could share a kernel stay apart, so that layers have equal kernels.
+    read = group.buffers(written=False) if typical(size) > _TINY else ()
+    shared = {buffer for buffer in read if typical(stages.sizes[buffer]) * 2 > typical(size)}
+    if (shared | written).isdisjoint(stage.reads) or len({n.part for n in nests} - {None}) > 1:
         return None
+    # Partial sums fix the number of tasks, which must not hold back much larger work.
+    for summing in (nest for nest in nests if nest.part and typical(nest.part.extent) < 8):
+        if max(typical(nest.work) for nest in nests) > max(4 * typical(summing.work), 4 * _TINY):
+            return None
     own = natural_rows(nests[-1])
     # The fewer rows first: with more, the other nest would lose its inner loop.
     for rows in sorted(dict.fromkeys([group.rows, own]), key=typical):

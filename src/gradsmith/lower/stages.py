@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from gradsmith.errors import UnsupportedError
 from gradsmith.ir import Call, Constant, Dim, Expr, Shape, TupleItem, postorder
-from gradsmith.ir.dims import Counter, dim_min, product, variables_of
+from gradsmith.ir.dims import Counter, dim_max, dim_min, product, variables_of
 from gradsmith.ir.dtypes import compute_dtype, itemsize
 from gradsmith.ir.graph import users_of
 from gradsmith.loops.scalars import (
@@ -30,6 +30,7 @@ from gradsmith.lower.storing import is_map, stored_values
 from gradsmith.lower.tensors import Tensor, counters_for, strides_in_order, typical
 from gradsmith.ops.definition import Kind, Op, op_of
 from gradsmith.ops.primitive import Reader, rules_of
+from gradsmith.ops.primitives.views import permute_dims
 from gradsmith.target import Target
 
 _UNROLLED_TERMS = 9  # a reduction this short is written out, and then fuses like any map
@@ -83,7 +84,7 @@ class Stages:
         self._sinks_of: dict[Expr, list[Tensor]] = {}
         for value, tensor in self.sinks:
             self._sinks_of.setdefault(value, []).append(tensor)
-        stored = stored_values(order, values, _wants_plain_loads)
+        stored = stored_values(order, values, wants_plain_loads)
         for node in order:
             self.source = node
             if node in stored:
@@ -202,9 +203,17 @@ class Stages:
         return max(loads, key=weight).index if loads else 0
 
     def _allocate_like(self, shape: Shape, dtype: str, index: Dim) -> Tensor:
-        """A tensor whose axes lie in the order that `index` walks them."""
+        """A tensor whose axes lie in the order that `index` walks them.
+
+        An axis that `index` has no say on, such as the new one of a stack, goes where a user that
+        permutes the value would have it.
+        """
         axes = [Axis(Counter(f"a{axis}", size)) for axis, size in enumerate(shape)]
-        return self.allocate(shape, dtype, [axes.index(axis) for axis in by_stride(axes, index)])
+        wanted = axes
+        match self.users[self.source]:
+            case [Call() as user] if user.op is permute_dims and self.source.shape == shape:
+                wanted = [axes[axis] for axis in user.attrs.axes]
+        return self.allocate(shape, dtype, [axes.index(axis) for axis in by_stride(wanted, index)])
 
     def map(
         self, shape: Shape, read: Reader, dtype: str = "", into: Tensor | None = None
@@ -235,7 +244,7 @@ class Stages:
             return self.map(shape, lambda _: total, dtype)
         index = self._leading_index(value, kept + summed)
         tensor = self._allocate_like(shape, compute_dtype(dtype), index)
-        axes = (*(Axis(c, reduced=True) for c in summed), *map(Axis, kept))
+        axes = (*map(Axis, kept), *(Axis(c, reduced=True) for c in summed))
         nest = refine(Nest(tensor.place(at), value, axes, reducer))
         index = self._leading_index(nest.value, [axis.counter for axis in nest.axes])
         self._add_reduction(nest._replace(axes=tuple(by_stride(nest.axes, index))))
@@ -255,7 +264,9 @@ class Stages:
             return self._add_nest(nest._replace(axes=tuple(kept), terms=terms))
         nest = nest._replace(axes=(*kept[:leading], *summed, *kept[leading:]))
         # Shares are cut by shape alone, so that the sum is the same on any number of threads.
-        parts = clamp(dim_min(count // 16, nest.size // _SHARE), 1, 32 if kept else 4096)
+        parts = clamp(count // 32, 1, 32)
+        if not kept:  # a long sum stays accurate in many short pieces
+            parts = dim_max(parts, dim_min(count // _SHARE, 4096))
         if leading or parts == 1:
             return self._add_nest(nest)
         part, result = Counter("part", parts), nest.place
@@ -290,7 +301,7 @@ class Stages:
         self.map(node.shape, read, into=tensor)
 
 
-def _wants_plain_loads(node: Expr) -> bool:
+def wants_plain_loads(node: Expr) -> bool:
     assert isinstance(node, Call)
     return op_of(node).kind in (Kind.CONTRACT, Kind.COMPOSITE, Kind.OPAQUE)
 

@@ -49,8 +49,6 @@ def _is_widening(node: Expr) -> bool:
 
 def _rereads(user: Expr, arg: Expr) -> bool:
     """Whether a map reads elements of `arg` many times over."""
-    if kind_of(user) is Kind.GATHER and arg is user.args[0]:
-        return True
     if not _is_view(user) and kind_of(user) in (Kind.REINDEX, Kind.REDUCE):
         return False  # padding, joining and folding read each element once
     return user.shape != arg.shape and not provably_at_most(
@@ -59,9 +57,9 @@ def _rereads(user: Expr, arg: Expr) -> bool:
 
 
 class _Price(NamedTuple):
-    """What computing a value again takes: additions, and reads of tensors as large as it is."""
+    """What computing a value again takes: ops, and reads of tensors as large as it is."""
 
-    cost: int
+    ops: frozenset[Expr]
     reads: frozenset[Expr]
 
 
@@ -71,15 +69,15 @@ def _prices(order: Sequence[Expr], maps: set[Expr]) -> dict[Expr, _Price]:
     for node in order:
         if node not in maps or kind_of(node) is Kind.GATHER:
             continue
-        cost, reads = _cost(node), frozenset[Expr]()
+        ops, reads = frozenset([node] if _cost(node) else []), frozenset[Expr]()
         for arg in dict.fromkeys(node.args):
             if _is_view(node) or not _rereads(node, arg):
-                price = prices.get(arg) or _Price(0, frozenset([arg]))
-                cost, reads = cost + price.cost, reads | price.reads
+                price = prices.get(arg) or _Price(frozenset(), frozenset([arg]))
+                ops, reads = ops | price.ops, reads | price.reads
         if _is_view(node) and _rereads(node, node.args[0]):
-            cost, reads = 0, frozenset()
-        if cost <= _CHEAP and len(reads) <= 1:
-            prices[node] = _Price(cost, reads)
+            ops = reads = frozenset()
+        if sum(map(_cost, ops)) <= _CHEAP and len(reads) <= 1:
+            prices[node] = _Price(ops, reads)
     return prices
 
 

@@ -5,7 +5,7 @@ from gradsmith.ops import op
 from gradsmith.ops.composite import expand
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.primitive import rules_of
-from gradsmith.passes.simplify import _identity
+from gradsmith.passes.simplify import identity_of
 
 # They have kernels of their own, which keep their intermediates in cache and in float32.
 TILED = (
@@ -53,7 +53,7 @@ def use_bfloat16(root: Expr) -> Expr:
 def _merged(root: Expr) -> Expr:
     """One forward pass for the loss and its gradients. `simplify` would also drop size checks."""
     seen: dict[object, Expr] = {}
-    return rewrite(root, lambda node: seen.setdefault(_identity(node, node.args), node))
+    return rewrite(root, lambda node: seen.setdefault(identity_of(node, node.args), node))
 
 
 def _is_rounded(node: Expr) -> bool:

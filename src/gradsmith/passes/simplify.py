@@ -26,7 +26,7 @@ class _Simplifier:
         images = self.images
         for node in postorder([root], stop=images):
             args = tuple(images[arg] for arg in node.args)
-            key = _identity(node, args)
+            key = identity_of(node, args)
             image = self.by_value.get(key)
             if image is None:
                 with located(node.origin):
@@ -40,7 +40,7 @@ class _Simplifier:
         return images[root]
 
 
-def _identity(node: Expr, args: tuple[Expr, ...]) -> Any:
+def identity_of(node: Expr, args: tuple[Expr, ...]) -> Any:
     if isinstance(node, Call):
         return node.op, args, node.arity, node.attrs
     if isinstance(node, Constant):

@@ -1,7 +1,9 @@
 """Object code, with what a caller needs to know about it."""
 
+import gc
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,6 +61,19 @@ def build_text(text: str, target: Target) -> bytes:
     return cached(ascii((text, target)).encode(), lambda: emit_object(text, target))
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Lowering makes many objects and next to no cycles, and collecting would double its time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_collector_paused()
 def _compile(source: Source, target: Target, profiled: bool) -> Binary:
     lowered = lower(source, target, profiled)
     return Binary(

@@ -10,7 +10,7 @@ from gradsmith.ir.dims import Symbol, provably_nonnegative, symbols_of
 from gradsmith.ir.graph import flatten
 from gradsmith.ir.types import same_type
 from gradsmith.lower.plan import Interface, Plan, plan
-from gradsmith.lower.stages import FAMILIES, _wants_plain_loads
+from gradsmith.lower.stages import FAMILIES, wants_plain_loads
 from gradsmith.lower.state import StateLayout
 from gradsmith.lower.storing import stored_values
 from gradsmith.ops.composite import expand
@@ -55,7 +55,7 @@ class Simplified(NamedTuple):
 
     def stored(self) -> set[Expr]:
         """The nodes that get a buffer when nothing is recomputed."""
-        return stored_values(postorder(self.values.args), self.values.args, _wants_plain_loads)
+        return stored_values(postorder(self.values.args), self.values.args, wants_plain_loads)
 
 
 def _unobserved(name: str, values: Expr) -> None:

@@ -15,7 +15,7 @@ TARGETS = {
     "scalar": replace(host_target(), vector_bytes=0),
 }
 # (batch, queries, keys): empty, below one strip, across blocks of queries, and unequal both ways.
-SIZES = [(0, 3, 3), (1, 1, 1), (2, 5, 9), (1, 49, 49), (2, 101, 37), (1, 50, 130)]
+SIZES = [(0, 3, 3), (1, 2, 0), (1, 1, 1), (2, 5, 9), (1, 49, 49), (2, 101, 37), (1, 50, 130)]
 
 
 def both_passes(dtype, diagonal, rate, biased):

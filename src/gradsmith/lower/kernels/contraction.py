@@ -116,6 +116,12 @@ def split_address(value: Scalar, row: Counter, column: Counter) -> tuple[Dim, Di
     return None if row in variables_of(by_column) else (value.index - by_column, by_column)
 
 
+def _evened(blocks: Dim, most: Dim) -> Dim:
+    """`blocks` raised to a multiple of the workers, unless it is 1 or that would pass `most`."""
+    even = ceil_divide(blocks, WORKERS.dim) * WORKERS.dim
+    return dim_max(blocks, dim_min(dim_min(even, most), 2 * blocks - 1))
+
+
 class _Generator:
     """A task takes a block of the result. For each slice of `k` it packs that block's part of B,
     which then stays in the L2 cache while strips of A pass through L1."""
@@ -171,7 +177,11 @@ class _Generator:
         # Every block of rows packs B again, so rows are cut only while blocks stay tall.
         down = dim_min(ceil_divide(wanted, across), self.rows // 128)
         down = dim_max(dim_max(down, ceil_divide(self.strips, self.most_strips)), 1)
-        return down, dim_max(across, dim_min(ceil_divide(wanted, down), self.panels // 2))
+        across = dim_max(across, dim_min(ceil_divide(wanted, down), self.panels // 2))
+        # The longer axis is cut into a multiple of the workers, so that they finish together.
+        if typical(self.strips) * self.tiles.rows > 4 * typical(self.columns):
+            return _evened(down, self.strips), across
+        return down, _evened(across, self.panels)
 
     def kernel(self) -> Kernel:
         recipe, tiles = self.recipe, self.tiles

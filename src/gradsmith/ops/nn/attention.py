@@ -15,7 +15,7 @@ from gradsmith.ir.graph import field
 from gradsmith.ir.types import same_shape
 from gradsmith.ops.attributes import Real, one_of, optional, real
 from gradsmith.ops.composite import composite
-from gradsmith.ops.nn.common import Probability, along, floating, relaid, widened
+from gradsmith.ops.nn.common import Probability, along, floating, never_empty, relaid, widened
 from gradsmith.ops.nn.dropout import dropped
 from gradsmith.ops.nn.modes import Mode, mode_rule
 from gradsmith.ops.primitive import Gradients
@@ -121,7 +121,7 @@ def attention_forward(
     """
     _check(q, k, v, bias)
     scores = _scores(q, k, bias, scale, diagonal)
-    peak = reduce_max(scores, 3, True)
+    peak = reduce_max(never_empty(scores), 3, True)
     peak = where(equal(peak, -math.inf), 0, peak)
     powers = exp(scores - peak)
     total = reduce_sum(powers, 3, True)

@@ -1,5 +1,6 @@
 """What the network ops share: layouts, spatial attributes, and moves along single axes."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
@@ -138,3 +139,9 @@ def padded(x: Expr, axes: Sequence[int], padding: Sequence[Dim], value: float = 
     )
     whole = x if grown == x.shape else unslice(x, amounts(before), grown, steps, value)
     return whole if grown == shape else slice_(whole, amounts(before, -1), shape, steps)
+
+
+def never_empty(scores: Expr) -> Expr:
+    """`scores` with -inf at the end of each row, so that even an empty row has a maximum."""
+    *rows, size = scores.shape
+    return unslice(scores, [0] * scores.ndim, (*rows, size + 1), [1] * scores.ndim, -math.inf)

@@ -7,9 +7,11 @@ from gradsmith.errors import ShapeError
 from gradsmith.ir import Call, Expr
 from gradsmith.ir.types import same_shape
 from gradsmith.ops.composite import composite
+from gradsmith.ops.nn.common import never_empty
 from gradsmith.ops.primitive import Gradients, common_dtype
 from gradsmith.ops.primitives.contraction import contract
 from gradsmith.ops.primitives.reductions import reduce_sum
+from gradsmith.ops.primitives.slices import slice_
 from gradsmith.ops.tensor.statistics import logsumexp
 
 
@@ -24,7 +26,7 @@ def _logits(x: Expr, weight: Expr, bias: Expr | None) -> Expr:
 @composite("nn.linear_logsumexp")
 def linear_logsumexp(x: Expr, weight: Expr, bias: Expr | None = None) -> Expr:
     """`logsumexp(x @ weight.T + bias, axis=1)`, for `x` (rows, d) and `weight` (classes, d)."""
-    return logsumexp(_logits(x, weight, bias), 1)
+    return logsumexp(never_empty(_logits(x, weight, bias)), 1)
 
 
 @composite("nn.linear_logsumexp_backward")
@@ -34,9 +36,10 @@ def linear_logsumexp_backward(
     """`(y, dx, dweight, dbias)`: the value of `nn.linear_logsumexp` and its gradients."""
     if not same_shape(dy.shape, x.shape[:1]):
         raise ShapeError(f"dy, {dy.type}, must have an entry for each row of {x.type}")
-    y = logsumexp(_logits(x, weight, bias), 1)
+    y = logsumexp(never_empty(_logits(x, weight, bias)), 1)
     assert logsumexp.gradient_rule is not None and isinstance(y, Call)
-    (dlogits,) = logsumexp.gradient_rule(y, dy)
+    (padded,) = logsumexp.gradient_rule(y, dy)
+    dlogits = slice_(padded, (0, 0), (x.shape[0], weight.shape[0]), (1, 1))
     dx, dweight = contract(dlogits, weight, "rc,cd->rd"), contract(dlogits, x, "rc,rd->cd")
     return y, dx, dweight, reduce_sum(dlogits, 0)
 
