@@ -114,7 +114,7 @@ def _across(text: FunctionText, op: str, dtype: str, x: Value) -> Value:
 
 
 def transposed(text: FunctionText, rows: list[Value]) -> list[Value]:
-    """A square of vectors transposed, by shuffles that x86 and NEON each have as one instruction."""
+    """A square of vectors transposed, by shuffles that are single instructions on x86."""
     count = len(rows)
     quad = min(count, 16 // (8 if rows[0].element in ("double", "i64") else 4))
 

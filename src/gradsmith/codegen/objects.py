@@ -37,9 +37,9 @@ def _emit(text: str, target: Target, assembly: bool) -> Any:
             passes.add_sroa_pass()
             passes.add_instruction_combine_pass()
             passes.add_simplify_cfg_pass()
-            with passes, llvm.create_pipeline_tuning_options() as options:
-                with llvm.create_pass_builder(machine, options) as builder:
-                    passes.run(module, builder)
+            options = llvm.create_pipeline_tuning_options()
+            with passes, options, llvm.create_pass_builder(machine, options) as builder:
+                passes.run(module, builder)
             return machine.emit_assembly(module) if assembly else machine.emit_object(module)
 
 

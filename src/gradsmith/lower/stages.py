@@ -76,6 +76,7 @@ class Stages:
         self.sinks = [(x, tensor) for x, tensor in sinks if given.get(x) != tensor]
         self.sizes |= {tensor.buffer: x.tensor_type.size for x, tensor in sinks}
         self.overwritten = {tensor.buffer for _, tensor in self.sinks}
+        self._copies: dict[Expr, Tensor] = {}
         self._elements: dict[tuple[Expr, Index], Scalar] = {}
 
         values = [value for value, _ in self.sinks]
@@ -138,15 +139,14 @@ class Stages:
     def readers(self, call: Call) -> list[Reader]:
         return [self.reader(arg) for arg in call.args]
 
-    def dense(self, node: Expr) -> Buffer:
-        """A buffer that holds `node` in row-major order."""
+    def dense(self, node: Expr) -> Tensor:
+        """`node` in row-major order, copied if it is not stored so."""
+        tensor: Tensor | None = self._copies.get(node) or self.tensors.get(node)
         strides = strides_in_order(node.shape)
-        tensor = self.tensors.get(node)
         if tensor is None or tensor.strides != strides or tensor.buffer.dtype != node.dtype:
-            tensor = self.allocate(node.shape, node.dtype)
+            tensor = self._copies[node] = self.allocate(node.shape, node.dtype)
             self.map(node.shape, self.reader(node), into=tensor)
-        buffer: Buffer = tensor.buffer
-        return buffer
+        return tensor
 
     def only_sink(self, node: Expr) -> Tensor | None:
         """Where `node` is put, if that is its one use."""

@@ -14,6 +14,7 @@ import safetensors.numpy
 
 from gradsmith.errors import Error, InvalidTypeError, InvalidValueError
 from gradsmith.ir import Array
+from gradsmith.ir.dtypes import numpy_dtype
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -102,6 +103,8 @@ def read_tensors(path: PathLike) -> tuple[dict[str, Array], dict[str, str]]:
         as_path(path).open("rb").close()  # for the system's own words on what is wrong
         try:
             with safetensors.safe_open(path, framework="numpy") as file:
+                if any(file.get_slice(name).get_dtype() == "BF16" for name in file.keys()):  # noqa: SIM118
+                    numpy_dtype("bfloat16")  # NumPy knows it only from then on
                 names = file.keys()
                 return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
         # All but the first come from a dtype or a shape that NumPy does not have.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from typing import NamedTuple
 
-from gradsmith.ir import Call, Dim
+from gradsmith.ir import Call, Dim, Expr
 from gradsmith.ir.dims import (
     Atom,
     Counter,
@@ -14,6 +14,7 @@ from gradsmith.ir.dims import (
     dim_min,
     product,
     round_up,
+    split_linear,
     substitute,
     variables_of,
 )
@@ -21,7 +22,7 @@ from gradsmith.ir.dtypes import compute_dtype, is_float, itemsize
 from gradsmith.ir.polynomial import from_terms, terms_of
 from gradsmith.loops.nests import bind, loop, vector_loop, when
 from gradsmith.loops.scalars import Buffer, Load, Rewriter, Scalar, loads_of, nonnegative
-from gradsmith.loops.statements import Pointer, Statement, Store
+from gradsmith.loops.statements import Pointer, Prefetch, Statement, Store
 from gradsmith.lower.kernel import TASK, WORKERS, Context, Kernel, clamp
 from gradsmith.lower.kernels.rows import lanes_for, one_turn
 from gradsmith.lower.kernels.tiles import Tiles, is_contiguous
@@ -29,15 +30,16 @@ from gradsmith.lower.nests import Axis, Nest, by_stride, spread
 from gradsmith.lower.stages import Stages, family
 from gradsmith.lower.tensors import Tensor, counters_for, typical, typical_stride
 from gradsmith.ops.definition import Kind
-from gradsmith.ops.primitive import rules_of
+from gradsmith.ops.primitive import Reader, rules_of
+from gradsmith.ops.primitives.views import reshape
 
-_SMALL_RESULT = 40_000  # elements: too few to share out, so the sum is shared out instead
+_SMALL_RESULT = 70_000  # elements: too few to share out, so the sum is shared out instead
 _PACKED_STRIPS = 8
 
 
 @family(Kind.CONTRACT)
 def _contract(call: Call, stages: Stages) -> Tensor:
-    rules, readers = rules_of(call), stages.readers(call)
+    rules, readers = rules_of(call), [_reader(stages, arg) for arg in call.args]
     first, second, result = rules.terms()
     extents = tuple(rules.sizes()[letter] for letter in rules.summed())
     (kept, at), (summed, over) = counters_for("a", call.shape), counters_for("r", extents)
@@ -79,6 +81,17 @@ def _contract(call: Call, stages: Stages) -> Tensor:
     if parts != 1:
         stages.combine_parts(tensor.buffer, place.buffer, parts, "add")
     return tensor._replace(dtype=call.dtype)
+
+
+def _reader(stages: Stages, operand: Expr) -> Reader:
+    """Read in place, unless a reshape has left no axis contiguous, as flattening images does."""
+    read, (counters, at) = stages.reader(operand), counters_for("a", operand.shape)
+    if not isinstance(operand, Call) or operand.op is not reshape or not counters:
+        return read
+    strides = (split_linear(_index_of(read(at)), counter) for counter in counters)
+    if any(parts is not None and parts[0] == 1 for parts in strides):
+        return read
+    return stages.dense(operand).read
 
 
 def _index_of(value: Scalar) -> Dim:
@@ -172,14 +185,20 @@ class _Generator:
     def blocks(self) -> tuple[Dim, Dim]:
         """How many blocks each axis is cut into. This never changes the result."""
         workers, outer = WORKERS.dim, self.recipe.batch.extent * self.recipe.parts
-        wanted = ceil_divide(dim_min(4 * workers, 8 * workers - 7), dim_max(outer, 1))
+        # Every block of rows packs B again, and every block of columns A, if that is packed.
+        each = 2 if self.packs_columns and typical(self.depth) >= 256 else 4
+        wanted = ceil_divide(dim_min(each * workers, 8 * workers - 7), dim_max(outer, 1))
         across = dim_max(ceil_divide(self.panels, self.most_panels), 1)
-        # Every block of rows packs B again, so rows are cut only while blocks stay tall.
-        down = dim_min(ceil_divide(wanted, across), self.rows // 128)
-        down = dim_max(dim_max(down, ceil_divide(self.strips, self.most_strips)), 1)
+        down = dim_max(ceil_divide(self.strips, self.most_strips), 1)
+        rows, columns = typical(self.rows), typical(self.columns)
+        is_tall = rows >= columns if self.packs_columns else rows > 4 * columns
+        shortest = 48 if self.packs_columns else 128
+        if self.packs_columns and not is_tall:
+            across = dim_max(across, dim_min(ceil_divide(wanted, down), self.panels // 4))
+        down = dim_max(down, dim_min(ceil_divide(wanted, across), self.rows // shortest))
         across = dim_max(across, dim_min(ceil_divide(wanted, down), self.panels // 2))
         # The longer axis is cut into a multiple of the workers, so that they finish together.
-        if typical(self.strips) * self.tiles.rows > 4 * typical(self.columns):
+        if is_tall:
             return _evened(down, self.strips), across
         return down, _evened(across, self.panels)
 
@@ -253,15 +272,11 @@ class _Generator:
             first_row = (self.first_strip + number) * tiles.rows
             body, rows = self.rows_of_a(number, first_row, first_k, depth)
             sums = number * tiles.rows * self.c_row if self.sliced else 0
-            body.append(
-                tiles.multiply(
-                    rows, Pointer(self.offsets), depth, Pointer(self.packed), self.panel_size,
-                    self.block_panels, Pointer(self.sums, sums), self.c_row, accumulate=index,
-                )
-            )  # fmt: skip
+            is_last = nonnegative(index + 1 - slices)
+            body += self.multiply(rows, depth, sums, index, is_last, first_row)
             height = dim_min(self.rows - first_row, tiles.rows)
             finish = loop("r", height, lambda r: self.finish(first_row + r, sums + r * self.c_row))
-            return body + when(nonnegative(index + 1 - slices), finish)
+            return body + when(is_last, finish)
 
         body += tiles.pack(Pointer(self.packed), self.panel_size, depth, self.width, b)
         body += tiles.fill_offsets(self.offsets, depth, offset)
@@ -304,6 +319,48 @@ class _Generator:
             )
 
         return loop("r", tiles.rows, copy), [Pointer(copied, r * step) for r in range(tiles.rows)]
+
+    def multiply(
+        self, rows: list[Pointer], depth: Dim, sums: Dim, earlier: Dim, is_last: Scalar, row: Dim
+    ) -> list[Statement]:
+        """One strip's products, added to the sums of the `earlier` slices."""
+        tiles, offsets = self.tiles, Pointer(self.offsets)
+
+        def run(first: Dim, count: Dim) -> Statement:
+            b = Pointer(self.packed, first * self.panel_size)
+            c = Pointer(self.sums, sums + first * tiles.columns)
+            return tiles.multiply(
+                rows, offsets, depth, b, self.panel_size, count, c, self.c_row, earlier
+            )
+
+        def two_panels(turn: Dim) -> list[Statement]:
+            hints = self.prefetch(row, 2 * turn * tiles.columns, 2 * tiles.columns)
+            return [*when(is_last, hints), run(2 * turn, dim_min(self.block_panels - 2 * turn, 2))]
+
+        if not self.recipe.epilogue or tiles.lanes == 1:
+            return [run(0, self.block_panels)]
+        return loop("turn", ceil_divide(self.block_panels, 2), two_panels)
+
+    def prefetch(self, row: Dim, column: Dim, width: int) -> list[Statement]:
+        """Ask for what the epilogue will touch under some tiles, while those are computed."""
+        recipe = self.recipe
+        values = [each for nest in recipe.epilogue for each in (nest.place, nest.value)]
+        loads = loads_of(recipe.place, *values)
+        streams = [
+            x for x in loads if x.index == recipe.place.index and x.buffer not in recipe.private
+        ]
+
+        def hints(r: Dim) -> list[Statement]:
+            at: dict[Atom, Dim] = {
+                recipe.batch: self.batch,
+                recipe.m: row + r,
+                recipe.n: self.first_column + column,
+            }
+            index = substitute(recipe.place.index, at)
+            lines = range(0, width, 64 // itemsize(self.dtype))
+            return [Prefetch(Pointer(x.buffer, index + n)) for x in streams for n in lines]
+
+        return loop("r", self.tiles.rows, hints)
 
     def finish(self, row: Dim, sums: Dim) -> list[Statement]:
         """The epilogue on one finished row."""

@@ -21,7 +21,7 @@ from gradsmith.ops.primitive import rules_of
 def _run_loops(call: Call, stages: Stages) -> list[Tensor]:
     rules = rules_of(call)
     sizes = rules.sizes()
-    inputs = [stages.dense(arg) for arg in call.args]
+    inputs = [stages.dense(arg).buffer for arg in call.args]
     results = [stages.allocate(each.shape, each.dtype) for each in tensor_types(call.type)]
     written = [each.buffer for each in results]
     steps = tuple((step.function, substitute(step.tasks, sizes)) for step in steps_of(rules.func))

@@ -10,7 +10,7 @@ from gradsmith.loops.scalars import Load, Rewriter, Scalar
 from gradsmith.loops.statements import Pointer, Store
 from gradsmith.lower.kernels.contraction import split_address
 from gradsmith.lower.stages import Stages
-from gradsmith.lower.tensors import Tensor, strides_in_order
+from gradsmith.lower.tensors import Tensor
 from gradsmith.ops.primitive import Reader
 
 
@@ -61,4 +61,4 @@ def addressed(stages: Stages, node: Expr) -> Operand:
     *rows, last = found.counters
     if all(split_address(found.value, row, last) for row in rows):
         return found
-    return stored(Tensor(stages.dense(node), strides_in_order(node.shape), node.dtype), node.shape)
+    return stored(stages.dense(node), node.shape)
