@@ -16,10 +16,11 @@ from weakref import WeakValueDictionary
 from gradsmith.errors import UndecidableError
 from gradsmith.ir import hooks
 
-CACHE_SIZE = 1 << 13
+CACHE_SIZE = 1 << 9  # more saves little time, and the memory of a compilation stays resident
 
 _interned: WeakValueDictionary[Any, Any] = WeakValueDictionary()
 _interning = threading.RLock()
+_NO_ATOMS: frozenset[Atom] = frozenset()
 
 
 class Interned:
@@ -87,7 +88,8 @@ class Poly(Interned):
     def _fill(self, *fields: Any) -> None:
         (self.terms,) = fields
         self.atoms = frozenset(atom for monomial, _ in self.terms for atom in monomial)
-        self.variables = self.atoms.union(*(atom.leaves for atom in self.atoms))
+        inner = [atom.leaves for atom in self.atoms if atom.leaves]
+        self.variables = self.atoms.union(*inner) if inner else self.atoms
 
     def __add__(self, other: Dim) -> Dim:
         return _add(self, other) if isinstance(other, int | Poly) else NotImplemented
@@ -187,7 +189,7 @@ def _multiply(a: Dim, b: Dim) -> Dim:
 
 
 def variables_of(dim: Dim) -> frozenset[Atom]:
-    return dim.variables if isinstance(dim, Poly) else frozenset()
+    return dim.variables if isinstance(dim, Poly) else _NO_ATOMS
 
 
 def substitute(dim: Dim, values: Mapping[Atom, Dim]) -> Dim:

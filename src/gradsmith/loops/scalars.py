@@ -68,7 +68,11 @@ class Scalar(Interned):
 
     def _over(self, dtype: str, args: tuple[Scalar, ...] = (), index: Dim = 0) -> None:
         self.dtype, self.args = dtype, args
-        self.variables = variables_of(index).union(*(arg.variables for arg in args))
+        self.variables = variables_of(index)
+        for arg in args:  # sharing a set where one will do, since these are most of the memory
+            if not arg.variables <= self.variables:
+                covers = arg.variables >= self.variables
+                self.variables = arg.variables if covers else self.variables | arg.variables
         inside = [atom.value for atom in variables_of(index) if isinstance(atom, Computed)]
         self.height = 1 + max([each.height for each in (*args, *inside)], default=0)
 
@@ -288,7 +292,7 @@ def walk(roots: Iterable[Scalar]) -> Iterator[Scalar]:
             pending += list(children(node))[::-1]
 
 
-@lru_cache(1 << 10)
+@lru_cache(64)
 def loads_of(*roots: Scalar) -> tuple[Load, ...]:
     return tuple(node for node in walk(roots) if isinstance(node, Load))
 

@@ -23,6 +23,9 @@ from gradsmith.runtime.pipeline import Source, lower, module_text
 from gradsmith.target import Target
 
 
+_NEVER = 1 << 30
+
+
 class CheckInfo(NamedTuple):
     """A check of values, and enough of its call to word its failure."""
 
@@ -62,18 +65,18 @@ def build_text(text: str, target: Target) -> bytes:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Lowering makes many objects and next to no cycles, and collecting would double its time."""
-    was_on = gc.isenabled()
-    gc.disable()
+def _young_collections_only() -> Iterator[None]:
+    """Put off full collections. With a framework loaded they would double the time to lower."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, _NEVER)
     try:
         yield
     finally:
-        if was_on:
-            gc.enable()
+        if old != _NEVER:  # else another thread is compiling, and will put it back
+            gc.set_threshold(young, middle, old)
 
 
-@_collector_paused()
+@_young_collections_only()
 def _compile(source: Source, target: Target, profiled: bool) -> Binary:
     lowered = lower(source, target, profiled)
     return Binary(
