@@ -1,6 +1,6 @@
 """Matmul alone against NumPy's, in all four transpose forms, on one thread and on all.
 
-    python benchmarks/matmul.py [--sizes 256,512,1024,2048] [--rounds 5]
+    python benchmarks/matmul.py [--sizes 256,512,1024,2048] [--rounds 10]
 
 The two alternate in bursts, and each one's best time counts. Both allocate their result.
 """
@@ -25,10 +25,10 @@ def compiled(size: int, form: str) -> Callable[..., np.ndarray]:
     return gs.VirtualMachine(gs.compile(gs.Function(params, a @ b)))["main"]
 
 
-def best_time(call: Callable[[], object]) -> float:
-    time.sleep(0.15)  # until the other library's threads have stopped spinning
-    times, deadline = [], time.perf_counter() + 0.1
-    while len(times) < 2 or time.perf_counter() < deadline:
+def best_time(call: Callable[[], object], pause: float) -> float:
+    time.sleep(pause)  # until the other library's threads have stopped spinning
+    times, deadline = [], time.perf_counter() + 0.03
+    while not times or time.perf_counter() < deadline:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
@@ -38,11 +38,12 @@ def best_time(call: Callable[[], object]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--sizes", default="256,512,1024,2048")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=10)
     args = parser.parse_args()
     print(f"threads  size  {''.join(f'{form + chr(32)}GFLOP/s (of NumPy)  ' for form in FORMS)}")
     for threads in sorted({1, os.cpu_count() or 1}):
         gs.set_num_threads(threads)
+        pauses = (0.13, 0.002) if threads > 1 else (0, 0)
         for size in map(int, args.sizes.split(",")):
             arrays = np.random.default_rng(0).standard_normal((2, size, size), np.float32)
             cells = []
@@ -51,7 +52,7 @@ def main() -> None:
                 calls = [partial(compiled(size, form), *arrays), partial(np.matmul, *views)]
                 np.testing.assert_allclose(calls[0](), calls[1](), atol=1e-3)
                 with threadpool_limits(threads):
-                    rounds = [[best_time(call) for call in calls] for _ in range(args.rounds)]
+                    rounds = [list(map(best_time, calls, pauses)) for _ in range(args.rounds)]
                 ours, theirs = np.min(rounds, axis=0)
                 cells.append(f"{2e-9 * size**3 / ours:10.1f} ({theirs / ours:7.0%})   ")
             print(f"{threads:7}{size:6}  {''.join(cells)}", flush=True)

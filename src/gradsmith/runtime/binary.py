@@ -22,7 +22,6 @@ from gradsmith.runtime.fingerprint import fingerprint
 from gradsmith.runtime.pipeline import Source, lower, module_text
 from gradsmith.target import Target
 
-
 _NEVER = 1 << 30
 
 

@@ -24,7 +24,7 @@ from gradsmith.loops.printer import to_text
 from gradsmith.lower.kernel import WORKERS
 from gradsmith.lower.kernels.collectives import HOST_ENTRIES
 from gradsmith.lower.state import StateLayout
-from gradsmith.runtime.arrays import Result, as_argument
+from gradsmith.runtime.arrays import Result, address_of, as_argument
 from gradsmith.runtime.binary import Binary, build
 from gradsmith.runtime.loader import load
 from gradsmith.runtime.memory import Memory
@@ -245,7 +245,7 @@ class _Frame:
             if staged is not None:
                 staged[...] = value
             elif value.flags.c_contiguous and value.flags.aligned:
-                self.words[word] = value.ctypes.data
+                self.words[word] = address_of(value)
                 self.held = args
             else:
                 return False
@@ -272,7 +272,7 @@ class _Frame:
         except (MemoryError, ValueError):
             nbytes = math.prod(shape) * dtype.itemsize
             raise OutOfMemoryError(f"a result of shape {shape} needs {nbytes:,} bytes") from None
-        self.words[word] = result.ctypes.data
+        self.words[word] = address_of(result)
         return result
 
     def _failure(self, status: int) -> Error:

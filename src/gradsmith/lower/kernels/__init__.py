@@ -4,9 +4,9 @@ from gradsmith.lower.kernels import (
     attention,
     checks,
     collectives,
-    contraction,
     logits,
     loop_functions,
+    products,
     rows,
     scatter,
 )
@@ -15,9 +15,9 @@ __all__ = [
     "attention",
     "checks",
     "collectives",
-    "contraction",
     "logits",
     "loop_functions",
+    "products",
     "rows",
     "scatter",
 ]

@@ -99,7 +99,7 @@ class _Head:
         return Pointer(buffer)
 
     def panels(self, name: str, depth: Dim, width: Dim) -> _Panels:
-        step = round_up(depth, 8) * self.tiles.columns
+        step = (round_up(depth, 8) + 1) * self.tiles.columns
         size = step * ceil_divide(width, self.tiles.columns)
         return _Panels(self.context.workspace(name, self.dtype, size), step, width)
 

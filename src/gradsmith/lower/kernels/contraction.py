@@ -2,99 +2,37 @@
 
 from __future__ import annotations
 
-import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
-from gradsmith.ir import Call, Dim, Expr
+from gradsmith.ir import Dim
 from gradsmith.ir.dims import (
     Atom,
     Counter,
     ceil_divide,
     dim_max,
     dim_min,
-    product,
     round_up,
-    split_linear,
     substitute,
     variables_of,
 )
-from gradsmith.ir.dtypes import compute_dtype, is_float, itemsize
+from gradsmith.ir.dtypes import itemsize
 from gradsmith.ir.polynomial import from_terms, terms_of
 from gradsmith.loops.nests import bind, loop, vector_loop, when
 from gradsmith.loops.scalars import Buffer, Load, Rewriter, Scalar, loads_of, nonnegative
 from gradsmith.loops.statements import Pointer, Prefetch, Statement, Store
-from gradsmith.lower.kernel import TASK, WORKERS, Context, Kernel, clamp
+from gradsmith.lower.kernel import TASK, WORKERS, Context, Kernel
 from gradsmith.lower.kernels.rows import lanes_for, one_turn
 from gradsmith.lower.kernels.tiles import Tiles, is_contiguous
-from gradsmith.lower.nests import Axis, Nest, by_stride, spread
-from gradsmith.lower.stages import Stages, family
-from gradsmith.lower.tensors import Tensor, counters_for, typical, typical_stride
-from gradsmith.ops.definition import Kind
-from gradsmith.ops.primitive import Reader, rules_of
-from gradsmith.ops.primitives.views import reshape
+from gradsmith.lower.nests import Nest
+from gradsmith.lower.tensors import typical, typical_stride
 
-_SMALL_RESULT = 70_000  # elements: too few to share out, so the sum is shared out instead
 _PACKED_STRIPS = 8
+_FAR = 256  # bytes between columns of A, from which too few cache sets would hold them
+_TURN = 2  # tiles between prefetches
 
 
-@family(Kind.CONTRACT)
-def _contract(call: Call, stages: Stages) -> Tensor:
-    rules, readers = rules_of(call), [_reader(stages, arg) for arg in call.args]
-    first, second, result = rules.terms()
-    extents = tuple(rules.sizes()[letter] for letter in rules.summed())
-    (kept, at), (summed, over) = counters_for("a", call.shape), counters_for("r", extents)
-    letters = [letter for letter, size in zip(result, call.shape, strict=True) if size != 1]
-    owners = dict(zip(kept, [(c in first, c in second) for c in letters], strict=True))
-    m, n, batch = (
-        [c for c in kept if owners[c] == o] for o in ((True, False), (False, True), (True, True))
-    )
-    if not (m and n and summed and is_float(call.dtype)) or 0 in (*extents, *call.shape):
-        return stages.reduction(
-            call.shape,
-            call.dtype,
-            "add",
-            extents,
-            lambda at, over: operator.mul(*rules.factors(at, over, *readers)),
-        )
-    a, b = rules.factors(at, over, *readers)
-    if kept.index(m[-1]) > kept.index(n[-1]):  # vectors run along the result's rows
-        a, b, m, n = b, a, n, m
-    # The sum follows B in memory, so that packing reads it in runs.
-    depth = [each.counter for each in by_stride(list(map(Axis, summed)), _index_of(b))]
-    matrix, row, column, term = flat = [
-        Counter(name, product(counter.extent for counter in group))
-        for name, group in (("batch", batch), ("m", m), ("n", n), ("k", depth))
-    ]
-    values: dict[Atom, Dim] = {}
-    for counter, group in zip(flat, (batch, m, n, depth), strict=True):
-        values |= spread(counter.dim, group)
-    rewrite = Rewriter(values)
-
-    tensor = stages.allocate(call.shape, compute_dtype(call.dtype))
-    place, size = tensor.buffer[rewrite.index(tensor.place(at).index)], call.tensor_type.size
-    small = isinstance(size, int) and size <= _SMALL_RESULT and stages.target.vector_bytes > 0
-    parts = clamp(term.extent // 256, 1, 8) if small else 1
-    if parts != 1:
-        place = stages.allocate((parts, size), place.dtype).buffer[place.index]
-    recipe = Contraction(rewrite(a), rewrite(b), place, matrix, row, column, term, parts)
-    stages.add(recipe, [place.buffer])
-    if parts != 1:
-        stages.combine_parts(tensor.buffer, place.buffer, parts, "add")
-    return tensor._replace(dtype=call.dtype)
-
-
-def _reader(stages: Stages, operand: Expr) -> Reader:
-    """Read in place, unless a reshape has left no axis contiguous, as flattening images does."""
-    read, (counters, at) = stages.reader(operand), counters_for("a", operand.shape)
-    if not isinstance(operand, Call) or operand.op is not reshape or not counters:
-        return read
-    strides = (split_linear(_index_of(read(at)), counter) for counter in counters)
-    if any(parts is not None and parts[0] == 1 for parts in strides):
-        return read
-    return stages.dense(operand).read
-
-
-def _index_of(value: Scalar) -> Dim:
+def index_of(value: Scalar) -> Dim:
     return next((load.index for load in loads_of(value)), 0)
 
 
@@ -144,20 +82,19 @@ class _Generator:
         self.dtype = dtype = recipe.place.dtype
         self.tiles = tiles = Tiles(context, dtype)
         self.rows, self.columns, self.depth = (c.extent for c in (recipe.m, recipe.n, recipe.k))
-        budget = context.target.l2_bytes * 3 // 8 // itemsize(dtype)
-        deepest = min(1280 // itemsize(dtype), budget // 16)
+        budget = context.target.l2_bytes // 2 // itemsize(dtype)
+        usual = min(1024 // itemsize(dtype), budget // 32)
+        self.slice, self.sliced = usual, True
         if isinstance(self.depth, int) and recipe.parts == 1:
-            self.slice = int(round_up(ceil_divide(self.depth, -(-self.depth // deepest)), 8))
-            self.sliced = self.depth > self.slice
-        else:
-            self.slice, self.sliced = deepest * 4 // 5 // 8 * 8, True
+            count = 1 if self.depth <= usual * 5 // 4 else -(-self.depth // usual)
+            self.slice, self.sliced = int(round_up(ceil_divide(self.depth, count), 8)), count > 1
         self.most_panels = max(min(budget // self.slice, 1024) // tiles.columns, 1)
-        self.most_strips = max(budget // (128 if self.sliced else 32) // tiles.rows, 1)
+        self.most_strips = max(budget // (64 if self.sliced else 40) // tiles.rows, 1)
         self.strips = ceil_divide(self.rows, tiles.rows)
         self.panels = ceil_divide(self.columns, tiles.columns)
 
         self.address = split_address(recipe.a, recipe.m, recipe.k)
-        far = typical_stride(_index_of(recipe.a), recipe.k) * itemsize(dtype) >= 128
+        far = typical_stride(index_of(recipe.a), recipe.k) * itemsize(dtype) >= _FAR
         anywhere = Counter("anywhere", 1 << 40).dim
         by_columns = is_contiguous(lambda m: self.a(0, m, anywhere), tiles.rows)
         reused = typical(self.columns) > tiles.columns
@@ -166,12 +103,13 @@ class _Generator:
         )
 
         depth = dim_min(round_up(self.depth, 8), self.slice)
-        self.panel_size = depth * tiles.columns
-        self.strip_size = depth * tiles.strip_width
+        # Each is a little longer than needed: a power of two apart, they would share cache sets.
+        self.panel_size = (depth + 1) * tiles.columns
+        self.strip_size = (depth + 2) * tiles.strip_width
         width = dim_min(self.panels, self.most_panels)
-        # One more line than needed, or rows a power of two apart would share their cache sets.
         self.c_row = width * tiles.columns + (16 if tiles.lanes > 1 else 0)
-        height = dim_min(self.strips, self.most_strips) if self.sliced else 1
+        self.down, self.across = self.blocks()
+        height = ceil_divide(self.strips, self.down) if self.sliced else 1
         self.offsets = context.workspace("offsets", "int64", depth)
         self.packed = context.workspace("packed_b", dtype, width * self.panel_size)
         self.sums = context.workspace("sums", dtype, height * tiles.rows * self.c_row)
@@ -181,6 +119,12 @@ class _Generator:
     def a(self, batch: Dim, m: Dim, k: Dim) -> Scalar:
         recipe = self.recipe
         return Rewriter({recipe.batch: batch, recipe.m: m, recipe.k: k})(recipe.a)
+
+    def b(self, k: Dim, n: Dim) -> Scalar:
+        """An element of B, with `n` counted within this task's block."""
+        recipe = self.recipe
+        at = Rewriter({recipe.batch: self.batch, recipe.k: k, recipe.n: self.first_column + n})
+        return at(recipe.b)
 
     def blocks(self) -> tuple[Dim, Dim]:
         """How many blocks each axis is cut into. This never changes the result."""
@@ -204,7 +148,7 @@ class _Generator:
 
     def kernel(self) -> Kernel:
         recipe, tiles = self.recipe, self.tiles
-        down, across = self.blocks()
+        down, across = self.down, self.across
         tasks = recipe.batch.extent * recipe.parts * down * across
         body: list[Statement] = []
 
@@ -259,10 +203,6 @@ class _Generator:
         first_k = start + index * self.slice
         depth = self._extent(body, "depth", length, index * self.slice, self.slice)
 
-        def b(k: Dim, n: Dim) -> Scalar:
-            at: dict[Atom, Dim] = {recipe.batch: self.batch, recipe.k: first_k + k}
-            return Rewriter(at | {recipe.n: self.first_column + n})(recipe.b)
-
         def offset(k: Dim) -> Dim:
             if self.packs_columns or not self.address:
                 return k * tiles.strip_width if self.packs_columns else k
@@ -273,12 +213,25 @@ class _Generator:
             body, rows = self.rows_of_a(number, first_row, first_k, depth)
             sums = number * tiles.rows * self.c_row if self.sliced else 0
             is_last = nonnegative(index + 1 - slices)
-            body += self.multiply(rows, depth, sums, index, is_last, first_row)
+
+            def hints(turn: Dim, turns: Dim) -> list[Statement]:
+                column = turn * _TURN * tiles.columns
+                ahead = self.fetch_a(number, turn, turns, first_k, depth)
+                next_b = self.fetch_b(number, column, first_k)
+                return ahead + when(is_last, self.fetch_epilogue(first_row, column), next_b)
+
+            body += self.multiply(rows, depth, sums, index, hints)
             height = dim_min(self.rows - first_row, tiles.rows)
             finish = loop("r", height, lambda r: self.finish(first_row + r, sums + r * self.c_row))
             return body + when(is_last, finish)
 
-        body += tiles.pack(Pointer(self.packed), self.panel_size, depth, self.width, b)
+        body += tiles.pack(
+            Pointer(self.packed),
+            self.panel_size,
+            depth,
+            self.width,
+            lambda k, n: self.b(first_k + k, n),
+        )
         body += tiles.fill_offsets(self.offsets, depth, offset)
         return body + loop("strip", self.block_strips, strip)
 
@@ -321,46 +274,83 @@ class _Generator:
         return loop("r", tiles.rows, copy), [Pointer(copied, r * step) for r in range(tiles.rows)]
 
     def multiply(
-        self, rows: list[Pointer], depth: Dim, sums: Dim, earlier: Dim, is_last: Scalar, row: Dim
+        self,
+        rows: list[Pointer],
+        depth: Dim,
+        sums: Dim,
+        earlier: Dim,
+        hints: Callable[[Dim, Dim], list[Statement]],
     ) -> list[Statement]:
-        """One strip's products, added to the sums of the `earlier` slices."""
+        """One strip's products, added to the sums of the `earlier` slices.
+
+        It goes a few tiles at a time, with `hints(turn, turns)` between them: memory that is asked
+        for a little at a time arrives while the tiles are computed.
+        """
         tiles, offsets = self.tiles, Pointer(self.offsets)
+        turns = ceil_divide(self.block_panels, _TURN)
 
         def run(first: Dim, count: Dim) -> Statement:
             b = Pointer(self.packed, first * self.panel_size)
             c = Pointer(self.sums, sums + first * tiles.columns)
-            return tiles.multiply(
-                rows, offsets, depth, b, self.panel_size, count, c, self.c_row, earlier
-            )
+            step = self.panel_size
+            return tiles.multiply(rows, offsets, depth, b, step, count, c, self.c_row, earlier)
 
-        def two_panels(turn: Dim) -> list[Statement]:
-            hints = self.prefetch(row, 2 * turn * tiles.columns, 2 * tiles.columns)
-            return [*when(is_last, hints), run(2 * turn, dim_min(self.block_panels - 2 * turn, 2))]
+        def one_turn(turn: Dim) -> list[Statement]:
+            count = dim_min(self.block_panels - _TURN * turn, _TURN)
+            return [*hints(turn, turns), run(_TURN * turn, count)]
 
-        if not self.recipe.epilogue or tiles.lanes == 1:
+        if tiles.lanes == 1 or not hints(0, 1):
             return [run(0, self.block_panels)]
-        return loop("turn", ceil_divide(self.block_panels, 2), two_panels)
+        return loop("turn", turns, one_turn)
 
-    def prefetch(self, row: Dim, column: Dim, width: int) -> list[Statement]:
-        """Ask for what the epilogue will touch under some tiles, while those are computed."""
-        recipe = self.recipe
-        values = [each for nest in recipe.epilogue for each in (nest.place, nest.value)]
-        loads = loads_of(recipe.place, *values)
-        streams = [
-            x for x in loads if x.index == recipe.place.index and x.buffer not in recipe.private
+    def lines(self, value: Scalar, count: int) -> list[Statement]:
+        """Prefetch `count` elements from the one that `value` loads."""
+        return [
+            Prefetch(Pointer(load.buffer, load.index + n))
+            for load in loads_of(value)
+            for n in range(0, count, 64 // itemsize(load.buffer.dtype))
         ]
 
-        def hints(r: Dim) -> list[Statement]:
-            at: dict[Atom, Dim] = {
-                recipe.batch: self.batch,
-                recipe.m: row + r,
-                recipe.n: self.first_column + column,
-            }
-            index = substitute(recipe.place.index, at)
-            lines = range(0, width, 64 // itemsize(self.dtype))
-            return [Prefetch(Pointer(x.buffer, index + n)) for x in streams for n in lines]
+    def is_distant(self, operand: Scalar) -> bool:
+        """Whether an operand is likely to lie outside L2, in rows too far apart to stream."""
+        stride = typical_stride(index_of(operand), self.recipe.k) * itemsize(self.dtype)
+        return stride >= 1024 and stride * typical(self.depth) > self.context.target.l2_bytes
 
-        return loop("r", self.tiles.rows, hints)
+    def fetch_a(
+        self, strip: Dim, turn: Dim, turns: Dim, first_k: Dim, depth: Dim
+    ) -> list[Statement]:
+        """This turn's share of the strips of A that will be packed next."""
+        if not self.packs_columns or not self.is_distant(self.recipe.a):
+            return []
+        rows = _PACKED_STRIPS * self.tiles.rows
+        row = self.first_strip * self.tiles.rows + (strip // _PACKED_STRIPS + 1) * rows
+        share = ceil_divide(depth, _PACKED_STRIPS * turns)
+        start = first_k + (strip % _PACKED_STRIPS * turns + turn) * share
+        return loop(
+            "ahead", share, lambda k: self.lines(self.a(self.batch, row, start + k), rows + 1)
+        )
+
+    def fetch_b(self, strip: Dim, column: Dim, first_k: Dim) -> list[Statement]:
+        """This turn's share of the next slice of B."""
+        if not self.sliced or not self.is_distant(self.recipe.b):
+            return []
+        share = ceil_divide(self.slice, self.block_strips)
+        start, width = first_k + self.slice + strip * share, _TURN * self.tiles.columns
+        return loop("ahead", share, lambda k: self.lines(self.b(start + k, column), width))
+
+    def fetch_epilogue(self, row: Dim, column: Dim) -> list[Statement]:
+        """What the epilogue will touch under this turn's tiles."""
+        recipe = self.recipe
+        values = [each for nest in recipe.epilogue for each in (nest.place, nest.value)]
+        loads = (x for x in loads_of(recipe.place, *values) if x.index == recipe.place.index)
+        streams = [load for load in loads if load.buffer not in recipe.private]
+
+        def each_row(r: Dim) -> list[Statement]:
+            n = self.first_column + column
+            at = Rewriter({recipe.batch: self.batch, recipe.m: row + r, recipe.n: n})
+            return [hint for x in streams for hint in self.lines(at(x), _TURN * self.tiles.columns)]
+
+        return loop("r", self.tiles.rows, each_row) if recipe.epilogue else []
 
     def finish(self, row: Dim, sums: Dim) -> list[Statement]:
         """The epilogue on one finished row."""

@@ -92,7 +92,7 @@ class Blocks:
         self.row_panels = ceil_divide(self.rows, tiles.columns)
         self.budget = context.target.l2_bytes * 3 // 8 // itemsize(self.dtype) // tiles.columns
         self.group = max(self.budget // max(typical(sizes.chunk) * 4, 2 * sizes.block), 1)
-        self.weight_step = int(round_up(sizes.block, 8)) * tiles.columns
+        self.weight_step = int(round_up(sizes.block, 8) + 1) * tiles.columns
         self.local = context.workspace("block", self.dtype, sizes.block_size)
         self.packed = context.workspace("weights", self.dtype, self.group * self.weight_step)
         self.by_feature = context.workspace("by_feature", "int64", self.features)
