@@ -1,4 +1,9 @@
+import os
+
 import pytest
+
+# The references are small, and their idle threads would only spin against the other test processes.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -30,7 +30,8 @@ def ops_called(module):
 @pytest.mark.parametrize("case", ONE_ROW_FOR_EACH_OP, ids=str)
 def test_every_op_becomes_loops_that_print_parse_and_compute_it(case):
     module = legalized(case.module["main"])
-    assert ops_called(module) <= {"call_tir", "run_loops"}
+    exchanges = {case.op.name} & {"all_reduce", "all_gather", "reduce_scatter"}
+    assert ops_called(module) - {"call_tir", "run_loops"} == exchanges
     _, (_, sizes, args), _ = case.samples()
     results = leaves(compiled(module, "main")(*args))
     for actual, desired in zip(results, case.expected(args, sizes), strict=True):

@@ -15,7 +15,8 @@ FORMS = [
     *(f"a {sign} b" for sign in SIGNS),
     *(f"T.{name}({', '.join('aba'[:count])})" for name, (count, _) in FUNCTIONS.items()),
     *(f"T.{dtype}(a)" for dtype in SCALAR_DTYPES),
-    *(f'T.bitcast(a, "{dtype}")' for dtype in SCALAR_DTYPES),
+    *(f'T.bitcast(a, "{dtype}")' for dtype in SCALAR_DTYPES if dtype != "float32"),
+    'T.bitcast(a + 1065353216, "float32")',  # near 1.0: a step reads denormals as zero
     "-a", "~a", "T.select(a < b, a, b)", "a if a < b else b",
 ]  # fmt: skip
 

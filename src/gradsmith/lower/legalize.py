@@ -35,8 +35,9 @@ from gradsmith.loops.printer import RESERVED
 from gradsmith.loops.scalars import Buffer
 from gradsmith.loops.tensor_function import Tensor, TensorFunction
 from gradsmith.lower.plain_loops import NestWriter
-from gradsmith.ops.call_tir import call_tir, run_loops
+from gradsmith.ops.call_tir import call_tir
 from gradsmith.ops.composite import expand
+from gradsmith.ops.definition import Kind, kind_of
 
 
 class LegalizeOps:
@@ -93,7 +94,8 @@ class _Legalizer:
     def legalized(self, value: Expr) -> Expr:
         if isinstance(value, Invoke):
             return Invoke(value.callee, value.args, _plain(value.type))
-        if not isinstance(value, Call) or value.op in (call_tir, run_loops):
+        # A call of loops is done already, and an exchange between ranks is no loop.
+        if not isinstance(value, Call) or value.op is call_tir or kind_of(value) is Kind.OPAQUE:
             return value
         signature = value.op, value.arity, value.attrs, tuple(arg.type for arg in value.args)
         if signature not in self.written:

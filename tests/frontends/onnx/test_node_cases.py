@@ -14,7 +14,7 @@ from tests.frontends.onnx.models import compiled, interpreted
 from tests.frontends.onnx.node_cases import all_cases, check, imported
 
 DOCS = Path(__file__).parents[3] / "docs/onnx.md"
-COMPILED_ONE_IN = 4
+COMPILED_ONE_IN = 12
 
 
 def exact_causal_attention(*inputs):

@@ -38,7 +38,7 @@ def _exchange(call: Call, stages: Stages) -> Tensor:
             where=str(call.origin),
         )
     x = call.args[0]
-    source, *bounds = map(stages.dense, call.args)
+    source, *bounds = (stages.dense(arg).buffer for arg in call.args)
     ranks = int(call.args[1].shape[0]) - 1 if bounds else 0
     result = stages.allocate(call.shape, call.dtype)
     request = stages.allocate((_REQUEST + 2 * ranks,), "int32").buffer
