@@ -83,12 +83,15 @@ class ArrayBatches:
                 values = [array[low * k : high * k] if k else array for array, k in parts]
             else:
                 rows = order[low:high]
-                values = [array[rows] if k == 1 else _gather(array, rows, k) for array, k in parts]
+                values = [_gather(array, rows, k) if k else array for array, k in parts]
             yield high - low, values
 
 
 def _gather(array: Array, rows: Array, group: int) -> Array:
-    return array[(rows[:, None] * group + np.arange(group)).ravel()] if group else array
+    if group > 1:
+        rows = (rows[:, None] * group + np.arange(group)).ravel()
+    # `take` is the faster, but would first copy the whole of an array that is not plain.
+    return array.take(rows, 0) if array.flags.c_contiguous and array.flags.aligned else array[rows]
 
 
 class GivenBatches:

@@ -136,10 +136,9 @@ class _Generator:
         down = dim_max(ceil_divide(self.strips, self.most_strips), 1)
         rows, columns = typical(self.rows), typical(self.columns)
         is_tall = rows >= columns if self.packs_columns else rows > 4 * columns
-        shortest = 48 if self.packs_columns else 128
         if self.packs_columns and not is_tall:
             across = dim_max(across, dim_min(ceil_divide(wanted, down), self.panels // 4))
-        down = dim_max(down, dim_min(ceil_divide(wanted, across), self.rows // shortest))
+        down = dim_max(down, dim_min(ceil_divide(wanted, across), self.rows // 128))
         across = dim_max(across, dim_min(ceil_divide(wanted, down), self.panels // 2))
         # The longer axis is cut into a multiple of the workers, so that they finish together.
         if is_tall:
