@@ -22,7 +22,7 @@ lint: .venv/.test .venv/.lint
 PROGRAMS ?= 20000
 SEED ?= 0
 fuzz: .venv/.test
-	$(BIN)/python -m tests.fuzz --programs $(PROGRAMS) --seed $(SEED)
+	$(BIN)/python -m tests.fuzz --programs $(PROGRAMS) --seed $(SEED) --rotate
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/compare.py

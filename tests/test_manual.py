@@ -24,6 +24,6 @@ def test_links_between_pages_lead_somewhere():
 
 
 def test_importing_loads_no_heavy_dependency():
-    heavy = "{'llvmlite', 'torch', 'onnx', 'mpi4py', 'matplotlib', 'rich'}"
+    heavy = "{'llvmlite', 'torch', 'onnx', 'mpi4py', 'matplotlib', 'rich', 'ml_dtypes'}"
     check = f"import sys, gradsmith; assert not {heavy} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -27,7 +27,7 @@ _FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "floor": np.floor, "ceil": np.ceil, "round": np.rint, "exp": np.exp, "expm1": np.expm1,
     "log": np.log, "log1p": np.log1p, "tanh": np.tanh, "erf": math.erf, "sin": np.sin,
     "cos": np.cos, "pow": np.power, "fmod": np.fmod, "round_float16": np.float16,
-    "round_bfloat16": numpy_dtype("bfloat16").type,
+    "round_bfloat16": lambda x: numpy_dtype("bfloat16").type(x),
     "div": lambda a, b: a / b if a.dtype.kind == "f" else a // b,
     "shr": lambda a, b: a.view(f"u{a.itemsize}") >> b.view(f"u{b.itemsize}"),
     "fma": lambda a, b, c: float(a) * float(b) + float(c),
