@@ -30,7 +30,8 @@ def numpy_dtype(dtype: str) -> np.dtype[Any]:
         return np.dtype(dtype)
     import ml_dtypes  # only when needed: loading it takes longer than loading all the rest
 
-    return np.dtype(ml_dtypes.bfloat16)
+    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return bfloat16
 
 
 def itemsize(dtype: str) -> int:
