@@ -67,3 +67,13 @@ def test_memory_is_linear_in_the_sequence():
         )
 
     assert scratch(8000) < 8.1 * scratch(1000)
+
+
+def test_heads_of_one_feature():
+    dout, q, k, v = params = [gs.Var(name, gs.TensorType((1, 5, 1, 1))) for name in "dqkv"]
+    out, stats = nn.attention_forward(q, k, v, None, None, 0.5, 0, 0.0)
+    slopes = nn.attention_backward(dout, q, k, v, None, None, out, stats, 0.5, 0, 0.0)
+    function = gs.Function(params, Tuple([out, *slopes]))
+    arrays = np.random.default_rng(0).standard_normal((4, 1, 5, 1, 1), np.float32)
+    actual = gs.VirtualMachine(gs.compile(function))["main"](*arrays)
+    np.testing.assert_allclose(actual, gs.testing.interpret(function, *arrays), atol=1e-5)

@@ -11,7 +11,6 @@ from gradsmith.loops.statements import Pointer, Store
 from gradsmith.lower.kernels.contraction import split_address
 from gradsmith.lower.stages import Stages
 from gradsmith.lower.tensors import Tensor
-from gradsmith.ops.primitive import Reader
 
 
 class Operand(NamedTuple):
@@ -42,17 +41,20 @@ class Operand(NamedTuple):
         return self.address(*zeros, index).index - self.address(*zeros, 0).index
 
 
-def _over(shape: Shape, read: Reader) -> Operand:
-    counters = tuple(Counter(f"o{axis}", size) for axis, size in enumerate(shape))
-    return Operand(read(tuple(0 if c.extent == 1 else c.dim for c in counters)), counters)
+def _counters(shape: Shape) -> tuple[Counter, ...]:
+    return tuple(Counter(f"o{axis}", size) for axis, size in enumerate(shape))
 
 
 def operand(stages: Stages, node: Expr) -> Operand:
-    return _over(node.shape, stages.reader(node))
+    counters = _counters(node.shape)
+    at = tuple(0 if counter.extent == 1 else counter.dim for counter in counters)
+    return Operand(stages.element(node, at), counters)
 
 
 def stored(tensor: Tensor, shape: Shape) -> Operand:
-    return _over(shape, tensor.place)
+    """Axes of size 1 keep their counters, because a vector can be stored only along one."""
+    counters = _counters(shape)
+    return Operand(tensor.place(tuple(counter.dim for counter in counters)), counters)
 
 
 def addressed(stages: Stages, node: Expr) -> Operand:
