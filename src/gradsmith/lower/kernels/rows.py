@@ -31,11 +31,14 @@ from gradsmith.loops.scalars import (
 from gradsmith.loops.statements import Assign, For, Statement, Store
 from gradsmith.lower.kernel import TASK, WORKERS, Context, Kernel, clamp
 from gradsmith.lower.nests import Axis, Nest, row_counter
+from gradsmith.lower.tensors import typical
 
 _COSTS = {
     "div": 4, "sqrt": 5, "exp": 12, "expm1": 16, "log": 16, "log1p": 20, "tanh": 20, "erf": 20,
     "sin": 30, "cos": 30, "pow": 80, "fmod": 100,
 }  # fmt: skip
+_POLYNOMIALS = frozenset({"exp", "expm1", "log", "log1p", "tanh", "erf"})
+_MOST_LANES = 32
 _FLAT_BLOCK = 64  # elements: tasks on a flat loop start on a vector and on a cache line
 _TALLEST = 40  # a taller expression is passed on in a register, which bounds recursion
 _ACCUMULATORS = 4  # enough independent sums to hide the latency of an addition
@@ -47,10 +50,21 @@ def cost_of(*values: Scalar) -> int:
     return sum(_COSTS.get(node.op, 1) if isinstance(node, Apply) else 2 for node in nodes)
 
 
-def lanes_for(context: Context, nests: Sequence[Nest]) -> int:
-    values = [value for each in nests for value in (each.place, each.value)]
-    doubles = any(node.dtype == "float64" for node in walk(values))
-    return context.lanes("float64" if doubles else "float32")
+def lanes_for(context: Context, nests: Sequence[Nest], extent: Dim) -> int:
+    """The elements to take at a time in a loop of `extent`.
+
+    That is several vectors where one alone would wait on its own long line of instructions, or on
+    loads from far apart. It never changes a result, so reductions across lanes take one.
+    """
+    nodes = list(walk(value for each in nests for value in (each.place, each.value)))
+    lanes = context.lanes("float64" if any(n.dtype == "float64" for n in nodes) else "float32")
+    if lanes == 1 or any(each.reduces for each in nests):
+        return lanes
+    most = 2 if any(isinstance(node, Apply) and node.op in _POLYNOMIALS for node in nodes) else 1
+    if any(each.terms for each in nests) and cost_of(*(each.value for each in nests)) <= 16:
+        most = _ACCUMULATORS
+    widths = (lanes * count for count in (4, 2) if count <= most and lanes * count <= _MOST_LANES)
+    return next((n for n in widths if extent % n == 0 or typical(extent) >= 8 * n), lanes)
 
 
 def one_turn(
@@ -214,10 +228,9 @@ def _pass(
 ) -> list[Statement]:
     """The loops that `nests` share."""
     counters = [axis.counter for axis in nests[0].axes]
-    lanes = lanes_for(context, nests) if counters else 1
     depth = {n: _sums_in_registers(each) for n, each in enumerate(nests) if each.reduces}
     extent = counters[-1].extent if counters else 1
-    unroll = 1
+    lanes, unroll = lanes_for(context, nests, extent) if counters else 1, 1
     if any(depth.values()) and cost_of(*(each.value for each in nests)) <= 16 and lanes > 1:
         unroll = _ACCUMULATORS if isinstance(extent, int) and extent >= 8 * lanes else 1
     sums = {

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from gradsmith.ir import Call, Dim
 from gradsmith.ir.dims import Atom, Counter, dim_min, product, split_linear, variables_of
-from gradsmith.ir.dtypes import HALVES, compute_dtype
+from gradsmith.ir.dtypes import HALVES, compute_dtype, itemsize
+from gradsmith.loops.indexing import linearize
 from gradsmith.loops.nests import bind, nest, vector_loop, when
 from gradsmith.loops.scalars import (
     Load,
@@ -14,19 +15,25 @@ from gradsmith.loops.scalars import (
     Rewriter,
     Scalar,
     apply,
+    as_index,
     index_value,
     known_index,
     loads_of,
     number,
+    select,
     within,
 )
 from gradsmith.loops.statements import Assign, For, Statement, Store
 from gradsmith.lower.kernel import TASK, WORKERS, Context, Kernel, clamp
+from gradsmith.lower.kernels.prefetch import prefetch
 from gradsmith.lower.nests import spread
 from gradsmith.lower.stages import Stages, family
-from gradsmith.lower.tensors import Tensor, counters_for
+from gradsmith.lower.tensors import Tensor, counters_for, typical
 from gradsmith.ops.definition import Kind
 from gradsmith.ops.primitive import rules_of
+
+_ROWS_AHEAD = 16
+_BYTES_AHEAD = 256  # of a row; the processor follows a longer one by itself
 
 
 @family(Kind.SCATTER)
@@ -94,11 +101,27 @@ class Scatter(NamedTuple):
             for n, name in enumerate(("low", "high"))
         )
         if owned is None:
-            body = nest(outer, when(within(position - low, high - low), body))
+            is_own = within(position - low, high - low)
+            hints = self._fetch_later_row(context, is_own) if parts and parts[0] == 1 else []
+            body = nest(outer, hints + when(is_own, body))
         else:
             inner = nest([counter for counter in outer if counter is not owned], body)
             body = [For(owned, low, dim_min(high, owned.extent), inner)]
         return Kernel("scatter", start + body, tasks, work, work)
+
+    def _fetch_later_row(self, context: Context, is_own: Scalar) -> list[Statement]:
+        """Ask for the row that a later turn will change, if it is this task's."""
+        *outer, last = self.counters
+        width, size = typical(last.extent), itemsize(self.place.buffer.dtype)
+        if typical(self.size) * width * size <= context.target.l2_bytes:
+            return []
+        body: list[Statement] = []
+        extents = [counter.extent for counter in outer]
+        turn, turns = linearize([counter.dim for counter in outer], extents), product(extents)
+        later = bind(body, "later", dim_min(turn + _ROWS_AHEAD, turns - 1), turns)
+        at = Rewriter(spread(later, outer) | {last: 0})
+        start = as_index(select(at(is_own), index_value(at.index(self.place.index)), 0))
+        return body + prefetch(self.place.buffer[start], min(width, _BYTES_AHEAD // size))
 
 
 @family(Kind.SCAN)
