@@ -22,6 +22,7 @@ class Target:
     rounding: tuple[str, ...] = ("float32", "float64")
     sqrt: tuple[str, ...] = ("float32", "float64")
     converts_float16: bool = False
+    dots_bfloat16: bool = False  # whether to multiply bfloat16 two terms at a time
     abi: str = ""
 
     @property
@@ -57,6 +58,9 @@ _X86_CPUS = {
     "x86-64-v3": "haswell broadwell skylake alderlake raptorlake meteorlake znver1 znver2 znver3",
     "x86-64-v4": "skylake-avx512 cascadelake icelake-server sapphirerapids znver4 znver5",
 }
+# The feature that brings a bfloat16 dot product, with its vectors' bytes.
+BFLOAT16_DOTS = {"x86_64": ("+avx512bf16", 64), "aarch64": ("+bf16", 16)}
+_BFLOAT16_CPUS = ("sapphirerapids", "znver4", "znver5", "neoverse-n2", "neoverse-v1", "neoverse-v2")
 _X86_NEEDS = {
     "x86-64-v4": "avx512f avx512bw avx512dq avx512vl avx512cd",
     "x86-64-v3": "avx2 fma f16c bmi bmi2 lzcnt movbe",
@@ -131,7 +135,13 @@ def resolve_target(target: str | Target) -> Target:
         raise InvalidValueError(f"unknown {architecture} processor {cpu!r}", hint=", ".join(cpus))
     if not system.startswith(("unknown-", "pc-", "apple-")):
         triple = f"{architecture}-unknown-{system}"
-    return replace(cpus[cpu] if cpu else next(iter(cpus.values())), triple=triple)
+    found = replace(cpus[cpu] if cpu else next(iter(cpus.values())), triple=triple)
+    return _with_dots(found) if cpu in _BFLOAT16_CPUS else found
+
+
+def _with_dots(target: Target) -> Target:
+    features = filter(None, (target.features, BFLOAT16_DOTS[target.architecture][0]))
+    return replace(target, features=",".join(features), dots_bfloat16=True)
 
 
 def _x86_level(features: str) -> str:
@@ -151,9 +161,12 @@ def host_target() -> Target:
         features = ""
     if triple.startswith("x86_64"):
         base = _X86[_x86_level(features)]
+        has_dots = base.vector_bytes == 64 and "+avx512bf16" in features.split(",")
     else:
         base = _NEON if triple.startswith(("aarch64", "arm64")) else Target("", "", fma=())
-    return replace(base, triple=triple, cpu=cpu, features=features, l2_bytes=_l2_bytes(base))
+        has_dots = base is _NEON and cpu in _BFLOAT16_CPUS  # LLVM does not report it here
+    found = replace(base, triple=triple, cpu=cpu, features=features, l2_bytes=_l2_bytes(base))
+    return _with_dots(found) if has_dots else found
 
 
 def _l2_bytes(default: Target) -> int:

@@ -156,6 +156,17 @@ def test_small_models_train_alike_under_emulation(small_run, target, tmp_path):
         np.testing.assert_allclose(weight, weights[name], rtol=1e-4, atol=1e-4)
 
 
+def test_bfloat16_dot_instructions_train_as_plain_multiplies_do(tmp_path):
+    require(*EMULATED["aarch64-linux-gnu"][0])
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(37, 50), nn.Tanh(), nn.Linear(50, 1030))
+    batches = images((37,), (35, 3))[:4]
+    trainer = imported(model, batches, gs.optimizer.SGD(0.5), precision="bfloat16")
+    trainer.export_library(tmp_path, "aarch64-linux-gnu:neoverse-v1")
+    assert_close_run(tmp_path, "aarch64-linux-gnu", trainer, batches)
+    assert "bfdot" in run("aarch64-linux-gnu-objdump", "-d", "model.o", folder=tmp_path)
+
+
 def assorted(x, w, table):
     """Functions and dtypes that a small processor has no instruction for."""
     op, h = gs.op, x @ w

@@ -19,8 +19,10 @@ from tests.fuzz.guarded import Guarded, concrete
 _LEVELS = {name: resolve_target(name) for name in ("x86-64", "x86-64-v3", "x86-64-v4")}
 # LLVM builds any width from the instructions at hand, so other machines' schedules run here too.
 TARGETS = {name: target for name, target in _LEVELS.items() if runs_here(target)} | {
-    "wide": replace(host_target(), vector_bytes=64, registers=32),
-    "neon-shaped": replace(host_target(), vector_bytes=16, registers=32),
+    "wide": replace(host_target(), vector_bytes=64, registers=32, dots_bfloat16=True),
+    "neon-shaped": replace(
+        host_target(), vector_bytes=16, registers=32, l2_bytes=32 << 10, dots_bfloat16=True
+    ),
     "scalar": replace(host_target(), vector_bytes=0, l2_bytes=16 << 10),
 }
 

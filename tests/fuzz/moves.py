@@ -244,14 +244,18 @@ def attend(b, x):
     (keys,) = b.shape(1, max(x.shape[:-1], x.shape[-1:], key=b.elements))
     if x.ndim == 2 and b.chance(0.5):
         bias = b.like((keys,), x.dtype) if b.chance(0.5) else None
-        return op.nn.linear_logsumexp(x * 0.25, b.like((keys, x.shape[1]), x.dtype), bias)
+        weight, rounded = b.like((keys, x.shape[1]), x.dtype), b.chance(0.3)
+        y = op.nn.linear_logsumexp(x * 0.25, weight, bias, rounded, keep=b.chance(0.5))
+        return y * y if b.chance(0.3) else y  # then its gradient waits for its value
     q = op.reshape(x, (product(x.shape[:-3]), *(*x.shape[-3:-1], 1)[:2], x.shape[-1]))
+    if b.chance(0.1):
+        q = op.sum(q, -1, keepdims=True)
     batch, queries, heads, width = q.shape
     keys = queries if b.chance(0.4) else keys
     shared = 1 if b.chance(0.2) else heads
     k, v = (
         b.like((batch, keys, shared, size), x.dtype)
-        for size in (width, b.random.choice((width, 5)))
+        for size in (width, b.random.choice((width, width, 5, 1)))
     )
     bias = b.like((1, shared, queries, keys), x.dtype) if b.chance(0.3) else None
     mask = b.random.choice((None, "TopLeft", "BottomRight"))

@@ -1,17 +1,20 @@
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 from gradsmith import op
-from gradsmith.ir import Graph, Tuple
+from gradsmith.ir import Graph, Tuple, Weight
 from gradsmith.lower.stages import FAMILIES
 from gradsmith.ops.composite import Composite
 from gradsmith.passes.gradient import gradients
 from gradsmith.passes.precision import TILED, use_bfloat16
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.program import Program
+from gradsmith.target import host_target
 from tests.runtime.deep_models import Weights, batch, planned_arena, trainer_of
-from tests.training.models import classifier, data, var
+from tests.training.models import backbone, classifier, cross_entropies, data, var
 
 
 def rounded(x):
@@ -62,6 +65,19 @@ def test_master_weights_take_steps_that_bfloat16_would_lose():
         expected, actual = (each.export_params()[name] - old for each in (full, mixed))
         assert actual.dtype == "float32"
         assert 0 < np.linalg.norm(actual - expected) < 0.02 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("dots", [False, True])
+def test_a_wide_heads_loss_is_that_of_rounded_operands(dots):
+    x, w = (each * 3 for each in normals((50, 40), (40, 1100)))
+    labels = (x @ w).argmax(1)  # so the loss is small beside the logits, and shows any mismatch
+    params = [var("x", ("n", 40)), var("w", w.shape)]
+    model = backbone(params[:1], params[1:], params[0] @ params[1], weights={"w": Weight(w)})
+    target = replace(host_target(), dots_bfloat16=dots)
+    trainer = trainer_of(model, precision="bfloat16", target=target)
+    expected = cross_entropies(rounded(x) @ rounded(w), labels).mean()
+    assert "linear_logsumexp" in trainer.dump()["loops"]
+    np.testing.assert_allclose(trainer.update(x, labels), expected, atol=2e-5)
 
 
 def bytes_kept(activation, precision):

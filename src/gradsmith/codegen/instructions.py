@@ -15,6 +15,7 @@ _INTEGER = {
     "add": "add", "sub": "sub", "mul": "mul", "and": "and", "or": "or", "xor": "xor",
     "shl": "shl", "shr": "lshr", "eq": "icmp eq", "ne": "icmp ne",
 }  # fmt: skip
+_DOTS = {4: "llvm.aarch64.neon.bfdot.v4f32.v8bf16", 16: "llvm.x86.avx512bf16.dpbf16ps.512"}
 
 
 def instruction(text: FunctionText, op: str, source: str, result: str, args: list[Value]) -> Value:
@@ -38,6 +39,8 @@ def _float(text: FunctionText, op: str, args: list[Value]) -> Value:
         return text.intrinsic(_FLOAT_INTRINSICS[op], *args)
     if op == "neg":
         return text.compute(f"fneg {a}", a.element, a.lanes, a)
+    if op == "dot_bfloat16":
+        return _dot_bfloat16(text, *text.together(*args))
     if op == "to_float16":
         half = text.convert("fptrunc", a, "half")
         return text.resize(text.convert("bitcast", half, "i16"), "i32", signed=False)
@@ -46,6 +49,14 @@ def _float(text: FunctionText, op: str, args: list[Value]) -> Value:
     best = text.select(beats, b, a)
     is_number = b.name.startswith("0x") and (int(b.name, 16) & ~(1 << 63)) <= 0x7FF << 52
     return best if is_number else text.select(text.binary("fcmp uno", b, b), b, best)
+
+
+def _dot_bfloat16(text: FunctionText, a: Value, b: Value, total: Value) -> Value:
+    lanes, halves = total.lanes, 2 * total.lanes
+    cast = vector_of("bfloat", halves)
+    pairs = [text.compute(f"bitcast {x} to {cast}", "bfloat", halves, x) for x in (a, b)]
+    line = text.call_text(_DOTS[lanes], total.type, total, *pairs)
+    return text.compute(line, total.element, lanes, total, *pairs)
 
 
 def _integer(text: FunctionText, op: str, dtype: str, args: list[Value]) -> Value:

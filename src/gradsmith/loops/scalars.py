@@ -155,6 +155,7 @@ class Apply(Scalar):
     Floats: div fma sqrt floor ceil round (to even), round_float16 round_bfloat16, and the functions
     of `codegen.math`. Integers: div (rounds down; by zero gives zero), shl, shr (logical), sar.
     Integers and bool: and or xor not. `guarded` is a select that evaluates only the side it takes.
+    `dot_bfloat16(a, b, c)` adds to `c` two products, of the bfloat16 halves of `a` and `b`.
     """
 
     __slots__ = ("op",)

@@ -76,6 +76,7 @@ class Stages:
         self.sinks = [(x, tensor) for x, tensor in sinks if given.get(x) != tensor]
         self.sizes |= {tensor.buffer: x.tensor_type.size for x, tensor in sinks}
         self.overwritten = {tensor.buffer for _, tensor in self.sinks}
+        self.kept: dict[Expr, tuple[Buffer, ...]] = {}  # by a forward kernel, for its backward one
         self._copies: dict[Expr, Tensor] = {}
         self._elements: dict[tuple[Expr, Index], Scalar] = {}
 

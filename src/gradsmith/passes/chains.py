@@ -34,6 +34,7 @@ class Logits(NamedTuple):
     axis: int
     normalized: bool = False  # whether each row's logsumexp has been subtracted
     factor: Expr | None = None  # a weight for each class, applied last
+    rounded: bool = False  # whether the product takes its operands in bfloat16
 
     @property
     def rows(self) -> Shape:
@@ -41,11 +42,18 @@ class Logits(NamedTuple):
 
     def logsumexp(self) -> Expr:
         flat = op.reshape(self.x, (product(self.rows), self.x.shape[-1]))
-        total: Expr = op.reshape(op.nn.linear_logsumexp(flat, self.weight, self.bias), self.rows)
-        return total
+        total = op.nn.linear_logsumexp(flat, self.weight, self.bias, self.rounded)
+        return op.reshape(total, self.rows)  # type: ignore[no-any-return]
 
     def pick(self, labels: Expr) -> Expr:
-        picked: Expr = op.sum(self.x * op.gather(self.weight, [labels]), -1)
+        chosen = op.gather(self.weight, [labels])
+        picked: Expr = op.sum(self.x * chosen, -1)
+        if self.rounded:  # as a contraction it is rounded too, so the loss cannot fall below zero
+            shape = (product(self.rows), self.x.shape[-1])
+            flat = (
+                op.reshape(op.broadcast_to(each, self.x.shape), shape) for each in (self.x, chosen)
+            )
+            picked = op.reshape(op.contract(*flat, "rd,rd->r"), self.rows)
         if self.bias is not None:
             picked = picked + op.gather(self.bias, [labels])
         return picked - self.logsumexp() if self.normalized else picked
@@ -60,8 +68,11 @@ class Logits(NamedTuple):
         return total - self.logsumexp() * op.sum(factor) if self.normalized else total
 
 
-def recognise_chains(root: Expr, least_classes: int = LEAST_CLASSES) -> Expr:
-    """Rewrite the losses in `root` whose logits have `least_classes` or more and no other use."""
+def recognise_chains(root: Expr, least_classes: int = LEAST_CLASSES, rounded: bool = False) -> Expr:
+    """Rewrite the losses in `root` whose logits have `least_classes` or more and no other use.
+
+    `rounded` says that `use_bfloat16` will follow.
+    """
 
     def is_wide(node: Expr) -> bool:
         sizes = node.type.shape if isinstance(node.type, TensorType) else ()
@@ -81,7 +92,7 @@ def recognise_chains(root: Expr, least_classes: int = LEAST_CLASSES) -> Expr:
         if not isinstance(node, Call) or not node.args:
             continue
         if (logits := _logits(node, found, least_classes)) is not None:
-            found[node] = logits
+            found[node] = logits._replace(rounded=rounded and node.dtype == "float32")
             sources[node] = next((sources[arg] for arg in node.args if arg in found), node)
         elif node.args[0] in found and (answer := _per_row(node, found[node.args[0]])) is not None:
             answers[node] = answer
@@ -179,9 +190,9 @@ def share_forward_passes(root: Expr) -> Expr:
     value, as in any cross entropy. Run it after `simplify`, which makes equal operands identical.
     """
     calls = [node for node in postorder([root]) if isinstance(node, Call)]
-    forward = {call.args: call for call in calls if call.op is op.nn.linear_logsumexp}
-    for call in calls:
-        twin = forward.get(call.args[1:]) if call.op is op.nn.linear_logsumexp_backward else None
+    forward = {(c.args, c.attrs.rounded): c for c in calls if c.op is op.nn.linear_logsumexp}
+    for call in (call for call in calls if call.op is op.nn.linear_logsumexp_backward):
+        twin = forward.get((call.args[1:], call.attrs.rounded))
         if twin is not None and twin not in postorder(call.args[:1]):
             return share_forward_passes(rewrite(root, replace={twin: call[0], call: call}))
     return root

@@ -7,7 +7,7 @@ from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.primitive import rules_of
 from gradsmith.passes.simplify import identity_of
 
-# They have kernels of their own, which keep their intermediates in cache and in float32.
+# They have kernels of their own. Attention stays in float32, and a logsumexp rounds for itself.
 TILED = (
     op.nn.attention_forward,
     op.nn.attention_backward,

@@ -39,7 +39,15 @@ class MeshProgram(Program):
     ) -> None:
         self.purpose, self.config, self.world = purpose, config, ranks.world
         self.declared = [param for param in graph.params if param not in (reads or {})]
-        local = shard_graph(graph, reads or {}, writes or {}, splits or {}, config, self.world.rank)
+        local = shard_graph(
+            graph,
+            reads or {},
+            writes or {},
+            splits or {},
+            config,
+            self.world.rank,
+            keeps_logits=memory_limit is None,
+        )
         self.batch = local.batch
         super().__init__(
             local.graph, target, layout, local.reads, local.writes, memory_limit, ranks.host

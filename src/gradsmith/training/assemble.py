@@ -11,7 +11,7 @@ from gradsmith.ir.dtypes import compute_dtype
 from gradsmith.ir.graph import field
 from gradsmith.ops import op
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
-from gradsmith.passes.chains import LEAST_CLASSES, recognise_chains
+from gradsmith.passes.chains import recognise_chains
 from gradsmith.passes.gradient import gradients
 from gradsmith.passes.mode import set_mode
 from gradsmith.passes.names import listed
@@ -159,13 +159,17 @@ class _Builder:
             [numerator, const(0.0) if count is None else count, *backbone.new_states]
         )
         forward = set_mode(forward, True, op.random.fold_in(self.vars[SEED], self.vars[CALLS]))
-        least_classes = 2 if self.options.splits_classes else LEAST_CLASSES
-        numerator, counted, *states = _fields(recognise_chains(forward, least_classes))
+        is_mixed = self.options.precision == "bfloat16"
+        if self.options.splits_classes:  # in float32, where its label's term needs no exchange
+            forward = recognise_chains(forward, least_classes=2)
+        else:
+            forward = recognise_chains(forward, rounded=is_mixed)
+        numerator, counted, *states = _fields(forward)
         with located(_IN_LOSS):
             loss = self.objective.finish(numerator, None if count is None else counted)
             # A finished loss leaves each gradient one consumer, its update, to be fused with.
             slopes = gradients(numerator if accumulating else loss, backbone.trainable)
-        if self.options.precision == "bfloat16":
+        if is_mixed:
             from gradsmith.passes.precision import use_bfloat16
 
             computed = use_bfloat16(Tuple([loss, counted, Tuple(states), Tuple(slopes)]))

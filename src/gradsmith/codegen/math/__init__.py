@@ -8,7 +8,7 @@ from collections.abc import Callable
 from gradsmith.codegen.math import exponential, logarithm, rounding, routines, trigonometric
 from gradsmith.codegen.math.routines import ROUTINES
 from gradsmith.loops.scalars import Apply, Scalar
-from gradsmith.target import Target
+from gradsmith.target import BFLOAT16_DOTS, Target
 
 __all__ = ["ROUTINES", "expand"]
 
@@ -31,6 +31,7 @@ _EXPANSIONS: dict[str, Callable[..., Scalar]] = {
     "from_bfloat16": rounding.from_bfloat16,
     "to_bfloat16": rounding.to_bfloat16,
     "round_bfloat16": rounding.round_bfloat16,
+    "dot_bfloat16": rounding.dot_bfloat16,
     "from_float16": rounding.from_float16,
     "to_float16": rounding.to_float16,
     "round_float16": rounding.round_float16,
@@ -47,6 +48,9 @@ def _is_instruction(node: Apply, target: Target) -> bool:
             return node.dtype in target.rounding
         case "from_float16" | "to_float16":
             return target.converts_float16
+        case "dot_bfloat16":
+            feature, width = BFLOAT16_DOTS.get(target.architecture, ("", 0))
+            return width == target.vector_bytes and feature in target.features.split(",")
     return False
 
 

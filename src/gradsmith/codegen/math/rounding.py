@@ -40,6 +40,11 @@ def round_bfloat16(x: Scalar) -> Scalar:
     return from_bfloat16(to_bfloat16(x))
 
 
+def dot_bfloat16(a: Scalar, b: Scalar, total: Scalar) -> Scalar:
+    total = apply("fma", *(from_bits(bits_of(x) & -1 << 16) for x in (a, b)), total)
+    return apply("fma", *(from_bfloat16(bits_of(x)) for x in (a, b)), total)
+
+
 def from_float16(bits: Scalar) -> Scalar:
     size = (bits & 0x7FFF) << 13
     subnormal = bits_of(from_bits(size + _LEAST_NORMAL_FLOAT16) - 2.0**-14)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from gradsmith.ir import Dim
@@ -20,8 +21,10 @@ from gradsmith.ir.dtypes import itemsize
 from gradsmith.ir.polynomial import from_terms, terms_of
 from gradsmith.loops.nests import bind, loop, vector_loop, when
 from gradsmith.loops.scalars import Buffer, Load, Rewriter, Scalar, loads_of, nonnegative
-from gradsmith.loops.statements import Pointer, Prefetch, Statement, Store
-from gradsmith.lower.kernel import TASK, WORKERS, Context, Kernel
+from gradsmith.loops.statements import Pointer, Statement, Store
+from gradsmith.lower.kernel import TASK, Context, Kernel
+from gradsmith.lower.kernels.blocking import Blocking
+from gradsmith.lower.kernels.prefetch import LINE_BYTES, prefetch
 from gradsmith.lower.kernels.rows import lanes_for, one_turn
 from gradsmith.lower.kernels.tiles import Tiles, is_contiguous
 from gradsmith.lower.nests import Nest
@@ -40,7 +43,8 @@ class Contraction(NamedTuple):
     """`place = sum(a * b)` over `k`, then `epilogue` on each element while it is in cache.
 
     With several `parts`, each sums a share of `k` into a result of its own. Buffers in `private`
-    are read by the epilogue alone and are never stored.
+    are read by the epilogue alone and are never stored. With `paired`, the operands are words of
+    two bfloat16 terms: see `Tiles.words`.
     """
 
     a: Scalar
@@ -51,6 +55,7 @@ class Contraction(NamedTuple):
     n: Counter
     k: Counter
     parts: Dim = 1
+    paired: bool = False
     epilogue: tuple[Nest, ...] = ()
     private: tuple[Buffer, ...] = ()
 
@@ -67,31 +72,40 @@ def split_address(value: Scalar, row: Counter, column: Counter) -> tuple[Dim, Di
     return None if row in variables_of(by_column) else (value.index - by_column, by_column)
 
 
-def _evened(blocks: Dim, most: Dim) -> Dim:
-    """`blocks` raised to a multiple of the workers, unless it is 1 or that would pass `most`."""
-    even = ceil_divide(blocks, WORKERS.dim) * WORKERS.dim
-    return dim_max(blocks, dim_min(dim_min(even, most), 2 * blocks - 1))
+def _named(body: list[Statement], name: str, value: Dim) -> Dim:
+    return bind(body, name, value, 1 << 62)
+
+
+def _share(body: list[Statement], name: str, total: Dim, index: Dim, count: Dim) -> tuple[Dim, Dim]:
+    """The start and the length of share `index`, when `total` is dealt out in `count` runs."""
+    if count == 1:
+        return 0, total
+    start = _named(body, f"first_{name}", total * index // count)
+    return start, _named(body, f"{name}s", total * (index + 1) // count - start)
+
+
+class _Sweep(NamedTuple):
+    """Where a task is: in one slice of the sum, on one run of panels."""
+
+    earlier: Dim  # slices already summed
+    is_last: Scalar
+    first_k: Dim
+    depth: Dim
+    number: Dim
+    first_column: Dim
+    panels: Dim
+    width: Dim
 
 
 class _Generator:
-    """A task takes a block of the result. For each slice of `k` it packs that block's part of B,
+    """A task takes a block of the result. For each slice of `k` it packs a run of B's panels,
     which then stays in the L2 cache while strips of A pass through L1."""
 
     def __init__(self, recipe: Contraction, context: Context) -> None:
         self.recipe, self.context = recipe, context
         self.dtype = dtype = recipe.place.dtype
-        self.tiles = tiles = Tiles(context, dtype)
+        self.tiles = tiles = Tiles(context, dtype, recipe.paired)
         self.rows, self.columns, self.depth = (c.extent for c in (recipe.m, recipe.n, recipe.k))
-        budget = context.target.l2_bytes // 2 // itemsize(dtype)
-        usual = min(1024 // itemsize(dtype), budget // 32)
-        self.slice, self.sliced = usual, True
-        if isinstance(self.depth, int) and recipe.parts == 1:
-            count = 1 if self.depth <= usual * 5 // 4 else -(-self.depth // usual)
-            self.slice, self.sliced = int(round_up(ceil_divide(self.depth, count), 8)), count > 1
-        self.most_panels = max(min(budget // self.slice, 1024) // tiles.columns, 1)
-        self.most_strips = max(budget // (64 if self.sliced else 40) // tiles.rows, 1)
-        self.strips = ceil_divide(self.rows, tiles.rows)
-        self.panels = ceil_divide(self.columns, tiles.columns)
 
         self.address = split_address(recipe.a, recipe.m, recipe.k)
         far = typical_stride(index_of(recipe.a), recipe.k) * itemsize(dtype) >= _FAR
@@ -101,19 +115,23 @@ class _Generator:
         self.packs_columns = (
             by_columns and tiles.lanes > 1 and ((far and reused) or not self.address)
         )
+        sizes = (self.rows, self.columns, self.depth)
+        self.blocks = blocks = Blocking(
+            tiles, sizes, recipe.batch.extent, recipe.parts, self.packs_columns
+        )
 
-        depth = dim_min(round_up(self.depth, 8), self.slice)
         # Each is a little longer than needed: a power of two apart, they would share cache sets.
-        self.panel_size = (depth + 1) * tiles.columns
-        self.strip_size = (depth + 2) * tiles.strip_width
-        width = dim_min(self.panels, self.most_panels)
-        self.c_row = width * tiles.columns + (16 if tiles.lanes > 1 else 0)
-        self.down, self.across = self.blocks()
-        height = ceil_divide(self.strips, self.down) if self.sliced else 1
-        self.offsets = context.workspace("offsets", "int64", depth)
-        self.packed = context.workspace("packed_b", dtype, width * self.panel_size)
-        self.sums = context.workspace("sums", dtype, height * tiles.rows * self.c_row)
-        copies = _PACKED_STRIPS if self.packs_columns else 0 if self.address else 1
+        self.panel_size = (blocks.slice_depth + 1) * tiles.columns
+        self.copy_row = blocks.slice_depth + max(tiles.lanes, 2)
+        self.strip_size = self.copy_row * tiles.rows
+        self.c_row = blocks.sweep_panels * tiles.columns + (16 if tiles.lanes > 1 else 0)
+        summed = blocks.task_strips * blocks.sweeps if blocks.sliced else 1
+        copies: Dim = _PACKED_STRIPS if self.packs_columns else 0 if self.address else 1
+        if blocks.keeps_a:
+            copies = round_up(blocks.task_strips, _PACKED_STRIPS)
+        self.offsets = context.workspace("offsets", "int64", blocks.slice_depth)
+        self.packed = context.workspace("packed_b", dtype, blocks.sweep_panels * self.panel_size)
+        self.sums = context.workspace("sums", dtype, summed * tiles.rows * self.c_row)
         self.copied = context.workspace("packed_a", dtype, copies * self.strip_size)
 
     def a(self, batch: Dim, m: Dim, k: Dim) -> Scalar:
@@ -121,136 +139,107 @@ class _Generator:
         return Rewriter({recipe.batch: batch, recipe.m: m, recipe.k: k})(recipe.a)
 
     def b(self, k: Dim, n: Dim) -> Scalar:
-        """An element of B, with `n` counted within this task's block."""
         recipe = self.recipe
-        at = Rewriter({recipe.batch: self.batch, recipe.k: k, recipe.n: self.first_column + n})
-        return at(recipe.b)
-
-    def blocks(self) -> tuple[Dim, Dim]:
-        """How many blocks each axis is cut into. This never changes the result."""
-        workers, outer = WORKERS.dim, self.recipe.batch.extent * self.recipe.parts
-        # Every block of rows packs B again, and every block of columns A, if that is packed.
-        each = 2 if self.packs_columns and typical(self.depth) >= 256 else 4
-        wanted = ceil_divide(dim_min(each * workers, 8 * workers - 7), dim_max(outer, 1))
-        across = dim_max(ceil_divide(self.panels, self.most_panels), 1)
-        down = dim_max(ceil_divide(self.strips, self.most_strips), 1)
-        rows, columns = typical(self.rows), typical(self.columns)
-        is_tall = rows >= columns if self.packs_columns else rows > 4 * columns
-        if self.packs_columns and not is_tall:
-            across = dim_max(across, dim_min(ceil_divide(wanted, down), self.panels // 4))
-        down = dim_max(down, dim_min(ceil_divide(wanted, across), self.rows // 128))
-        across = dim_max(across, dim_min(ceil_divide(wanted, down), self.panels // 2))
-        # The longer axis is cut into a multiple of the workers, so that they finish together.
-        if is_tall:
-            return _evened(down, self.strips), across
-        return down, _evened(across, self.panels)
+        return Rewriter({recipe.batch: self.batch, recipe.k: k, recipe.n: n})(recipe.b)
 
     def kernel(self) -> Kernel:
-        recipe, tiles = self.recipe, self.tiles
-        down, across = self.down, self.across
-        tasks = recipe.batch.extent * recipe.parts * down * across
+        recipe, tiles, blocks = self.recipe, self.tiles, self.blocks
         body: list[Statement] = []
-
-        def named(name: str, value: Dim) -> Dim:
-            return bind(body, name, value, 1 << 62)
-
-        def share(name: str, total: Dim, index: Dim, count: Dim) -> tuple[Dim, Dim]:
-            start = named(f"first_{name}", total * index // count)
-            return start, named(
-                f"{name}s", total * (index + 1) // count - start
-            ) if count != 1 else total
-
         rest: Dim = TASK.dim
-        position = []
-        counts = [named("across", across), named("down", down), named("parts", recipe.parts)]
-        for name, count in zip(("block_n", "block_m", "share"), counts, strict=True):
-            position.append(named(name, rest % count))
-            rest = named(f"after_{name}", rest // count)
-        self.batch = (
-            bind(body, "matrix", rest, recipe.batch.extent) if recipe.batch.extent != 1 else 0
-        )
-        self.part = position[2]
-        panel, self.block_panels = share("panel", self.panels, position[0], counts[0])
-        self.first_strip, self.block_strips = share("strip", self.strips, position[1], counts[1])
-        self.first_column = panel * tiles.columns
-        self.width = self._extent(
-            body, "width", self.columns, self.first_column, self.block_panels * tiles.columns
-        )
-        eights, count = share("eight", ceil_divide(self.depth, 8), self.part, counts[2])
-        start = eights * 8
-        length = (
-            self._extent(body, "length", self.depth, start, count * 8)
-            if recipe.parts != 1
-            else self.depth
-        )
-        slices = dim_max(ceil_divide(length, self.slice), 1) if self.sliced else 1
-        body += loop("slice", slices, lambda index: self.one_slice(index, slices, start, length))
-        flops = 2 * recipe.batch.extent * self.rows * self.columns * self.depth
-        cycles = flops // 24 + recipe.batch.extent * self.rows * self.columns // 4
-        return Kernel("contraction", body, tasks, cycles, flops)
+        places = []
+        for name, size in (("n", blocks.across), ("m", blocks.down), ("k", recipe.parts)):
+            count = _named(body, f"{name}_blocks", size)
+            places.append((_named(body, f"{name}_block", rest % count), count))
+            rest = _named(body, f"after_{name}", rest // count)
+        matrices, (block, across) = recipe.batch.extent, places[0]
+        self.batch = bind(body, "matrix", rest, matrices) if matrices != 1 else 0
+        self.part = places[2][0]
+        self.first_strip, self.strips = _share(body, "strip", blocks.strips, *places[1])
+        self.most_strips = _named(body, "most_strips", blocks.task_strips)
+        sweeps = _named(body, "sweeps", blocks.sweeps)
+        first, grains = _share(body, "grain", ceil_divide(self.depth, tiles.grain), *places[2])
+        start, length = first * tiles.grain, self.depth
+        if recipe.parts != 1:
+            length = self._extent(body, "length", self.depth, start, grains * tiles.grain)
+        slices = dim_max(ceil_divide(length, blocks.slice), 1) if blocks.sliced else 1
+
+        def one_sweep(index: Dim, number: Dim) -> list[Statement]:
+            body: list[Statement] = []
+            depth = self._extent(body, "depth", length, index * blocks.slice, blocks.slice)
+            run = block * sweeps + number
+            panel, panels = _share(body, "panel", blocks.panels, run, across * sweeps)
+            column = panel * tiles.columns
+            width = self._extent(body, "width", self.columns, column, panels * tiles.columns)
+            is_last, first_k = nonnegative(index + 1 - slices), start + index * blocks.slice
+            at = _Sweep(index, is_last, first_k, depth, number, column, panels, width)
+            return body + self.sweep(at)
+
+        body += loop("slice", slices, lambda i: loop("sweep", sweeps, partial(one_sweep, i)))
+        tasks = matrices * recipe.parts * blocks.down * blocks.across
+        results = matrices * self.rows * self.columns
+        flops = 2 * results * self.depth
+        cycles = flops // 24 + results // 4
+        return Kernel("contraction", body, tasks, cycles, flops * (2 if recipe.paired else 1))
 
     def _extent(self, body: list[Statement], name: str, total: Dim, start: Dim, most: Dim) -> Dim:
         """`min(most, total - start)`, still visibly a multiple of what `total` is a multiple of."""
         length = dim_min(most, total - start)
         units = (self.tiles.columns, self.tiles.lanes, 8, 1)
         unit = next(n for n in units if total % n == 0 and most % n == 0 and start % n == 0)
-        return bind(body, name, length // unit, 1 << 62) * unit
+        return _named(body, name, length // unit) * unit
 
-    def one_slice(self, index: Dim, slices: Dim, start: Dim, length: Dim) -> list[Statement]:
+    def sweep(self, at: _Sweep) -> list[Statement]:
         recipe, tiles = self.recipe, self.tiles
-        body: list[Statement] = []
-        first_k = start + index * self.slice
-        depth = self._extent(body, "depth", length, index * self.slice, self.slice)
+
+        def b(k: Dim, n: Dim) -> Scalar:
+            return self.b(at.first_k + k, at.first_column + n)
 
         def offset(k: Dim) -> Dim:
             if self.packs_columns or not self.address:
-                return k * tiles.strip_width if self.packs_columns else k
-            return substitute(self.address[1], {recipe.batch: self.batch, recipe.k: first_k + k})
+                return k * tiles.rows if self.packs_columns else k
+            return substitute(self.address[1], {recipe.batch: self.batch, recipe.k: at.first_k + k})
 
         def strip(number: Dim) -> list[Statement]:
-            first_row = (self.first_strip + number) * tiles.rows
-            body, rows = self.rows_of_a(number, first_row, first_k, depth)
-            sums = number * tiles.rows * self.c_row if self.sliced else 0
-            is_last = nonnegative(index + 1 - slices)
+            row = (self.first_strip + number) * tiles.rows
+            body, rows = self.rows_of_a(at, number, row)
+            place = at.number * self.most_strips + number if self.blocks.sliced else 0
+            sums = place * tiles.rows * self.c_row
 
             def hints(turn: Dim, turns: Dim) -> list[Statement]:
-                column = turn * _TURN * tiles.columns
-                ahead = self.fetch_a(number, turn, turns, first_k, depth)
-                next_b = self.fetch_b(number, column, first_k)
-                return ahead + when(is_last, self.fetch_epilogue(first_row, column), next_b)
+                column = at.first_column + turn * _TURN * tiles.columns
+                last, other = self.fetch_epilogue(row, column), self.fetch_b(at, number, column)
+                return self.fetch_a(at, number, turn, turns) + when(at.is_last, last, other)
 
-            body += self.multiply(rows, depth, sums, index, hints)
-            height = dim_min(self.rows - first_row, tiles.rows)
-            finish = loop("r", height, lambda r: self.finish(first_row + r, sums + r * self.c_row))
-            return body + when(is_last, finish)
+            body += self.multiply(at, rows, sums, hints)
+            height = dim_min(self.rows - row, tiles.rows)
+            finish = loop("r", height, lambda r: self.finish(at, row + r, sums + r * self.c_row))
+            return body + when(at.is_last, finish)
 
-        body += tiles.pack(
-            Pointer(self.packed),
-            self.panel_size,
-            depth,
-            self.width,
-            lambda k, n: self.b(first_k + k, n),
-        )
-        body += tiles.fill_offsets(self.offsets, depth, offset)
-        return body + loop("strip", self.block_strips, strip)
+        return [
+            *tiles.pack(Pointer(self.packed), self.panel_size, at.depth, at.width, b),
+            *tiles.fill_offsets(self.offsets, at.depth, offset),
+            *loop("strip", self.strips, strip),
+        ]
 
     def rows_of_a(
-        self, number: Dim, first_row: Dim, first_k: Dim, depth: Dim
+        self, at: _Sweep, number: Dim, first_row: Dim
     ) -> tuple[list[Statement], list[Pointer]]:
         """The statements that prepare a strip of A, and its rows."""
         recipe, tiles, copied = self.recipe, self.tiles, self.copied
 
         def a(m: Dim, k: Dim) -> Scalar:
-            return self.a(self.batch, m, first_k + k)
+            return self.a(self.batch, m, at.first_k + k)
 
         if self.packs_columns:
             turn = number % _PACKED_STRIPS
-            end = dim_min(self.rows, (self.first_strip + self.block_strips) * tiles.rows)
+            place = (number if self.blocks.keeps_a else turn) * self.strip_size
+            into = Pointer(copied, place - turn * self.strip_size)
+            end = dim_min(self.rows, (self.first_strip + self.strips) * tiles.rows)
             pack = tiles.pack_strips(
-                copied, self.strip_size, _PACKED_STRIPS, first_row, end, depth, a
+                into, self.strip_size, _PACKED_STRIPS, first_row, end, at.depth, a
             )
-            rows = [Pointer(copied, turn * self.strip_size + r) for r in range(tiles.rows)]
-            return when(nonnegative(-turn), pack), rows
+            rows = [Pointer(copied, place + r) for r in range(tiles.rows)]
+            return when(nonnegative(-turn - at.number), pack), rows
         if self.address:
             assert isinstance(recipe.a, Load)
             buffer, by_row = recipe.a.buffer, self.address[0]
@@ -262,80 +251,83 @@ class _Generator:
                     Pointer(buffer, substitute(by_row, {recipe.batch: self.batch, recipe.m: m}))
                 )
             return body, rows
-        step = self.strip_size // tiles.strip_width
 
         def copy(r: Dim) -> list[Statement]:
-            m = dim_min(first_row + r, self.rows - 1)
+            m, start = dim_min(first_row + r, self.rows - 1), r * self.copy_row
             return vector_loop(
-                "k", depth, tiles.lanes, lambda k: [Store(copied, r * step + k, a(m, k))]
+                "k", at.depth, tiles.lanes, lambda k: [Store(copied, start + k, a(m, k))]
             )
 
-        return loop("r", tiles.rows, copy), [Pointer(copied, r * step) for r in range(tiles.rows)]
+        rows = [Pointer(copied, r * self.copy_row) for r in range(tiles.rows)]
+        return loop("r", tiles.rows, copy), rows
 
     def multiply(
         self,
+        at: _Sweep,
         rows: list[Pointer],
-        depth: Dim,
         sums: Dim,
-        earlier: Dim,
         hints: Callable[[Dim, Dim], list[Statement]],
     ) -> list[Statement]:
-        """One strip's products, added to the sums of the `earlier` slices.
+        """One strip's products, added to the sums of the earlier slices.
 
         It goes a few tiles at a time, with `hints(turn, turns)` between them: memory that is asked
         for a little at a time arrives while the tiles are computed.
         """
-        tiles, offsets = self.tiles, Pointer(self.offsets)
-        turns = ceil_divide(self.block_panels, _TURN)
+        tiles, offsets, step = self.tiles, Pointer(self.offsets), self.panel_size
+        turns = ceil_divide(at.panels, _TURN)
 
         def run(first: Dim, count: Dim) -> Statement:
-            b = Pointer(self.packed, first * self.panel_size)
+            b = Pointer(self.packed, first * step)
             c = Pointer(self.sums, sums + first * tiles.columns)
-            step = self.panel_size
-            return tiles.multiply(rows, offsets, depth, b, step, count, c, self.c_row, earlier)
+            return tiles.multiply(
+                rows, offsets, at.depth, b, step, count, c, self.c_row, at.earlier
+            )
 
         def one_turn(turn: Dim) -> list[Statement]:
-            count = dim_min(self.block_panels - _TURN * turn, _TURN)
+            count = dim_min(at.panels - _TURN * turn, _TURN)
             return [*hints(turn, turns), run(_TURN * turn, count)]
 
         if tiles.lanes == 1 or not hints(0, 1):
-            return [run(0, self.block_panels)]
+            return [run(0, at.panels)]
         return loop("turn", turns, one_turn)
 
-    def lines(self, value: Scalar, count: int) -> list[Statement]:
-        """Prefetch `count` elements from the one that `value` loads."""
-        return [
-            Prefetch(Pointer(load.buffer, load.index + n))
-            for load in loads_of(value)
-            for n in range(0, count, 64 // itemsize(load.buffer.dtype))
-        ]
+    def is_distant(self, operand: Scalar, across: Counter, along: Dim) -> bool:
+        """Whether an operand is likely to lie outside L2, in runs too far apart to stream."""
+        stride = typical_stride(index_of(operand), across) * itemsize(self.dtype)
+        return stride >= 1024 and stride * typical(along) > self.context.target.l2_bytes
 
-    def is_distant(self, operand: Scalar) -> bool:
-        """Whether an operand is likely to lie outside L2, in rows too far apart to stream."""
-        stride = typical_stride(index_of(operand), self.recipe.k) * itemsize(self.dtype)
-        return stride >= 1024 and stride * typical(self.depth) > self.context.target.l2_bytes
-
-    def fetch_a(
-        self, strip: Dim, turn: Dim, turns: Dim, first_k: Dim, depth: Dim
-    ) -> list[Statement]:
-        """This turn's share of the strips of A that will be packed next."""
-        if not self.packs_columns or not self.is_distant(self.recipe.a):
+    def fetch_a(self, at: _Sweep, strip: Dim, turn: Dim, turns: Dim) -> list[Statement]:
+        """This turn's share of the part of A that comes next."""
+        recipe, height = self.recipe, self.tiles.rows
+        if self.packs_columns and self.is_distant(recipe.a, recipe.k, self.depth):
+            rows = _PACKED_STRIPS * height
+            row = self.first_strip * height + (strip // _PACKED_STRIPS + 1) * rows
+            share = ceil_divide(at.depth, _PACKED_STRIPS * turns)
+            start = at.first_k + (strip % _PACKED_STRIPS * turns + turn) * share
+            ahead = loop(
+                "ahead", share, lambda k: prefetch(self.a(self.batch, row, start + k), rows + 1)
+            )
+            return when(nonnegative(-at.number), ahead)
+        in_rows = typical_stride(index_of(recipe.a), recipe.k) == 1
+        if not (in_rows and self.blocks.sliced and self.is_distant(recipe.a, recipe.m, self.rows)):
             return []
-        rows = _PACKED_STRIPS * self.tiles.rows
-        row = self.first_strip * self.tiles.rows + (strip // _PACKED_STRIPS + 1) * rows
-        share = ceil_divide(depth, _PACKED_STRIPS * turns)
-        start = first_k + (strip % _PACKED_STRIPS * turns + turn) * share
-        return loop(
-            "ahead", share, lambda k: self.lines(self.a(self.batch, row, start + k), rows + 1)
-        )
+        line = LINE_BYTES // itemsize(self.dtype)
+        row, share = (self.first_strip + strip + 1) * height, at.depth // line // turns + 1
 
-    def fetch_b(self, strip: Dim, column: Dim, first_k: Dim) -> list[Statement]:
-        """This turn's share of the next slice of B."""
-        if not self.sliced or not self.is_distant(self.recipe.b):
+        def column(n: Dim) -> list[Statement]:
+            k = at.first_k + (turn * share + n) * line
+            return [x for r in range(height) for x in prefetch(self.a(self.batch, row + r, k), 1)]
+
+        return loop("ahead", share, column)
+
+    def fetch_b(self, at: _Sweep, strip: Dim, column: Dim) -> list[Statement]:
+        """This turn's share of the next slice of B, if that is the next thing to be packed."""
+        recipe, blocks = self.recipe, self.blocks
+        if not blocks.sliced or not self.is_distant(recipe.b, recipe.k, self.depth):
             return []
-        share = ceil_divide(self.slice, self.block_strips)
-        start, width = first_k + self.slice + strip * share, _TURN * self.tiles.columns
-        return loop("ahead", share, lambda k: self.lines(self.b(start + k, column), width))
+        share = ceil_divide(blocks.slice, self.strips)
+        start, width = at.first_k + blocks.slice + strip * share, _TURN * self.tiles.columns
+        return loop("ahead", share, lambda k: prefetch(self.b(start + k, column), width))
 
     def fetch_epilogue(self, row: Dim, column: Dim) -> list[Statement]:
         """What the epilogue will touch under this turn's tiles."""
@@ -345,23 +337,22 @@ class _Generator:
         streams = [load for load in loads if load.buffer not in recipe.private]
 
         def each_row(r: Dim) -> list[Statement]:
-            n = self.first_column + column
-            at = Rewriter({recipe.batch: self.batch, recipe.m: row + r, recipe.n: n})
-            return [hint for x in streams for hint in self.lines(at(x), _TURN * self.tiles.columns)]
+            at = Rewriter({recipe.batch: self.batch, recipe.m: row + r, recipe.n: column})
+            return [hint for x in streams for hint in prefetch(at(x), _TURN * self.tiles.columns)]
 
         return loop("r", self.tiles.rows, each_row) if recipe.epilogue else []
 
-    def finish(self, row: Dim, sums: Dim) -> list[Statement]:
+    def finish(self, at: _Sweep, row: Dim, sums: Dim) -> list[Statement]:
         """The epilogue on one finished row."""
         recipe = self.recipe
         size = recipe.batch.extent * self.rows * self.columns
         place = recipe.place.buffer[recipe.place.index + self.part * size]
         column = Counter("column", 1 << 62)
         nests = [Nest(place, self.sums[sums + column.dim], ()), *recipe.epilogue]
-        lanes = lanes_for(self.context, nests)
+        lanes = lanes_for(self.context, nests, at.width)
 
         def element(n: Dim) -> list[Statement]:
-            at: dict[Atom, Dim] = {recipe.batch: self.batch, recipe.m: row, column: n}
-            return one_turn(nests, at | {recipe.n: self.first_column + n}, lanes, recipe.private)
+            values: dict[Atom, Dim] = {recipe.batch: self.batch, recipe.m: row, column: n}
+            return one_turn(nests, values | {recipe.n: at.first_column + n}, lanes, recipe.private)
 
-        return vector_loop("n", self.width, lanes, element)
+        return vector_loop("n", at.width, lanes, element)

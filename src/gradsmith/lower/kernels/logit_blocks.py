@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gradsmith.ir import Dim
-from gradsmith.ir.dims import Symbol, ceil_divide, dim_min, round_up
+from gradsmith.ir.dims import Symbol, ceil_divide, dim_max, dim_min, round_up
 from gradsmith.ir.dtypes import itemsize
 from gradsmith.loops.nests import bind, in_lanes, loop, vector_loop, when
 from gradsmith.loops.scalars import (
@@ -37,13 +37,15 @@ class Sizes:
         # A wider layer has more weights to stream for each chunk, and can afford longer chunks.
         chunk = (384 if wide else 192) if target.hosted else 16
         self.chunk = clamp(round_up(rows, tiles.columns), tiles.columns, round_up(chunk, unit))
+        # Even without rows there is one chunk, which zeroes the gradients.
+        self.chunks = dim_max(ceil_divide(rows, round_up(chunk, unit)), 1)
         self.block = int(round_up((192 if wide else 96) if target.hosted else 16, tiles.rows))
         self.blocks = ceil_divide(classes, self.block)
         self.parts = clamp(self.blocks, 1, _PARTS if target.hosted else 1)
         self.padded_classes = round_up(classes, tiles.rows)
         self.padded_features = round_up(features, tiles.columns)
-        self.across_step = round_up(features, 8) * tiles.columns
-        self.down_step = round_up(self.chunk, 8) * tiles.columns
+        self.across_step = round_up(features, tiles.grain) * tiles.columns
+        self.down_step = round_up(self.chunk, tiles.grain) * tiles.columns
         self.panel_step = (self.block + 1) * tiles.columns  # odd, to spread over the cache's sets
         self.block_size = self.chunk // tiles.columns * self.panel_step
         self.part_size = round_up(self.chunk, tiles.rows) * self.padded_features
@@ -81,9 +83,10 @@ def _finite(peak: Scalar) -> Scalar:
 class Blocks:
     """The phases that compute the logsumexp of one chunk of rows."""
 
-    def __init__(self, recipe: Buffers, context: Context) -> None:
+    def __init__(self, recipe: Buffers, context: Context, rounded: bool) -> None:
         self.recipe, self.context, self.dtype = recipe, context, recipe.y.dtype
-        self.tiles = tiles = Tiles(context, self.dtype)
+        self.rounded = rounded
+        self.tiles = tiles = Tiles(context, self.dtype, rounded and context.target.dots_bfloat16)
         (self.all_rows, self.features), self.classes = recipe.x.shape, recipe.weight.shape[0]
         self.sizes = sizes = Sizes(
             context.target, self.dtype, self.all_rows, self.classes, self.features
@@ -92,10 +95,13 @@ class Blocks:
         self.row_panels = ceil_divide(self.rows, tiles.columns)
         self.budget = context.target.l2_bytes * 3 // 8 // itemsize(self.dtype) // tiles.columns
         self.group = max(self.budget // max(typical(sizes.chunk) * 4, 2 * sizes.block), 1)
-        self.weight_step = int(round_up(sizes.block, 8) + 1) * tiles.columns
+        self.weight_step = int(round_up(sizes.block, tiles.grain) + 1) * tiles.columns
+        self.depth = tiles.word_count(self.features)
+        self.copy_row = round_up(self.depth, tiles.lanes) + tiles.lanes
+        self.copied = context.workspace("strip", self.dtype, rounded * tiles.rows * self.copy_row)
         self.local = context.workspace("block", self.dtype, sizes.block_size)
         self.packed = context.workspace("weights", self.dtype, self.group * self.weight_step)
-        self.by_feature = context.workspace("by_feature", "int64", self.features)
+        self.by_feature = context.workspace("by_feature", "int64", self.depth)
         self.by_row = context.workspace("by_row", "int64", sizes.chunk)
         self.by_class = context.workspace("by_class", "int64", sizes.block)
 
@@ -104,9 +110,9 @@ class Blocks:
         across = tiles.pack(
             Pointer(recipe.across),
             sizes.across_step,
-            self.features,
+            self.depth,
             self.rows,
-            lambda d, r: x(self.first + r, d),
+            lambda k, r: tiles.words(lambda d: x(self.first + r, d), self.features, k),
         )
         down = (
             []
@@ -114,9 +120,9 @@ class Blocks:
             else tiles.pack(
                 Pointer(recipe.down),
                 sizes.down_step,
-                self.rows,
+                tiles.word_count(self.rows),
                 self.features,
-                lambda r, d: x(self.first + r, d),
+                lambda k, d: tiles.words(lambda r: x(self.first + r, d), self.rows, k),
             )
         )
         return when(nonnegative(-TASK.dim), across, down)
@@ -149,12 +155,31 @@ class Blocks:
             Local(f"{name}{v}", self.dtype, self.tiles.lanes) for v in range(self.tiles.vectors)
         ]
 
+    def weight_strip(self, start: Dim) -> tuple[list[Statement], list[Pointer]]:
+        """The statements that prepare the weights of a strip of classes, and their rows."""
+        tiles, weight = self.tiles, self.recipe.weight
+        if not self.rounded:
+            return [], tiles.strip(start, self.classes, lambda c: weight.address(c, 0))
+
+        def copy(r: Dim) -> list[Statement]:
+            c = dim_min(start + r, self.classes - 1)
+
+            def word(k: Dim) -> list[Statement]:
+                value = tiles.words(lambda d: weight(c, d), self.features, k)
+                return [Store(self.copied, r * self.copy_row + k, value)]
+
+            return vector_loop("k", self.depth, tiles.lanes, word)
+
+        rows = [Pointer(self.copied, r * self.copy_row) for r in range(tiles.rows)]
+        return loop("r", tiles.rows, copy), rows
+
     def logits(self) -> list[Statement]:
         recipe, sizes, tiles, block = self.recipe, self.sizes, self.tiles, TASK.dim
         into, base = (recipe.powers, block * sizes.block_size) if recipe.powers else (self.local, 0)
-        body = tiles.fill_offsets(self.by_feature, self.features, recipe.weight.last_offset)
+        offset = (lambda k: k) if self.rounded else recipe.weight.last_offset
+        body = tiles.fill_offsets(self.by_feature, self.depth, offset)
         first_class, height = block * sizes.block, self.height(body, block)
-        group = max(self.budget // max(typical(self.features), 1), 1)
+        group = max(self.budget // max(typical(self.depth), 1), 1)
         best, total = self.locals("best"), self.locals("total")
 
         def exponentiate(rows: list[Dim], places: list[Dim]) -> list[Statement]:
@@ -201,25 +226,22 @@ class Blocks:
             first, count = index * group, dim_min(self.row_panels - index * group, group)
 
             def strip(n: Dim) -> list[Statement]:
-                rows = tiles.strip(
-                    first_class + n * tiles.rows,
-                    self.classes,
-                    lambda c: recipe.weight.address(c, 0),
-                )
+                prepare, rows = self.weight_strip(first_class + n * tiles.rows)
                 b = Pointer(recipe.across, first * sizes.across_step)
                 c = Pointer(into, base + first * sizes.panel_step + n * tiles.rows * tiles.columns)
                 return [
+                    *prepare,
                     tiles.multiply(
                         rows,
                         Pointer(self.by_feature),
-                        self.features,
+                        self.depth,
                         b,
                         sizes.across_step,
                         count,
                         c,
                         tiles.columns,
                         c_step=sizes.panel_step,
-                    )
+                    ),
                 ]
 
             body = loop("strip", ceil_divide(height, tiles.rows), strip)

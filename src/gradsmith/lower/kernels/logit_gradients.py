@@ -4,26 +4,41 @@ from __future__ import annotations
 
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import ceil_divide, dim_min
-from gradsmith.loops.nests import across_lanes, loop, vector_loop
+from gradsmith.loops.nests import across_lanes, loop, padded_loop, vector_loop
 from gradsmith.loops.scalars import (
     Buffer,
     Local,
+    Scalar,
     apply,
+    cast,
     guarded,
     nonnegative,
     number,
 )
 from gradsmith.loops.statements import Assign, Pointer, Statement, Store
-from gradsmith.lower.kernel import TASK
-from gradsmith.lower.kernels.logit_blocks import Blocks
+from gradsmith.lower.kernel import TASK, Context
+from gradsmith.lower.kernels.logit_blocks import Blocks, Buffers
+from gradsmith.lower.kernels.tiles import Matrix
+
+SUMMED_ROWS = 32  # of dx, in a task that adds up its parts
 
 
 class Gradients(Blocks):
     """The phases that turn a chunk's powers into gradients."""
 
+    def __init__(self, recipe: Buffers, context: Context, rounded: bool) -> None:
+        super().__init__(recipe, context, rounded)
+        # A block's slopes as the left operand of the sum over rows, and of that over classes.
+        self.over_rows, self.over_classes = (
+            context.workspace(name, self.dtype, self.sizes.block_size)
+            if self.tiles.paired
+            else self.local
+            for name in ("row_pairs", "class_pairs")
+        )
+
     def gradients(self, powers: Buffer) -> list[Statement]:
         recipe, sizes, tiles = self.recipe, self.sizes, self.tiles
-        body = tiles.fill_offsets(self.by_row, self.rows, self.place_of)
+        body = tiles.fill_offsets(self.by_row, tiles.word_count(self.rows), self.place_of)
         body += tiles.fill_offsets(self.by_class, sizes.block, lambda c: c * tiles.columns)
         if (partial := recipe.partial_dx) is not None:
             zero, start = number(0, self.dtype), TASK.dim * sizes.part_size
@@ -60,8 +75,9 @@ class Gradients(Blocks):
 
             def each(c: Dim) -> list[Statement]:
                 at = [place + c * tiles.columns for place in places]
+                dtype = "bfloat16" if self.rounded else self.dtype
                 return [
-                    Store(self.local, n, powers[block * sizes.block_size + n] * f)
+                    Store(self.local, n, cast(powers[block * sizes.block_size + n] * f, dtype))
                     for n, f in zip(at, self.locals("factor"), strict=True)
                 ]
 
@@ -75,11 +91,43 @@ class Gradients(Blocks):
             )
 
         body += loop("panel", self.row_panels, lambda panel: self.each_vector(panel, scale))
+        body += self.pair_up(height) if tiles.paired else []
         body += (
             loop("class", height, lambda c: self.into_dbias(first_class, c)) if recipe.dbias else []
         )
         return body + loop(
             "group", ceil_divide(self.features, self.group * tiles.columns), features
+        )
+
+    def pair_up(self, height: Dim) -> list[Statement]:
+        recipe, tiles = self.recipe, self.tiles
+
+        def slope(r: Dim, c: Dim) -> Scalar:
+            return self.local[self.place_of(r) + c * tiles.columns]
+
+        def fill(into: Buffer, rows: Dim, classes: Dim, word: Matrix) -> list[Statement]:
+            def each(r: Dim, c: Dim) -> list[Statement]:
+                return [Store(into, self.place_of(r) + c * tiles.columns, word(r, c))]
+
+            return padded_loop(
+                "row", rows, tiles.lanes, lambda r: loop("class", classes, lambda c: each(r, c))
+            )
+
+        def of_rows(k: Dim, c: Dim) -> Scalar:
+            return tiles.words(lambda r: slope(r, c), self.rows, k)
+
+        def of_classes(r: Dim, k: Dim) -> Scalar:
+            return tiles.words(lambda c: slope(r, c), height, k)
+
+        body = (
+            fill(self.over_rows, tiles.word_count(self.rows), height, of_rows)
+            if recipe.dweight
+            else []
+        )
+        return body + (
+            fill(self.over_classes, self.rows, tiles.word_count(height), of_classes)
+            if recipe.dx
+            else []
         )
 
     def into_dbias(self, first_class: Dim, c: Dim) -> list[Statement]:
@@ -110,7 +158,8 @@ class Gradients(Blocks):
 
         def strip(n: Dim) -> list[Statement]:
             rows = [
-                Pointer(self.local, (n * tiles.rows + r) * tiles.columns) for r in range(tiles.rows)
+                Pointer(self.over_rows, (n * tiles.rows + r) * tiles.columns)
+                for r in range(tiles.rows)
             ]
             b = Pointer(down, first // tiles.columns * sizes.down_step)
             c = Pointer(dweight, (first_class + n * tiles.rows) * sizes.padded_features + first)
@@ -119,7 +168,7 @@ class Gradients(Blocks):
                 tiles.multiply(
                     rows,
                     Pointer(self.by_row),
-                    self.rows,
+                    tiles.word_count(self.rows),
                     b,
                     sizes.down_step,
                     panels,
@@ -143,7 +192,7 @@ class Gradients(Blocks):
 
         def strip(n: Dim) -> list[Statement]:
             rows = tiles.strip(
-                n * tiles.rows, self.rows, lambda r: Pointer(self.local, self.place_of(r))
+                n * tiles.rows, self.rows, lambda r: Pointer(self.over_classes, self.place_of(r))
             )
             c = Pointer(
                 partial, TASK.dim * sizes.part_size + n * tiles.rows * sizes.padded_features + first
@@ -153,7 +202,7 @@ class Gradients(Blocks):
                 tiles.multiply(
                     rows,
                     Pointer(self.by_class),
-                    height,
+                    tiles.word_count(height),
                     packed,
                     self.weight_step,
                     panels,
@@ -166,9 +215,11 @@ class Gradients(Blocks):
         body = tiles.pack(
             packed,
             self.weight_step,
-            height,
+            tiles.word_count(height),
             width,
-            lambda c, d: self.recipe.weight(first_class + c, first + d),
+            lambda k, d: tiles.words(
+                lambda c: self.recipe.weight(first_class + c, first + d), height, k
+            ),
         )
         return body + loop("strip", ceil_divide(self.rows, tiles.rows), strip)
 
@@ -192,4 +243,5 @@ class Gradients(Blocks):
 
             return vector_loop("d", self.features, self.tiles.lanes, each)
 
-        return loop("row", dim_min(32 * TASK.dim + 32, self.rows), row, 32 * TASK.dim)
+        first = SUMMED_ROWS * TASK.dim
+        return loop("row", dim_min(first + SUMMED_ROWS, self.rows), row, first)

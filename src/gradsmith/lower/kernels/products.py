@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from functools import partial
 
 from gradsmith.ir import Call, Dim, Expr
 from gradsmith.ir.dims import (
@@ -12,12 +13,13 @@ from gradsmith.ir.dims import (
     split_linear,
 )
 from gradsmith.ir.dtypes import compute_dtype, is_float
-from gradsmith.loops.scalars import Rewriter
-from gradsmith.lower.kernel import clamp
+from gradsmith.loops.scalars import Apply, Load, Rewriter, Scalar
+from gradsmith.lower.kernel import Context, clamp
 from gradsmith.lower.kernels.contraction import Contraction, index_of
+from gradsmith.lower.kernels.tiles import Tiles
 from gradsmith.lower.nests import Axis, by_stride, spread
 from gradsmith.lower.stages import Stages, family
-from gradsmith.lower.tensors import Tensor, counters_for
+from gradsmith.lower.tensors import Tensor, counters_for, typical
 from gradsmith.ops.definition import Kind
 from gradsmith.ops.primitive import Reader, rules_of
 from gradsmith.ops.primitives.views import reshape
@@ -57,6 +59,14 @@ def _contract(call: Call, stages: Stages) -> Tensor:
     for counter, group in zip(flat, (batch, m, n, depth), strict=True):
         values |= spread(counter.dim, group)
     rewrite = Rewriter(values)
+    a, b = rewrite(a), rewrite(b)
+    tiles = Tiles(Context(stages.target, (), {}), "float32", paired=True)
+    is_long = typical(term.extent) > tiles.grain
+    paired = stages.target.dots_bfloat16 and is_long and _is_bfloat16(a) and _is_bfloat16(b)
+    if paired:
+        word = Counter("k", tiles.word_count(term.extent))
+        a, b = (tiles.words(partial(_at_term, x, term), term.extent, word.dim) for x in (a, b))
+        term = word
 
     tensor = stages.allocate(call.shape, compute_dtype(call.dtype))
     place, size = tensor.buffer[rewrite.index(tensor.place(at).index)], call.tensor_type.size
@@ -64,11 +74,21 @@ def _contract(call: Call, stages: Stages) -> Tensor:
     parts = clamp(term.extent // 256, 1, 8) if small else 1
     if parts != 1:
         place = stages.allocate((parts, size), place.dtype).buffer[place.index]
-    recipe = Contraction(rewrite(a), rewrite(b), place, matrix, row, column, term, parts)
+    recipe = Contraction(a, b, place, matrix, row, column, term, parts, paired)
     stages.add(recipe, [place.buffer])
     if parts != 1:
         stages.combine_parts(tensor.buffer, place.buffer, parts, "add")
     return tensor._replace(dtype=call.dtype)
+
+
+def _is_bfloat16(x: Scalar) -> bool:
+    if isinstance(x, Load):
+        return x.buffer.dtype == "bfloat16"
+    return isinstance(x, Apply) and x.op == "round_bfloat16"
+
+
+def _at_term(x: Scalar, term: Counter, index: Dim) -> Scalar:
+    return Rewriter({term: index})(x)
 
 
 def _reader(stages: Stages, operand: Expr) -> Reader:

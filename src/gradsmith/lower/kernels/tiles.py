@@ -16,6 +16,8 @@ from gradsmith.loops.scalars import (
     Scalar,
     apply,
     as_index,
+    bitcast,
+    guarded,
     index_value,
     loads_of,
     nonnegative,
@@ -53,11 +55,14 @@ class Tiles:
     whose address is a row's part plus a column's is read in place, convolution windows included.
     B is packed in panels of `columns`, each row-major. C is written in whole tiles, so it needs
     room for them; lanes and rows past the real edge hold nothing of use.
+
+    With `paired`, each element of A and B is a word of two bfloat16 terms, made by `words`.
     """
 
-    def __init__(self, context: Context, dtype: str) -> None:
-        self.context, self.dtype = context, dtype
+    def __init__(self, context: Context, dtype: str, paired: bool = False) -> None:
+        self.context, self.dtype, self.paired = context, dtype, paired
         self.lanes = context.lanes(dtype)
+        self.grain = max(self.lanes, 8)  # a sum that is cut at its multiples keeps vectors whole
         target = context.target
         # The tile, one row of B and one element of A fill the registers.
         if self.lanes == 1:
@@ -67,6 +72,24 @@ class Tiles:
         else:
             self.rows, self.vectors = (6, 2) if dtype in target.fma else (4, 2)
         self.columns = self.vectors * self.lanes
+
+    def word_count(self, terms: Dim) -> Dim:
+        """The depth of a sum of `terms` products."""
+        return ceil_divide(terms, 2 * self.grain) * self.grain if self.paired else terms
+
+    def words(self, read: Callable[[Dim], Scalar], terms: Dim, index: Dim) -> Scalar:
+        """Element `index` of an operand whose `terms` values are exact in bfloat16, if paired.
+
+        A term is paired with the one half a sum later, not with its neighbour, so that what lies
+        contiguous in memory is still read in whole vectors.
+        """
+        if not self.paired:
+            return read(index)
+        low, high = (
+            bitcast(guarded(nonnegative(terms - 1 - at), read(at), 0), "int32")
+            for at in (index, index + self.word_count(terms))
+        )
+        return bitcast(apply("shr", low, 16) | high, "float32")
 
     def multiply(
         self,
@@ -85,7 +108,7 @@ class Tiles:
 
         The products are added to C where `accumulate` is above zero, and otherwise C is not read.
         """
-        key = ("multiply", self.dtype)
+        key = ("multiply", self.dtype, self.paired)
         if key not in self.context.shared:
             self.context.shared[key] = self._micro_kernel()
         steps = (c_row, self.columns if c_step is None else c_step, b_step)
@@ -94,7 +117,7 @@ class Tiles:
         )
 
     def _micro_kernel(self) -> LoopFunction:
-        dtype, lanes = self.dtype, self.lanes
+        dtype, lanes, step_op = self.dtype, self.lanes, "dot_bfloat16" if self.paired else "fma"
         b, c, offsets = Buffer("b", dtype), Buffer("c", dtype), Buffer("offsets", "int64")
         rows = [Buffer(f"row{r}", dtype) for r in range(self.rows)]
         sizes = [Symbol(n) for n in ("depth", "panels", "accumulate", "c_row", "c_step", "b_step")]
@@ -106,7 +129,7 @@ class Tiles:
             def step(k: Dim) -> list[Statement]:
                 at, column = panel * b_step + k * self.columns + lane, as_index(offsets[k])
                 return [
-                    Assign(total, apply("fma", rows[r][column], b[at + v * lanes], total))
+                    Assign(total, apply(step_op, rows[r][column], b[at + v * lanes], total))
                     for (r, v), total in sums.items()
                 ]
 
@@ -224,18 +247,20 @@ class Tiles:
             values[0].lanes, lambda lane: [Store(into, at + lane, v) for at, v in pairs]
         )
 
-    @property
-    def strip_width(self) -> int:
-        """The distance between columns in a strip packed by `pack_strips`."""
-        lanes = min(self.lanes, 8)
-        return -(-self.rows // lanes) * lanes
-
     def pack_strips(
-        self, into: Buffer, step: Dim, strips: int, start: Dim, count: Dim, depth: Dim, read: Matrix
+        self,
+        into: Pointer,
+        step: Dim,
+        strips: int,
+        start: Dim,
+        count: Dim,
+        depth: Dim,
+        read: Matrix,
     ) -> list[Statement]:
         """Copy strips of an A whose columns are contiguous, `step` apart and column by column.
 
-        Read in place, each of its columns would take a cache line, often all in one set.
+        Read in place, each of its columns would take a cache line, often all in one set. Whole
+        vectors are stored, so a strip needs room for one more after its last column.
         """
         lanes, within = min(self.lanes, 8), Counter("within", self.rows)
         pieces = [(s, offset) for s in range(strips) for offset in range(0, self.rows, lanes)]
@@ -253,7 +278,7 @@ class Tiles:
                     return [Assign(local, Rewriter({within: offset + lane})(value), whole=True)]
 
                 body += in_lanes(lanes, load, dim_min(count - first, self.rows) - offset)
-            places = [strip * step + k * self.strip_width + offset for strip, offset in pieces]
-            return body + self._put(into, places, values)
+            places = [into.index + s * step + k * self.rows + offset for s, offset in pieces]
+            return body + self._put(into.buffer, places, values)
 
         return loop("k", depth, column)

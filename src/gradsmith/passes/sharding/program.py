@@ -76,6 +76,7 @@ def shard_graph(
     splits: Mapping[str, Splits],
     config: ParallelConfig,
     rank: int,
+    keeps_logits: bool = True,
 ) -> Sharded:
     """The part that `rank` runs of a graph that `reads` and `writes` slots, which have `splits`."""
     model, data = groups_of(config, rank)
@@ -99,7 +100,7 @@ def shard_graph(
                 given[param] = params[at], split
         wanted = [group.by_batch(x.shape) for x in leaves] + [splits[x][level] for x in writes]
         # Sharing moves work behind an exchange, so it must come before their order is fixed.
-        shared = share_forward_passes(Tuple(split_graph(roots, wanted, given, group)))
+        shared = share_forward_passes(Tuple(split_graph(roots, wanted, given, group, keeps_logits)))
         roots = pack_exchanges(shared.args, group.name)
     everyone = Group("all", config.ranks, rank)
     results, written, checks = defer_checks(roots[: len(leaves)], roots[len(leaves) :], everyone)

@@ -30,10 +30,14 @@ def split_graph(
     wanted: Sequence[Placement],
     given: Mapping[Expr, tuple[Expr, Placement]],
     group: Group,
+    keeps_logits: bool,
 ) -> list[Expr]:
-    """This rank's `roots`, placed as `wanted`. `given` has the local parameters that are split."""
+    """This rank's `roots`, placed as `wanted`. `given` has the local parameters that are split.
+
+    A head that is split by class `keeps_logits` across its exchange, or else computes them twice.
+    """
     order = in_running_order(roots)
-    splitter = _Splitter(group, order, dict(zip(roots, wanted, strict=True)))
+    splitter = _Splitter(group, order, dict(zip(roots, wanted, strict=True)), keeps_logits)
     for node in order:
         with located(node.origin):
             if node in given:
@@ -68,13 +72,15 @@ def _is_zeros(x: Expr) -> bool:
 
 
 class _Splitter:
-    def __init__(self, group: Group, order: list[Expr], wanted: Mapping[Expr, Placement]) -> None:
-        self.group, self.users = group, users_of(order)
+    def __init__(
+        self, group: Group, order: list[Expr], wanted: Mapping[Expr, Placement], keeps_logits: bool
+    ) -> None:
+        self.group, self.users, self.keeps_logits = group, users_of(order), keeps_logits
         self.placements: dict[Expr, Any] = {}  # a list for a tuple
         self.locals: dict[tuple[Expr, Placement], Expr] = {}
         self.tuples: dict[Expr, Expr] = {}
         self.sparse: set[Expr] = set()  # partial sums of looked-up rows: cheap to keep unsummed
-        self.logsumexps: dict[tuple[Expr, ...], tuple[Expr, Expr]] = {}
+        self.logsumexps: dict[tuple[tuple[Expr, ...], bool], tuple[Expr, Expr]] = {}
         # A sum that ends up split, as a gradient does in split optimizer state, is scattered.
         self.wishes = {x: place for x, place in wanted.items() if isinstance(place, Split)}
         for node in reversed(order):
@@ -211,20 +217,22 @@ class _Splitter:
         if kind_of(call) is Kind.GATHER:
             self.sparse.add(call)
 
-    def _logsumexps(self, args: tuple[Expr, ...], locals_: Sequence[Expr]) -> tuple[Expr, Expr]:
+    def _logsumexps(self, call: Call, locals_: Sequence[Expr]) -> tuple[Expr, Expr]:
         """Each row's logsumexp over this rank's classes, and over all of them."""
-        if args not in self.logsumexps:
-            own = op.nn.linear_logsumexp(*locals_)
+        rounded = call.attrs.rounded
+        key = (call.args[-len(locals_) :], rounded)
+        if key not in self.logsumexps:
+            own = op.nn.linear_logsumexp(*locals_, rounded=rounded, keep=self.keeps_logits)
             every = self.group.combined(self.group.in_own_row(own), SUM, None)
             peak = op.max(every, 0)
             peak = op.where(op.isinf(peak), 0, peak)
-            self.logsumexps[args] = own, peak + op.log(op.sum(op.exp(every - peak), 0))
-        return self.logsumexps[args]
+            self.logsumexps[key] = own, peak + op.log(op.sum(op.exp(every - peak), 0))
+        return self.logsumexps[key]
 
     def _by_class(self, call: Call, args: Sequence[Expr]) -> Expr:
         """A linear layer's logsumexp, or its backward pass, where each rank has some classes."""
         if call.op.name == LOGSUMEXP:
-            return self._logsumexps(call.args, args)[1]
-        own, whole = self._logsumexps(call.args[1:], args[1:])
+            return self._logsumexps(call, args)[1]
+        own, whole = self._logsumexps(call, args[1:])
         _, *gradients = call.with_args([args[0] * op.exp(own - whole), *args[1:]])
         return Tuple([whole, *gradients])
