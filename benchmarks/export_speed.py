@@ -19,7 +19,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from workloads import WORKLOADS, Workload, instantiate
+from systems import for_gradsmith
+from workloads import WORKLOADS
 
 import gradsmith as gs
 from gradsmith.runtime.memory import allocate
@@ -29,19 +30,6 @@ PAUSE = 0.02  # seconds, for the other side's workers to stop spinning
 
 Step = Callable[[int], float]
 Batches = Sequence[tuple[np.ndarray, ...]]
-
-
-def prepare(workload: Workload) -> tuple[gs.Trainer, Batches]:
-    model, tensors = instantiate(workload)
-    loss = gs.loss.CrossEntropyLoss() if workload.loss == "ce" else gs.loss.MSELoss("sum")
-    optimizer = {
-        "sgd": gs.optimizer.SGD,
-        "momentum": partial(gs.optimizer.MomentumSGD, momentum=0.9),
-        "adam": gs.optimizer.Adam,
-        "adamw": partial(gs.optimizer.AdamW, weight_decay=0.01),
-    }[workload.optimizer](workload.lr)
-    trainer = gs.Trainer.create(gs.from_torch(model, tensors[0][:1]), loss, optimizer)
-    return trainer, [tuple(tensor.numpy() for tensor in batch) for batch in tensors]
 
 
 def sized(array: np.ndarray) -> tuple[c_void_p, c_size_t]:
@@ -101,7 +89,8 @@ def timed(step: Step, indices: range) -> tuple[float, list[float]]:
 
 def compare(name: str, threads: int, rounds: int, seconds: float) -> str:
     gs.set_num_threads(threads)
-    trainer, batches = prepare(WORKLOADS[name])
+    create, batches = for_gradsmith(WORKLOADS[name])
+    trainer = create()
 
     def in_process(index: int) -> float:
         return float(trainer.update(*batches[index % len(batches)]))

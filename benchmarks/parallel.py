@@ -1,15 +1,14 @@
 """How much faster a step is on several one-thread ranks than on one.
 
-    python benchmarks/parallel.py [--ranks 2] [--steps 20] [gpt lm_head]
+    python benchmarks/parallel.py [--ranks 2] [--rounds 20] [gpt lm_head]
 
 `gpt` splits its batch over data ranks, and `lm_head` its classes over model ranks. The whole batch
-is the same either way, so the losses must agree. Use a quiet machine with a core for each rank.
+is the same either way, so the losses must agree. In each round every rank in turn trains alone
+while the others sleep, and then they train together. The median of the rounds' ratios counts.
 """
 
 import argparse
-import json
 import shutil
-import statistics
 import subprocess
 import sys
 import time
@@ -20,69 +19,70 @@ import numpy as np
 import gradsmith as gs
 
 SPLITS = {"gpt": "data_parallel", "lm_head": "model_parallel"}
-WARM_UP_STEPS = 2
+STEPS = {"gpt": 3, "lm_head": 1}  # in a round
 
 
-def measure(name: str, ranks: int, steps: int) -> None:
-    """One rank's work. Rank 0 prints the figures as JSON."""
-    import torch
+def measure(name: str, rounds: int) -> None:
+    """One rank's work. Rank 0 prints a row of the table."""
     from mpi4py import MPI
-    from workloads import WORKLOADS, instantiate
+    from systems import for_gradsmith
+    from workloads import WORKLOADS
 
-    torch.set_num_threads(1)
     gs.set_num_threads(1)
-    workload, config = WORKLOADS[name], gs.ParallelConfig(**{SPLITS[name]: ranks})
-    model, batches = instantiate(workload)
-    trainer = gs.Trainer.create(
-        gs.from_torch(model, batches[0][:1]),
-        gs.loss.CrossEntropyLoss(),
-        gs.optimizer.AdamW(workload.lr, weight_decay=0.01),
-        parallel_config=config,
-    )
-    rank, rows = MPI.COMM_WORLD.rank, len(batches[0][0])
-    index = rank // config.model_parallel
+    world = MPI.COMM_WORLD
+    config = gs.ParallelConfig(**{SPLITS[name]: world.size})
+    create, (whole, *_) = for_gradsmith(WORKLOADS[name])
+    alone, together = create(), create(parallel_config=config)
+    index, rows = world.rank // config.model_parallel, len(whole[0])
     low, high = (rows * at // config.data_parallel for at in (index, index + 1))
-    own = [[x.numpy()[len(x) // rows * low : len(x) // rows * high] for x in b] for b in batches]
-    seconds, losses = [], []
-    for step in range(WARM_UP_STEPS + steps):
+    own = [x[len(x) // rows * low : len(x) // rows * high] for x in whole]
+    for _ in range(3):
+        np.testing.assert_allclose(together.update(*own), alone.update(*whole), rtol=1e-4)
+
+    def seconds(trainer: gs.Trainer, batch: list[np.ndarray]) -> float:
         start = time.perf_counter()
-        losses.append(float(trainer.update(*own[step % len(own)])))
-        seconds.append(time.perf_counter() - start)
-    memory = trainer.summary().memory
-    if rank == 0:
-        median, kept = statistics.median(seconds[WARM_UP_STEPS:]), ("parameters", "optimizer")
-        print(
-            json.dumps({"seconds": median, "losses": losses, "bytes": sum(map(memory.get, kept))})
-        )
+        for _ in range(STEPS[name]):
+            trainer.update(*batch)
+        return (time.perf_counter() - start) / STEPS[name]
 
+    def one_round() -> tuple[float, float]:
+        one = 0.0
+        for rank in range(world.size):
+            one += seconds(alone, whole) if rank == world.rank else 0
+            barrier = world.Ibarrier()
+            while not barrier.Test():
+                time.sleep(0.002)
+        world.Barrier()
+        return world.allreduce(one) / world.size, seconds(together, own)
 
-def launch(name: str, ranks: int, steps: int) -> dict:
-    mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec"
-    options = [name, "--ranks", str(ranks), "--steps", str(steps), "--as-rank"]
-    command = [mpiexec, "-n", str(ranks), sys.executable, __file__, *options]
-    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=1800)
-    return json.loads(done.stdout.splitlines()[-1])
+    times = np.array([one_round() for _ in range(rounds)])
+    (one, many), speed = np.median(times, axis=0) * 1e3, np.median(times[:, 0] / times[:, 1])
+    sizes = [each.summary().memory for each in (together, alone)]
+    part, total = (each["parameters"] + each["optimizer"] for each in sizes)
+    if world.rank == 0:
+        cells = (f"{one:.1f} ms", f"{many:.1f} ms", f"{speed:.2f}x", f"{part / total:.1%}")
+        print(f"| {name} | {SPLITS[name]} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", help=f"some of {', '.join(SPLITS)}")
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--as-rank", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if unknown := set(args.workloads) - SPLITS.keys():
         parser.error(f"there is no workload {unknown.pop()}")
     if args.as_rank:
-        return measure(args.workloads[0], args.ranks, args.steps)
+        return measure(args.workloads[0], args.rounds)
     print(f"| Workload | Split | 1 rank | {args.ranks} ranks | Speed-up | State on rank 0 |")
-    print("| --- " * 6 + "|")
+    print("| --- " * 6 + "|", flush=True)
+    mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec"
     for name in args.workloads or SPLITS:
-        one, many = (launch(name, ranks, args.steps) for ranks in (1, args.ranks))
-        np.testing.assert_allclose(many["losses"], one["losses"], rtol=1e-4)
-        times = " | ".join(f"{each['seconds'] * 1000:.1f} ms" for each in (one, many))
-        ratios = f"{one['seconds'] / many['seconds']:.2f}x | {many['bytes'] / one['bytes']:.1%}"
-        print(f"| {name} | {SPLITS[name]} | {times} | {ratios} |", flush=True)
+        options = [name, "--rounds", str(args.rounds), "--as-rank"]
+        subprocess.run(
+            [mpiexec, "-n", str(args.ranks), sys.executable, __file__, *options], check=True
+        )
 
 
 if __name__ == "__main__":

@@ -1,19 +1,21 @@
 """How a step scales with threads and with the batch, and its share of the processor's FMA peak.
 
-    python benchmarks/scaling.py [--workloads mlp,cnn,gpt,lm_head] [--rounds 5]
+    python benchmarks/scaling.py [--workloads mlp,cnn,gpt,lm_head] [--rounds 15]
 
 The peak is that of the micro-kernel's own instructions, in registers, on every thread at once.
-Settings alternate, and the median of each one's rounds counts.
+Settings alternate, and the median of the rounds' ratios counts.
 """
 
 import argparse
 import ctypes
 import statistics
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from workloads import WORKLOADS, instantiate
+from systems import for_gradsmith
+from workloads import WORKLOADS
 
 import gradsmith as gs
 from gradsmith.codegen.functions import ModuleText
@@ -24,13 +26,6 @@ from gradsmith.loops.statements import Assign, Call, LoopFunction, Pointer, Stor
 from gradsmith.runtime.loader import load
 from gradsmith.runtime.threads import available_cpus
 from gradsmith.target import host_target
-
-OPTIMIZERS = {
-    "sgd": gs.optimizer.SGD,
-    "momentum": lambda lr: gs.optimizer.MomentumSGD(lr, 0.9),
-    "adam": gs.optimizer.Adam,
-    "adamw": gs.optimizer.AdamW,
-}
 
 
 def fma_peak(threads: int, turns: int = 20_000_000) -> float:
@@ -62,16 +57,7 @@ def fma_peak(threads: int, turns: int = 20_000_000) -> float:
     return 2e-9 * 12 * lanes * turns * threads / min(times)
 
 
-def trainer_for(name: str) -> tuple[gs.Trainer, list[np.ndarray]]:
-    workload = WORKLOADS[name]
-    model, batches = instantiate(workload)
-    loss = gs.loss.CrossEntropyLoss() if workload.loss == "ce" else gs.loss.MSELoss("sum")
-    optimizer = OPTIMIZERS[workload.optimizer](workload.lr)
-    trainer = gs.Trainer.create(gs.from_torch(model, batches[0][:1]), loss, optimizer)
-    return trainer, [each.numpy() for each in batches[0]]
-
-
-def step_time(trainer: gs.Trainer, batch: list[np.ndarray], threads: int) -> float:
+def step_time(trainer: gs.Trainer, batch: Sequence[np.ndarray], threads: int) -> float:
     gs.set_num_threads(threads)
     times, deadline = [], time.perf_counter() + 0.4
     while len(times) < 2 or time.perf_counter() < deadline:
@@ -84,22 +70,24 @@ def step_time(trainer: gs.Trainer, batch: list[np.ndarray], threads: int) -> flo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--workloads", default="mlp,cnn,gpt,lm_head")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
     cores = available_cpus()
     peak = fma_peak(cores)
     print(f"FMA peak: {fma_peak(1):.0f} GFLOP/s on one thread, {peak:.0f} on {cores}")
     print(f"{'workload':9}{'of peak':>9}{f'{cores} threads':>12}{'10x batch':>12}")
     for name in args.workloads.split(","):
-        trainer, batch = trainer_for(name)
+        create, (batch, *_) = for_gradsmith(WORKLOADS[name])
+        trainer = create()
         larger = [np.concatenate([each] * 10) for each in batch]
         settings = [(batch, cores), (batch, 1), (larger, cores)]
         rounds = [[step_time(trainer, *each) for each in settings] for _ in range(args.rounds)]
-        usual, alone, tenfold = np.median(rounds, axis=0)
+        times = np.array(rounds)
+        usual, (_, alone, tenfold) = np.median(times[:, 0]), np.median(times / times[:, :1], axis=0)
         kernels = trainer.profile(*batch, repeat=1).kernels
         flops = sum(each.flops for each in kernels if each.name not in ("map", "reduce"))
         share = 1e-9 * flops / usual / peak
-        print(f"{name:9}{share:9.0%}{alone / usual:11.2f}x{tenfold / usual:11.2f}x", flush=True)
+        print(f"{name:9}{share:9.0%}{alone:11.2f}x{tenfold:11.2f}x", flush=True)
     time.sleep(0.1)
     start = time.process_time()
     time.sleep(1)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Annotated, Any
 
 from gradsmith.errors import InvalidValueError, ShapeError, UnsupportedError
-from gradsmith.ir import Array, Expr, TensorType
+from gradsmith.ir import Array, Dim, Expr, TensorType
 from gradsmith.ops.attributes import Flag, Int, Size, one_of
 from gradsmith.ops.definition import Kind, Requirement
 from gradsmith.ops.primitive import Gradients, Primitive, Rules, common_dtype
@@ -56,8 +56,12 @@ class Collective(Rules):
     def group_size(self) -> int:
         raise NotImplementedError
 
+    def counted(self) -> Iterable[Dim]:
+        """How many elements a rank sends, and how many it gets."""
+        return self.x.tensor_type.size, self.infer().size  # type: ignore[union-attr]
+
     def requirements(self) -> Iterable[Requirement]:
-        for size in (self.x.tensor_type.size, self.infer().size):  # type: ignore[union-attr]
+        for size in self.counted():
             yield Requirement((1 << 31) - 1 - size, "MPI cannot count {} elements", (size,))
 
     def reference(self, x: Array, *bounds: Array) -> Array:
@@ -134,6 +138,9 @@ class ReduceScatter(Resizing):
     def infer(self) -> TensorType:
         common_dtype([self.x], SUMMABLE)
         return super().infer()
+
+    def counted(self) -> Iterable[Dim]:
+        return self.x.tensor_type.size, self.infer().size * self.group_size()
 
     def gradient(self, dy: Expr, y: Expr) -> Gradients:
         return all_gather(dy, self.bounds, self.x.shape[0], self.over), None

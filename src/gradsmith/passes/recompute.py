@@ -4,6 +4,7 @@ The graph is a simplified tuple whose first field is the loss, and the forward p
 loss needs. Activations are named by their positions in the forward pass's postorder.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.primitive import rules_of
 
 _FLOPS_PER_ELEMENT = 32  # of a contraction, in the time that storing an element takes
+_NEGLIGIBLE = 16  # times less work
 _SUMMARY = 8  # a value this many times smaller than its input is cheaper to keep than to rebuild
 
 
@@ -34,6 +36,14 @@ def recompute(root: Expr, dropped: Collection[int], stored: Collection[Expr]) ->
             copies[node] = node.with_args([copies[arg] for arg in node.args]) if rebuilt else node
     fields = zip(root.args, rewrite(root, replace=copies).args, strict=True)
     return root.with_args([old if old in copies else new for old, new in fields])
+
+
+def not_worth_keeping(
+    root: Expr, stored: Collection[Expr], size: Callable[[Dim], int]
+) -> list[int]:
+    """The activations that take no time to rebuild, beside the backward products that read them."""
+    forward = _Forward(root, stored, size)
+    return [v for v in forward.cheap if forward.flops[v] * _NEGLIGIBLE <= forward.read_flops[v]]
 
 
 class Choice(NamedTuple):
@@ -83,12 +93,20 @@ class _Forward:
         self.last_reader = {each: reader for reader in nodes for each in self.inputs[reader]}
         backward = postorder([root], stop=buffers)
         self.saved = {each for n in backward for arg in n.args for each in buffers.get(arg, ())}
+        results = {each for field in root.args for each in buffers.get(field, ())}
+        self.read_flops: Counter[int] = Counter()  # of the backward products that read a value
+        for node in backward:
+            read = {each for arg in node.args for each in buffers.get(arg, ())}
+            if kind_of(node) is Kind.CONTRACT:
+                self.read_flops.update(dict.fromkeys(read, size(_contraction_flops(node))))
+            elif node not in stored:
+                buffers[node] = read
         # Checks have passed already, and an opaque op may talk to other processes.
         self.droppable = {
             position
             for position, node in nodes.items()
             if kind_of(node) not in (Kind.CHECK, Kind.OPAQUE) and not self._is_summary(position)
-        }.difference(*(buffers.get(field, ()) for field in root.args))
+        } - results
         self.cheap: set[int] = set()  # each one elementwise step from values that are kept anyway
         for position in sorted(self.droppable & self.saved):
             inputs = self.inputs[position]

@@ -13,11 +13,12 @@ from gradsmith.lower.plan import Interface, Plan, plan
 from gradsmith.lower.stages import FAMILIES, wants_plain_loads
 from gradsmith.lower.state import StateLayout
 from gradsmith.lower.storing import stored_values
+from gradsmith.lower.tensors import typical
 from gradsmith.ops.composite import expand
 from gradsmith.ops.definition import Requirement
 from gradsmith.ops.primitive import Primitive, rules_of
 from gradsmith.passes.chains import share_forward_passes
-from gradsmith.passes.recompute import recompute
+from gradsmith.passes.recompute import not_worth_keeping, recompute
 from gradsmith.passes.simplify import simplify
 from gradsmith.target import Target
 
@@ -31,7 +32,7 @@ class Source(NamedTuple):
     layout: StateLayout
     reads: Mapping[Var, str]
     writes: Mapping[str, Expr]
-    dropped: tuple[int, ...] = ()  # the activations to recompute: see `passes.recompute`
+    dropped: tuple[int, ...] = ()  # more activations to recompute: see `passes.recompute`
 
     @property
     def arguments(self) -> list[Var]:
@@ -90,8 +91,9 @@ def plan_source(
 ) -> Plan:
     """The second half of `lower`."""
     values, requirements = graph
-    if source.dropped:
-        observe("recompute", values := recompute(values, source.dropped, graph.stored()))
+    stored = graph.stored()
+    if dropped := {*source.dropped, *not_worth_keeping(values, stored, typical)}:
+        observe("recompute", values := recompute(values, dropped, stored))
     results = values.args[: len(values.args) - len(source.writes)]
     writes = dict(zip(source.writes, values.args[len(results) :], strict=True))
     interface = Interface(

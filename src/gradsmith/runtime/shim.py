@@ -67,29 +67,29 @@ def load_shim(mpi: Any, groups: Sequence[Any]) -> Any:
         handles = ", ".join(f"{handle} {mpi._handleof(each)}" for each in objects)
         return f"@{name} = private constant [{len(objects)} x {handle}] [{handles}]"
 
-    def start(name: str, function: str, arguments: str) -> str:
-        reduces = name == "all_reduce"
+    def start(name: str, more: str, function: str, arguments: str) -> str:
         return _START.format(
             name=name,
             handle=handle,
-            more="i64 %reduction" if reduces else "ptr %counts, ptr %starts",
-            reduction="%reduction" if reduces else REDUCTIONS.index("add"),
+            more=more,
+            reduction="%reduction" if name == "all_reduce" else 0,
             function=address(function),
             arguments=arguments,
         )
 
     target, type_, op = host_target(), f"{handle} %datatype", f"{handle} %op"
-    own, whole = f"ptr %source, i32 %count, {type_}", "ptr %result, ptr %counts"
+    every, own = "ptr %counts, ptr %starts", "ptr %own.counts, ptr %own.starts"
+    reduced = f"ptr %source, ptr %result, i32 %count, {type_}, {op}"
+    gathered = f"ptr %source, i32 %count, {type_}, ptr %result, {every}, {type_}"
+    dealt = f"ptr %source, {every}, {type_}, ptr %result, {own}, {type_}"
     parts = [
         f'target triple = "{target.triple}"',
         table("groups", groups),
         table("types", [getattr(mpi, _TYPES[each]) for each in WIRE_TYPES]),
         table("reductions", [getattr(mpi, _REDUCTIONS[each]) for each in REDUCTIONS]),
-        start(
-            "all_reduce", "MPI_Iallreduce", f"ptr %source, ptr %result, i32 %count, {type_}, {op}"
-        ),
-        start("all_gather", "MPI_Iallgatherv", f"{own}, {whole}, ptr %starts, {type_}"),
-        start("reduce_scatter", "MPI_Ireduce_scatter", f"ptr %source, {whole}, {type_}, {op}"),
+        start("all_reduce", "i64 %reduction", "MPI_Iallreduce", reduced),
+        start("all_gather", every, "MPI_Iallgatherv", gathered),
+        start("reduce_scatter", f"{every}, {own}", "MPI_Ialltoallv", dealt),
         _WAIT.format(test=address("MPI_Test"), pause=address("sched_yield", ctypes.CDLL(None))),
     ]
     return load(emit_object("\n".join(parts), target), HOST_ENTRIES)

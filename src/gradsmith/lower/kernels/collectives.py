@@ -1,12 +1,15 @@
 """The kernels that exchange tensors between ranks: one starts the exchange, and one waits for it.
 
 They call these entries of the host table, where `group`, `type` and `reduction` are positions in
-GROUPS, WIRE_TYPES and REDUCTIONS, and `counts` and `starts` hold an int32 for each rank:
+GROUPS, WIRE_TYPES and REDUCTIONS, and each of `counts` and `starts` holds an int32 for each rank:
 
     3 all_reduce(request, source, result, count, group, type, reduction)
     4 all_gather(request, source, result, count, group, type, counts, starts)
-    5 reduce_scatter(request, source, result, count, group, type, counts, starts)
+    5 reduce_scatter(the same, own_counts, own_starts)
     6 wait(request)
+
+A reduce-scatter only deals the parts out, and each rank sums what it gets. MPI's own allocates and
+adds far more slowly, and in an order that depends on the library.
 """
 
 from __future__ import annotations
@@ -15,14 +18,15 @@ from typing import NamedTuple
 
 from gradsmith.errors import UnsupportedError
 from gradsmith.ir import Call, Dim
-from gradsmith.ir.dims import product
+from gradsmith.ir.dims import Counter, product
 from gradsmith.ir.dtypes import itemsize
+from gradsmith.loops.nests import nest
 from gradsmith.loops.scalars import Buffer, cast, index_value
 from gradsmith.loops.statements import HostCall, Pointer, Statement, Store
 from gradsmith.lower.kernel import HOST, Context, Kernel
 from gradsmith.lower.stages import Stages, family
 from gradsmith.lower.tensors import Tensor
-from gradsmith.ops.collectives import COLLECTIVES, GROUPS, REDUCTIONS, SUMMABLE
+from gradsmith.ops.collectives import COLLECTIVES, GROUPS, REDUCTIONS, SUMMABLE, reduce_scatter
 
 HOST_ENTRIES = ("all_reduce", "all_gather", "reduce_scatter", "wait")
 _FIRST_ENTRY = 3
@@ -40,20 +44,25 @@ def _exchange(call: Call, stages: Stages) -> Tensor:
     x = call.args[0]
     source, *bounds = (stages.dense(arg).buffer for arg in call.args)
     ranks = int(call.args[1].shape[0]) - 1 if bounds else 0
-    result = stages.allocate(call.shape, call.dtype)
-    request = stages.allocate((_REQUEST + 2 * ranks,), "int32").buffer
+    result, size = stages.allocate(call.shape, call.dtype), call.tensor_type.size
+    sums = call.op is reduce_scatter
+    received = stages.allocate((ranks, size), call.dtype).buffer if sums else result.buffer
+    request = stages.allocate((_REQUEST + 4 * ranks,), "int32").buffer
     start = Start(
         call.op.name,
-        (request, source, result.buffer),
+        (request, source, received),
         x.tensor_type.size,
         call.attrs.over,
         call.attrs.get("reduction", "add"),
         bounds[0] if bounds else None,
         ranks,
         product(x.shape[1:]),
+        size if sums else None,
     )
     stages.add(start, [request])
-    stages.add(Wait(start.buffers), [result.buffer])
+    stages.add(Wait(start.buffers), [received])
+    if sums:
+        stages.combine_parts(result.buffer, received, ranks, "add")
     return result
 
 
@@ -74,6 +83,7 @@ class Start(NamedTuple):
     bounds: Buffer | None
     ranks: int
     row_size: Dim
+    own_size: Dim | None  # of each part that this rank gets, if they are dealt out
 
     def generate(self, context: Context) -> Kernel:
         request, source, _ = self.buffers
@@ -82,13 +92,17 @@ class Start(NamedTuple):
         args = (*map(Pointer, self.buffers), self.size, group, type_)
         if self.bounds is None:
             return Kernel(self.name, [_call(self.name, *args, REDUCTIONS.index(self.reduction))])
-        counts, starts = _REQUEST, _REQUEST + self.ranks
-        body: list[Statement] = []
-        for rank in range(self.ranks):
-            low, high = (self.bounds[at] * index_value(self.row_size) for at in (rank, rank + 1))
-            body.append(Store(request, counts + rank, cast(high - low, "int32")))
-            body.append(Store(request, starts + rank, cast(low, "int32")))
-        tables = Pointer(request, counts), Pointer(request, starts)
+        rank = Counter("rank", self.ranks)
+        low, high = (self.bounds[rank.dim + n] * index_value(self.row_size) for n in (0, 1))
+        entries = [high - low, low]
+        if self.own_size is not None:
+            entries += [index_value(self.own_size), index_value(rank.dim * self.own_size)]
+        tables = [Pointer(request, _REQUEST + n * self.ranks) for n in range(len(entries))]
+        stores = [
+            Store(request, table.index + rank.dim, cast(entry, "int32"))
+            for table, entry in zip(tables, entries, strict=True)
+        ]
+        body = nest([rank], stores)
         return Kernel(self.name, [*body, _call(self.name, *args, *tables)])
 
 

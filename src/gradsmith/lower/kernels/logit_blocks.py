@@ -36,9 +36,9 @@ class Sizes:
         unit, wide = math.lcm(tiles.rows, tiles.columns), typical(features) > 256
         # A wider layer has more weights to stream for each chunk, and can afford longer chunks.
         chunk = (384 if wide else 192) if target.hosted else 16
-        self.chunk = clamp(round_up(rows, tiles.columns), tiles.columns, round_up(chunk, unit))
         # Even without rows there is one chunk, which zeroes the gradients.
         self.chunks = dim_max(ceil_divide(rows, round_up(chunk, unit)), 1)
+        self.chunk = dim_max(ceil_divide(rows, self.chunks * tiles.columns), 1) * tiles.columns
         self.block = int(round_up((192 if wide else 96) if target.hosted else 16, tiles.rows))
         self.blocks = ceil_divide(classes, self.block)
         self.parts = clamp(self.blocks, 1, _PARTS if target.hosted else 1)
