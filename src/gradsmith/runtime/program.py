@@ -218,8 +218,8 @@ class _Frame:
             for word, type_ in enumerate(results, first + len(shapes))
         ]
         self.result_type = source.graph.result.type
-        single = isinstance(self.result_type, TensorType)
-        self.only_output = self.outputs[0][3] if single else None
+        self.is_single = isinstance(self.result_type, TensorType)
+        self.only_output = self.outputs[0][3] if self.is_single else None
         entries = (*self.pool.host, ctypes.cast(mark, ctypes.c_void_p), *program.exchanges)
         self.host = (ctypes.c_void_p * len(entries))(*entries)
         blocks = (memory.state, memory.frozen, memory.scratch)
@@ -261,6 +261,8 @@ class _Frame:
             raise self._failure(status)
         if results is None:
             return self.only_output.copy()  # type: ignore[union-attr]
+        if self.is_single:
+            return results[0]
         pairs = zip(results, self.outputs, strict=True)
         return _nested(self.result_type, (r if port[3] is None else r.copy() for r, port in pairs))
 

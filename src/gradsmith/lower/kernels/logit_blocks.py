@@ -173,6 +173,13 @@ class Blocks:
         rows = [Pointer(self.copied, r * self.copy_row) for r in range(tiles.rows)]
         return loop("r", tiles.rows, copy), rows
 
+    def weights_from(self, start: Dim) -> tuple[Pointer, Dim] | None:
+        """The memory of a strip's weights, if it is one run that the strip is read from."""
+        weight = self.recipe.weight
+        if self.rounded or weight.last_offset(1) != 1:
+            return None
+        return weight.address(start, 0), self.tiles.rows * self.features
+
     def logits(self) -> list[Statement]:
         recipe, sizes, tiles, block = self.recipe, self.sizes, self.tiles, TASK.dim
         into, base = (recipe.powers, block * sizes.block_size) if recipe.powers else (self.local, 0)
@@ -241,6 +248,7 @@ class Blocks:
                         c,
                         tiles.columns,
                         c_step=sizes.panel_step,
+                        ahead=self.weights_from(first_class + (n + 1) * tiles.rows),
                     ),
                 ]
 

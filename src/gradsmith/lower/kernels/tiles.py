@@ -7,7 +7,15 @@ from functools import partial
 from typing import TypeAlias
 
 from gradsmith.ir import Dim
-from gradsmith.ir.dims import Counter, Symbol, ceil_divide, dim_min, split_linear, variables_of
+from gradsmith.ir.dims import (
+    Counter,
+    Symbol,
+    ceil_divide,
+    dim_max,
+    dim_min,
+    split_linear,
+    variables_of,
+)
 from gradsmith.loops.nests import bind, in_lanes, loop, when
 from gradsmith.loops.scalars import (
     Buffer,
@@ -103,25 +111,36 @@ class Tiles:
         c_row: Dim,
         accumulate: Dim = 0,
         c_step: Dim | None = None,
+        ahead: tuple[Pointer, Dim] | None = None,
     ) -> Statement:
         """One strip of C: `panels` tiles, `b_step` apart in B and `c_step` apart in C.
 
         The products are added to C where `accumulate` is above zero, and otherwise C is not read.
+        `ahead` is the start and the length of memory to prefetch, evenly, while they are computed.
         """
-        key = ("multiply", self.dtype, self.paired)
+        stream: tuple[Pointer | Dim, ...] = ()
+        if ahead is not None and self.lanes > 1:
+            stream = ahead[0], ceil_divide(ahead[1], dim_max(panels * (depth // _UNROLL), 1))
+        key = ("multiply", self.dtype, self.paired, bool(stream))
         if key not in self.context.shared:
-            self.context.shared[key] = self._micro_kernel()
-        steps = (c_row, self.columns if c_step is None else c_step, b_step)
-        return Call(
-            self.context.shared[key], (b, offsets, c, depth, panels, accumulate, *steps, *rows)
+            self.context.shared[key] = self._micro_kernel(bool(stream))
+        sizes = (
+            depth,
+            panels,
+            accumulate,
+            c_row,
+            self.columns if c_step is None else c_step,
+            b_step,
         )
+        return Call(self.context.shared[key], (b, offsets, c, *sizes, *rows, *stream))
 
-    def _micro_kernel(self) -> LoopFunction:
+    def _micro_kernel(self, streams: bool) -> LoopFunction:
         dtype, lanes, step_op = self.dtype, self.lanes, "dot_bfloat16" if self.paired else "fma"
         b, c, offsets = Buffer("b", dtype), Buffer("c", dtype), Buffer("offsets", "int64")
         rows = [Buffer(f"row{r}", dtype) for r in range(self.rows)]
         sizes = [Symbol(n) for n in ("depth", "panels", "accumulate", "c_row", "c_step", "b_step")]
         depth, panels, accumulate, c_row, c_step, b_step = (size.dim for size in sizes)
+        ahead, pace = Buffer("ahead", dtype), Symbol("pace")
         cells = [(r, v) for r in range(self.rows) for v in range(self.vectors)]
         sums = {cell: Local(f"sum{cell[0]}_{cell[1]}", dtype, lanes) for cell in cells}
 
@@ -134,7 +153,9 @@ class Tiles:
                 ]
 
             def steps(group: Dim) -> list[Statement]:
-                return [each for u in range(unroll) for each in step(group * unroll + u)]
+                hint = Prefetch(Pointer(ahead, (panel * (depth // unroll) + group) * pace.dim))
+                products = (each for u in range(unroll) for each in step(group * unroll + u))
+                return [*[hint] * streams, *products]
 
             unroll = _UNROLL if lanes > 1 else 1
             corner = panel * c_step
@@ -155,7 +176,8 @@ class Tiles:
             ]
 
         body = loop("panel", panels, lambda panel: in_lanes(lanes, partial(tile, panel)))
-        return LoopFunction(f"multiply_{dtype}", (b, offsets, c, *sizes, *rows), body)
+        params = (b, offsets, c, *sizes, *rows, *(ahead, pace) * streams)
+        return LoopFunction(f"multiply_{dtype}", params, body)
 
     def strip(self, start: Dim, count: Dim, address: Callable[[Dim], Pointer]) -> list[Pointer]:
         """The rows of A from `start`. Those from `count` on repeat the last, to stay in bounds."""
