@@ -7,7 +7,7 @@ from gradsmith.lower.kernel import WORKERS
 from gradsmith.lower.kernels.tiles import Tiles
 from gradsmith.lower.tensors import typical
 
-_MOST_SWEEPS = 4
+_MOST_SWEEPS = 8
 
 
 def _evened(blocks: Dim, most: Dim) -> Dim:
@@ -20,12 +20,18 @@ class Blocking:
     """The sum goes in slices, and each of `matrices` results in `down` by `across` blocks.
 
     A block is `sweeps` runs of panels, each of which fits in L2 when it is packed. There are
-    several only where A is costly to pack, so that it is packed once for them all (`keeps_a`).
+    several only where A is packed or distant, so that one copy serves them all (`keeps_a`).
     The slices depend on the shape alone, and the rest never changes the result.
     """
 
     def __init__(
-        self, tiles: Tiles, sizes: tuple[Dim, Dim, Dim], matrices: Dim, parts: Dim, packs_a: bool
+        self,
+        tiles: Tiles,
+        sizes: tuple[Dim, Dim, Dim],
+        matrices: Dim,
+        parts: Dim,
+        packs_a: bool,
+        is_distant: bool,
     ) -> None:
         rows, columns, depth = sizes
         self.strips = ceil_divide(rows, tiles.rows)
@@ -38,15 +44,17 @@ class Blocking:
             count = 1 if depth <= usual * 5 // 4 else -(-depth // usual)
             self.slice = int(round_up(ceil_divide(depth, count), tiles.grain))
             self.sliced = count > 1
-        most_panels = max(min(budget // self.slice, 1024) // tiles.columns, 1)
-        self.keeps_a = packs_a and typical(self.panels) >= 3 * most_panels
+        # A quarter of L2, which the core's other hardware thread may be using too.
+        most_panels = max(min(budget // 2 // self.slice, 1024) // tiles.columns, 1)
+        runs = typical(self.panels) / most_panels
+        self.keeps_a = runs >= 2 if packs_a else is_distant and runs >= 6
         most_rows = budget // (128 if self.keeps_a else 64 if self.sliced else 40)
         widest = most_panels * (_MOST_SWEEPS if self.keeps_a else 1)
         across = dim_max(ceil_divide(self.panels, widest), 1)
         down = dim_max(ceil_divide(self.strips, max(most_rows // tiles.rows, 1)), 1)
 
         # Every block of rows packs B again, and every block of columns A, if that is packed.
-        each, workers = 2 if packs_a and typical(depth) >= 256 else 4, WORKERS.dim
+        each, workers = 1 if packs_a and typical(depth) >= 256 else 4, WORKERS.dim
         wanted = ceil_divide(dim_min(each * workers, 8 * workers - 7), dim_max(matrices * parts, 1))
         high, wide = typical(rows), typical(columns)
         is_tall = high >= wide if packs_a else high > 4 * wide

@@ -115,10 +115,19 @@ class _Generator:
         self.packs_columns = (
             by_columns and tiles.lanes > 1 and ((far and reused) or not self.address)
         )
+        in_rows = typical_stride(index_of(recipe.a), recipe.k) == 1
+        self.rows_are_distant = in_rows and self.is_distant(recipe.a, recipe.m, self.rows)
         sizes = (self.rows, self.columns, self.depth)
         self.blocks = blocks = Blocking(
-            tiles, sizes, recipe.batch.extent, recipe.parts, self.packs_columns
+            tiles,
+            sizes,
+            recipe.batch.extent,
+            recipe.parts,
+            self.packs_columns,
+            self.rows_are_distant,
         )
+        if blocks.keeps_a:
+            self.address = None
 
         # Each is a little longer than needed: a power of two apart, they would share cache sets.
         self.panel_size = (blocks.slice_depth + 1) * tiles.columns
@@ -252,14 +261,16 @@ class _Generator:
                 )
             return body, rows
 
+        place = number * self.strip_size if self.blocks.keeps_a else 0
+
         def copy(r: Dim) -> list[Statement]:
-            m, start = dim_min(first_row + r, self.rows - 1), r * self.copy_row
+            m, start = dim_min(first_row + r, self.rows - 1), place + r * self.copy_row
             return vector_loop(
                 "k", at.depth, tiles.lanes, lambda k: [Store(copied, start + k, a(m, k))]
             )
 
-        rows = [Pointer(copied, r * self.copy_row) for r in range(tiles.rows)]
-        return loop("r", tiles.rows, copy), rows
+        rows = [Pointer(copied, place + r * self.copy_row) for r in range(tiles.rows)]
+        return when(nonnegative(-at.number), loop("r", tiles.rows, copy)), rows
 
     def multiply(
         self,
@@ -308,8 +319,7 @@ class _Generator:
                 "ahead", share, lambda k: prefetch(self.a(self.batch, row, start + k), rows + 1)
             )
             return when(nonnegative(-at.number), ahead)
-        in_rows = typical_stride(index_of(recipe.a), recipe.k) == 1
-        if not (in_rows and self.blocks.sliced and self.is_distant(recipe.a, recipe.m, self.rows)):
+        if not (self.rows_are_distant and self.blocks.sliced):
             return []
         line = LINE_BYTES // itemsize(self.dtype)
         row, share = (self.first_strip + strip + 1) * height, at.depth // line // turns + 1
@@ -318,10 +328,10 @@ class _Generator:
             k = at.first_k + (turn * share + n) * line
             return [x for r in range(height) for x in prefetch(self.a(self.batch, row + r, k), 1)]
 
-        return loop("ahead", share, column)
+        return when(nonnegative(-at.number), loop("ahead", share, column))
 
     def fetch_b(self, at: _Sweep, strip: Dim, column: Dim) -> list[Statement]:
-        """This turn's share of the next slice of B, if that is the next thing to be packed."""
+        """This turn's share of the next slice of B, for the same run of panels."""
         recipe, blocks = self.recipe, self.blocks
         if not blocks.sliced or not self.is_distant(recipe.b, recipe.k, self.depth):
             return []
