@@ -1,9 +1,10 @@
-"""The time to import, and to take a first step with an empty cache and with a full one.
+"""The time to import, and to compile a step with an empty cache and with a full one.
 
 python benchmarks/startup.py [--workloads mlp,gpt,gpt48] [--rounds 3]
 
 Each measurement is a fresh process, and the median counts. As in compare.py, a throwaway model is
-trained first, and the first step includes creating the trainer. `gpt48` is `gpt` with 48 layers.
+trained first. Compiling is creating the trainer and its first step, less the time of its second.
+`gpt48` is `gpt` with 48 layers.
 """
 
 import argparse
@@ -22,12 +23,15 @@ MODELS = WORKLOADS | {"gpt48": replace(WORKLOADS["gpt"], model=lambda: GPT(256, 
 IMPORTS = ("import gradsmith", "from gradsmith import Trainer")
 
 
-def first_step(name: str) -> float:
+def compile_time(name: str) -> float:
     with_gradsmith("warm_up", WARM_UP).step(0)
     run = with_gradsmith(name, MODELS[name])
-    start = time.perf_counter()
-    run.step(0)
-    return time.perf_counter() - start
+    times = []
+    for index in range(2):
+        start = time.perf_counter()
+        run.step(index)
+        times.append(time.perf_counter() - start)
+    return times[0] - times[1]
 
 
 def seconds_in_child(*args: str, **env: str) -> float:
@@ -56,7 +60,7 @@ def main() -> None:
     parser.add_argument("--child", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
-        print(first_step(args.child))
+        print(compile_time(args.child))
         return
 
     for statement in IMPORTS:
@@ -68,7 +72,7 @@ def main() -> None:
         cold[name], cached = map(statistics.median, zip(*rounds, strict=True))
         print(f"{name:9}{cold[name]:9.3f}{cached:10.3f}{cold[name] / cached:8.1f}x", flush=True)
     if {"gpt", "gpt48"} <= cold.keys():
-        print(f"48 layers take {cold['gpt48'] / cold['gpt']:.1f}x as long to start as 4")
+        print(f"48 layers take {cold['gpt48'] / cold['gpt']:.1f}x as long to compile as 4")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,16 @@ from typing import Any
 from gradsmith.codegen import math
 from gradsmith.codegen.instructions import instruction
 from gradsmith.codegen.text import TYPES, FunctionText, Value, literal, sequence, suffix, vector_of
-from gradsmith.ir.dims import Atom, Counter, Dim, Extremum, Quotient, split_linear, variables_of
+from gradsmith.ir.dims import (
+    Atom,
+    Counter,
+    Dim,
+    Extremum,
+    Quotient,
+    Symbol,
+    split_linear,
+    variables_of,
+)
 from gradsmith.ir.dtypes import HALVES, itemsize
 from gradsmith.ir.polynomial import terms_of
 from gradsmith.loops.scalars import (
@@ -84,6 +93,14 @@ class Expressions:
     def _atom(self, atom: Atom) -> Value:
         if atom in self.names:
             return self.names[atom]
+        value = self._computed_atom(atom)
+        # Every launch of a step needs the same few sizes. Symbols are named once, before any use.
+        parts = (atom, *atom.leaves)
+        if value.level == 0 and all(isinstance(x, Symbol | Extremum | Quotient) for x in parts):
+            self.names[atom] = value
+        return value
+
+    def _computed_atom(self, atom: Atom) -> Value:
         text = self.text
         if isinstance(atom, Computed):
             return text.resize(self.scalar(atom.value), self.index_type)

@@ -113,6 +113,7 @@ class _FunctionWriter:
         self.values.names.update(module.globals.items())
         self.index_type = self.values.index_type
         self.context: str | None = None
+        self.packed: dict[int, Value] = {}  # what the context is known to hold
 
     def write(self, symbol: str, exported: bool, cold: bool) -> str:
         params = []
@@ -138,8 +139,10 @@ class _FunctionWriter:
     def region(self) -> Iterator[None]:
         """Remembered values do not cross the edges of a loop or a branch."""
         self.values.changed()
+        self.packed = {}
         yield
         self.values.changed()
+        self.packed = {}
 
     def statement(self, statement: Statement) -> None:
         text, values = self.text, self.values
@@ -253,8 +256,10 @@ class _FunctionWriter:
             launches = (s for s in loops.nested(self.function.body) if isinstance(s, loops.Launch))
             self.context = text.allocate(f"[{max(len(each.args) for each in launches)} x ptr]")
         for number, arg in enumerate(self.arguments(launch.args)):
-            slot = text.here(f"getelementptr ptr, ptr {self.context}, i32 {number}", "ptr")
-            text.line(f"store {arg}, {slot}")
+            if self.packed.get(number) != arg:
+                slot = text.here(f"getelementptr ptr, ptr {self.context}, i32 {number}", "ptr")
+                text.line(f"store {arg}, {slot}")
+                self.packed[number] = arg
         self.module.routines["launch"] = _LAUNCH.replace("INDEX", self.index_type)
         args = (
             values.names[launch.host],

@@ -293,7 +293,7 @@ def walk(roots: Iterable[Scalar]) -> Iterator[Scalar]:
             pending += list(children(node))[::-1]
 
 
-@lru_cache(64)
+@lru_cache(256)
 def loads_of(*roots: Scalar) -> tuple[Load, ...]:
     return tuple(node for node in walk(roots) if isinstance(node, Load))
 

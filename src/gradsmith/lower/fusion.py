@@ -9,11 +9,12 @@ from __future__ import annotations
 from collections import Counter as Tally
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import exact_quotient, split_linear, variables_of
 from gradsmith.loops.indexing import linearize
-from gradsmith.loops.scalars import TRUE, Apply, Buffer, loads_of, walk, within
+from gradsmith.loops.scalars import TRUE, Apply, Buffer, Scalar, loads_of, walk, within
 from gradsmith.lower.kernel import Recipe
 from gradsmith.lower.kernels.contraction import Contraction
 from gradsmith.lower.kernels.rows import Rows
@@ -34,6 +35,12 @@ class Group:
     rows: Dim = 1
     epilogue: list[Nest] = field(default_factory=list)
     awaited: bool = False  # whether another group needs it
+    cuts: dict[tuple[Nest, Dim], Nest | None] = field(default_factory=dict)
+
+    def per_row(self, nest: Nest, rows: Dim) -> Nest | None:
+        if (nest, rows) not in self.cuts:
+            self.cuts[nest, rows] = per_row(nest, rows)
+        return self.cuts[nest, rows]
 
     def buffers(self, written: bool) -> set[Buffer]:
         return {b for stage in self.stages for b in (stage.writes if written else stage.reads)}
@@ -102,17 +109,17 @@ def _shared_rows(group: Group, stage: Stage, stages: Stages) -> Dim | None:
     # The fewer rows first: with more, the other nest would lose its inner loop.
     for rows in sorted(dict.fromkeys([group.rows, own]), key=typical):
         starves = typical(rows) < min(8, max(typical(group.rows), typical(own)))
-        if not starves and _rows_stand_alone(nests, rows, stages):
+        if not starves and _rows_stand_alone(group, nests, rows, stages):
             return rows
     return None
 
 
-def _rows_stand_alone(nests: Sequence[Nest], rows: Dim, stages: Stages) -> bool:
+def _rows_stand_alone(group: Group, nests: Sequence[Nest], rows: Dim, stages: Stages) -> bool:
     """Whether each row touches only its own stretch of every buffer that the nests write."""
     written = {nest.place.buffer: nest for nest in nests}
     row = row_counter(rows)
-    cut = [per_row(nest, rows) for nest in nests]
-    for whole, nest in zip(nests, cut, strict=True):
+    cut = [group.per_row(nest, rows) for nest in nests]
+    for whole, nest in zip(nests[::-1], cut[::-1], strict=True):  # the newcomer fails soonest
         if nest is None:
             return False
         # Left with no loop, a nest has vectors only if the whole kernel is one flat loop.
@@ -120,21 +127,27 @@ def _rows_stand_alone(nests: Sequence[Nest], rows: Dim, stages: Stages) -> bool:
         flat = not any(other and other.axes for other in cut)
         if not nest.axes and (len(whole.axes) > 1 or (needs_vectors and not flat)):
             return False
-        guards = any(isinstance(n, Apply) and n.op == "guarded" for n in walk([nest.value]))
         for load in loads_of(nest.value):
             writer = written.get(load.buffer)
             if writer is None:
                 continue
             stretch = exact_quotient(stages.sizes[load.buffer], rows)
-            own = per_row(writer, rows)
+            own = group.per_row(writer, rows)
             if writer.part is not None or stretch is None or own is None:
                 return False
             for index in (load.index, own.place.index) if rows != 1 else ():
                 offset = index - row.dim * stretch
                 # Unguarded, it is in bounds for the first row and the last, so within its own.
-                if row in variables_of(offset) or (guards and within(offset, stretch) is not TRUE):
+                if row in variables_of(offset) or (
+                    _has_guards(nest.value) and within(offset, stretch) is not TRUE
+                ):
                     return False
     return True
+
+
+@lru_cache(64)
+def _has_guards(value: Scalar) -> bool:
+    return any(isinstance(node, Apply) and node.op == "guarded" for node in walk([value]))
 
 
 def _as_epilogue(group: Group, product: Contraction, stage: Stage, stages: Stages) -> Nest | None:
@@ -177,7 +190,7 @@ def _recipe(group: Group, stages: Stages, readers: Tally[Buffer]) -> Recipe:
         return first._replace(epilogue=tuple(group.epilogue), private=private)
     if not isinstance(first, Nest):
         return first
-    nests = [per_row(s.work, group.rows) for s in group.stages if isinstance(s.work, Nest)]
+    nests = [group.per_row(s.work, group.rows) for s in group.stages if isinstance(s.work, Nest)]
     # Only a buffer that the cut nests still load is known to lie in a stretch for each row.
     loaded = {load.buffer for nest in nests if nest for load in loads_of(nest.value)}
     stretches = tuple(

@@ -161,7 +161,6 @@ def row_counter(rows: Dim) -> Counter:
     return Counter("row", rows)
 
 
-@lru_cache(64)
 def per_row(nest: Nest, rows: Dim) -> Nest | None:
     """What `nest` does for one of `rows` rows, counted by `row_counter`, if it divides so."""
     taken: list[Counter] = []

@@ -16,7 +16,15 @@ from typing import NamedTuple
 
 from gradsmith.errors import OutOfMemoryError
 from gradsmith.ir import Call, Dim, Expr, TensorType, Var, postorder
-from gradsmith.ir.dims import Atom, Extremum, Symbol, dim_max, provably_at_most, round_up
+from gradsmith.ir.dims import (
+    Atom,
+    Extremum,
+    Symbol,
+    dim_max,
+    provably_at_most,
+    round_up,
+    variables_of,
+)
 from gradsmith.ir.polynomial import terms_of
 from gradsmith.loops import statements as loops
 from gradsmith.loops.nests import when
@@ -191,7 +199,7 @@ def _generate(
             }
             buffers = tuple(buffer for buffer in names.values() if buffer not in hidden)
             fixed: tuple[Buffer | Atom, ...] = (WORKSPACE, FAILURE, HOST, STATUS, WORKERS, *symbols)
-            context = Context(target, (*buffers, *fixed), shared)
+            context = Context(target, (*fixed, *buffers), shared)
             kernel = plain.generate(context)
             function = context.function(kernel.name, kernel.body, members[0].is_check)
             generated[key] = _Generated(kernel, function, buffers, context.workspace_bytes)
@@ -207,7 +215,7 @@ def _run(
 ) -> Statement:
     kernel = generated.kernel
     fixed = (Pointer(SCRATCH, ALIGNMENT), Pointer(SCRATCH), Pointer(HOST), status)
-    args: tuple[Pointer | Dim, ...] = (*pointers, *fixed, *(scalar.dim for scalar in scalars))
+    args: tuple[Pointer | Dim, ...] = (*fixed, *(scalar.dim for scalar in scalars), *pointers)
     if kernel.tasks is None or kernel.tasks == 1:
         return loops.Call(generated.function, (0, 0, *args))
     worthwhile = nonnegative(kernel.cycles - PARALLEL_CYCLES)
@@ -227,17 +235,22 @@ def _allot(
         [Lifetime(b, round_up(stages.nbytes(b), ALIGNMENT), *span) for b, span in spans.items()]
     )
     sizing: list[Let] = []
+    names: set[Atom] = set()
 
     def named(value: Dim) -> Dim:
         if isinstance(value, int):
             return value
         sizing.append(Let(Symbol(f"$size{len(sizing)}"), value))
+        names.add(sizing[-1].name)
         return sizing[-1].name.dim
 
     def greatest(values: Sequence[Dim]) -> Dim:
         best, *rest = dict.fromkeys(values)
         for value in rest:
-            best = dim_max(best, value)
+            # Names are opaque, so sizes that stand on different ones are not worth comparing.
+            mine, theirs = (names & variables_of(each) for each in (best, value))
+            differ = mine and theirs and mine != theirs
+            best = Extremum("max", best, value).dim if differ else dim_max(best, value)
             if not isinstance(best, int) and any(isinstance(a, Extremum) for a in best.atoms):
                 best = named(best)
         return best

@@ -1,11 +1,13 @@
 """Which values get a buffer. Every other one is computed inside the loops that use it."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from gradsmith.ir import Call, Constant, Expr
-from gradsmith.ir.dims import provably_at_most
+from gradsmith.ir import Call, Constant, Expr, Shape
+from gradsmith.ir.dims import product, provably_at_most
 from gradsmith.ir.dtypes import HALVES, is_integer
+from gradsmith.ir.polynomial import CACHE_SIZE
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.primitive import Primitive, rules_of
 from gradsmith.ops.primitives.views import reshape
@@ -51,9 +53,12 @@ def _rereads(user: Expr, arg: Expr) -> bool:
     """Whether a map reads elements of `arg` many times over."""
     if not _is_view(user) and kind_of(user) in (Kind.REINDEX, Kind.REDUCE):
         return False  # padding, joining and folding read each element once
-    return user.shape != arg.shape and not provably_at_most(
-        user.tensor_type.size, arg.tensor_type.size
-    )
+    return _may_be_larger(user.shape, arg.shape)
+
+
+@lru_cache(CACHE_SIZE)
+def _may_be_larger(shape: Shape, other: Shape) -> bool:
+    return shape != other and not provably_at_most(product(shape), product(other))
 
 
 class _Price(NamedTuple):

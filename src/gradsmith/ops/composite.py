@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, TypeVar, overload
 from gradsmith.errors import InvalidTypeError
 from gradsmith.ir import Call, Expr, Graph, TensorType, Type, Var, rewrite
 from gradsmith.ir.dtypes import HALVES
+from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.graph import flatten, unflatten
 from gradsmith.ir.nodes import Attrs, as_expr
 from gradsmith.ir.origin import NOWHERE, located
@@ -108,6 +109,7 @@ def body_of(call: Call) -> Expr:
         return rewrite(result, replace=dict(zip(params, call.args, strict=True)), fresh=True)
 
 
+@young_collections_only()
 def expand(root: Expr, keep: Callable[[Call], bool] = lambda call: False) -> Expr:
     """Replace composites by their bodies, all the way down, except the calls to `keep`."""
 

@@ -16,8 +16,8 @@ class Namespace:
             path = self._prefix + name
             if path in registered_ops():
                 return registered_ops()[path]
-            if name in dir(self):
-                return Namespace(f"{path}.")
+            if name in dir(self):  # a group: kept, since listing the registry is slow
+                return vars(self).setdefault(name, Namespace(f"{path}."))
         raise AttributeError(f"there is no op named {self._prefix + name!r}")
 
     def __dir__(self) -> list[str]:

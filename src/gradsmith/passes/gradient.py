@@ -20,6 +20,7 @@ from gradsmith.ir import (
     postorder,
 )
 from gradsmith.ir.dtypes import is_float
+from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.graph import field, flatten, unflatten
 from gradsmith.ir.types import tensor_types
 from gradsmith.ops.composite import expand
@@ -33,6 +34,7 @@ from gradsmith.passes.contributions import add_up
 Path: TypeAlias = tuple[int, ...]  # the fields that lead to a tensor inside a tuple
 
 
+@young_collections_only()
 def gradients(target: Expr, wrt: Sequence[Var]) -> list[Expr]:
     """The gradient of the floating scalar `target` for each of `wrt`, in that variable's type.
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from gradsmith.ir import Call, Constant, Expr, Tuple, TupleItem, located, postorder
 from gradsmith.ir.dtypes import HALVES
+from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.graph import users_of
 from gradsmith.ops import op
 from gradsmith.ops.definition import Kind, kind_of
@@ -12,6 +13,7 @@ from gradsmith.ops.primitive import Primitive, rules_of
 from gradsmith.ops.primitives.arithmetic import is_constant
 
 
+@young_collections_only()
 def simplify(root: Expr) -> Expr:
     """Merge equal nodes, fold scalar constants, and apply each op's own simplifications."""
     return _absorb_scatters(_Simplifier().visit(root))

@@ -1,9 +1,7 @@
 """Object code, with what a caller needs to know about it."""
 
-import gc
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +11,7 @@ from gradsmith.errors import Error
 from gradsmith.ir import Array, Call
 from gradsmith.ir.dims import Extremum, Poly, Quotient, Symbol
 from gradsmith.ir.dtypes import is_float
+from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.polynomial import Interned
 from gradsmith.lower.plan import KernelInfo
 from gradsmith.ops.definition import Requirement, find_op
@@ -21,8 +20,6 @@ from gradsmith.runtime.cache import cached
 from gradsmith.runtime.fingerprint import fingerprint
 from gradsmith.runtime.pipeline import Source, lower, module_text
 from gradsmith.target import Target
-
-_NEVER = 1 << 30
 
 
 class CheckInfo(NamedTuple):
@@ -63,19 +60,7 @@ def build_text(text: str, target: Target) -> bytes:
     return cached(ascii((text, target)).encode(), lambda: emit_object(text, target))
 
 
-@contextmanager
-def _young_collections_only() -> Iterator[None]:
-    """Put off full collections. With a framework loaded they would double the time to lower."""
-    young, middle, old = gc.get_threshold()
-    gc.set_threshold(young, middle, _NEVER)
-    try:
-        yield
-    finally:
-        if old != _NEVER:  # else another thread is compiling, and will put it back
-            gc.set_threshold(young, middle, old)
-
-
-@_young_collections_only()
+@young_collections_only()
 def _compile(source: Source, target: Target, profiled: bool) -> Binary:
     lowered = lower(source, target, profiled)
     return Binary(

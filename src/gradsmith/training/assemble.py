@@ -8,6 +8,7 @@ from functools import partial, reduce
 from gradsmith.errors import InvalidTypeError, InvalidValueError
 from gradsmith.ir import Expr, Graph, Origin, TensorType, Tuple, Var, const, located
 from gradsmith.ir.dtypes import compute_dtype
+from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.graph import field
 from gradsmith.ops import op
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
@@ -71,6 +72,7 @@ def plan_optimizer(backbone: Backbone, optimizer: Optimizer) -> Plan:
     return Plan(optimizer, backbone.trainable, backbone.aliases)
 
 
+@young_collections_only()
 def assemble_step(backbone: Backbone, objective: Objective, plan: Plan, options: Options) -> Step:
     builder = _Builder(backbone, objective, plan, options)
     predict = predict_routine(backbone)
