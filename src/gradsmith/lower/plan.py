@@ -55,6 +55,7 @@ from gradsmith.target import Target
 STATE, FROZEN, SCRATCH = (Buffer(name, "uint8") for name in ("state", "frozen", "scratch"))
 WORDS = Buffer("arguments", "int64")
 HOST_MARK = 2  # the entry of the host table that a profiled step calls after each kernel
+_MOST_EXTREMA = 2
 
 
 class Interface(NamedTuple):
@@ -222,6 +223,14 @@ def _run(
     return loops.Launch(generated.function, kernel.tasks, args, HOST, worthwhile)
 
 
+def _is_hard_to_compare(a: Dim, b: Dim, opaque: set[Atom]) -> bool:
+    """Whether a proof of which is greater would be slow or hopeless. The entry can tell instead."""
+    mine, theirs = variables_of(a), variables_of(b)
+    if sum(isinstance(atom, Extremum) for atom in mine | theirs) > _MOST_EXTREMA:
+        return True
+    return bool(mine & opaque and theirs & opaque and (mine ^ theirs) & opaque)
+
+
 def _allot(
     steps: Sequence[_Step], stages: Stages
 ) -> tuple[list[Let], dict[Buffer, Pointer | Scalar], Dim]:
@@ -247,10 +256,8 @@ def _allot(
     def greatest(values: Sequence[Dim]) -> Dim:
         best, *rest = dict.fromkeys(values)
         for value in rest:
-            # Names are opaque, so sizes that stand on different ones are not worth comparing.
-            mine, theirs = (names & variables_of(each) for each in (best, value))
-            differ = mine and theirs and mine != theirs
-            best = Extremum("max", best, value).dim if differ else dim_max(best, value)
+            is_open = _is_hard_to_compare(best, value, names)
+            best = Extremum("max", best, value).dim if is_open else dim_max(best, value)
             if not isinstance(best, int) and any(isinstance(a, Extremum) for a in best.atoms):
                 best = named(best)
         return best
