@@ -12,6 +12,7 @@ from typing import NamedTuple
 from gradsmith.ir import Call, Dim, Expr, located, postorder, rewrite
 from gradsmith.ir.dims import product
 from gradsmith.ir.types import tensor_types
+from gradsmith.ops import op
 from gradsmith.ops.composite import body_of
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.primitive import rules_of
@@ -28,10 +29,13 @@ def recompute(root: Expr, dropped: Collection[int], stored: Collection[Expr]) ->
     would merge the copies again.
     """
     forward, positions = postorder(root.args[:1]), set(dropped)
+    # A backward pass finds the logits that were kept for it by having the very same operands.
+    heads = (x for x in forward if isinstance(x, Call) and x.op is op.nn.linear_logsumexp)
+    shared = {arg for head in heads if head.attrs.keep for arg in head.args}
     copies: dict[Expr, Expr] = {}
     for position, node in enumerate(forward):
         # A fused value is always copied: shared between the passes, it would get a buffer.
-        rebuilt = position in positions or node not in stored
+        rebuilt = (position in positions or node not in stored) and node not in shared
         with located(node.origin):
             copies[node] = node.with_args([copies[arg] for arg in node.args]) if rebuilt else node
     fields = zip(root.args, rewrite(root, replace=copies).args, strict=True)

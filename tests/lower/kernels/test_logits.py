@@ -9,6 +9,7 @@ import gradsmith as gs
 from gradsmith.ir import Graph, Tuple
 from gradsmith.passes.gradient import gradients
 from gradsmith.runtime.memory import Memory
+from gradsmith.runtime.pipeline import lower
 from gradsmith.runtime.program import Program
 from gradsmith.target import host_target
 from tests.ops.cases_chains import backward
@@ -94,6 +95,18 @@ def test_a_backward_pass_that_waits_for_the_value_can_find_the_logits_kept(keep)
             np.testing.assert_allclose(actual, desired, rtol=2e-5, atol=2e-4)
     kernels = [k for k in program.profile(Memory(), *arrays) if k.name == "linear_logsumexp"]
     assert sum(k.flops for k in kernels) == (3 if keep else 4) * 2 * 5 * 250 * 9
+
+
+def test_kept_logits_are_found_though_other_activations_are_rebuilt():
+    shapes = {"x": ("n", 3, 8), "gamma": (8,), "up": (8, 512), "w": (50, 512)}
+    x, gamma, up, w = params = [gs.Var(name, gs.TensorType(s)) for name, s in shapes.items()]
+    hidden = gs.op.reshape(gs.op.nn.layer_norm(x, gamma, gamma, -1) @ up, (-1, 512))
+    loss = gs.op.sum(gs.op.square(gs.op.nn.linear_logsumexp(hidden, w, keep=True)))
+    graph, passes = Graph(tuple(params), Tuple([loss, *gradients(loss, params)])), []
+    source = Program(graph).source
+    plan = lower(source, host_target(), observe=lambda name, _: passes.append(name))
+    flops = sum(kernel.flops for kernel in plan.kernels if kernel.name == "linear_logsumexp")
+    assert "recompute" in passes and flops == 3 * 2 * hidden.shape[0] * 50 * 512
 
 
 def test_huge_logits_stay_finite_and_nan_survives():

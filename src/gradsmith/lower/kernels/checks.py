@@ -17,10 +17,6 @@ from gradsmith.lower.tensors import Tensor
 from gradsmith.ops.definition import Kind
 from gradsmith.ops.primitive import rules_of
 
-# After a failed check, the scratch memory starts with the offending value (a float64 or an int64,
-# as the checked tensor is), then the bound as an int64.
-FAILURE_BYTES = 16
-
 
 @family(Kind.CHECK)
 def _check(call: Call, stages: Stages) -> Tensor:
@@ -41,7 +37,10 @@ def _check(call: Call, stages: Stages) -> Tensor:
 
 
 class Check(NamedTuple):
-    """Stores `value` for each `position`, and fails at the first `subject` that does not pass."""
+    """Stores `value` for each `position`, and fails at the first `subject` that does not pass.
+
+    The scratch memory then starts with that subject, as a float64 or an int64, and the int64 bound.
+    """
 
     result: Buffer
     value: Scalar

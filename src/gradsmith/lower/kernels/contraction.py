@@ -21,12 +21,12 @@ from gradsmith.ir.dtypes import itemsize
 from gradsmith.ir.polynomial import from_terms, terms_of
 from gradsmith.loops.nests import bind, loop, vector_loop, when
 from gradsmith.loops.scalars import Buffer, Load, Rewriter, Scalar, loads_of, nonnegative
-from gradsmith.loops.statements import Pointer, Statement, Store
+from gradsmith.loops.statements import Pointer, Statement
 from gradsmith.lower.kernel import TASK, Context, Kernel
 from gradsmith.lower.kernels.blocking import Blocking
 from gradsmith.lower.kernels.prefetch import LINE_BYTES, prefetch
 from gradsmith.lower.kernels.rows import lanes_for, one_turn
-from gradsmith.lower.kernels.tiles import Tiles, is_contiguous
+from gradsmith.lower.kernels.tiles import Panels, Strip, Sums, Tiles, is_contiguous
 from gradsmith.lower.nests import Nest
 from gradsmith.lower.tensors import typical, typical_stride
 
@@ -261,16 +261,9 @@ class _Generator:
                 )
             return body, rows
 
-        place = number * self.strip_size if self.blocks.keeps_a else 0
-
-        def copy(r: Dim) -> list[Statement]:
-            m, start = dim_min(first_row + r, self.rows - 1), place + r * self.copy_row
-            return vector_loop(
-                "k", at.depth, tiles.lanes, lambda k: [Store(copied, start + k, a(m, k))]
-            )
-
-        rows = [Pointer(copied, place + r * self.copy_row) for r in range(tiles.rows)]
-        return when(nonnegative(-at.number), loop("r", tiles.rows, copy)), rows
+        into = Pointer(copied, number * self.strip_size if self.blocks.keeps_a else 0)
+        copy, rows = tiles.copy_strip(into, self.copy_row, first_row, self.rows, at.depth, a)
+        return when(nonnegative(-at.number), copy), rows
 
     def multiply(
         self,
@@ -284,15 +277,13 @@ class _Generator:
         It goes a few tiles at a time, with `hints(turn, turns)` between them: memory that is asked
         for a little at a time arrives while the tiles are computed.
         """
-        tiles, offsets, step = self.tiles, Pointer(self.offsets), self.panel_size
+        tiles, a = self.tiles, Strip(rows, Pointer(self.offsets), at.depth)
         turns = ceil_divide(at.panels, _TURN)
 
         def run(first: Dim, count: Dim) -> Statement:
-            b = Pointer(self.packed, first * step)
-            c = Pointer(self.sums, sums + first * tiles.columns)
-            return tiles.multiply(
-                rows, offsets, at.depth, b, step, count, c, self.c_row, at.earlier
-            )
+            b = Panels(Pointer(self.packed, first * self.panel_size), self.panel_size, count)
+            c = Sums(Pointer(self.sums, sums + first * tiles.columns), self.c_row)
+            return tiles.multiply(a, b, c, at.earlier)
 
         def one_turn(turn: Dim) -> list[Statement]:
             count = dim_min(at.panels - _TURN * turn, _TURN)

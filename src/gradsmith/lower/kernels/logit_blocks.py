@@ -22,7 +22,7 @@ from gradsmith.loops.scalars import (
 from gradsmith.loops.statements import Assign, Pointer, Statement, Store
 from gradsmith.lower.kernel import TASK, Context, clamp
 from gradsmith.lower.kernels.operands import Operand
-from gradsmith.lower.kernels.tiles import Tiles
+from gradsmith.lower.kernels.tiles import Panels, Strip, Sums, Tiles
 from gradsmith.lower.tensors import typical
 from gradsmith.target import Target
 
@@ -114,17 +114,15 @@ class Blocks:
             self.rows,
             lambda k, r: tiles.words(lambda d: x(self.first + r, d), self.features, k),
         )
-        down = (
-            []
-            if recipe.down is None
-            else tiles.pack(
+        down: list[Statement] = []
+        if recipe.down is not None:
+            down = tiles.pack(
                 Pointer(recipe.down),
                 sizes.down_step,
                 tiles.word_count(self.rows),
                 self.features,
                 lambda k, d: tiles.words(lambda r: x(self.first + r, d), self.rows, k),
             )
-        )
         return when(nonnegative(-TASK.dim), across, down)
 
     def peaks(self, block: Dim) -> Dim:
@@ -161,17 +159,11 @@ class Blocks:
         if not self.rounded:
             return [], tiles.strip(start, self.classes, lambda c: weight.address(c, 0))
 
-        def copy(r: Dim) -> list[Statement]:
-            c = dim_min(start + r, self.classes - 1)
+        def word(c: Dim, k: Dim) -> Scalar:
+            return tiles.words(lambda d: weight(c, d), self.features, k)
 
-            def word(k: Dim) -> list[Statement]:
-                value = tiles.words(lambda d: weight(c, d), self.features, k)
-                return [Store(self.copied, r * self.copy_row + k, value)]
-
-            return vector_loop("k", self.depth, tiles.lanes, word)
-
-        rows = [Pointer(self.copied, r * self.copy_row) for r in range(tiles.rows)]
-        return loop("r", tiles.rows, copy), rows
+        into = Pointer(self.copied)
+        return tiles.copy_strip(into, self.copy_row, start, self.classes, self.depth, word)
 
     def weights_from(self, start: Dim) -> tuple[Pointer, Dim] | None:
         """The memory of a strip's weights, if it is one run that the strip is read from."""
@@ -186,7 +178,7 @@ class Blocks:
         offset = (lambda k: k) if self.rounded else recipe.weight.last_offset
         body = tiles.fill_offsets(self.by_feature, self.depth, offset)
         first_class, height = block * sizes.block, self.height(body, block)
-        group = max(self.budget // max(typical(self.depth), 1), 1)
+        group, step = max(self.budget // max(typical(self.depth), 1), 1), sizes.across_step
         best, total = self.locals("best"), self.locals("total")
 
         def exponentiate(rows: list[Dim], places: list[Dim]) -> list[Statement]:
@@ -213,44 +205,30 @@ class Blocks:
                     body.append(Store(into, base + place + c * tiles.columns, power))
                 return body
 
-            at = self.peaks(block)
+            def save(at: Dim, values: list[Local]) -> list[Statement]:
+                pairs = zip(rows, values, strict=True)
+                return [Store(recipe.statistics, at + r, value) for r, value in pairs]
+
             return [
                 *(Assign(each, number(-math.inf, self.dtype)) for each in best),
                 *(Assign(each, number(0, self.dtype)) for each in total),
                 *loop("class", height, compare),
                 *loop("class", height, add),
-                *(
-                    Store(recipe.statistics, at + r, each)
-                    for r, each in zip(rows, best, strict=True)
-                ),
-                *(
-                    Store(recipe.statistics, at + sizes.chunk + r, each)
-                    for r, each in zip(rows, total, strict=True)
-                ),
+                *save(self.peaks(block), best),
+                *save(self.peaks(block) + sizes.chunk, total),
             ]
 
         def panels(index: Dim) -> list[Statement]:
             first, count = index * group, dim_min(self.row_panels - index * group, group)
 
             def strip(n: Dim) -> list[Statement]:
-                prepare, rows = self.weight_strip(first_class + n * tiles.rows)
-                b = Pointer(recipe.across, first * sizes.across_step)
-                c = Pointer(into, base + first * sizes.panel_step + n * tiles.rows * tiles.columns)
-                return [
-                    *prepare,
-                    tiles.multiply(
-                        rows,
-                        Pointer(self.by_feature),
-                        self.depth,
-                        b,
-                        sizes.across_step,
-                        count,
-                        c,
-                        tiles.columns,
-                        c_step=sizes.panel_step,
-                        ahead=self.weights_from(first_class + (n + 1) * tiles.rows),
-                    ),
-                ]
+                start = first_class + n * tiles.rows
+                prepare, rows = self.weight_strip(start)
+                a = Strip(rows, Pointer(self.by_feature), self.depth)
+                b = Panels(Pointer(recipe.across, first * step), step, count)
+                corner = base + first * sizes.panel_step + n * tiles.rows * tiles.columns
+                c = Sums(Pointer(into, corner), tiles.columns, sizes.panel_step)
+                return [*prepare, tiles.multiply(a, b, c, 0, self.weights_from(start + tiles.rows))]
 
             body = loop("strip", ceil_divide(height, tiles.rows), strip)
             return body + loop("panel", count, lambda p: self.each_vector(first + p, exponentiate))
@@ -259,38 +237,27 @@ class Blocks:
 
     def combine(self) -> list[Statement]:
         """Each row's logsumexp from its blocks, and the factor that makes powers gradients."""
-        recipe, sizes, lanes, statistics = (
-            self.recipe,
-            self.sizes,
-            self.tiles.lanes,
-            self.recipe.statistics,
-        )
+        recipe, sizes, lanes = self.recipe, self.sizes, self.tiles.lanes
+        statistics = recipe.statistics
         best, total = (Local(name, self.dtype, lanes) for name in ("best", "total"))
         first, whole = TASK.dim * self.tiles.columns, self.peaks(sizes.blocks)
 
         def rows(index: Dim) -> list[Statement]:
             r = first + index
 
+            def compare(block: Dim) -> list[Statement]:
+                peak = statistics[self.peaks(block) + r]
+                return [Assign(best, apply("max", best, peak), whole=True)]
+
             def add(block: Dim) -> list[Statement]:
                 at = self.peaks(block) + r
-                return [
-                    Assign(
-                        total,
-                        total + apply("exp", statistics[at] - best) * statistics[at + sizes.chunk],
-                        whole=True,
-                    )
-                ]
+                term = apply("exp", statistics[at] - best) * statistics[at + sizes.chunk]
+                return [Assign(total, total + term, whole=True)]
 
             body: list[Statement] = [
                 Assign(best, number(-math.inf, self.dtype), whole=True),
                 Assign(total, number(0, self.dtype), whole=True),
-                *loop(
-                    "block",
-                    sizes.blocks,
-                    lambda b: [
-                        Assign(best, apply("max", best, statistics[self.peaks(b) + r]), whole=True)
-                    ],
-                ),
+                *loop("block", sizes.blocks, compare),
                 Assign(best, _finite(best), whole=True),
                 *loop("block", sizes.blocks, add),
                 Store(recipe.y, self.first + r, apply("log", total) + best),

@@ -18,7 +18,7 @@ from gradsmith.loops.scalars import (
 from gradsmith.loops.statements import Assign, Pointer, Statement, Store
 from gradsmith.lower.kernel import TASK, Context
 from gradsmith.lower.kernels.logit_blocks import Blocks, Buffers
-from gradsmith.lower.kernels.tiles import Matrix
+from gradsmith.lower.kernels.tiles import Matrix, Panels, Strip, Sums
 
 SUMMED_ROWS = 32  # of dx, in a task that adds up its parts
 
@@ -53,18 +53,10 @@ class Gradients(Blocks):
         return row // self.tiles.columns * self.sizes.panel_step + row % self.tiles.columns
 
     def block_gradients(self, powers: Buffer, block: Dim) -> list[Statement]:
-        recipe, sizes, tiles, statistics = (
-            self.recipe,
-            self.sizes,
-            self.tiles,
-            self.recipe.statistics,
-        )
+        sizes, tiles, statistics = self.sizes, self.tiles, self.recipe.statistics
         body: list[Statement] = []
-        first_class, height, whole = (
-            block * sizes.block,
-            self.height(body, block),
-            self.peaks(sizes.blocks),
-        )
+        first_class, height = block * sizes.block, self.height(body, block)
+        whole, span = self.peaks(sizes.blocks), self.group * tiles.columns
 
         def scale(rows: list[Dim], places: list[Dim]) -> list[Statement]:
             factors = [
@@ -84,20 +76,15 @@ class Gradients(Blocks):
             return [*map(Assign, self.locals("factor"), factors), *loop("class", height, each)]
 
         def features(index: Dim) -> list[Statement]:
-            first = index * self.group * tiles.columns
-            width = dim_min(self.features - first, self.group * tiles.columns)
-            return self.into_dweight(first_class, height, first, width) + self.into_dx(
-                first_class, height, first, width
-            )
+            part = (first_class, height, index * span, dim_min(self.features - index * span, span))
+            return self.into_dweight(*part) + self.into_dx(*part)
 
         body += loop("panel", self.row_panels, lambda panel: self.each_vector(panel, scale))
-        body += self.pair_up(height) if tiles.paired else []
-        body += (
-            loop("class", height, lambda c: self.into_dbias(first_class, c)) if recipe.dbias else []
-        )
-        return body + loop(
-            "group", ceil_divide(self.features, self.group * tiles.columns), features
-        )
+        if tiles.paired:
+            body += self.pair_up(height)
+        if self.recipe.dbias:
+            body += loop("class", height, lambda c: self.into_dbias(first_class, c))
+        return body + loop("group", ceil_divide(self.features, span), features)
 
     def pair_up(self, height: Dim) -> list[Statement]:
         recipe, tiles = self.recipe, self.tiles
@@ -119,16 +106,12 @@ class Gradients(Blocks):
         def of_classes(r: Dim, k: Dim) -> Scalar:
             return tiles.words(lambda c: slope(r, c), height, k)
 
-        body = (
-            fill(self.over_rows, tiles.word_count(self.rows), height, of_rows)
-            if recipe.dweight
-            else []
-        )
-        return body + (
-            fill(self.over_classes, self.rows, tiles.word_count(height), of_classes)
-            if recipe.dx
-            else []
-        )
+        body: list[Statement] = []
+        if recipe.dweight:
+            body += fill(self.over_rows, tiles.word_count(self.rows), height, of_rows)
+        if recipe.dx:
+            body += fill(self.over_classes, self.rows, tiles.word_count(height), of_classes)
+        return body
 
     def into_dbias(self, first_class: Dim, c: Dim) -> list[Statement]:
         dbias, tiles = self.recipe.dbias, self.tiles
@@ -148,80 +131,42 @@ class Gradients(Blocks):
     def into_dweight(
         self, first_class: Dim, height: Dim, first: Dim, width: Dim
     ) -> list[Statement]:
-        (dweight, down), sizes, tiles = (
-            (self.recipe.dweight, self.recipe.down),
-            self.sizes,
-            self.tiles,
-        )
+        sizes, tiles, dweight, down = self.sizes, self.tiles, self.recipe.dweight, self.recipe.down
         if dweight is None or down is None:
             return []
+        start, row = Pointer(down, first // tiles.columns * sizes.down_step), sizes.padded_features
+        b = Panels(start, sizes.down_step, ceil_divide(width, tiles.columns))
 
         def strip(n: Dim) -> list[Statement]:
-            rows = [
-                Pointer(self.over_rows, (n * tiles.rows + r) * tiles.columns)
-                for r in range(tiles.rows)
-            ]
-            b = Pointer(down, first // tiles.columns * sizes.down_step)
-            c = Pointer(dweight, (first_class + n * tiles.rows) * sizes.padded_features + first)
-            panels = ceil_divide(width, tiles.columns)
-            return [
-                tiles.multiply(
-                    rows,
-                    Pointer(self.by_row),
-                    tiles.word_count(self.rows),
-                    b,
-                    sizes.down_step,
-                    panels,
-                    c,
-                    sizes.padded_features,
-                    self.first,
-                )
-            ]
+            top = n * tiles.rows
+            rows = [Pointer(self.over_rows, (top + r) * tiles.columns) for r in range(tiles.rows)]
+            a = Strip(rows, Pointer(self.by_row), tiles.word_count(self.rows))
+            c = Sums(Pointer(dweight, (first_class + top) * row + first), row)
+            return [tiles.multiply(a, b, c, accumulate=self.first)]
 
         return loop("strip", ceil_divide(height, tiles.rows), strip)
 
     def into_dx(self, first_class: Dim, height: Dim, first: Dim, width: Dim) -> list[Statement]:
-        partial, sizes, tiles, packed = (
-            self.recipe.partial_dx,
-            self.sizes,
-            self.tiles,
-            Pointer(self.packed),
-        )
+        sizes, tiles, partial = self.sizes, self.tiles, self.recipe.partial_dx
         if partial is None:
             return []
+        depth, row = tiles.word_count(height), sizes.padded_features
+        b = Panels(Pointer(self.packed), self.weight_step, ceil_divide(width, tiles.columns))
+
+        def weight(k: Dim, d: Dim) -> Scalar:
+            return tiles.words(lambda c: self.recipe.weight(first_class + c, first + d), height, k)
+
+        def slopes(r: Dim) -> Pointer:
+            return Pointer(self.over_classes, self.place_of(r))
 
         def strip(n: Dim) -> list[Statement]:
-            rows = tiles.strip(
-                n * tiles.rows, self.rows, lambda r: Pointer(self.over_classes, self.place_of(r))
-            )
-            c = Pointer(
-                partial, TASK.dim * sizes.part_size + n * tiles.rows * sizes.padded_features + first
-            )
-            panels = ceil_divide(width, tiles.columns)
-            return [
-                tiles.multiply(
-                    rows,
-                    Pointer(self.by_class),
-                    tiles.word_count(height),
-                    packed,
-                    self.weight_step,
-                    panels,
-                    c,
-                    sizes.padded_features,
-                    1,
-                )
-            ]
+            top = n * tiles.rows
+            a = Strip(tiles.strip(top, self.rows, slopes), Pointer(self.by_class), depth)
+            c = Sums(Pointer(partial, TASK.dim * sizes.part_size + top * row + first), row)
+            return [tiles.multiply(a, b, c, accumulate=1)]
 
-        body = tiles.pack(
-            packed,
-            self.weight_step,
-            tiles.word_count(height),
-            width,
-            lambda k, d: tiles.words(
-                lambda c: self.recipe.weight(first_class + c, first + d), height, k
-            ),
-        )
-        return body + loop("strip", ceil_divide(self.rows, tiles.rows), strip)
+        pack = tiles.pack(b.start, b.step, depth, width, weight)
+        return pack + loop("strip", ceil_divide(self.rows, tiles.rows), strip)
 
     def sum_parts(self, dx: Buffer, partial: Buffer) -> list[Statement]:
         sizes, total = self.sizes, Local("dx_total", self.dtype, self.tiles.lanes)
@@ -229,15 +174,13 @@ class Gradients(Blocks):
         def row(r: Dim) -> list[Statement]:
             def each(d: Dim) -> list[Statement]:
                 at = r * sizes.padded_features + d
+
+                def add(part: Dim) -> list[Statement]:
+                    return [Assign(total, total + partial[part * sizes.part_size + at], whole=True)]
+
                 return [
                     Assign(total, number(0, self.dtype), whole=True),
-                    *loop(
-                        "part",
-                        sizes.parts,
-                        lambda p: [
-                            Assign(total, total + partial[p * sizes.part_size + at], whole=True)
-                        ],
-                    ),
+                    *loop("part", sizes.parts, add),
                     Store(dx, (self.first + r) * self.features + d, total),
                 ]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import (
@@ -16,7 +16,7 @@ from gradsmith.ir.dims import (
     split_linear,
     variables_of,
 )
-from gradsmith.loops.nests import bind, in_lanes, loop, when
+from gradsmith.loops.nests import bind, in_lanes, loop, vector_loop, when
 from gradsmith.loops.scalars import (
     Buffer,
     Local,
@@ -48,6 +48,30 @@ Matrix: TypeAlias = Callable[[Dim, Dim], Scalar]  # the element at a row and a c
 _UNROLL = 4
 
 
+class Strip(NamedTuple):
+    """Rows of A. The element (r, k) is `rows[r][offsets[k]]`, for `k` below `depth`."""
+
+    rows: Sequence[Pointer]
+    offsets: Pointer
+    depth: Dim
+
+
+class Panels(NamedTuple):
+    """A packed B: so many row-major `panels`, `step` apart."""
+
+    start: Pointer
+    step: Dim
+    panels: Dim
+
+
+class Sums(NamedTuple):
+    """A strip of C, whose rows are `row` apart and whose tiles are `step` apart or side by side."""
+
+    start: Pointer
+    row: Dim
+    step: Dim | None = None
+
+
 def is_contiguous(read: Callable[[Dim], Scalar], width: int) -> bool:
     """Whether every aligned run of `width` indices of `read` is one run in memory."""
     block, lane = Counter("block", 1 << 40), Counter("probe", width)
@@ -59,10 +83,9 @@ def is_contiguous(read: Callable[[Dim], Scalar], width: int) -> bool:
 class Tiles:
     """Products `C = A @ B` in tiles of `rows` by `columns`, which live in registers.
 
-    A is never required to be packed: its element (r, k) is `rows[r][offsets[k]]`, so any operand
-    whose address is a row's part plus a column's is read in place, convolution windows included.
-    B is packed in panels of `columns`, each row-major. C is written in whole tiles, so it needs
-    room for them; lanes and rows past the real edge hold nothing of use.
+    A is never required to be packed: any operand whose address is a row's part plus a column's is
+    read in place, convolution windows included. B is packed in panels of `columns`. C is written
+    in whole tiles, so it needs room for them; what lies past the real edge is of no use.
 
     With `paired`, each element of A and B is a word of two bfloat16 terms, made by `words`.
     """
@@ -101,38 +124,26 @@ class Tiles:
 
     def multiply(
         self,
-        rows: Sequence[Pointer],
-        offsets: Pointer,
-        depth: Dim,
-        b: Pointer,
-        b_step: Dim,
-        panels: Dim,
-        c: Pointer,
-        c_row: Dim,
+        a: Strip,
+        b: Panels,
+        c: Sums,
         accumulate: Dim = 0,
-        c_step: Dim | None = None,
         ahead: tuple[Pointer, Dim] | None = None,
     ) -> Statement:
-        """One strip of C: `panels` tiles, `b_step` apart in B and `c_step` apart in C.
+        """One strip of C, which has a tile for each of B's panels.
 
         The products are added to C where `accumulate` is above zero, and otherwise C is not read.
         `ahead` is the start and the length of memory to prefetch, evenly, while they are computed.
         """
         stream: tuple[Pointer | Dim, ...] = ()
         if ahead is not None and self.lanes > 1:
-            stream = ahead[0], ceil_divide(ahead[1], dim_max(panels * (depth // _UNROLL), 1))
+            stream = ahead[0], ceil_divide(ahead[1], dim_max(b.panels * (a.depth // _UNROLL), 1))
         key = ("multiply", self.dtype, self.paired, bool(stream))
         if key not in self.context.shared:
             self.context.shared[key] = self._micro_kernel(bool(stream))
-        sizes = (
-            depth,
-            panels,
-            accumulate,
-            c_row,
-            self.columns if c_step is None else c_step,
-            b_step,
-        )
-        return Call(self.context.shared[key], (b, offsets, c, *sizes, *rows, *stream))
+        steps = (c.row, self.columns if c.step is None else c.step, b.step)
+        args = (b.start, a.offsets, c.start, a.depth, b.panels, accumulate, *steps, *a.rows)
+        return Call(self.context.shared[key], (*args, *stream))
 
     def _micro_kernel(self, streams: bool) -> LoopFunction:
         dtype, lanes, step_op = self.dtype, self.lanes, "dot_bfloat16" if self.paired else "fma"
@@ -182,6 +193,20 @@ class Tiles:
     def strip(self, start: Dim, count: Dim, address: Callable[[Dim], Pointer]) -> list[Pointer]:
         """The rows of A from `start`. Those from `count` on repeat the last, to stay in bounds."""
         return [address(dim_min(start + r, count - 1)) for r in range(self.rows)]
+
+    def copy_strip(
+        self, into: Pointer, step: Dim, start: Dim, count: Dim, depth: Dim, read: Matrix
+    ) -> tuple[list[Statement], list[Pointer]]:
+        """`strip` for an A that cannot be read in place: a copy whose rows are `step` apart."""
+
+        def copy(r: Dim) -> list[Statement]:
+            row, at = dim_min(start + r, count - 1), into.index + r * step
+            return vector_loop(
+                "k", depth, self.lanes, lambda k: [Store(into.buffer, at + k, read(row, k))]
+            )
+
+        rows = [Pointer(into.buffer, into.index + r * step) for r in range(self.rows)]
+        return loop("r", self.rows, copy), rows
 
     def fill_offsets(
         self, table: Buffer, count: Dim, offset: Callable[[Dim], Dim]
