@@ -42,7 +42,7 @@ class SetupTrainer:
         objective = make_objective(backbone, self.loss, self.loss_args)
         plan = plan_optimizer(backbone, self.optimizer)
         step = assemble_step(backbone, objective, plan, Options())
-        optimizer = self.optimizer.adopt(backbone.trainable, plan)
+        optimizer = self.optimizer._adopt(backbone.trainable, plan)
 
         loss = self.loss(*self.loss_args) if isinstance(self.loss, Loss) else self.loss
         training = module.with_functions({"backbone": _in_mode(module, training=True)})

@@ -85,7 +85,8 @@ def test_target_types_fit_and_the_count_ignores_the_predictions(name):
 
 def test_masked_cross_entropy_scatters_nothing():
     x, t, mask = gs.Var("x", ROWS), gs.Var("t", LABELS), gs.Var("mask", LABELS)
-    value = gs.loss.MaskedCrossEntropyLoss(1e-24).expression(x, t, mask)
+    loss = gs.loss.MaskedCrossEntropyLoss(1e-24)
+    value = loss.finish(*loss.terms(x, t, mask))
     (gradient,) = gradients(value, [x])
     nodes = postorder([expand(gradient)])
     assert not any(isinstance(node, Call) and node.op is gs.op.scatter for node in nodes)

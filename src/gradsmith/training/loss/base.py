@@ -28,9 +28,8 @@ class Loss:
     """
 
     reductions: ClassVar[Sequence[str]] = REDUCTIONS
-    unreduced: Callable[
-        ..., Expr
-    ]  # the losses before reduction, from float32 or float64 predictions
+    # The losses before reduction, from float32 or float64 predictions.
+    unreduced: Callable[..., Expr]
 
     def __init__(
         self,
@@ -84,7 +83,7 @@ class Loss:
             numerator if count is None else mean_of(numerator, as_dtype_of(count, numerator.dtype))
         )
 
-    def expression(self, *args: Expr | None) -> Expr:
+    def _expression(self, *args: Expr | None) -> Expr:
         """The loss of `args`, as ops."""
         return self.finish(*self._terms(self._prepared(args)))
 
@@ -158,7 +157,7 @@ class Loss:
         args = [_variable(name, value) for name, value in named.items()]
         params = [arg for arg in args if arg is not None]
         attrs = {"global_symbol": self.loss_name}
-        return Function(params, self.expression(*args), attrs=attrs, name=self.loss_name)
+        return Function(params, self._expression(*args), attrs=attrs, name=self.loss_name)
 
 
 def fitted(name: str, value: Expr, predictions: Expr) -> Expr:

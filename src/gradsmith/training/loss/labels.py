@@ -77,9 +77,9 @@ class CrossEntropyLoss(Loss):
         labels = read_labels(predictions, targets, weights, self.ignore_index, axis)
         return labels.total_weight(losses.dtype)
 
-    def expression(self, *args: Any) -> Expr:
+    def _expression(self, *args: Any) -> Expr:
         if self.label_smoothing:
-            return super().expression(*args)
+            return super()._expression(*args)
         predictions, targets, weights = self._prepared(args)
         axis, weights = class_axis(self.axis, predictions), _like(weights, predictions)
         log_probs = log_softmax(predictions, axis)
@@ -98,8 +98,6 @@ class MaskedCrossEntropyLoss(Loss):
     The classes are on the last axis, and `mask` has a value for each target, in any shape. Targets
     whose mask is 0 are not read. The gradient is always that of a floor of 0.
     """
-
-    axis = -1
 
     def __init__(self, prob_floor: float = 0.0, *, parallel_config: Any = None) -> None:
         super().__init__("masked_cross_entropy_loss", 1, parallel_config=parallel_config)

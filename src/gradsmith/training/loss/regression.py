@@ -27,7 +27,7 @@ class L1Loss(Loss):
         errors = absolute(predictions - fitted("targets", targets, predictions))
         return errors if weights is None else errors * fitted("weights", weights, predictions)
 
-    def expression(self, *args: Any) -> Expr:
+    def _expression(self, *args: Any) -> Expr:
         return as_dtype_of(
             self._with_reduction(self.unreduced(*self._prepared(args))), args[0].dtype
         )
@@ -44,7 +44,7 @@ class MSELoss(Loss):
         errors = predictions - fitted("targets", targets, predictions)
         return errors * errors
 
-    def expression(self, *args: Any) -> Expr:
+    def _expression(self, *args: Any) -> Expr:
         return self._with_reduction(self.unreduced(*self._prepared(args)))
 
 

@@ -62,11 +62,8 @@ class Adam(Optimizer):
         return adam_update(param, penalized(grad, param, hyper), slots, hyper)
 
 
-class AdamW(Optimizer):
+class AdamW(Adam):
     """`p *= 1 - lr * weight_decay`, and then Adam's step (Loshchilov and Hutter, 2019)."""
-
-    slots = ("m", "v")
-    shared: ClassVar[Mapping[str, float]] = BETA_PRODUCTS
 
     def __init__(
         self,
@@ -77,7 +74,7 @@ class AdamW(Optimizer):
         *,
         groups: Groups | None = None,
     ) -> None:
-        super().__init__(lr, groups=groups, betas=betas, eps=eps, weight_decay=weight_decay)
+        super().__init__(lr, betas, eps, weight_decay, groups=groups)
 
     def prepare(self, hyper: Hyper) -> Mapping[str, Expr]:
         return adam_factors(hyper) | shrinkage(hyper)

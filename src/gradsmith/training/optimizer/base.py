@@ -97,9 +97,9 @@ class Optimizer:
         if len(set(chosen)) < len(chosen):
             twice = next(param for param in chosen if chosen.count(param) > 1)
             raise InvalidValueError(f"the parameter {twice} is listed twice")
-        return self.adopt(chosen, Plan(self, chosen))
+        return self._adopt(chosen, Plan(self, chosen))
 
-    def adopt(self, params: Sequence[Var], plan: Plan) -> Self:
+    def _adopt(self, params: Sequence[Var], plan: Plan) -> Self:
         """`init`, for parameters that have been checked and planned for."""
         self._initialized = params, plan
         self.state = tuple(_filled(each.type, each.start) for each in plan.state)
