@@ -14,6 +14,7 @@ from typer import Exit, Option, Typer
 import gradsmith as gs
 from gradsmith.cli import options as opt
 from gradsmith.errors import InvalidValueError
+from gradsmith.files import writable
 
 app = Typer(
     help="Train, evaluate, inspect and export models with one compiled native step.",
@@ -281,9 +282,7 @@ def _check_folder(path: Path, replace: bool) -> None:
 
 
 def _check_output(path: Path, replace: bool, sources: Sequence[Path], other: str = "") -> None:
-    from gradsmith.training.files import check_writable
-
-    check_writable(path)
+    writable(path)
     if path.exists() and any(each.exists() and path.samefile(each) for each in sources):
         raise InvalidValueError(f"{path} is one of the command's inputs, so it is not overwritten")
     if os.path.lexists(path) and not replace:

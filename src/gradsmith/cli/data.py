@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from gradsmith.errors import InvalidValueError
+from gradsmith.files import reading, replacing
 from gradsmith.ir import Array, Var
 from gradsmith.passes.names import listed, suggestion
-from gradsmith.training.files import accessing, read_tensors, replacing, write_tensors
+from gradsmith.training.tensor_files import read_tensors, write_tensors
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
 _USUAL_NAMES = {"input": ("x", "inputs", "input"), "target": ("y", "targets", "target", "labels")}
@@ -81,7 +82,7 @@ def _read(path: Path) -> dict[str, Array]:
     suffix = check_suffix(path)
     if suffix == ".safetensors":
         return read_tensors(path)[0]
-    with accessing(path, "read"):
+    with reading(path):
         try:
             loaded = np.load(path, mmap_mode="r", allow_pickle=False)
             if isinstance(loaded, np.ndarray):

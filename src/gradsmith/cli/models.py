@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from gradsmith.errors import InvalidValueError, UnsupportedError
+from gradsmith.files import reading
 from gradsmith.ir import IRModule
 from gradsmith.training import loss as losses
-from gradsmith.training.files import accessing
 from gradsmith.training.module_files import load_module
 
 _LOSSES: dict[str, dict[str, Any]] = {
@@ -22,9 +22,8 @@ _LOSSES: dict[str, dict[str, Any]] = {
 
 def read_model(path: Path) -> IRModule:
     """An ONNX file or a PyTorch export by its suffix, and anything else as a script."""
-    with accessing(path, "read"):
-        path.open("rb").close()
-    suffix = path.suffix.lower()
+    with reading(path):
+        suffix = path.suffix.lower()
     if suffix == ".onnx":
         from gradsmith.frontends.onnx import from_onnx
 

@@ -11,13 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from gradsmith.errors import InvalidValueError, UnsupportedError
+from gradsmith.files import PathLike
 from gradsmith.ir import Array
 from gradsmith.passes.names import listed
 from gradsmith.training.engine import Engine
-from gradsmith.training.files import PathLike, read_tensors, write_tensors
 from gradsmith.training.position import Position
 from gradsmith.training.settings import as_count, as_hyperparameter
 from gradsmith.training.step import HYPER, PREFIX, WEIGHTS, Entry, Role
+from gradsmith.training.tensor_files import read_tensors, write_tensors
 
 VERSION = 1
 _VERSION_KEY, _RUN_KEY, _DIGEST_KEY = "gradsmith.version", "gradsmith.run", "gradsmith.sha256"

@@ -8,6 +8,7 @@ from gradsmith.errors import InvalidValueError
 from gradsmith.export import state_file
 from gradsmith.export.library import library_files
 from gradsmith.export.model import Model, frozen_digest
+from gradsmith.files import FileError, PathLike, as_path, make_folder, reading, replacing
 from gradsmith.ir import Graph, apply_graph
 from gradsmith.ir.graph import field
 from gradsmith.ops import op
@@ -16,7 +17,6 @@ from gradsmith.runtime.pipeline import Source
 from gradsmith.target import Target, resolve_target
 from gradsmith.training.checkpoint import Checkpoint, read_checkpoint
 from gradsmith.training.engine import Engine
-from gradsmith.training.files import FileError, PathLike, accessing, as_path, replacing
 from gradsmith.training.position import Position
 from gradsmith.training.step import LR, WEIGHTS, Role
 
@@ -45,8 +45,7 @@ def export_library(
         contents = library_files(model, machine, name, max_dims, engine.memory_limit)
     if not overwrite and (present := [f for f in contents if os.path.lexists(place / f)]):
         raise FileError(f"{folder} already has {listed(present)}")
-    with accessing(folder, "create the folder"):
-        place.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     with ExitStack() as pending:
         for file, data in contents.items():
             pending.enter_context(replacing(place / file)).write_bytes(data)
@@ -62,7 +61,7 @@ def _loss_of_one_batch(evaluate: Source) -> Source:
 
 def read_saved(engine: Engine, path: PathLike) -> Checkpoint:
     """A checkpoint, or a library's state with the frozen weights that `engine` has."""
-    with accessing(path, "read"), as_path(path).open("rb") as file:
+    with reading(path) as source, source.open("rb") as file:
         start = file.read(len(state_file.MAGIC))
         data = start + file.read() if start == state_file.MAGIC else None
     if data is None:

@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError
+from gradsmith.files import PathLike, writable
 from gradsmith.training.batches import Batches, GivenBatches
 from gradsmith.training.checkpoint import save
 from gradsmith.training.engine import Engine
 from gradsmith.training.evaluation import Metric, evaluate
-from gradsmith.training.files import PathLike, check_writable
 from gradsmith.training.history import History
 from gradsmith.training.position import Position
 from gradsmith.training.progress import Display
@@ -70,7 +70,7 @@ class Fit:
         if self.patience is not None:
             as_count("patience", self.patience)
         if self.checkpoint is not None and self.engine.rank == 0:
-            check_writable(self.checkpoint)
+            writable(self.checkpoint)
         if self.checkpoint_every is not None:
             as_count("checkpoint_every", self.checkpoint_every)
             if self.checkpoint is None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from gradsmith.errors import InvalidValueError, UnsupportedError
-from gradsmith.training.files import PathLike, as_path, replacing
+from gradsmith.files import PathLike, as_path, replacing
 
 
 class History(Mapping[str, list[float]]):

@@ -5,16 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError
+from gradsmith.files import PathLike, as_path, reading, replacing
 from gradsmith.ir import Array, IRModule, Weight
 from gradsmith.script import parse
-from gradsmith.training.files import (
-    PathLike,
-    accessing,
-    as_path,
-    read_tensors,
-    replacing,
-    write_tensors,
-)
+from gradsmith.training.tensor_files import read_tensors, write_tensors
 
 _KEY = "gradsmith.weights"
 
@@ -40,8 +34,8 @@ def save_module(module: IRModule, path: PathLike) -> None:
 
 def load_module(path: PathLike) -> IRModule:
     """The module in a script file, with the weights beside it if any. Nothing is executed."""
-    with accessing(path, "read"):
-        text = as_path(path).read_bytes()
+    with reading(path) as source:
+        text = source.read_bytes()
     module = parse(text, str(path))
     if not isinstance(module, IRModule):
         raise InvalidValueError(f"{path} defines a lone function, not an @I.ir_module class")

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradsmith.errors import InvalidValueError
+from gradsmith.files import PathLike, make_folder, write_text
 from gradsmith.ir.dims import Atom, Dim, substitute, symbols_of
 from gradsmith.passes.names import listed, suggestion
 from gradsmith.runtime.program import KernelTime
 from gradsmith.training.engine import Engine
-from gradsmith.training.files import PathLike, accessing, as_path, write_text
 from gradsmith.training.settings import as_count
 from gradsmith.training.step import WEIGHTS, Entry, Role
 
@@ -138,11 +138,10 @@ def weights_table(weights: Sequence[Mapping[str, Any]]) -> str:
 
 def write_stages(folder: PathLike, stages: Mapping[str, str]) -> None:
     """One text file for each stage of compiling, numbered in their order."""
-    with accessing(folder, "make the folder"):
-        as_path(folder).mkdir(parents=True, exist_ok=True)
+    place = make_folder(folder)
     for number, (name, text) in enumerate(stages.items(), 1):
         stem = re.sub(r"\W+", "-", name.lower())
-        write_text(as_path(folder) / f"{number:02}-{stem}.txt", text)
+        write_text(place / f"{number:02}-{stem}.txt", text)
 
 
 def _table(lines: Sequence[Sequence[str]], texts: int) -> str:

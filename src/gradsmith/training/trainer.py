@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar, cast
 from numpy import ndarray
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from gradsmith.files import PathLike
 from gradsmith.ir import Array, IRModule, Type, Var
 from gradsmith.ir.dtypes import is_float
 from gradsmith.passes.mesh import ParallelConfig
@@ -31,7 +32,6 @@ from gradsmith.training.batches import (
 )
 from gradsmith.training.engine import Engine
 from gradsmith.training.evaluation import Metrics, as_metrics, evaluate
-from gradsmith.training.files import PathLike
 from gradsmith.training.fit import Callback, Fit
 from gradsmith.training.history import History
 from gradsmith.training.initial import generator, starting_values, uniform_within

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from gradsmith.errors import Error, InvalidTypeError, InvalidValueError
+from gradsmith.files import PathLike
 from gradsmith.ir import Array
 from gradsmith.passes.names import listed, suggestion
 from gradsmith.training.checkpoint import read_weights
-from gradsmith.training.files import PathLike
 from gradsmith.training.step import WEIGHTS, Role
 from gradsmith.training.store import Store
 

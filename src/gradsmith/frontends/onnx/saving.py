@@ -1,8 +1,6 @@
 """Writing a model back out with new weights."""
 
 import hashlib
-import os
-import secrets
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +9,7 @@ import numpy as np
 from onnx import ModelProto, TensorProto
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError, ShapeError
+from gradsmith.files import PathLike, replacing, writable
 from gradsmith.frontends.onnx.loading import Source, load_model
 from gradsmith.frontends.onnx.protos import dtype_of, initializers_of, tensors_of
 from gradsmith.ir.dtypes import is_float, numpy_dtype
@@ -21,13 +20,12 @@ _PAGE = 4096
 _VALUE_FIELDS = ("float_data", "double_data", "int32_data", "int64_data")
 
 
-def save_model(source: Source, weights: Any, destination: str | os.PathLike[str]) -> None:
+def save_model(source: Source, weights: Any, destination: PathLike) -> None:
     if not isinstance(weights, Mapping):
         raise InvalidTypeError(
             f"the weights are a trainer or a dict of arrays, not {type(weights).__name__}"
         )
-    if not isinstance(destination, str | os.PathLike):
-        raise InvalidTypeError(f"expected a path to write to, not {type(destination).__name__}")
+    path = writable(destination, follow_link=False)
     model = load_model(source)
     if isinstance(source, ModelProto):
         model = ModelProto()
@@ -41,15 +39,9 @@ def save_model(source: Source, weights: Any, destination: str | os.PathLike[str]
         )
     for name, value in weights.items():
         _assign(initializers[name], value)
-    path = Path(destination)
-    try:
-        if path.exists() and not path.is_file():
-            raise OSError("it is not a regular file")
-        if sum(len(tensor.raw_data) for tensor in tensors_of(model)) > _MOST_INLINE_BYTES:
-            _move_data_out(model, path)
-        _write_atomically(path, [model.SerializeToString()])
-    except OSError as error:
-        raise InvalidValueError(f"cannot write {path}: {error.strerror or error}") from error
+    if sum(len(tensor.raw_data) for tensor in tensors_of(model)) > _MOST_INLINE_BYTES:
+        _move_data_out(model, path)
+    _write(path, [model.SerializeToString()])
 
 
 def _assign(tensor: TensorProto, value: Any) -> None:
@@ -100,19 +92,10 @@ def _move_data_out(model: ModelProto, path: Path) -> None:
             offset += len(data) + len(padding)
             yield from (data, padding)
 
-    _write_atomically(path.parent / name, pieces())
+    _write(path.parent / name, pieces())
 
 
-def _write_atomically(path: Path, pieces: Iterable[bytes]) -> None:
+def _write(path: Path, pieces: Iterable[bytes]) -> None:
     # A link is replaced and not followed: it may lead to a hub cache's copy of the original.
-    temporary = path.parent / f".{secrets.token_hex(8)}.tmp"
-    try:
-        with temporary.open("xb") as file:
-            if path.is_file():
-                temporary.chmod(path.stat().st_mode & 0o777)
-            file.writelines(pieces)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with replacing(path, follow_link=False) as temporary, temporary.open("wb") as file:
+        file.writelines(pieces)
