@@ -306,3 +306,19 @@ def test_a_failed_write_replaces_no_file(tmp_path):
     shutil.rmtree(tmp_path / "Makefile")
     trainer.export_library(tmp_path)
     assert (tmp_path / "model.state").read_bytes() != before
+
+
+def test_exporting_again_keeps_the_files_that_are_the_users_own(tmp_path):
+    trainer, example = create(), tmp_path / "example.c"
+    (tmp_path / "Makefile").write_text("all:\n")
+    with pytest.warns(UserWarning, match="kept your own Makefile") as caught:
+        trainer.export_library(tmp_path)
+    assert (tmp_path / "Makefile").read_text() == "all:\n" and caught[0].filename == __file__
+    (tmp_path / "Makefile").unlink()
+    trainer.export_library(tmp_path, name="net")
+    edited = example.read_text().replace("step <= 10", "step <= 99")
+    assert '"net.h"' in edited
+    example.write_text(edited)
+    with pytest.warns(UserWarning, match="kept your own example.c"):
+        trainer.export_library(tmp_path)
+    assert example.read_text() == edited and "model.o" in (tmp_path / "Makefile").read_text()

@@ -10,7 +10,8 @@ import pytest
 import gradsmith as gs
 from gradsmith.export.state_file import State, decode, encode
 from gradsmith.ir.dtypes import DTYPES, numpy_dtype
-from tests.training.models import mlp
+from tests.export.test_code import make_trainer
+from tests.training.models import everything
 
 FIXTURE = Path(__file__).parents[1] / "data" / "library_v1.state"
 
@@ -46,6 +47,7 @@ def test_every_dtype_and_empty_arrays_round_trip():
         [["a", "float32", [True]]],
         [["a", "float32", [0, 10**30]]],
         [["a", "float32", [1] * 100]],
+        [["a", "float32", [9] * 100_000]],
         [["a", "object", [1]]],
         [["a", "uint8", [2]], ["a", "uint8", [2]]],
         [["a", ["float32"], [1]]],
@@ -65,8 +67,8 @@ def test_a_newer_version_is_named():
 
 
 def test_damaged_files_raise_only_our_errors_and_change_nothing(tmp_path):
-    trainer = gs.Trainer.create(mlp(), gs.loss.CrossEntropyLoss(), gs.optimizer.Adam(0.01))
-    before, rng, path = trainer.export_params(), random.Random(0), tmp_path / "damaged.state"
+    trainer, rng, path = make_trainer(), random.Random(0), tmp_path / "damaged.state"
+    refused = 0
     for _ in range(400):
         file = bytearray(FIXTURE.read_bytes())
         for _ in range(rng.randrange(4)):
@@ -77,6 +79,10 @@ def test_damaged_files_raise_only_our_errors_and_change_nothing(tmp_path):
         if rng.random() < 0.8:
             struct.pack_into("<I", file, 12, zlib.crc32(file[16:]))
         path.write_bytes(file[: rng.choice([None, None, rng.randrange(len(file))])])
-        with pytest.raises(gs.Error):  # even intact, it is another model's
-            trainer.load(path)
-    np.testing.assert_equal(trainer.export_params(), before)
+        before = {name: array.tobytes() for name, array in everything(trainer).items()}
+        try:
+            trainer.load(path)  # a changed weight under a true checksum is a good file
+        except gs.Error:
+            refused += 1
+            assert {name: x.tobytes() for name, x in everything(trainer).items()} == before
+    assert 200 < refused < 400

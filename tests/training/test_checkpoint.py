@@ -1,7 +1,10 @@
+import hashlib
+import json
 import os
 import random
 import resource
 import signal
+import struct
 import subprocess
 import sys
 import time
@@ -13,6 +16,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import gradsmith as gs
+from gradsmith.ir.dtypes import numpy_dtype
 from tests.training.models import (
     assert_close,
     backbone,
@@ -171,12 +175,62 @@ def test_damage_is_always_an_error_or_harmless(tmp_path):
     assert refused > 380
 
 
+def sealed(path, arrays, run):
+    """A checkpoint with a true checksum, as docs/checkpoints.md describes it."""
+    digest = hashlib.sha256(run.encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"\0{name}\0{array.dtype}\0{list(array.shape)}\0".encode() + array.tobytes())
+    values = {"version": "1", "run": run, "sha256": digest.hexdigest()}
+    save_file(arrays, path, {f"gradsmith.{key}": value for key, value in values.items()})
+    return path
+
+
+def test_false_contents_under_a_true_checksum_are_refused(tmp_path):
+    arrays, text = load_file(VERSION_1), metadata(VERSION_1)["gradsmith.run"]
+    trainer, run = noisy_trainer(), json.loads(text)
+    wrong = [-1, 1 << 70, [[]], [{}], [{"loss": "1"}], {}]
+    texts = [json.dumps(run | {key: value}) for key in run for value in wrong]
+    texts += [json.dumps({k: run[k] for k in run.keys() - {key}}) for key in run]
+    cases = [(arrays, each) for each in [*texts, "", "[]", "null", "[" * 100_000, "9" * 100_000]]
+    for name, value in [("hyper/lr", np.nan), ("hyper/beta1", 1.0), ("seed", -1), ("calls", 0.5)]:
+        cases.append((arrays | {f"gradsmith/{name}": np.array(value)}, text))
+    before = everything(trainer)
+    for case in cases:
+        with pytest.raises(gs.Error):
+            trainer.load(sealed(tmp_path / "run", *case))
+    assert_close(everything(trainer), before)
+    trainer.load(sealed(tmp_path / "run", arrays, text))
+    assert trainer.steps == 5
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "size"),
+    [
+        ("F32", [0, 1 << 62, 1 << 62], 0),
+        ("F32", [0, (1 << 64) - 1], 0),
+        ("F32", [1 << 40], 4),
+        ("F32", [1] * 100, 4),
+        ("F8_E4M3", [8], 8),
+        ("F4", [8], 4),
+        ("C64", [8], 64),
+    ],
+)
+def test_arrays_that_no_trainer_has_are_refused(tmp_path, dtype, shape, size):
+    entry = {"dtype": dtype, "shape": shape, "data_offsets": [0, size]}
+    header = json.dumps({"a.bias": entry, "__metadata__": {"gradsmith.version": "1"}}).encode()
+    (tmp_path / "run").write_bytes(struct.pack("<Q", len(header)) + header + bytes(size))
+    trainer = classifier()
+    for load in (trainer.load, trainer.load_params):
+        with pytest.raises(gs.Error, match="corrupt"):
+            load(tmp_path / "run")
+
+
 def test_load_params_takes_checkpoints_and_plain_files(tmp_path):
     trainer, stored = noisy_trainer(), load_file(VERSION_1)
     trainer.load_params(VERSION_1)
     weights = trainer.export_params() | trainer.export_states()
     assert_close(weights, {name: x for name, x in stored.items() if "/" not in name})
     assert trainer.steps == 0
-    save_file({"beta": np.full(8, 1.5, "bfloat16")}, tmp_path / "plain")
+    save_file({"beta": np.full(8, 1.5, numpy_dtype("bfloat16"))}, tmp_path / "plain")
     trainer.load_params(str(tmp_path / "plain"))
     assert (trainer.export_params()["beta"] == 1.5).all()

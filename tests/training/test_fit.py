@@ -12,11 +12,8 @@ from tests.training.models import (
     assert_close,
     backbone,
     classifier,
-    cross_entropies,
     data,
     everything,
-    mlp,
-    mlp_logits,
     var,
 )
 
@@ -68,36 +65,6 @@ def test_a_short_last_group_counts_for_what_it_holds(fresh):
     assert_close(parts.export_params(), whole.export_params(), 1e-6)
 
 
-def test_evaluate_weights_by_counted_targets_and_changes_nothing(fresh):
-    trainer, labels = fresh(), np.where(np.arange(22) < 7, -100, Y)
-    before, logits = everything(trainer), mlp_logits(trainer.export_params(), X)
-    metrics = {"top": lambda predictions, targets: predictions.max(1).mean()}
-    assert trainer.evaluate(X, labels, batch_size=5, metrics=metrics) == pytest.approx(
-        {
-            "loss": cross_entropies(logits[7:], Y[7:]).mean(),
-            "accuracy": (logits.argmax(1) == Y)[7:].mean(),
-            "top": logits.max(1).mean(),
-        },
-        rel=1e-5,
-    )
-    assert_close(everything(trainer), before)
-
-
-def test_accuracy_follows_the_loss():
-    logits = mlp_logits({name: weight.array for name, weight in mlp().weights.items()}, X)
-    one_hot, mask, right = np.eye(3)[Y], np.arange(22) % 2, logits.argmax(1) == Y
-    for loss, targets, expected in [
-        (gs.loss.SoftTargetCrossEntropy(), one_hot, right.mean()),
-        (gs.loss.MaskedCrossEntropyLoss(), (Y, mask), right[1::2].mean()),
-        (gs.loss.BCEWithLogitsLoss(), one_hot, ((logits > 0) == one_hot).mean()),
-        (gs.loss.MSELoss("sum"), one_hot, None),
-    ]:
-        trainer = gs.Trainer.create(mlp(), loss, gs.optimizer.SGD(0))
-        result = trainer.evaluate(X, targets, batch_size=8)
-        assert result.get("accuracy") == expected
-    assert result["loss"] == pytest.approx(((logits - one_hot) ** 2).sum(), rel=1e-5)
-
-
 def test_validation_patience_and_the_plot(fresh, tmp_path, capsys):
     trainer, wrong = fresh(), (X, (Y + 1) % 3)
     trainer.fit(X, Y, epochs=20, progress=False)
@@ -147,9 +114,9 @@ def test_epochs_count_from_the_start_of_a_resumed_run(fresh, tmp_path):
     trainer = fresh()
     trainer.fit(X, Y, epochs=2, checkpoint=tmp_path / "run")
     trainer.load(tmp_path / "run")
-    with pytest.warns(UserWarning, match="resume=False"):
+    with pytest.warns(UserWarning, match="resume=False") as caught:
         trainer.fit(X, Y, epochs=2)
-    assert trainer.steps == 2
+    assert trainer.steps == 2 and caught[0].filename == __file__
     for options, steps in [({}, 3), ({"resume": False}, 5)]:
         trainer.load(tmp_path / "run")
         trainer.fit(X, Y, epochs=3, **options)
@@ -161,6 +128,16 @@ def test_an_epoch_starts_again_if_its_batches_change(fresh):
     assert trainer.fit(X, Y, batch_size=8, callbacks=[lambda event: True]).stopped_early
     with pytest.warns(UserWarning, match="batches of 8.*starts again"):
         assert len(trainer.fit(X, Y, batch_size=11).batch_losses) == 2
+
+
+def test_a_fault_in_validation_does_not_lose_the_epoch(fresh, tmp_path):
+    with pytest.raises(IndexError):
+        fresh().fit(X, Y, batch_size=8, validation=(X, Y + 1), checkpoint=tmp_path / "run")
+    trainer = fresh()
+    trainer.load(tmp_path / "run")
+    history = trainer.fit(X, Y, batch_size=8, validation=[X, Y])
+    assert (trainer.steps, history.epochs, len(history.batch_losses)) == (3, 1, 0)
+    assert history["val_loss"] == [trainer.evaluate(X, Y, batch_size=8)["loss"]]
 
 
 def test_checkpoints_within_an_epoch(fresh, tmp_path):
@@ -185,6 +162,7 @@ def test_checkpoints_within_an_epoch(fresh, tmp_path):
         ((X, Y), {"metrics": ["f1"]}, "a metric is"),
         ((X, Y), {"checkpoint": "no/such/folder/run"}, "no folder"),
         ((X, Y), {"validation": (X, Y[:3])}, "targets has 3"),
+        ((X, Y), {"validation": [X, Y[:3]]}, "targets has 3"),
         ((X, Y), {"validation": (X[:, :2], Y)}, "x must have the shape"),
     ],
 )

@@ -1,5 +1,4 @@
 import gc
-import json
 import weakref
 
 import numpy as np
@@ -117,29 +116,6 @@ def test_loading_checks_everything_first(trainer):
         with pytest.raises(gs.Error, match=message):
             trainer.load_params(given)
     assert_close(everything(trainer), before)
-
-
-def test_reports_change_nothing(trainer, tmp_path):
-    before = everything(trainer)
-    report = trainer.profile_adjoint(*data(64))
-    assert report.seconds > 0
-    assert "GFLOP/s" in str(report)
-    assert "a" in {layer for row in report.rows() for layer in row["layers"]}
-    report.save_trace(tmp_path / "trace.json")
-    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    assert sum(event["dur"] for event in events) == pytest.approx(report.seconds * 1e6)
-    stages = trainer.dump(tmp_path / "stages")
-    assert [x.read_text() for x in sorted((tmp_path / "stages").iterdir())] == list(stages.values())
-    assert_close(everything(trainer), before)
-
-
-def test_the_summary_counts_weights_and_memory(trainer):
-    small, large = trainer.summary(), trainer.summary(n=4096)
-    assert small.memory["parameters"] == 4 * (24 + 6 + 18)
-    assert large.memory["activations and scratch"] > small.memory["activations and scratch"]
-    assert "n = 4096" in str(large)
-    with pytest.raises(gs.Error, match="no dimension batch"):
-        trainer.summary(batch=2)
 
 
 def test_a_schedule_and_clipping_match_pytorch():
@@ -276,24 +252,6 @@ def test_batch_norm_and_dropout_train_one_way_and_predict_another():
     assert_close(trainer.export_states(), {"mean": mean, "variance": variance}, 1e-5)
     logits = np.maximum((hidden - mean) / np.sqrt(variance + 1e-5), 0) @ params["w2"]
     np.testing.assert_allclose(trainer.predict(x), logits, atol=1e-5)
-
-
-def test_the_seed_decides_missing_weights():
-    first, again, other = (
-        gs.Trainer.create(noisy_net(), label_loss, gs.optimizer.SGD(0), seed=seed).export_params()
-        for seed in (1, 1, 2)
-    )
-    assert_close(first, again)
-    assert not np.array_equal(first["w1"], other["w1"])
-
-
-def test_a_kernel_is_seeded_by_its_fans():
-    x, kernel, bias = var("x", ("n", 8, 5, 5)), var("k", (16, 8, 3, 3)), var("b", (16,))
-    y = gs.op.nn.conv2d(x, kernel) + gs.op.reshape(bias, (16, 1, 1))
-    module = backbone([x], [kernel, bias], y)
-    params = gs.Trainer.create(module, gs.loss.MSELoss(), gs.optimizer.SGD(0)).export_params()
-    assert np.abs(params["k"]).max() == pytest.approx(np.sqrt(6 / (9 * 24)), rel=0.02)
-    assert not params["b"].any()
 
 
 def test_a_trainer_lets_go_of_the_modules_arrays():

@@ -8,6 +8,7 @@ from gradsmith.export.code import MOST_WORKERS
 from gradsmith.export.model import Call, Model
 from gradsmith.export.names import identifiers, quoted
 from gradsmith.export.sizes import at_point, example_dims
+from gradsmith.export.stamps import stamped
 from gradsmith.export.status import MEANINGS
 from gradsmith.ir.dims import Atom, Dim, Symbol, substitute, symbol
 from gradsmith.ir.types import TensorType
@@ -115,7 +116,8 @@ class Sources:
         tools, helpers = _toolchain(self.target)
         texts |= {helper: self._fill(helper) for helper in helpers}
         sources = " ".join(name for name in texts if name.endswith(".c"))
-        return texts | {"Makefile": self._fill("Makefile", tools=tools, sources=sources)}
+        texts["Makefile"] = self._fill("Makefile", tools=tools, sources=sources)
+        return {file: stamped(file, text) for file, text in texts.items()}
 
 
 def _toolchain(target: Target) -> tuple[str, list[str]]:

@@ -21,6 +21,7 @@ from gradsmith.ir.dtypes import DTYPES, itemsize, numpy_dtype
 MAGIC, VERSION = b"GSMSTATE", 1
 _FIXED = struct.Struct("<8sIIQ")  # magic, version, CRC-32 of the rest, length of the description
 _SUMMED_FROM = 16
+_MOST_AXES = 64  # NumPy's limit, which also keeps the product of the sizes quick
 
 
 class State(NamedTuple):
@@ -88,13 +89,15 @@ def decode(data: bytes, source: str) -> State:
     raise InvalidValueError(f"{source} is corrupt: its description does not fit its contents")
 
 
+def _is_shape(sizes: list[Any]) -> bool:
+    return len(sizes) <= _MOST_AXES and all(type(size) is int and size >= 0 for size in sizes)
+
+
 def _arrays(listed: list[Any], rest: memoryview) -> dict[str, Array]:
     arrays = {}
     for each in listed:
         match each:
-            case [str(name), str(dtype), list(shape)] if dtype in DTYPES and all(
-                type(size) is int and size >= 0 for size in shape
-            ):
+            case [str(name), str(dtype), list(shape)] if dtype in DTYPES and _is_shape(shape):
                 nbytes = math.prod(shape) * itemsize(dtype)
                 arrays[name] = np.frombuffer(rest[:nbytes], numpy_dtype(dtype)).reshape(shape)
                 rest = rest[nbytes:]

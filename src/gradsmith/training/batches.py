@@ -156,3 +156,12 @@ def as_batches(
             "batch_size is for arrays, but without targets the inputs are taken as batches"
         )
     return GivenBatches(step, inputs)
+
+
+def as_validation(step: Step, given: Any, batch_size: int | None) -> Batches:
+    """A pair (inputs, targets) or an iterable of batches. A list is a pair if it holds arrays."""
+    may_be_pair = isinstance(given, tuple) or (
+        isinstance(given, list) and step.targets and any(hasattr(x, "shape") for x in given)
+    )
+    inputs, targets = given if may_be_pair and len(given) == 2 else (given, None)
+    return as_batches(step, inputs, targets, None, batch_size or EVALUATION_ROWS)

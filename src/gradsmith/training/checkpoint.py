@@ -3,6 +3,7 @@
 docs/checkpoints.md describes the format.
 """
 
+import copy
 import hashlib
 import json
 from collections.abc import Mapping
@@ -11,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gradsmith.errors import InvalidValueError, UnsupportedError
-from gradsmith.files import PathLike
+from gradsmith.export import state_file
+from gradsmith.files import PathLike, reading
 from gradsmith.ir import Array
 from gradsmith.passes.names import listed
 from gradsmith.training.engine import Engine
@@ -34,7 +36,7 @@ def capture(engine: Engine, position: Position) -> Checkpoint:
     with engine.lock:
         engine.require_weights()
         arrays = {name: engine.read(name) for name in engine.entries}
-    return Checkpoint(arrays, engine.step.optimizer, position)
+        return Checkpoint(arrays, engine.step.optimizer, copy.deepcopy(position))
 
 
 def save(engine: Engine, position: Position, path: PathLike) -> None:
@@ -53,7 +55,7 @@ def restore(engine: Engine, checkpoint: Checkpoint, source: PathLike) -> None:
         raise InvalidValueError(f"{source} is another model's checkpoint: {fault}")
     fault = _difference(checkpoint.arrays, engine.entries)
     if checkpoint.optimizer != engine.step.optimizer:
-        fault = f"it used {checkpoint.optimizer}, and this trainer uses {engine.step.optimizer}"
+        fault = f"it used {checkpoint.optimizer:.80}, and this trainer uses {engine.step.optimizer}"
     if fault:
         raise InvalidValueError(
             f"{source} is from a trainer that was set up differently: {fault}",
@@ -97,12 +99,24 @@ def read_checkpoint(path: PathLike) -> Checkpoint:
     return _verified(path, arrays, metadata)
 
 
+def read_device_state(path: PathLike) -> state_file.State | None:
+    """An exported library's state, or None if the file is of another kind."""
+    with reading(path) as source, source.open("rb") as file:
+        if file.read(len(state_file.MAGIC)) != state_file.MAGIC:
+            return None
+        file.seek(0)
+        return state_file.decode(file.read(), str(path))
+
+
 def read_weights(path: PathLike) -> dict[str, Array]:
-    """The weights of a checkpoint, or all the arrays of a plain safetensors file."""
-    arrays, metadata = read_tensors(path)
-    if _VERSION_KEY not in metadata:
-        return arrays
-    _verified(path, arrays, metadata)
+    """The weights of a checkpoint or a library's state, or a plain safetensors file's arrays."""
+    if state := read_device_state(path):
+        arrays = dict(state.arrays)
+    else:
+        arrays, metadata = read_tensors(path)
+        if _VERSION_KEY not in metadata:
+            return arrays
+        _verified(path, arrays, metadata)
     return {name: array for name, array in arrays.items() if not name.startswith(PREFIX)}
 
 

@@ -1,13 +1,15 @@
 """A trainer on its way to a device and back."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
+from pathlib import Path
 
-from gradsmith.errors import InvalidValueError
-from gradsmith.export import state_file
+from gradsmith.errors import InvalidValueError, UnsupportedError
 from gradsmith.export.library import library_files
 from gradsmith.export.model import Model, frozen_digest
+from gradsmith.export.stamps import is_as_stamped
 from gradsmith.files import FileError, PathLike, as_path, make_folder, reading, replacing
 from gradsmith.ir import Graph, apply_graph
 from gradsmith.ir.graph import field
@@ -15,8 +17,9 @@ from gradsmith.ops import op
 from gradsmith.passes.names import listed
 from gradsmith.runtime.pipeline import Source
 from gradsmith.target import Target, resolve_target
-from gradsmith.training.checkpoint import Checkpoint, read_checkpoint
+from gradsmith.training.checkpoint import Checkpoint, read_checkpoint, read_device_state
 from gradsmith.training.engine import Engine
+from gradsmith.training.mesh_engine import MeshEngine
 from gradsmith.training.position import Position
 from gradsmith.training.step import LR, WEIGHTS, Role
 
@@ -30,6 +33,11 @@ def export_library(
     overwrite: bool,
 ) -> None:
     """Write the library's files. None is replaced until all are written."""
+    if isinstance(engine, MeshEngine):
+        raise UnsupportedError(
+            "a step that is spread over ranks cannot be exported",
+            hint="save it, and load that into a trainer without parallel_config",
+        )
     place, machine = as_path(folder), resolve_target(target)
     with engine.lock:
         engine.require_weights()
@@ -46,9 +54,21 @@ def export_library(
     if not overwrite and (present := [f for f in contents if os.path.lexists(place / f)]):
         raise FileError(f"{folder} already has {listed(present)}")
     make_folder(folder)
+    if kept := [f for f, data in contents.items() if is_as_stamped(data) and _is_users(place / f)]:
+        message = f"kept your own {listed(kept)} in {folder}; delete a file to get the example's"
+        warnings.warn(message, stacklevel=3)
     with ExitStack() as pending:
         for file, data in contents.items():
-            pending.enter_context(replacing(place / file)).write_bytes(data)
+            if file not in kept:
+                pending.enter_context(replacing(place / file)).write_bytes(data)
+
+
+def _is_users(path: Path) -> bool:
+    """Whether a file with the name of one of the example's has been edited, or was never ours."""
+    if not os.path.isfile(path):
+        return False
+    with reading(path):
+        return not is_as_stamped(path.read_bytes())
 
 
 def _loss_of_one_batch(evaluate: Source) -> Source:
@@ -61,12 +81,8 @@ def _loss_of_one_batch(evaluate: Source) -> Source:
 
 def read_saved(engine: Engine, path: PathLike) -> Checkpoint:
     """A checkpoint, or a library's state with the frozen weights that `engine` has."""
-    with reading(path) as source, source.open("rb") as file:
-        start = file.read(len(state_file.MAGIC))
-        data = start + file.read() if start == state_file.MAGIC else None
-    if data is None:
+    if (state := read_device_state(path)) is None:
         return read_checkpoint(path)
-    state = state_file.decode(data, str(path))
     frozen = [entry.name for entry in engine.having([Role.FROZEN])]
     with engine.lock:
         if frozen:

@@ -29,6 +29,8 @@ from gradsmith.training.step import CALLS, SEED
 if TYPE_CHECKING:
     from gradsmith.training.trainer import Trainer
 
+_CALLER = 5  # frames from a warning up to the line that called `Trainer.fit`
+
 
 class Event(NamedTuple):
     """What a callback gets after each batch, and again, with `metrics`, after each epoch."""
@@ -111,11 +113,11 @@ class Fit:
         batching = self.data.description + (", shuffled" if self.shuffle else "")
         if self._is_over():
             message = f"the run being resumed ended after {len(position.records)} epochs"
-            warnings.warn(f"{message}; pass resume=False to begin another", stacklevel=4)
+            warnings.warn(f"{message}; pass resume=False to begin another", stacklevel=_CALLER)
             return
         if position.batch and position.batching != batching:
             message = f"the unfinished epoch was over {position.batching}, not {batching}"
-            warnings.warn(f"{message}, so it starts again", stacklevel=4)
+            warnings.warn(f"{message}, so it starts again", stacklevel=_CALLER)
             position.restart_epoch()
         position.batching = batching
 
@@ -140,12 +142,14 @@ class Fit:
         shuffle = (self.engine.scalar(SEED), position.epoch) if self.shuffle else None
         epoch, every = len(position.records) + 1, self.checkpoint_every
         for rows, values in self.data.batches(position.batch, shuffle):
-            self.stepping = True
-            loss = float(self.update(own_rows(values)))
-            position.batch += 1
-            position.rows += rows
-            position.loss_sum += loss * rows
-            self.stepping = False
+            # A save from another thread must find the position and the weights in step.
+            with self.engine.lock:
+                self.stepping = True
+                loss = float(self.update(own_rows(values)))
+                position.batch += 1
+                position.rows += rows
+                position.loss_sum += loss * rows
+                self.stepping = False
             losses.append(loss)
             display.batch(position.batch, rows, position.loss_sum / position.rows)
             stop = self.callbacks and self._notify(Event(self.trainer, epoch, position.batch, loss))
@@ -160,18 +164,19 @@ class Fit:
         if not position.rows:
             raise InvalidValueError("the data set has no batches")
         self.engine.flush()
-        record = {"loss": position.loss_sum / position.rows}
-        if self.validation is not None:
-            results = evaluate(self.engine, self.validation, self.metrics)
-            record |= {f"val_{name}": value for name, value in results.items()}
-        elif self.metrics:
-            record = record | evaluate(self.engine, self.data, self.metrics) | record
+        try:
+            with self.engine.failing_together():
+                record = self._scores(position.loss_sum / position.rows)
+        except Exception:
+            self._save()  # a fault in the held-out data or a metric must not cost the epoch
+            raise
         batches = position.batch
-        self.stepping = True
-        position.records.append(record)
-        position.epoch += 1
-        position.restart_epoch()
-        self.stepping = False
+        with self.engine.lock:
+            self.stepping = True
+            position.records.append(record)
+            position.epoch += 1
+            position.restart_epoch()
+            self.stepping = False
         display.end(batches, record)
         event = Event(self.trainer, len(position.records), batches, record["loss"], dict(record))
         try:
@@ -179,6 +184,14 @@ class Fit:
                 return self._stops(self._notify(event))
         finally:
             self._save()
+
+    def _scores(self, loss: float) -> dict[str, float]:
+        """The record of an epoch whose batches had the mean `loss`."""
+        if self.validation is not None:
+            results = evaluate(self.engine, self.validation, self.metrics)
+            return {"loss": loss} | {f"val_{name}": value for name, value in results.items()}
+        results = evaluate(self.engine, self.data, self.metrics) if self.metrics else {}
+        return results | {"loss": loss}
 
     def _stops(self, asked: bool) -> bool:
         """Whether a callback or Ctrl-C has stopped the run, on any rank."""

@@ -1,4 +1,4 @@
-"""Starting values for the weights that a module does not bring."""
+"""Starting values: for the weights that a module does not bring, and on request."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -11,6 +11,8 @@ from gradsmith.ir.graph import users_of
 from gradsmith.ops import op
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.training.backbone import Backbone
+from gradsmith.training.step import PARAMETERS, SEED, Entry, Role
+from gradsmith.training.store import Store
 
 # What the normalizations call the operands whose neutral value is 1.
 _SCALES = ("gamma", "moving_var")
@@ -21,8 +23,29 @@ def generator(seed: int, *stream: int) -> np.random.RandomState:
     return np.random.RandomState(np.random.PCG64([seed, *stream]))
 
 
-def uniform_within(bound: float, shape: Sequence[int], rng: np.random.RandomState) -> Array:
+def _uniform_within(bound: float, shape: Sequence[int], rng: np.random.RandomState) -> Array:
     return np.asarray(rng.uniform(-bound, bound, shape))
+
+
+def to_initialize(store: Store) -> list[Entry]:
+    """The parameters, except the frozen ones that have values."""
+    entries = store.having(PARAMETERS)
+    return [each for each in entries if each.role == Role.PARAMETER or each.name in store.unset]
+
+
+def zero(store: Store, entries: Sequence[Entry]) -> None:
+    with store.lock:
+        for entry in entries:
+            store.fill(entry.name, 0)
+
+
+def draw_xavier_uniform(store: Store, draw: int) -> None:
+    """Draw the parameters `to_initialize`. Each number `draw` gives other values."""
+    rng = generator(store.scalar(SEED), draw, 2)
+    for entry in to_initialize(store):
+        shape = [int(size) for size in entry.type.shape]
+        bound = math.sqrt(6 / max(sum(shape), 1)) if is_float(entry.type.dtype) else 0
+        store.write({entry.name: _uniform_within(bound, shape, rng)})
 
 
 def starting_values(
@@ -42,7 +65,7 @@ def starting_values(
         elif var in states or not is_float(var.dtype) or all(_is_shift(*use) for use in uses):
             value = np.zeros(shape, var.dtype)
         else:
-            value = uniform_within(math.sqrt(6 / max(_fans(shape, uses), 1)), shape, rng)
+            value = _uniform_within(math.sqrt(6 / max(_fans(shape, uses), 1)), shape, rng)
         yield var.name_hint, value
 
 

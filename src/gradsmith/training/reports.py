@@ -71,6 +71,16 @@ class Profile:
         return name, layers, f"{seconds * 1e6:,.1f}", f"{share:.1%}", f"{rate:.1f}", f"{moved:,}"
 
 
+def profile_step(engine: Engine, arguments: Sequence[Any], repeat: int) -> Profile:
+    """The median of `repeat` runs."""
+    engine.require_weights()
+    runs = [
+        Profile(engine.train.profile(engine.memory, *arguments))
+        for _ in range(as_count("repeat", repeat))
+    ]
+    return sorted(runs, key=lambda run: run.seconds)[(len(runs) - 1) // 2]
+
+
 @dataclass(frozen=True, repr=False)
 class Summary:
     """A trainer's weights, and the bytes that it plans for each kind of data at `sizes`."""

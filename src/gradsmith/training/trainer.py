@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import math
 import os
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import wraps
 from typing import Any, Self, TypeVar, cast
 
 from numpy import ndarray
 
-from gradsmith.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from gradsmith.errors import InvalidTypeError, InvalidValueError
 from gradsmith.files import PathLike
 from gradsmith.ir import Array, IRModule, Type, Var
-from gradsmith.ir.dtypes import is_float
 from gradsmith.passes.mesh import ParallelConfig
 from gradsmith.passes.names import suggestion
 from gradsmith.runtime.machine import VirtualMachine
@@ -28,22 +27,23 @@ from gradsmith.training.batches import (
     TRAINING_ROWS,
     ArrayBatches,
     as_batches,
+    as_validation,
     flat_arguments,
 )
 from gradsmith.training.engine import Engine
 from gradsmith.training.evaluation import Metrics, as_metrics, evaluate
 from gradsmith.training.fit import Callback, Fit
 from gradsmith.training.history import History
-from gradsmith.training.initial import generator, starting_values, uniform_within
-from gradsmith.training.mesh_engine import MeshEngine, choose_mesh, make_engine
+from gradsmith.training.initial import draw_xavier_uniform, starting_values, to_initialize, zero
+from gradsmith.training.mesh_engine import choose_mesh, make_engine
 from gradsmith.training.objective import LossLike, make_objective
 from gradsmith.training.optimizer import Optimizer
 from gradsmith.training.position import Position
-from gradsmith.training.reports import Profile, Summary, summarize, write_stages
+from gradsmith.training.reports import Profile, Summary, profile_step, summarize, write_stages
 from gradsmith.training.schedule import Schedule
 from gradsmith.training.settings import as_count, as_hyperparameter
 from gradsmith.training.setup import read_step
-from gradsmith.training.step import HYPER, LR, PARAMETERS, SEED, STEP, Entry, Role
+from gradsmith.training.step import HYPER, LR, PARAMETERS, STEP, Role
 from gradsmith.training.weights import export_weights, load_weights, load_weights_file
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -131,6 +131,7 @@ class Trainer:
         self.inputs, self.targets = engine.step.inputs, engine.step.targets
         self._schedule: Schedule | None = None
         self._position = Position()
+        self._fitting = threading.RLock()  # runs share the position, so they take turns
         self._draws = 0
         # The training program, whenever two arrays can go straight to it.
         self._direct: Program | None = None
@@ -205,7 +206,7 @@ class Trainer:
         A run that was stopped, or loaded from a checkpoint that `fit` wrote, carries on where it
         was until it has `epochs` in all, unless `resume` is False.
 
-        validation: a tuple (inputs, targets) or an iterable of batches, evaluated every epoch.
+        validation: a pair (inputs, targets) or an iterable of batches, evaluated every epoch.
         metrics: functions of (predictions, targets), over `validation` or else the training data.
         checkpoint: where to save after every epoch, every `checkpoint_every` batches and on Ctrl-C.
         callbacks: functions of an `Event`, called after each batch and epoch. True stops the run.
@@ -214,28 +215,25 @@ class Trainer:
         self._engine.require_weights()
         step = self._engine.step
         data = as_batches(step, inputs, targets, batch_size, TRAINING_ROWS)
-        if validation is not None:
-            is_pair = isinstance(validation, tuple) and len(validation) == 2
-            held_inputs, held_targets = validation if is_pair else (validation, None)
-            usual = batch_size or EVALUATION_ROWS
-            validation = as_batches(step, held_inputs, held_targets, None, usual)
-        run = Fit(
-            trainer=self,
-            engine=self._engine,
-            update=self._update,
-            position=self._position if resume else Position(self._position.epoch),
-            data=data,
-            epochs=epochs,
-            shuffle=isinstance(data, ArrayBatches) if shuffle is None else shuffle,
-            validation=validation,
-            metrics=as_metrics(metrics),
-            checkpoint=checkpoint,
-            checkpoint_every=checkpoint_every,
-            callbacks=list(callbacks) if isinstance(callbacks, Iterable) else [callbacks],
-            patience=patience,
-        )
-        self._position = run.position
-        return run.run(progress)
+        held_out = None if validation is None else as_validation(step, validation, batch_size)
+        with self._fitting:
+            run = Fit(
+                trainer=self,
+                engine=self._engine,
+                update=self._update,
+                position=self._position if resume else Position(self._position.epoch),
+                data=data,
+                epochs=epochs,
+                shuffle=isinstance(data, ArrayBatches) if shuffle is None else shuffle,
+                validation=held_out,
+                metrics=as_metrics(metrics),
+                checkpoint=checkpoint,
+                checkpoint_every=checkpoint_every,
+                callbacks=list(callbacks) if isinstance(callbacks, Iterable) else [callbacks],
+                patience=patience,
+            )
+            self._position = run.position
+            return run.run(progress)
 
     @property
     def steps(self) -> int:
@@ -281,38 +279,26 @@ class Trainer:
 
     def zero_init_params(self) -> None:
         """Zero the parameters, except the frozen ones that have values."""
-        self._zero(self._to_initialize())
+        zero(self._engine, to_initialize(self._engine))
 
     def zero_init_states(self) -> None:
-        self._zero(self._engine.having([Role.STATE]))
-
-    def _zero(self, entries: Sequence[Entry]) -> None:
-        with self._engine.lock:
-            for entry in entries:
-                self._engine.fill(entry.name, 0)
-
-    def _to_initialize(self) -> list[Entry]:
-        entries, unset = self._engine.having(PARAMETERS), self._engine.unset
-        return [each for each in entries if each.role == Role.PARAMETER or each.name in unset]
+        """Zero the states, such as batch norm's running statistics."""
+        zero(self._engine, self._engine.having([Role.STATE]))
 
     def xavier_uniform_init_params(self) -> None:
         """Draw what `zero_init_params` zeroes uniformly within `sqrt(6 / sum(shape))` of 0."""
-        engine = self._engine
-        with engine.lock:
+        with self._engine.lock:
             self._draws += 1
-            rng = generator(engine.scalar(SEED), self._draws, 2)
-            for entry in self._to_initialize():
-                shape = [int(size) for size in entry.type.shape]
-                bound = math.sqrt(6 / max(sum(shape), 1)) if is_float(entry.type.dtype) else 0
-                engine.write({entry.name: uniform_within(bound, shape, rng)})
+            draw_xavier_uniform(self._engine, self._draws)
 
     xaiver_uniform_init_params = xavier_uniform_init_params
 
     @_together
     def load_params(self, params: Sequence[Any] | Mapping[str, Any] | PathLike) -> None:
-        """Set parameters from a full list, a dict by name, or a safetensors file or checkpoint.
+        """Set parameters from a full list, a dict by name, or a file.
 
-        A dict or a file may hold only some of them, and a file's states are loaded too.
+        The file is plain safetensors, a checkpoint or a library's state, and its states are loaded
+        too. A dict or a file may hold only some of the parameters.
         """
         if isinstance(params, str | os.PathLike):
             load_weights_file(self._engine, params)
@@ -321,6 +307,7 @@ class Trainer:
 
     @_together
     def load_states(self, states: Sequence[Any] | Mapping[str, Any]) -> None:
+        """Set states from a full list, or some of them from a dict by name."""
         load_weights(self._engine, [Role.STATE], states, "state")
 
     def export_params(self) -> dict[str, Array]:
@@ -328,6 +315,7 @@ class Trainer:
         return export_weights(self._engine, PARAMETERS)
 
     def export_states(self) -> dict[str, Array]:
+        """Copies of the states by name."""
         return export_weights(self._engine, [Role.STATE])
 
     def save(self, path: PathLike) -> None:
@@ -356,11 +344,6 @@ class Trainer:
         """Write the step as a C library: an object file, its header, the state and an example."""
         from gradsmith.training.device import export_library
 
-        if isinstance(self._engine, MeshEngine):
-            raise UnsupportedError(
-                "a step that is spread over ranks cannot be exported",
-                hint="save it, and load that into a trainer without parallel_config",
-            )
         with self._engine.lock:
             self._engine.fill(LR, self.lr)  # the library starts from the next step's rate
         export_library(self._engine, folder, target, name, max_dims, overwrite)
@@ -369,12 +352,7 @@ class Trainer:
     def profile(self, inputs: Any, targets: Any = None, *, repeat: int = 5) -> Profile:
         """Time each kernel of a step, in the median of `repeat` runs, without taking the step."""
         arguments = flat_arguments(self.inputs, self.targets, inputs, targets)
-        self._engine.require_weights()
-        runs = [
-            Profile(self._engine.train.profile(self._memory, *arguments))
-            for _ in range(as_count("repeat", repeat))
-        ]
-        return sorted(runs, key=lambda run: run.seconds)[(len(runs) - 1) // 2]
+        return profile_step(self._engine, arguments, repeat)
 
     profile_adjoint = profile
 

@@ -55,7 +55,7 @@ def load_weights(store: Store, roles: Collection[Role], given: Any, what: str) -
 
 
 def load_weights_file(store: Store, path: PathLike) -> None:
-    """Set the parameters and states that a safetensors file or a checkpoint holds."""
+    """Set the parameters and states that the file holds."""
     weights = read_weights(path)
     if not weights:
         raise InvalidValueError(f"{path} holds no weights")
