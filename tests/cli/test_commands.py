@@ -12,7 +12,15 @@ import gradsmith as gs
 from gradsmith.cli import main
 from gradsmith.cli.data import read_arguments
 from gradsmith.training.module_files import save_module
-from tests.training.models import assert_close, cross_entropies, data, mlp, mlp_logits, var
+from tests.training.models import (
+    assert_close,
+    backbone,
+    cross_entropies,
+    data,
+    mlp,
+    mlp_logits,
+    var,
+)
 
 X, Y = data(40)
 WEIGHTS = {name: weight.array for name, weight in mlp().weights.items()}
@@ -106,6 +114,8 @@ def test_export_carries_on_from_a_checkpoint_and_its_state_resumes(run):
     assert run(f"{line} --resume run.ckpt --json")["output"] == "out"
     assert "#define NET_MAX_DIM_N 16" in Path("out/net.h").read_text()
     assert "one of the command's inputs" in run(f"{line} --resume out/net.state --force", 1)
+    scores = [run(f"eval bare.py data.npz --weights {x}") for x in ("out/net.state", "run.ckpt")]
+    assert scores[0] == scores[1]
     more = run("train net.py data.npz -o out/net.state --resume -q --batch-size 10 --json")
     assert more["steps"] == 8
 
@@ -125,6 +135,8 @@ def test_profile(run):
         ("train data.npz net.py", 1, "not a model"),
         ("train net.py data.npz --resume", 1, "cannot read checkpoint.safetensors"),
         ("train net.py data.npz -o net.py --force", 1, "one of the command's inputs"),
+        ("train net.py data.npz -o net.weights.safetensors --force", 1, "the command's inputs"),
+        ("train net.py data.npz data.npz", 1, "are not joined"),
         ("train net.py data.npz --loss hinge", 1, "hinge"),
         ("train net.py data.npz --loss {", 1, "not valid JSON"),
         ("train net.py data.npz --loss mse", 1, "targets must have the shape"),
@@ -166,8 +178,22 @@ def test_arrays_are_found_by_key_by_name_or_in_order(run):
     for names in ("a.npy b.npy", "y.npy x.npy", "plain.npz", "named.npz", "rest.npz"):
         assert read(names) == (1, 2)
     assert read("vague.safetensors", ["q"], ["p"]) == (1, 2)
-    with pytest.raises(gs.Error, match="--input and --target"):
-        read("vague.safetensors")
+    np.savez("one.npz", 1)
+    np.savez("two.npz", 2)
+    assert (read("one.npz two.npz"), read("x.npy x.npy")) == ((1, 2), (1, 1))
+    assert read("named.npz named.npz", ["named.npz:x"], ["named.npz:y"]) == (4, 3)
+    np.savez("rivals.npz", x=1, y=2, labels=3)
+    for names in ("vague.safetensors", "rivals.npz", "named.npz x.npy named.npz"):
+        with pytest.raises(gs.Error, match="--input and --target"):
+            read(names)
+
+
+def test_predictions_are_joined_along_their_rows(run):
+    x = var("x", ("n", 4))
+    save_module(backbone([x], [], gs.op.permute_dims(x)), "turned.py")
+    assert run("predict turned.py data.npz --batch-size 8 --json")["predictions"] == X.T.tolist()
+    save_module(backbone([x], [], gs.op.sum(x, axis=0)), "summed.py")
+    assert "--batch-size 40" in run("predict summed.py data.npz --batch-size 8", status=1)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -5,7 +5,8 @@ import math
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -63,7 +64,8 @@ def train(
     trainable: opt.Trainable = None,
     precision: opt.PrecisionOption = opt.Precision.float32,
     validation: Annotated[
-        list[Path] | None, Option(help="A file of held-out arrays. It may be repeated.")
+        list[Path] | None,
+        Option(help="A file of held-out arrays. Repeat it for each file."),
     ] = None,
     patience: Annotated[
         int | None, Option(min=1, help="Stop after so many epochs without a lower loss.")
@@ -81,9 +83,8 @@ def train(
     from gradsmith.cli.jobs import Job, make_optimizer
     from gradsmith.cli.models import read_model
 
-    _check_output(
-        output, force or resume, [model, *data, *(validation or [])], "--resume to carry on, or "
-    )
+    sources = [*data, *(validation or [])]
+    _check_output(output, force or resume, model, sources, "--resume to carry on, or ")
     rate = opt.USUAL_LR if lr is None else lr
     job = Job(
         read_model(model), loss, make_optimizer(optimizer, rate, weight_decay), weights, inputs,
@@ -99,8 +100,7 @@ def train(
         after = decay(rate, max(steps - warmup, 1)) if decay else rate
         trainer.lr = gs.schedule.warmup(after, warmup)
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print(message, file=sys.stderr)
+        with _plain_warnings():
             history = trainer.fit(
                 *arrays, epochs=epochs, batch_size=batch_size, shuffle=shuffle, patience=patience,
                 validation=job.read(validation) if validation else None, checkpoint=output,
@@ -154,7 +154,7 @@ def predict(
 
     if output:
         check_suffix(output)
-        _check_output(output, force, [model, *data, *([weights] if weights else [])])
+        _check_output(output, force, model, [*data, weights])
     arrays = predictions(model, weights, data, inputs or (), batch_size)
     if output:
         write_arrays(output, arrays)
@@ -212,7 +212,7 @@ def profile(
     from gradsmith.cli.models import read_model
 
     if trace:
-        _check_output(trace, force, [model, *data, *([weights] if weights else [])])
+        _check_output(trace, force, model, [*data, weights])
     if dump:
         _check_folder(dump, force)
     job = Job(
@@ -263,7 +263,7 @@ def export(
     max_dims = named_sizes(max_dim) if max_dim else None
     _check_folder(output, force)
     if (state := output / f"{name}.state").exists():
-        _check_output(state, force, [each for each in (model, weights, resume) if each])
+        _check_output(state, force, model, [weights, resume])
     rate = opt.USUAL_LR if lr is None else lr
     job = Job(
         read_model(model), loss, make_optimizer(optimizer, rate, weight_decay), weights, None,
@@ -272,8 +272,16 @@ def export(
     )  # fmt: skip
     if resume:
         job.resume(resume, lr=lr, weight_decay=weight_decay, clip_norm=clip_norm)
-    job.trainer.export_library(output, target, name, max_dims)
+    with _plain_warnings():
+        job.trainer.export_library(output, target, name, max_dims)
     _report(as_json, {"output": str(output), "target": target, "name": name}, f"wrote {output}")
+
+
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda text, *_: print(f"gradsmith: {text}", file=sys.stderr)
+        yield
 
 
 def _check_folder(path: Path, replace: bool) -> None:
@@ -281,9 +289,14 @@ def _check_folder(path: Path, replace: bool) -> None:
         raise InvalidValueError(f"{path} is not empty", hint="pass --force to write into it")
 
 
-def _check_output(path: Path, replace: bool, sources: Sequence[Path], other: str = "") -> None:
+def _check_output(
+    path: Path, replace: bool, model: Path, sources: Sequence[Path | None], other: str = ""
+) -> None:
+    from gradsmith.training.module_files import weights_beside
+
     writable(path)
-    if path.exists() and any(each.exists() and path.samefile(each) for each in sources):
+    inputs = [each for each in (model, weights_beside(model), *sources) if each and each.exists()]
+    if path.exists() and any(map(path.samefile, inputs)):
         raise InvalidValueError(f"{path} is one of the command's inputs, so it is not overwritten")
     if os.path.lexists(path) and not replace:
         raise InvalidValueError(f"{path} exists", hint=f"pass {other}--force to overwrite it")

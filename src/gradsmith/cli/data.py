@@ -4,6 +4,7 @@ import re
 import tokenize
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from gradsmith.passes.names import listed, suggestion
 from gradsmith.training.tensor_files import read_tensors, write_tensors
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
-_USUAL_NAMES = {"input": ("x", "inputs", "input"), "target": ("y", "targets", "target", "labels")}
+_USUAL_INPUTS, _USUAL_TARGETS = ("x", "inputs", "input"), ("y", "targets", "target", "labels")
 # What NumPy's readers let through from a damaged header or archive.
 _DAMAGED = (
     ValueError, TypeError, EOFError, SyntaxError, OverflowError, RuntimeError,
@@ -36,46 +37,52 @@ def read_arguments(
     The keys choose them; failing that their names do; and arrays whose names say nothing go in
     the order that the command line or `numpy.savez` gave them.
     """
-    arrays: dict[str, Array] = {}
-    for path in paths:
-        for name, array in _read(path).items():
-            arrays[name if name not in arrays else f"{path}:{name}"] = array
-    chosen = _by_name(inputs, input_keys, arrays, "input")
-    chosen |= _by_name(targets, target_keys, arrays, "target")
+    arrays = _read_all(paths)
+    chosen = _by_key(inputs, input_keys, arrays, "input")
+    chosen |= _by_key(targets, target_keys, arrays, "target")
+    for params, usual in ((inputs, _USUAL_INPUTS), (targets, _USUAL_TARGETS)):
+        found = [name for name in arrays if name.lower() in usual and name not in chosen.values()]
+        if len(params) == len(found) == 1:
+            chosen.setdefault(params[0], found[0])
     missing = [param for param in (*inputs, *targets) if param not in chosen]
     spare = [name for name in arrays if name not in chosen.values()]
     ordered = all(path.suffix.lower() == ".npy" for path in paths) or all(
-        re.fullmatch(r"arr_\d+", name) for name in spare
+        re.fullmatch(r"(.*:)?arr_\d+", name) for name in spare
     )
     if missing and (len(spare) != len(missing) or not (ordered or len(spare) == 1)):
         raise InvalidValueError(
             f"cannot tell which arrays are {listed(missing)}: the data has {listed(arrays)}",
-            hint="name them with --input and --target",
+            hint="name them with --input and --target; the rows of several files are not joined",
         )
     chosen |= zip(missing, spare, strict=False)
     return [arrays[chosen[x]] for x in inputs], [arrays[chosen[y]] for y in targets]
 
 
-def _by_name(
+def _by_key(
     params: Sequence[Var], keys: Sequence[str], arrays: Mapping[str, Array], what: str
 ) -> dict[Var, str]:
-    if keys:
-        if len(keys) != len(params):
-            raise InvalidValueError(f"give --{what} once for each of: {listed(params)}")
-        for key in keys:
-            if key not in arrays:
-                raise InvalidValueError(
-                    f"the data has no array {key}", hint=suggestion(key, arrays)
-                )
-        return dict(zip(params, keys, strict=True))
-    usual = _USUAL_NAMES[what] if len(params) == 1 else ()
-    found = {}
-    for param in params:
-        # Last come the usual names in any case, and last of all the parameter's own, which wins.
-        for name in [*(n for n in arrays if n.lower() in usual), param.name_hint]:
-            if name in arrays:
-                found[param] = name
-    return found
+    """The arrays that `keys` name or, without keys, those that have a parameter's own name."""
+    if not keys:
+        return {param: param.name_hint for param in params if param.name_hint in arrays}
+    if len(keys) != len(params):
+        raise InvalidValueError(f"give --{what} once for each of: {listed(params)}")
+    for key in keys:
+        if key not in arrays:
+            raise InvalidValueError(f"the data has no array {key}", hint=suggestion(key, arrays))
+    return dict(zip(params, keys, strict=True))
+
+
+def _read_all(paths: Sequence[Path]) -> dict[str, Array]:
+    """Arrays by name. Where files share a name, none has it: each is called `path:name`."""
+    found = [(path, name, array) for path in paths for name, array in _read(path).items()]
+    uses = Counter(name for _, name, _ in found)
+    arrays: dict[str, Array] = {}
+    for path, name, array in found:
+        key = name if uses[name] == 1 else f"{path}:{name}"
+        while key in arrays:  # one file may be both the input and the target
+            key += "'"
+        arrays[key] = array
+    return arrays
 
 
 def _read(path: Path) -> dict[str, Array]:

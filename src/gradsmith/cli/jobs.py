@@ -12,6 +12,7 @@ from gradsmith.cli.data import read_arguments
 from gradsmith.cli.models import make_loss, read_model
 from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Array, Expr, IRModule
+from gradsmith.ir.dims import symbols_of
 from gradsmith.ir.dtypes import HALVES
 from gradsmith.passes.names import listed
 from gradsmith.target import resolve_target
@@ -120,16 +121,27 @@ def predictions(
         load_weights_file(store, weights)
     arrays, _ = read_arguments(data, backbone.inputs, (), keys)
     batches = ArrayBatches(backbone.inputs, arrays, batch_size, EVALUATION_ROWS)
-    if batches.count != 1 and not all(each.ndim for each in backbone.predictions):
+    axes = [_axis_of_rows(backbone, each) for each in backbone.predictions]
+    if batches.count != 1 and None in axes:
         raise ShapeError(
-            "the model gives a scalar, which cannot be joined over batches",
+            "the model gives a result with no axis of rows, which cannot be joined over batches",
             hint=f"pass --batch-size {batches.rows}",
         )
     program = store.program(routine)
     results = [program(store.memory, *values) for _, values in batches.batches()]
     columns = zip(*(each if isinstance(each, tuple) else (each,) for each in results), strict=True)
-    joined = (np.concatenate(parts) if len(parts) > 1 else parts[0] for parts in columns)
+    joined = (
+        np.concatenate(parts, axis) if len(parts) > 1 else parts[0]
+        for parts, axis in zip(columns, axes, strict=True)
+    )
     return dict(zip(_output_names(backbone), joined, strict=True))
+
+
+def _axis_of_rows(backbone: Backbone, prediction: Expr) -> int | None:
+    """The axis that grows with the batch. In a model of fixed size, we take it to be the first."""
+    rows = set(symbols_of(next(x.shape[:1] for x in backbone.inputs if x.ndim)))
+    sizes = enumerate(prediction.shape)
+    return next((axis for axis, size in sizes if not rows or rows & set(symbols_of([size]))), None)
 
 
 def _output_names(backbone: Backbone) -> list[str]:

@@ -1,4 +1,4 @@
-"""The command's models, losses and optimizers, from files and from names."""
+"""The command's models and losses, from files and from names."""
 
 import json
 import logging

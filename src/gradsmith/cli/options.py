@@ -27,7 +27,7 @@ Targets = Annotated[
     Option("--target", metavar="KEY", help="The array for a target. Repeat it for each, in order."),
 ]
 Weights = Annotated[
-    Path | None, Option(help="A checkpoint or a safetensors file to take the weights from.")
+    Path | None, Option(help="A checkpoint, a safetensors file or a library's state.")
 ]
 LossName = Annotated[
     str,
