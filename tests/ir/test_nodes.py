@@ -65,3 +65,11 @@ def test_nodes_and_errors_take_the_current_origin():
     with pytest.raises(gs.Error, match=r"net\.py:3: in head"), located(origin):
         assert (-x).origin == origin
         x + gs.const([1.0, 2.0])
+
+
+@pytest.mark.parametrize(
+    "masked", [lambda: x * (x != 0), lambda: (x == x) * x, lambda: (x > 0) & (x != 1)]
+)
+def test_a_comparison_of_nodes_is_not_taken_for_a_mask(masked):
+    with pytest.raises(gs.Error, match="not_equal"):
+        masked()

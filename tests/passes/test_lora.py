@@ -114,3 +114,10 @@ def test_a_written_model_without_weights():
 def test_bad_input(action, message):
     with pytest.raises(gs.Error, match=message):
         action()
+
+
+def test_dropout_of_a_weight_is_not_lost():
+    x, w = gs.Var("x", gs.TensorType(("n", 4))), gs.Var("w", gs.TensorType((4, 4)))
+    backbone = gs.Function([x, w], x @ gs.op.nn.dropout(w)[0])
+    with pytest.raises(gs.Error, match=r"used in nn\.dropout"):
+        LoRA("w")(gs.IRModule({"backbone": backbone}, {"param_num": 1, "state_num": 0}))

@@ -32,6 +32,7 @@ BODIES = {
     "filled constant": 'return R.const(0, "float32", shape=(2**20, 2**20))',
     "many lines": "pass | " * limits.MOST_LINES + "return x",
     "long list": "return R.const([" + "1," * limits.MOST_PUNCTUATION + "])",
+    "long product": "return " + "x@" * limits.MOST_PUNCTUATION + "x",
     "huge divisor": "a = n // 2**40 // 2**40 | return x",
 }
 
@@ -48,10 +49,40 @@ def test_nothing_can_be_repeated(body):
         function_of(f"{body} | return x")
 
 
-def test_bindings_are_counted_however_they_arise(monkeypatch):
+@pytest.mark.parametrize("use", ["R.zeros({})", "R.const({})", "x + {}", "({},)"])
+def test_an_array_that_takes_no_memory_is_never_written_out(use):
+    with pytest.raises(gs.Error, match="is for attributes"):
+        function_of("return " + use.format('R.array(1, "int64", shape=(2**40,))'))
+
+
+def test_a_shape_cannot_grow_without_bound_inside_an_op():
+    shape = tuple(f"d{i}" for i in range(40))
+    with pytest.raises(gs.Error, match="the limit is"):
+        function_of('return R.pad(x, 1, "reflect")', f"x: R.Tensor({shape})")
+
+
+@pytest.mark.parametrize("prefix", ["f", "Rf", "fr"])
+def test_an_f_string_is_refused_before_python_reads_it(prefix):
+    with pytest.raises(gs.Error, match="f-string, as line 4"):
+        function_of(f"a = '#' | return {prefix}'" + "{x}" * 500_000 + "'")
+
+
+def test_text_may_look_like_an_f_string():
+    body = r""" '''It's f"''' | R.func_attr({"f": 'a\' f'})  # f" | return x""".strip()
+    assert function_of(body).attrs == {"f": "a' f"}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        repeated("t = R.split(x, 3, 1)", "a = R.concat(t)", times=6),
+        "t = R.split(x, 30) | return x",
+    ],
+)
+def test_bindings_are_counted_however_they_arise(monkeypatch, body):
     monkeypatch.setattr(limits, "MOST_BINDINGS", 20)
     with pytest.raises(gs.Error, match="too many bindings"):
-        function_of(repeated("t = R.split(x, 3, 1)", "a = R.concat(t)", times=6))
+        function_of(body)
 
 
 def test_the_data_of_constants_does_not_count_as_code(monkeypatch):

@@ -1,4 +1,5 @@
 import contextlib
+import random
 import re
 
 import numpy as np
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 import gradsmith as gs
 from gradsmith.ir.dims import Symbol
+from gradsmith.ops.definition import registered_ops
 from gradsmith.ops.interpreter import evaluate
 from tests.script.texts import function_of, round_trip, text_of
 
@@ -152,6 +154,29 @@ def test_what_is_not_text_is_refused(text):
         gs.parse(text)
 
 
+@pytest.mark.parametrize(
+    "place",
+    [
+        "HIDDEN = {}\n@R.function\ndef f(x: R.Tensor(())): return x",
+        "@R.function(name={})\ndef f(x: R.Tensor(())): return x",
+        "@R.function\ndef f(x: {}): return x",
+        "@R.function\ndef f(x: R.Tensor([{!r}])): return x",
+        "@R.function\ndef f(x: R.Tensor(()) = {}): return x",
+        "@R.function\ndef f(x: R.Tensor(())): return {}",
+        "@I.ir_module\nclass M({}): pass",
+        "@T.prim_func\ndef f(x: T.Buffer(())): return {}",
+    ],
+)
+def test_no_text_is_executed(place, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "helper.py").write_text("open('ran', 'w').close()")
+    for code in ("open('ran', 'w')", "__import__('helper')", "helper.width"):
+        with contextlib.suppress(gs.Error):
+            gs.parse("import helper\n" + place.format(code))
+    assert not (tmp_path / "ran").exists()
+
+
 TOKENS = re.findall(r'"[^"]*"|\w+|\s+|.', MODULE)
 SPARE = [
     "-1",
@@ -183,3 +208,26 @@ def test_a_damaged_script_gives_our_error_or_a_valid_module(changes):
     with contextlib.suppress(gs.Error):
         module = gs.parse(text)
     assert module is None or gs.well_formed(module)
+
+
+OPS = sorted(name for name, op in registered_ops().items() if op.builtin)
+ARGUMENTS = [
+    "x", "x", "y", "k", "b", "s", "[x, y]", "[k]", "n", "n - 1", "0", "1", "2", "-1", "2**62",
+    "0.5", "1e999", "None", "True", "()", "(0,)", "(1, 1)", "(n, 3)", "[[1, 2]]", "'int32'",
+    "'ab,cb->ac'", "{}",
+]  # fmt: skip
+OPERANDS = (
+    'x: R.Tensor(("n", 3)), y: R.Tensor(("n", 2, 4, 4)), k: R.Tensor(("n",), "int64"), '
+    'b: R.Tensor((), "bool"), s: R.Tensor(())'
+)
+
+
+def test_any_op_on_any_arguments_gives_our_error_or_a_valid_function():
+    draw = random.Random(0)
+    for name in OPS * 8:
+        op = registered_ops()[name]
+        given = op.parameters[: draw.randint(len(op.parameters) - len(op.defaults), 20)]
+        args = (draw.choice("xxykbs" if each.role == "tensor" else ARGUMENTS) for each in given)
+        with contextlib.suppress(gs.Error):
+            function = function_of(f"return R.{name}({', '.join(args)})", OPERANDS)
+            assert gs.well_formed(function)

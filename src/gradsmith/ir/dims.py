@@ -34,6 +34,7 @@ __all__ = [
 ]  # fmt: skip
 
 _MOST_NEW_TERMS = 256
+_MOST_PRODUCT_TERMS = 1024  # they double with each size such as n + 1
 
 
 def key_of(dim: Dim) -> str:
@@ -156,6 +157,10 @@ def symbols_of(dims: Iterable[Dim]) -> list[Symbol]:
 def product(dims: Iterable[Dim]) -> Dim:
     total: Dim = 1
     for dim in dims:
+        if len(terms_of(total)) * len(terms_of(dim)) > _MOST_PRODUCT_TERMS:
+            raise ShapeError(
+                f"the product of a shape has too many terms: the limit is {_MOST_PRODUCT_TERMS:,}"
+            )
         total = total * dim
     return total
 

@@ -23,6 +23,11 @@ Array: TypeAlias = NDArray[Any]
 
 def _operator(name: str, reflected: bool = False) -> Any:
     def method(self: Expr, other: Any) -> Any:
+        if isinstance(other, bool):  # `x * (y != 0)` would silently be `x * 1`
+            raise InvalidTypeError(
+                f"{name} of {self!r} and the Python value {other}",
+                hint="== and != compare nodes, not elements; use op.equal and op.not_equal",
+            )
         return hooks.call_op(name, other, self) if reflected else hooks.call_op(name, self, other)
 
     return method

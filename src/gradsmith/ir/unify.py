@@ -1,6 +1,7 @@
 """Finding the values of named dimensions from the shapes of arguments."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain, repeat
 from typing import NamedTuple
 
 from gradsmith.errors import InvalidTypeError, ShapeError
@@ -40,12 +41,15 @@ def solve_order(shapes: Sequence[Shape]) -> list[Solution]:
     axes = [(p, a, dim) for p, shape in enumerate(shapes) for a, dim in enumerate(shape)]
     pending = [entry for entry in axes if not isinstance(entry[2], int)]
     # Bare names go first, so that an error is laid at the door of the derived size.
-    for bare_only in (True, *[False] * len(symbols_of(dim for _, _, dim in pending))):
+    for bare_only in chain([True], repeat(False)):
+        known = len(found)
         for position, axis, dim in pending:
             unknown = [name for name in symbols_of([dim]) if name not in found]
             parts = split_linear(dim, unknown[0]) if len(unknown) == 1 else None
             if parts is not None and (parts == (1, 0) or not bare_only):
                 found[unknown[0]] = Solution(unknown[0], position, axis, *parts)
+        if len(found) == known and not bare_only:
+            break
         pending = [entry for entry in pending if not found.keys() >= set(symbols_of([entry[2]]))]
     return list(found.values())
 

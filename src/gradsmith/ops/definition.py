@@ -95,8 +95,9 @@ class Op:
         parameters: Sequence[Parameter],
         definition: Any,
     ) -> None:
-        self.builtin = definition.__module__.startswith("gradsmith.")
-        if name in _registry and _registry[name].builtin:
+        self.builtin = str(definition.__module__).startswith("gradsmith.")
+        # An op named "nn" would hide `op.nn.relu` from the compiler too.
+        if any(op.builtin and f"{key}.".startswith(f"{name}.") for key, op in _registry.items()):
             raise InvalidValueError(f"the name {name!r} belongs to a built-in op; choose another")
         self.name = self.__name__ = name
         self.__doc__ = definition.__doc__
@@ -116,7 +117,7 @@ class Op:
         given = self._bind(args, kwargs)
         try:
             operands = self._operands(given)
-            first = next((each for each in _flat(operands.values())), None)
+            first = next(iter(flat_operands(operands.values())), None)
             attributes = {
                 name: _converted(name, convert, given[name], first)
                 for name, role, convert in self.parameters
@@ -131,7 +132,7 @@ class Op:
             ABSENT if value is None else len(value) if isinstance(value, tuple) else None
             for value in operands.values()
         )
-        return Call(self, tuple(_flat(operands.values())), arity, attrs, type_)
+        return Call(self, tuple(flat_operands(operands.values())), arity, attrs, type_)
 
     def resolve(self, operands: dict[str, Any], attributes: dict[str, Any]) -> tuple[Attrs, Type]:
         """The canonical attributes and the type of a call."""
@@ -159,7 +160,7 @@ class Op:
                 found[name] = tuple(_tensor(name, each) for each in value)
             elif role != "attribute":
                 found[name] = None if value is None and role == "optional" else _tensor(name, value)
-        values = _flat(found.values())
+        values = flat_operands(found.values())
         if all(isinstance(value, Expr) for value in values):
             return found
         dtype = _dtype_for_numbers(values)
@@ -171,7 +172,7 @@ class Op:
         }
 
 
-def _flat(values: Any) -> list[Any]:
+def flat_operands(values: Any) -> list[Any]:
     groups = (value if isinstance(value, tuple) else (value,) for value in values)
     return [each for group in groups for each in group if each is not None]
 

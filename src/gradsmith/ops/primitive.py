@@ -13,7 +13,7 @@ from gradsmith.ir.dtypes import DTYPES, FLOATS, INTEGERS
 from gradsmith.ir.nodes import Attrs
 from gradsmith.ir.types import broadcast_shapes
 from gradsmith.loops.scalars import Index, Scalar, cast
-from gradsmith.ops.definition import Kind, Op, Requirement, parameter
+from gradsmith.ops.definition import Kind, Op, Requirement, flat_operands, parameter
 
 Reader: TypeAlias = Callable[[Index], Scalar]  # an operand's element at an index
 Gradients: TypeAlias = Sequence[Expr | None]
@@ -75,9 +75,7 @@ class Primitive(Op):
             self.gradient_rule = lambda call, dy: rules_of(call).gradient(dy, call)
 
     def resolve(self, operands: dict[str, Any], attributes: dict[str, Any]) -> tuple[Attrs, Type]:
-        groups = (value if isinstance(value, tuple) else (value,) for value in operands.values())
-        args = (arg for group in groups for arg in group if arg is not None)
-        rules = self.rules(args, operands | attributes)
+        rules = self.rules(flat_operands(operands.values()), operands | attributes)
         type_ = rules.infer()
         for requirement in rules.requirements():
             if provably_nonnegative(-requirement.margin - 1):

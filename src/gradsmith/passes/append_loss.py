@@ -51,23 +51,24 @@ class AppendLoss:
             raise InvalidValueError(
                 f"num_backbone_outputs must be a positive integer, not {num_backbone_outputs!r}"
             )
-        self.func_name, self.loss_function = func_name, loss_function
-        self.num_backbone_outputs = num_backbone_outputs
-        self.new_func_name = f"{func_name}_loss" if new_func_name is None else new_func_name
+        self._func_name, self._loss_function = func_name, loss_function
+        self._num_backbone_outputs = num_backbone_outputs
+        self._new_func_name = f"{func_name}_loss" if new_func_name is None else new_func_name
 
     def __call__(self, mod: IRModule) -> IRModule:
         if not isinstance(mod, IRModule):
             raise InvalidTypeError(f"AppendLoss applies to a module, not to {mod!r:.80}")
-        backbone, loss, count = mod[self.func_name], self.loss_function, self.num_backbone_outputs
-        if self.new_func_name in mod:
+        backbone, loss = mod[self._func_name], self._loss_function
+        count = self._num_backbone_outputs
+        if self._new_func_name in mod:
             raise InvalidValueError(
-                f"the module already has a function {self.new_func_name!r}",
+                f"the module already has a function {self._new_func_name!r}",
                 hint="choose another with new_func_name",
             )
-        _check_backbone(self.func_name, backbone, count)
+        _check_backbone(self._func_name, backbone, count)
         _check_loss(loss, count)
-        joined = _join(self.new_func_name, backbone, loss, count)
-        return mod.with_functions({self.new_func_name: joined})
+        joined = _join(self._new_func_name, backbone, loss, count)
+        return mod.with_functions({self._new_func_name: joined})
 
 
 def _check_one_block(what: str, function: Function) -> None:

@@ -173,18 +173,18 @@ class Gradient:
             raise InvalidTypeError(f"require_grads lists parameters; it is not {require_grads!r}")
         if not isinstance(target_index, int):
             raise InvalidTypeError(f"target_index is an integer, not {target_index!r}")
-        self.func_name, self.target_index = func_name, target_index
-        self.require_grads = None if require_grads is None else tuple(require_grads)
+        self._func_name, self._target_index = func_name, target_index
+        self._require_grads = None if require_grads is None else tuple(require_grads)
 
     def __call__(self, mod: IRModule) -> IRModule:
         if not isinstance(mod, IRModule):
             raise InvalidTypeError(
                 f"Gradient takes a module, not {mod!r:.80}", hint="see IRModule.from_expr"
             )
-        name = f"{self.func_name}_adjoint"
+        name = f"{self._func_name}_adjoint"
         if name in mod:
             raise InvalidValueError(f"the module already has a function {name!r}")
-        params, result = mod.graph(self.func_name)
+        params, result = mod.graph(self._func_name)
         result = _with_rules_only(result)
         target = self._target(result)
         found = Tuple(gradients(target, self._wanted(params)))
@@ -193,33 +193,33 @@ class Gradient:
                 unflatten(each.type, (after(leaf, target) for leaf in flatten(each)))
                 for each in found.args
             )
-        attrs = dict(mod[self.func_name].attrs)
+        attrs = dict(mod[self._func_name].attrs)
         if "global_symbol" in attrs:
             attrs["global_symbol"] = name
         return mod.with_functions({name: Function(params, (result, found), attrs=attrs, name=name)})
 
     def _target(self, result: Expr) -> Expr:
         count = len(result.type.fields) if isinstance(result.type, TupleType) else 1
-        if not 0 <= self.target_index < count:
+        if not 0 <= self._target_index < count:
             raise InvalidValueError(
-                f"target_index is {self.target_index}, but {self.func_name} returns {result.type}"
+                f"target_index is {self._target_index}, but {self._func_name} returns {result.type}"
             )
-        return field(result, self.target_index) if isinstance(result.type, TupleType) else result
+        return field(result, self._target_index) if isinstance(result.type, TupleType) else result
 
     def _wanted(self, params: Sequence[Var]) -> list[Var]:
-        if self.require_grads is None:
+        if self._require_grads is None:
             return [param for param in params if _holds_floats(param.type)]
         known: dict[Var | str, list[Var]] = {param: [param] for param in params}
         for param in params:
             known.setdefault(param.name_hint, []).append(param)
         wanted: dict[Var, None] = {}
-        for entry in self.require_grads:
+        for entry in self._require_grads:
             matches = known.get(entry, []) if isinstance(entry, Var | str) else []
             if len(matches) != 1:
                 listed = ", ".join(param.name_hint for param in params)
                 problem = "names several of" if matches else "is not one of"
                 raise InvalidValueError(
-                    f"{entry!r} {problem} the parameters of {self.func_name} ({listed})"
+                    f"{entry!r} {problem} the parameters of {self._func_name} ({listed})"
                 )
             (param,) = matches
             if param in wanted:

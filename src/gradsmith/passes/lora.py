@@ -27,6 +27,8 @@ from gradsmith.ir.graph import flatten, unflatten
 from gradsmith.ops import op
 from gradsmith.ops.attributes import integer
 from gradsmith.ops.composite import Composite, body_of
+from gradsmith.ops.definition import op_of
+from gradsmith.ops.nn.modes import mode_rule_of
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.passes.names import matching, suggestion
 
@@ -50,18 +52,18 @@ class LoRA:
         seed: int = 0,
     ) -> None:
         several = isinstance(patterns, Iterable) and not isinstance(patterns, str)
-        self.patterns: tuple[Any, ...] = tuple(patterns) if several else (patterns,)
-        self.rank, self.seed = integer(rank), integer(seed)
+        self._patterns: tuple[Any, ...] = tuple(patterns) if several else (patterns,)
+        self._rank, self._seed = integer(rank), integer(seed)
         alpha = rank if alpha is None else alpha
-        if not self.patterns:
+        if not self._patterns:
             raise InvalidValueError("LoRA needs at least one pattern")
-        if self.rank < 1 or self.seed < 0:
+        if self._rank < 1 or self._seed < 0:
             raise InvalidValueError(
                 f"rank must be 1 or more and seed 0 or more, not {rank}, {seed}"
             )
         if not isinstance(alpha, numbers.Real) or not 0 < float(alpha) < math.inf:
             raise InvalidValueError(f"alpha must be a positive number, not {alpha!r}")
-        self.scale: float = float(alpha) / self.rank
+        self._scale: float = float(alpha) / self._rank
 
     def __call__(self, mod: IRModule) -> IRModule:
         if not isinstance(mod, IRModule) or not {"param_num", "state_num"} <= mod.attrs.keys():
@@ -76,14 +78,14 @@ class LoRA:
 
         chosen = self._chosen(mod, params)
         factors = {var: self._factors(var) for var in chosen}
-        adapter = _Adapter(factors, self.scale)
+        adapter = _Adapter(factors, self._scale)
         result = adapter.adapted(result)
 
         weights = {
             name: weight if weight.role == "state" else replace(weight, role="frozen")
             for name, weight in mod.weights.items()
         }
-        rng = np.random.RandomState(np.random.PCG64(self.seed))
+        rng = np.random.RandomState(np.random.PCG64(self._seed))
         for var, pair in factors.items():
             for side, (factor, suffix) in enumerate(zip(pair, _SUFFIXES, strict=True)):
                 shape = [int(size) for size in factor.shape]
@@ -123,12 +125,12 @@ class LoRA:
         return merged
 
     def _merged(self, name: str, weight: Array, a: Array, b: Array) -> Array:
-        wanted = (len(weight), self.rank), (self.rank, math.prod(weight.shape[1:]))
+        wanted = (len(weight), self._rank), (self._rank, math.prod(weight.shape[1:]))
         if (a.shape, b.shape) != wanted:
             raise InvalidValueError(
                 f"the adapter of {name} must have the shapes {wanted}, not {(a.shape, b.shape)}"
             )
-        total: Array = weight.astype(a.dtype) + (a @ b * self.scale).reshape(weight.shape)
+        total: Array = weight.astype(a.dtype) + (a @ b * self._scale).reshape(weight.shape)
         return total.astype(weight.dtype, copy=False)
 
     def _chosen(self, mod: IRModule, params: Iterable[Var]) -> dict[Var, tuple[str, ...]]:
@@ -136,7 +138,7 @@ class LoRA:
         matrices = {var.name_hint: var for var in params if var.ndim > 1 and is_float(var.dtype)}
         aliases = {n: mod.weights[n].aliases if n in mod.weights else () for n in matrices}
         names: set[str] = set()
-        for pattern in self.patterns:
+        for pattern in self._patterns:
             found = [*matching(pattern, aliases), *matching(f"{pattern}.weight", aliases)]
             if not found:
                 raise InvalidValueError(
@@ -150,8 +152,8 @@ class LoRA:
         rows, columns = weight.shape[0], math.prod(map(int, weight.shape[1:]))
         dtype, name = compute_dtype(weight.dtype), weight.name_hint
         return (
-            Var(name + _SUFFIXES[0], TensorType((rows, self.rank), dtype)),
-            Var(name + _SUFFIXES[1], TensorType((self.rank, columns), dtype)),
+            Var(name + _SUFFIXES[0], TensorType((rows, self._rank), dtype)),
+            Var(name + _SUFFIXES[1], TensorType((self._rank, columns), dtype)),
         )
 
 
@@ -193,7 +195,8 @@ class _Adapter:
             if (correction := self._viewed(node)) is not None:
                 self._pending[node] = correction
                 return None
-            if isinstance(node.op, Composite) and node.op.gradient_rule is None:  # split, perhaps
+            is_its_body = op_of(node).gradient_rule is None and mode_rule_of(node) is None
+            if isinstance(node.op, Composite) and is_its_body:  # split, perhaps
                 return rewrite(body_of(node), self._visit, replace={node.args[0]: node.args[0]})
         if corrected == 1 and (extra := self._product(node)) is not None:
             return node + as_dtype_of(extra, node.dtype)

@@ -11,6 +11,7 @@ from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.interpreter import evaluate
 from gradsmith.ops.primitive import Primitive, rules_of
 from gradsmith.ops.primitives.arithmetic import is_constant
+from gradsmith.ops.primitives.views import unstretched
 
 
 @young_collections_only()
@@ -52,10 +53,6 @@ def identity_of(node: Expr, args: tuple[Expr, ...]) -> Any:
     return args if isinstance(node, Tuple) else node
 
 
-def _unstretched(x: Expr) -> Expr:
-    return x.args[0] if isinstance(x, Call) and x.op is op.broadcast_to else x
-
-
 def _simpler(node: Expr) -> Expr | None:
     if not isinstance(node, Call) or not isinstance(node.op, Primitive):
         return None
@@ -65,11 +62,11 @@ def _simpler(node: Expr) -> Expr | None:
         if all(isinstance(arg, Constant) and arg.data.size == 1 for arg in node.args):
             return Constant(evaluate(node))
         # Compute before stretching: once for each distinct element.
-        narrow = tuple(map(_unstretched, node.args))
+        narrow = tuple(map(unstretched, node.args))
         if narrow != node.args:
             return op.broadcast_to(node.with_args(narrow), node.shape)  # type: ignore[no-any-return]
     elif node.op in (op.reshape, op.permute_dims, op.slice):
-        source = _unstretched(node.args[0])
+        source = unstretched(node.args[0])
         if source is not node.args[0] and source.tensor_type.size == 1:
             return op.broadcast_to(op.reshape(source, ()), node.shape)  # type: ignore[no-any-return]
     return None
@@ -81,7 +78,7 @@ def _is_sparse(node: Expr) -> bool:
         isinstance(node, Call)
         and kind_of(node) is Kind.SCATTER
         and node.attrs.reduction == "add"
-        and is_constant(_unstretched(node.args[0]), 0)
+        and is_constant(unstretched(node.args[0]), 0)
     )
 
 

@@ -17,17 +17,17 @@ import numpy as np
 
 from gradsmith import ir
 from gradsmith.errors import InvalidTypeError, OutOfRangeError, ScriptError
-from gradsmith.ir import Dim, Expr, Function, IRModule, Poly, TensorType, apply_graph
+from gradsmith.ir import Dim, Expr, Function, IRModule, Poly, TensorType, TupleType, apply_graph
 from gradsmith.ir.callee import Callee
 from gradsmith.ir.dims import dim_max, dim_min
 from gradsmith.ir.nodes import as_expr
 from gradsmith.ops.definition import Op, find_op
 from gradsmith.script import constants, forms, limits, types
-from gradsmith.script.scope import BUILTINS, Context, Converter
+from gradsmith.script.scope import BUILTINS, AttributeArray, Context, Converter
 
 _CALLABLE = (
     types.Tensor, types.Tuple, types.Shape, TensorType, ir.const,
-    constants.array, forms.shape, forms.op, forms.int64, float, int, len,
+    forms.shape, forms.op, forms.int64, float, int, len,
 )  # fmt: skip
 _OPS: Mapping[type[ast.AST], str] = {
     ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide",
@@ -139,7 +139,11 @@ class Evaluator:
         if isinstance(function, Op | Callee | Converter) or any(function is f for f in _CALLABLE):
             result = self.checked(function(*args, **named))
             limits.check_dim(result)
+            if isinstance(function, Op) and isinstance(result.type, TupleType):
+                self.budget.bind(len(result.type.fields))  # each was a node of the op's body
             return result
+        if function is constants.array:
+            return AttributeArray(constants.array(*args, **named))
         if function is constants.const:
             return self.constant(*args, **named)
         if function is min or function is max:

@@ -15,7 +15,7 @@ from gradsmith.ir.types import substitute_type
 from gradsmith.ir.verifier import parameter_symbols, verify_function, verify_symbols
 from gradsmith.script import forms
 from gradsmith.script.expressions import Evaluator
-from gradsmith.script.scope import BUILTINS, Context
+from gradsmith.script.scope import BUILTINS, AttributeArray, Context
 from gradsmith.script.types import as_annotation, fits
 
 _DECLARATION = object()  # the value of `T.int64()`, until it is assigned to a name
@@ -52,7 +52,7 @@ def _attribute(value: Any) -> Any:
         return {key: _attribute(item) for key, item in value.items()}
     if isinstance(value, Expr) and not isinstance(value, Constant):
         raise InvalidTypeError(f"an attribute cannot hold {value!r}, which is known at run time")
-    return value.data if isinstance(value, Constant) else value
+    return value.data if isinstance(value, Constant | AttributeArray) else value
 
 
 def _holds_tensors(value: Any) -> bool:
@@ -216,10 +216,11 @@ class FunctionReader(Evaluator):
         self.counted = 0
         outputs: list[Var] = []
         for statement in statements:
+            last = statement is statements[-1]
             match statement:
-                case ast.Expr(ast.Call(_, args, []) as call) if statement is statements[
-                    -1
-                ] and self.calls(call, forms.output):
+                case ast.Expr(ast.Call(_, args, []) as call) if last and self.calls(
+                    call, forms.output
+                ):
                     with self.source.at(statement):
                         outputs = self.outputs(self.items(args))
                 case _:

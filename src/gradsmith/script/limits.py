@@ -25,7 +25,16 @@ HIGHEST_DEGREE = 32
 MOST_NESTED_DIMS = 24  # quotients, minima and maxima in one dimension
 LONGEST_DIM_KEY = 4096
 
-_DATA = re.compile("[0-9a-f]{256,}")
+_PUNCTUATION = ",.;=([{+-*/%@&|^~<>"
+_DATA = re.compile("(?<![0-9a-f])[0-9a-f]{256}")  # the start of a long run of digits
+_DIGITS = re.compile("[0-9a-f]*")
+# A comment, the start of an f-string, or any other string, closed or not.
+_TEXTS = re.compile(
+    r"""\#[^\n]*+ | (?P<formatted> \b (?i: fr? | rf ) ["'] )
+    | "{3} (?: [^"\\]++ | \\. | "(?!"") )*+ (?: "{3} )? | " (?: [^"\\\n]++ | \\. )*+ "?
+    | '{3} (?: [^'\\]++ | \\. | '(?!'') )*+ (?: '{3} )? | ' (?: [^'\\\n]++ | \\. )*+ '?""",
+    re.VERBOSE | re.DOTALL,
+)
 
 
 def beyond(what: str, limit: int) -> ScriptError:
@@ -33,20 +42,25 @@ def beyond(what: str, limit: int) -> ScriptError:
 
 
 def check_text(text: str) -> None:
+    """Refuse what would cost Python's own parser too much time or memory."""
     if len(text) > MOST_CHARACTERS:
         raise beyond("the script has too many characters", MOST_CHARACTERS)
     if text.count("\n") > MOST_LINES:
         raise beyond("the script has too many lines", MOST_LINES)
     code, position = 0, 0
-    while position < len(text):
+    while code + len(text) - position > MOST_CODE_CHARACTERS:
         # Looking no further than the limit keeps a refusal quick.
         data = _DATA.search(text, position, position + MOST_CODE_CHARACTERS + 256)
-        code += (data.start() if data else len(text)) - position
-        if code > MOST_CODE_CHARACTERS:
+        code += data.start() - position if data else 0
+        if data is None or code > MOST_CODE_CHARACTERS:
             raise beyond("the script has too many characters of code", MOST_CODE_CHARACTERS)
-        position = data.end() if data else len(text)
-    if sum(map(text.count, ",.;=([+-*/")) > MOST_PUNCTUATION:
+        position = next(_DIGITS.finditer(text, data.end())).end()
+    if sum(map(text.count, _PUNCTUATION)) > MOST_PUNCTUATION:
         raise beyond("the script has too many brackets, commas and operators", MOST_PUNCTUATION)
+    for found in _TEXTS.finditer(text):
+        if found["formatted"]:  # Python 3.11 takes quadratic time over one
+            line = text.count("\n", 0, found.start()) + 1
+            raise ScriptError(f"a script cannot have an f-string, as line {line} does")
 
 
 def check_dim(dim: Any) -> None:

@@ -7,7 +7,7 @@ from gradsmith.ir.dims import symbols_of
 from gradsmith.loops.printer import LoopPrinter, indented
 from gradsmith.loops.scalars import Buffer
 from gradsmith.loops.tensor_function import TensorFunction
-from gradsmith.script.constants import listed, quote, spell
+from gradsmith.script.literals import listed, quote, spell
 
 
 def loop_function_lines(name: str, identifier: str, function: TensorFunction) -> list[str]:

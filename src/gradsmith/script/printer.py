@@ -37,7 +37,8 @@ from gradsmith.loops.printer import RESERVED, indented
 from gradsmith.loops.tensor_function import TensorFunction
 from gradsmith.ops.definition import Op, op_of, registered_ops
 from gradsmith.script import relax
-from gradsmith.script.constants import MOST_LISTED, listed, parenthesize, quote, spell, spell_array
+from gradsmith.script.constants import MOST_LISTED, spell_array
+from gradsmith.script.literals import listed, parenthesize, quote, spell
 from gradsmith.script.loop_printer import loop_function_lines
 
 

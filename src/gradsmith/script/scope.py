@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from gradsmith.errors import ScriptError
-from gradsmith.ir import Expr, TensorType, TupleType
+from gradsmith.ir import Array, Expr, TensorType, TupleType
 from gradsmith.ops.definition import Op
 from gradsmith.ops.namespace import Namespace
 from gradsmith.script.limits import Budget
@@ -42,6 +42,16 @@ class Converter:
 
     def __call__(self, dtype: Any) -> Expr:
         return self.value.astype(dtype)
+
+
+@dataclass(frozen=True)
+class AttributeArray:
+    """What `R.array` gives. One that is filled may be vast, so only an attribute can hold it."""
+
+    data: Array
+
+    def __repr__(self) -> str:
+        return "R.array(...), which is for attributes; use R.const"
 
 
 @dataclass

@@ -93,7 +93,8 @@ def test_flat_and_paired_widths_are_one_attribute():
     [
         (lambda x: op.split(x, 2, axis=1), r"axis 1 of float32\[4, 3\] into 2 equal parts"),
         (lambda x: op.split(x, 0), "into 0 equal parts"),
-        (lambda x: op.split(tensor("n"), 10**9), "the most is 65536"),
+        (lambda x: op.split(tensor("n"), 10**9), "the limit is 65,536"),
+        (lambda x: op.split(tensor("n"), range(1 << 16)), "the limit is 65,536"),
         (lambda x: op.strided_slice(x, [0], [0], [1], [0]), "stride cannot be zero"),
         (lambda x: op.strided_slice(x, [0, 1], [0], [1]), "an entry for each"),
         (lambda x: op.pad(x, [1, 1]), r"float32\[4, 3\] needs a width before and after"),

@@ -15,16 +15,17 @@ from gradsmith.ir.graph import field
 from gradsmith.ir.types import same_shape
 from gradsmith.ops.attributes import Real, one_of, optional, real
 from gradsmith.ops.composite import composite
-from gradsmith.ops.nn.common import Probability, along, floating, never_empty, relaid, widened
+from gradsmith.ops.nn.common import Probability, along, floating, never_empty, widened
 from gradsmith.ops.nn.dropout import dropped
 from gradsmith.ops.nn.modes import Mode, mode_rule
+from gradsmith.ops.nn.spatial import relaid
 from gradsmith.ops.primitive import Gradients
 from gradsmith.ops.primitives.arithmetic import as_dtype_of, equal, is_constant, where
 from gradsmith.ops.primitives.contraction import contract
 from gradsmith.ops.primitives.functions import exp, sqrt
 from gradsmith.ops.primitives.reductions import reduce_max, reduce_sum
 from gradsmith.ops.primitives.slices import concat, slice_
-from gradsmith.ops.primitives.views import broadcast_to, dim_value, iota
+from gradsmith.ops.primitives.views import dim_value, iota, unstretched
 from gradsmith.ops.tensor.shapes import reshaped
 
 Diagonal = Annotated[Dim | None, optional(lambda value, _: as_dim(value))]
@@ -154,10 +155,6 @@ def attention_backward(
     )
 
 
-def _is_zero(x: Expr) -> bool:
-    return is_constant(x.args[0] if isinstance(x, Call) and x.op is broadcast_to else x, 0)
-
-
 @attention_forward.gradient
 def _attention_gradient(
     dy: Expr,
@@ -177,7 +174,7 @@ def _attention_gradient(
     scores = _scores(q, k, bias, scale, diagonal)
     probabilities = _probabilities(scores, stats)
     dbias = _score_gradient(probabilities, dout, v, out, key, rate)
-    if _is_zero(dstats):
+    if is_constant(unstretched(dstats), 0):
         return dq, dk, dv, dbias, None
     (peak, inverse), (dpeak, dinverse) = _columns(stats), _columns(dstats)
     hits = equal(scores, peak).astype(scores.dtype)

@@ -1,19 +1,19 @@
-"""What the network ops share: layouts, spatial attributes, and moves along single axes."""
+"""What the network ops share: their dtypes, and moves along single axes."""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
-from gradsmith.errors import InvalidValueError, ShapeError
+from gradsmith.errors import InvalidValueError
 from gradsmith.ir import Dim, Expr, Shape, const
-from gradsmith.ir.dims import dim_max, provably_nonnegative
-from gradsmith.ir.dtypes import FLOATS, as_dtype, compute_dtype
-from gradsmith.ops.attributes import Converter, dims, integers, real, text
+from gradsmith.ir.dims import dim_max
+from gradsmith.ir.dtypes import FLOATS, compute_dtype
+from gradsmith.ops.attributes import real
 from gradsmith.ops.primitive import common_dtype
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.ops.primitives.slices import slice_, unslice
 from gradsmith.ops.primitives.views import dim_value, iota
-from gradsmith.ops.tensor.shapes import permuted, reshaped
+from gradsmith.ops.tensor.shapes import reshaped
 
 
 def probability(value: Any, _: Any = None) -> float:
@@ -22,55 +22,7 @@ def probability(value: Any, _: Any = None) -> float:
     return float(value)
 
 
-def per_axis(rank: int, convert: Converter = integers, least: int = 1) -> Converter:
-    """One value for each of `rank` spatial axes; a single one stands for all."""
-
-    def converted(value: Any, first: Any) -> Any:
-        values = convert(value, first)
-        if len(values) not in (1, rank):
-            raise InvalidValueError(f"expected one value for each of {rank} axes, not {values}")
-        if any(provably_nonnegative(least - 1 - each) for each in values):
-            raise InvalidValueError(f"every value must be at least {least}, but got {values}")
-        return values * (rank // len(values))
-
-    return converted
-
-
-def per_side(rank: int) -> Converter:
-    """Padding before each spatial axis, then after each. Fewer values are repeated."""
-
-    def converted(value: Any, first: Any) -> Any:
-        values = dims(value)
-        return per_axis(2 * rank, dims, 0)(values * 2 if len(values) == rank else values, first)
-
-    return converted
-
-
-def layout_of(letters: str) -> Converter:
-    def converted(value: Any, _: Any) -> Any:
-        if sorted(text(value)) != sorted(letters):
-            raise InvalidValueError(f"{value!r:.80} is not an ordering of the letters {letters}")
-        return value
-
-    return converted
-
-
-def result_layout_of(letters: str) -> Converter:
-    return lambda value, _: None if value in (None, "") else layout_of(letters)(value, None)
-
-
 Probability = Annotated[float, probability]
-OutDType = Annotated[str | None, lambda v, _: None if v in (None, "", "void") else as_dtype(v)]
-Steps1 = Annotated[Any, per_axis(1)]
-Steps2 = Annotated[Any, per_axis(2)]
-Sizes1 = Annotated[Any, per_axis(1, dims)]
-Sizes2 = Annotated[Any, per_axis(2, dims)]
-Padding1 = Annotated[Any, per_side(1)]
-Padding2 = Annotated[Any, per_side(2)]
-Layout1 = Annotated[str, layout_of("NCW")]
-Layout2 = Annotated[str, layout_of("NCHW")]
-OutLayout1 = Annotated[str | None, result_layout_of("NCW")]
-OutLayout2 = Annotated[str | None, result_layout_of("NCHW")]
 
 
 def floating(*operands: Expr | None) -> str:
@@ -92,23 +44,6 @@ def reciprocal(size: Dim, dtype: str) -> Expr:
     if isinstance(size, int) and size:
         return const(1 / size, dtype)
     return 1 / dim_value(size, dtype)
-
-
-def spatial_axes(x: Expr, layout: str) -> list[int]:
-    """Where the height, if any, and the width are."""
-    _check_layout(x, layout)
-    return [layout.index(letter) for letter in "HW" if letter in layout]
-
-
-def relaid(x: Expr, layout: str, wanted: str) -> Expr:
-    """`x`, whose axes are named by the letters of `layout`, with them in the order `wanted`."""
-    _check_layout(x, layout)
-    return permuted(x, [layout.index(letter) for letter in wanted])
-
-
-def _check_layout(x: Expr, layout: str) -> None:
-    if x.ndim != len(layout):
-        raise ShapeError(f"the layout {layout} needs rank {len(layout)}, but got {x.type}")
 
 
 def along(x: Expr, axis: int, rank: int) -> Expr:

@@ -9,7 +9,8 @@ from gradsmith.ir.dims import provably_equal
 from gradsmith.ir.dtypes import compute_dtype, is_float
 from gradsmith.ops.attributes import Int, Ints, Sizes
 from gradsmith.ops.composite import composite
-from gradsmith.ops.nn.common import (
+from gradsmith.ops.nn.common import padded
+from gradsmith.ops.nn.spatial import (
     Layout1,
     Layout2,
     OutDType,
@@ -20,7 +21,6 @@ from gradsmith.ops.nn.common import (
     Steps1,
     Steps2,
     layout_of,
-    padded,
     per_axis,
     relaid,
 )

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from gradsmith.errors import InvalidValueError, ShapeError
-from gradsmith.ir import Call, Dim, Expr
-from gradsmith.ir.dims import product
+from gradsmith.ir import Call, Expr
 from gradsmith.ir.types import same_shape
 from gradsmith.ops.attributes import Axes, Axis, Flag, Int, Real
 from gradsmith.ops.composite import composite
@@ -16,14 +15,11 @@ from gradsmith.ops.primitives.functions import sqrt
 from gradsmith.ops.primitives.markers import require
 from gradsmith.ops.primitives.reductions import reduce_sum
 from gradsmith.ops.tensor.shapes import reshaped
-
-
-def _count(x: Expr, axes: Sequence[int]) -> Dim:
-    return product(x.shape[axis] for axis in axes)
+from gradsmith.ops.tensor.statistics import count_over
 
 
 def _mean(x: Expr, axes: Sequence[int]) -> Expr:
-    return reduce_sum(x, axes, True) * reciprocal(_count(x, axes), x.dtype)
+    return reduce_sum(x, axes, True) * reciprocal(count_over(x, axes), x.dtype)
 
 
 def _deviations(x: Expr, axes: Sequence[int], center: bool = True) -> tuple[Expr, Expr]:
@@ -79,7 +75,7 @@ def _normalize_gradient(
     # The two sums that the gradient of `data` needs are the gradients of `gamma` and `beta`.
     standard, factor = _standardized(data, axes, epsilon, center)
     dgamma, dbeta = reduce_sum(dy * standard, axes, True), reduce_sum(dy, axes, True)
-    share = reciprocal(_count(data, axes), dy.dtype)
+    share = reciprocal(count_over(data, axes), dy.dtype)
     centered = dy - dbeta * share if center else dy
     return (centered - standard * (dgamma * share)) * _affine(factor, gamma, None), dgamma, dbeta
 
@@ -189,7 +185,7 @@ def batch_norm(
         return as_dtype_of(reshaped(mixed, moving.shape), moving.dtype)
 
     axes = [each for each in range(x.ndim) if each != axis]
-    count = _count(x, axes)
+    count = count_over(x, axes)
     message = "batch norm needs more than one value per channel to train, but got {}"
     x = require(x, count - 2, message, (count,))
     correction = size_as(count, x.dtype) * reciprocal(count - 1, x.dtype)

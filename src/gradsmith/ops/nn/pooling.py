@@ -9,15 +9,11 @@ from gradsmith.ir.dims import ceil_divide, dim_max, dim_min, exact_quotient, pro
 from gradsmith.ir.dtypes import limits
 from gradsmith.ops.attributes import AxisList, Flag, Ints, Sizes, dims, optional
 from gradsmith.ops.composite import Composite, composite
-from gradsmith.ops.nn.common import (
-    along,
-    flat_positions,
-    floating,
+from gradsmith.ops.nn.common import along, flat_positions, floating, padded, reciprocal
+from gradsmith.ops.nn.spatial import (
     layout_of,
-    padded,
     per_axis,
     per_side,
-    reciprocal,
     relaid,
     result_layout_of,
     spatial_axes,
@@ -30,6 +26,7 @@ from gradsmith.ops.primitives.slices import fold, windows
 from gradsmith.ops.primitives.views import broadcast_to, iota
 from gradsmith.ops.tensor.indexing import gather_along
 from gradsmith.ops.tensor.shapes import reshaped
+from gradsmith.ops.tensor.statistics import count_over
 
 _PAST_THE_END = 2**31 - 1
 
@@ -156,7 +153,7 @@ def _binned(x: Expr, axes: Sequence[int], bins: Shape, average: bool) -> Expr:
         x = require(x, x.shape[axis] - 1, "cannot pool an empty axis")
     sizes = [exact_quotient(x.shape[axis], count) for axis, count in zip(axes, bins, strict=True)]
     if average and set(bins) == {1}:
-        return reduce_sum(x, axes, True) * reciprocal(product(x.shape[a] for a in axes), x.dtype)
+        return reduce_sum(x, axes, True) * reciprocal(count_over(x, axes), x.dtype)
     if all(isinstance(size, int) for size in sizes):
         equal_bins: Any = tuple(sizes)
         none, ones = (0,) * 2 * len(axes), (1,) * len(axes)

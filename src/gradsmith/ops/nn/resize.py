@@ -11,16 +11,8 @@ from gradsmith.ir.dims import dim_max, dim_min, exact_quotient
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ops.attributes import Flag, Real, one_of, optional, real
 from gradsmith.ops.composite import composite
-from gradsmith.ops.nn.common import (
-    Layout2,
-    OutDType,
-    Sizes2,
-    along,
-    floating,
-    size_as,
-    spatial_axes,
-    widened,
-)
+from gradsmith.ops.nn.common import along, floating, size_as, widened
+from gradsmith.ops.nn.spatial import Layout2, OutDType, Sizes2, spatial_axes
 from gradsmith.ops.primitives.arithmetic import (
     as_dtype_of,
     ceil,

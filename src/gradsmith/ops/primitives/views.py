@@ -153,6 +153,11 @@ class BroadcastTo(View):
 broadcast_to = Primitive("broadcast_to", BroadcastTo)
 
 
+def unstretched(x: Expr) -> Expr:
+    """What `x` is a broadcast of, or else `x`."""
+    return x.args[0] if isinstance(x, Call) and x.op is broadcast_to else x
+
+
 class Iota(Rules):
     """The int64 vector `0, 1, ..., size - 1`."""
 

@@ -171,11 +171,11 @@ def einsum(
     terms = [_Term(*pair) for pair in zip(operands, spelled, strict=True)]
     sizes = _letter_sizes(terms)
     total, *rest = (term.diagonal().without_stretched(sizes) for term in terms)
-    while rest:
-        term = rest.pop(0)
-        needed = output + "".join(each.letters for each in rest)
+    last_use = {letter: place for place, term in enumerate(rest, 1) for letter in term.letters}
+    for place, term in enumerate(rest, 1):
+        needed = output + "".join(letter for letter in last_use if last_use[letter] > place)
         total, term = total.summed_to(needed + term.letters), term.summed_to(needed + total.letters)
         kept = (c for c in dict.fromkeys(total.letters + term.letters) if c in needed)
-        total = total.times(term, "".join(kept) if rest else output)
+        total = total.times(term, "".join(kept) if place < len(rest) else output)
     total = total.summed_to(output)
     return permuted(total.x, [total.letters.index(letter) for letter in output])

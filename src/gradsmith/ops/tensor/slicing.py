@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import reduce
+from itertools import pairwise
 from typing import Annotated, Any, NamedTuple
 
 from gradsmith.errors import InvalidValueError, ShapeError
@@ -144,17 +145,15 @@ def _sections(value: Any, _: Any) -> int | Shape:
 def split(x: Expr, indices_or_sections: Annotated[Any, _sections], axis: Axis = 0) -> Expr:
     """A tuple of that many equal parts of `x`, or of the parts between the given positions."""
     size = x.shape[axis]
-    if not isinstance(indices_or_sections, int):
-        edges = [None, *indices_or_sections, None]
-        return Tuple(
-            strided_slice(x, [axis], [edges[part]], [edges[part + 1]])
-            for part in range(len(edges) - 1)
-        )
-    parts = indices_or_sections
+    given = indices_or_sections
+    parts = given if isinstance(given, int) else len(given) + 1
     if parts > _MOST_PARTS:
         raise InvalidValueError(
-            f"cannot make {parts} parts; the most is {_MOST_PARTS}", hint="reshape instead"
+            f"cannot make {parts} parts: the limit is {_MOST_PARTS:,}", hint="reshape instead"
         )
+    if not isinstance(given, int):
+        edges = [None, *given, None]
+        return Tuple(strided_slice(x, [axis], [a], [b]) for a, b in pairwise(edges))
     if parts < 1 or (isinstance(size, int) and size % parts):
         raise ShapeError(f"cannot split axis {axis} of {x.type} into {parts} equal parts")
     x = required(x, -(size % parts), f"cannot split a size of {{}} into {parts} equal parts", size)
@@ -211,4 +210,4 @@ def _pad(
 
 
 pad = composite("pad")(_pad)
-nn_pad = composite("nn.pad")(_pad)
+composite("nn.pad")(_pad)  # Relax's name for it

@@ -27,7 +27,8 @@ from gradsmith.ops.tensor.creation import OptionalDType, scalar
 from gradsmith.ops.tensor.shapes import AnyAxes, OptionalAxis, flatten, positions, reshaped
 
 
-def _count(x: Expr, axes: Sequence[int]) -> Dim:
+def count_over(x: Expr, axes: Sequence[int]) -> Dim:
+    """How many elements a reduction over `axes` takes in for each result."""
     return product(x.shape[axis] for axis in axes)
 
 
@@ -40,12 +41,12 @@ def _aligned(y: Expr, x: Expr, axes: Sequence[int]) -> Expr:
 def mean(x: Expr, axis: AnyAxes = None, keepdims: Flag = False) -> Expr:
     """The mean over `axis`, by default all axes."""
     common_dtype([x], FLOATS)
-    return reduce_sum(x, axis, keepdims) / _count(x, axis)
+    return reduce_sum(x, axis, keepdims) / count_over(x, axis)
 
 
 @mean.gradient
 def _mean_gradient(dy: Expr, y: Expr, x: Expr, axis: AnyAxes, keepdims: bool) -> Gradients:
-    share = 1 / scalar(_count(x, axis), dy.dtype)
+    share = 1 / scalar(count_over(x, axis), dy.dtype)
     return (broadcast_to(_aligned(dy * share, x, axis), x.shape),)
 
 
@@ -54,7 +55,7 @@ def variance(x: Expr, axis: AnyAxes = None, keepdims: Flag = False, correction: 
     """The squared deviations over `axis`, summed and divided by their number less `correction`."""
     common_dtype([x], FLOATS)
     deviation = x - mean(x, axis, True)
-    count = scalar(_count(x, axis), x.dtype)
+    count = scalar(count_over(x, axis), x.dtype)
     freedom = maximum(count - correction, 0) if correction else count
     return reduce_sum(deviation * deviation, axis, keepdims) / freedom
 
@@ -72,7 +73,7 @@ def std(x: Expr, axis: AnyAxes = None, keepdims: Flag = False, correction: Real 
 def logsumexp(x: Expr, axis: AnyAxes = None, keepdims: Flag = False) -> Expr:
     """`log(sum(exp(x)))` over `axis`, without overflow. A row of -inf has a zero gradient."""
     wide = as_dtype_of(x, compute_dtype(common_dtype([x], FLOATS)))
-    if _count(x, axis) == 0:
+    if count_over(x, axis) == 0:
         return log(reduce_sum(x, axis, keepdims))
     # Any finite shift cancels out; this one keeps exp from overflowing.
     peak = reduce_max(wide, axis, True)
