@@ -4,7 +4,7 @@ import inspect
 from pathlib import Path
 
 from gradsmith.ops.composite import Composite
-from gradsmith.ops.definition import Op, registered_ops
+from gradsmith.ops.definition import Op, find_op, registered_ops
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "ops.md"
 INTRODUCTION = """\
@@ -23,11 +23,32 @@ conventions are NumPy's unless the table says otherwise. To add one, see [extend
 - An index or a label out of range raises `IndexError` before any state changes.
 - Gradients pass through floating results only. The last column says where they come from: the
   op's own rule, or the ops of its body.
+- Printed scripts name these ops, so all of them stay, and gain only attributes that have defaults.
 """
-SECTIONS = {"tensor": "Tensors", "nn": "Networks", "primitives": "Primitives"}
+SECTIONS = {
+    "tensor": "## Tensors",
+    "nn": "## Networks",
+    "primitives": "## Primitives",
+    "own": """\
+## The compiler's own
+
+Passes and other ops write these, so they turn up in printed scripts. A model has no need of them,
+and they check less: `gather`, `scatter` and `nn.pick` clamp a bad index.""",
+}
+OWN = {
+    find_op(name)
+    for name in [
+        "all_gather", "all_reduce", "reduce_scatter", "grad.after", "grad.recompute", "run_loops",
+        "nn.attention_forward", "nn.attention_backward", "nn.linear_logsumexp",
+        "nn.linear_logsumexp_backward", "nn.convolve", "nn.window_max", "nn.pick",
+        "nn.floored_log_prob", "gather", "scatter", "unslice", "fold", "running_sum",
+    ]
+}  # fmt: skip
 
 
-def package_of(op: Op) -> str:
+def section_of(op: Op) -> str:
+    if op in OWN:
+        return "own"
     definition = op.body if isinstance(op, Composite) else op.rules
     parts = definition.__module__.split(".")
     return parts[2] if parts[2] in SECTIONS else "primitives"
@@ -46,9 +67,9 @@ def row(op: Op) -> str:
 def page() -> str:
     ops = [op for _, op in sorted(registered_ops().items()) if op.builtin]
     lines = [INTRODUCTION]
-    for package, title in SECTIONS.items():
-        lines += [f"## {title}", "", "| Op | Result | Gradient |", "| --- | --- | --- |"]
-        lines += [*(row(op) for op in ops if package_of(op) == package), ""]
+    for section, heading in SECTIONS.items():
+        lines += [heading, "", "| Op | Result | Gradient |", "| --- | --- | --- |"]
+        lines += [*(row(op) for op in ops if section_of(op) == section), ""]
     return "\n".join(lines)
 
 
