@@ -12,6 +12,7 @@ from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.graph import field
 from gradsmith.ops import op
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
+from gradsmith.passes.attention import recognise_attention
 from gradsmith.passes.chains import recognise_chains
 from gradsmith.passes.gradient import gradients
 from gradsmith.passes.mode import set_mode
@@ -100,8 +101,12 @@ def predict_routine(backbone: Backbone) -> Routine:
     weights = {var: var.name_hint for var in (*backbone.params, *backbone.states)}
     predictions = backbone.predictions
     result = predictions[0] if len(predictions) == 1 else Tuple(predictions)
-    result = recognise_chains(set_mode(result, False, None))
+    result = _for_inference(result)
     return Routine(Graph((*backbone.inputs, *weights), result), weights, {})
+
+
+def _for_inference(result: Expr) -> Expr:
+    return recognise_chains(recognise_attention(set_mode(result, False, None)))
 
 
 def _evaluate(backbone: Backbone, objective: Objective, weights: Mapping[Var, str]) -> Routine:
@@ -113,7 +118,7 @@ def _evaluate(backbone: Backbone, objective: Objective, weights: Mapping[Var, st
         sums = totals + op.stack([as_dtype_of(term, "float64") for term in terms])
         pooled = [op.take(sums, const(index)) for index in (0, 1)]
         loss = objective.finish(pooled[0], None if count is None else pooled[1])
-    result = recognise_chains(set_mode(Tuple([sums, loss]), False, None))
+    result = _for_inference(Tuple([sums, loss]))
     params = (*backbone.inputs, *objective.targets, totals, *weights)
     return Routine(Graph(params, result), weights, {})
 
@@ -161,6 +166,7 @@ class _Builder:
             [numerator, const(0.0) if count is None else count, *backbone.new_states]
         )
         forward = set_mode(forward, True, op.random.fold_in(self.vars[SEED], self.vars[CALLS]))
+        forward = recognise_attention(forward, backbone.trainable)
         is_mixed = self.options.precision == "bfloat16"
         if self.options.splits_classes:  # in float32, where its label's term needs no exchange
             forward = recognise_chains(forward, least_classes=2)
