@@ -37,7 +37,7 @@ from gradsmith.ops.definition import op_of
 from gradsmith.ops.nn.spatial import relaid
 from gradsmith.ops.primitive import rules_of
 from gradsmith.ops.tensor.shapes import permuted, required, reshaped
-from gradsmith.passes.gradient import _influenced
+from gradsmith.passes.gradient import influenced
 from gradsmith.passes.spelled_attention import Edit, Spelled, spelled_from
 from gradsmith.passes.triangles import number_in, triangle_of
 
@@ -90,7 +90,7 @@ def recognise_attention(root: Expr, wrt: Sequence[Var] = ()) -> Expr:
         return root
     expanded = expand(root, keeps)
     order = postorder([expanded])
-    users, trained = users_of(order), _influenced(order, wrt)
+    users, trained = users_of(order), influenced(order, wrt)
     answers: dict[Expr, Expr] = {}
     for node in order:
         if not isinstance(node, Call) or node.op is not op.contract or node in answers:

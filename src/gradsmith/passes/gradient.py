@@ -47,7 +47,7 @@ def gradients(target: Expr, wrt: Sequence[Var]) -> list[Expr]:
         )
     target = _with_rules_only(target)
     order = postorder([target])
-    adjoints, copies = _Adjoints(_influenced(order, wrt)), recomputed_copies(order)
+    adjoints, copies = _Adjoints(influenced(order, wrt)), recomputed_copies(order)
     adjoints.add(target, const(1, target.dtype))
     for node in reversed(order):
         if node in adjoints.parts and not isinstance(node, Var):
@@ -65,7 +65,7 @@ def _holds_floats(type_: Type) -> bool:
     return any(is_float(tensor.dtype) for tensor in tensor_types(type_))
 
 
-def _influenced(order: Sequence[Expr], sources: Iterable[Expr]) -> set[Expr]:
+def influenced(order: Sequence[Expr], sources: Iterable[Expr]) -> set[Expr]:
     """The nodes that a gradient can pass through on its way to `sources`."""
     found = set(sources)
     for node in order:
