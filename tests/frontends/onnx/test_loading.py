@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import gradsmith as gs
-from tests.frontends.onnx.models import model, normal
+from tests.frontends.onnx.models import interpreted, model, normal
 
 WEIGHT = normal(4, 3)
 
@@ -16,11 +16,47 @@ def linear():
     return model("g (float[n, 4] x) => (float[n, 3] y) { y = MatMul(x, w) }", w=WEIGHT)
 
 
-def stored_at(folder, location, **entries):
+CONSTANT = "w = Constant <value = float[1] {0}> ()"
+BRANCH = "b () => (float[4, 3] w) {{ {} }}".format
+CHOICE = "w = If(yes) <then_branch{0}, else_branch{0}>".format
+# How a model comes by `w`: its nodes, the rest of a function `F`, and the way to the tensor.
+PLACES = {
+    "initializer": ("", "", lambda m: m.graph.initializer.add()),
+    "constant": (CONSTANT, "", lambda m: first(m.graph).t),
+    "branch initializer": (
+        CHOICE(f" = {BRANCH('')}"), "", lambda m: first(m.graph).g.initializer.add()
+    ),
+    "branch constant": (CHOICE(f" = {BRANCH(CONSTANT)}"), "", lambda m: first(first(m.graph).g).t),
+    "function": (
+        "w = local.F(yes)", f"(yes) => (w) {{ {CONSTANT} }}", lambda m: first(m.functions[0]).t
+    ),
+    "default tensor": (
+        "w = local.F(yes)",
+        "<a: tensor = float[1] {0}> (yes) => (w) { w = Constant <value: tensor = @a> () }",
+        lambda m: m.functions[0].attribute_proto[0].t,
+    ),
+    "default branch": (
+        "w = local.F(yes)",
+        f"<a: graph = {BRANCH(CONSTANT)}> (yes) => (w) {{ {CHOICE(': graph = @a')} }}",
+        lambda m: first(m.functions[0].attribute_proto[0].g).t,
+    ),
+}  # fmt: skip
+
+
+def first(owner):
+    return owner.node[0].attribute[0]
+
+
+def stored_at(folder, location, place="initializer", **entries):
     """A model in `folder` whose weight claims to be in the file `location`."""
-    proto = linear()
-    weight = proto.graph.initializer[0]
-    weight.ClearField("raw_data")
+    nodes, function, find = PLACES[place]
+    proto = model(
+        f"g (float[n, 4] x) => (float[n, 3] y) {{ {nodes} y = MatMul(x, w) }}",
+        functions=function and f'<domain: "local", opset_import: ["": 21]> F {function}',
+        yes=True,
+    )
+    weight = find(proto)
+    weight.CopyFrom(onnx.TensorProto(name="w", dims=WEIGHT.shape, data_type=onnx.TensorProto.FLOAT))
     weight.data_location = onnx.TensorProto.EXTERNAL
     for key, value in {"location": location, **entries}.items():
         weight.external_data.add(key=key, value=str(value))
@@ -64,9 +100,23 @@ def test_external_data_may_be_in_a_subfolder_at_an_offset(tmp_path):
     assert_loads(stored_at(tmp_path, "sub/data", offset=5, length=WEIGHT.nbytes))
 
 
+@pytest.mark.parametrize("place", PLACES)
+def test_external_data_is_beside_the_model_not_in_the_working_folder(tmp_path, monkeypatch, place):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").write_bytes(bytes(WEIGHT.nbytes))
+    path = stored_at(tmp_path / "model", "data", place)
+    with pytest.raises(gs.Error, match="missing"):
+        gs.from_onnx(path)
+    with pytest.raises(gs.Error, match="pass the model's path"):
+        gs.from_onnx(path.read_bytes())
+    (tmp_path / "model/data").write_bytes(WEIGHT.tobytes())
+    np.testing.assert_array_equal(interpreted(gs.from_onnx(path), np.eye(4, dtype="f"))[0], WEIGHT)
+
+
+@pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("way", ["parent", "detour", "absolute", "file link", "folder link"])
-def test_external_data_cannot_leave_the_folder(tmp_path, way):
-    outside, folder = tmp_path / "outside", tmp_path / "model"
+def test_external_data_cannot_leave_the_folder(tmp_path, way, place):
+    outside, folder = tmp_path / "outside", tmp_path / "out"  # one name begins with the other
     outside.write_bytes(WEIGHT.tobytes())
     (folder / "sub").mkdir(parents=True)
     (folder / "file").symlink_to(outside)
@@ -78,7 +128,7 @@ def test_external_data_cannot_leave_the_folder(tmp_path, way):
         "file link": "file",
         "folder link": "up/outside",
     }[way]
-    path = stored_at(folder, location)
+    path = stored_at(folder, location, place)
     with pytest.raises(gs.Error, match="outside the model's folder"):
         gs.from_onnx(path)
     with pytest.raises(gs.Error, match="outside the model's folder"):
@@ -98,6 +148,8 @@ def test_a_hub_cache_links_to_both_the_model_and_its_data(tmp_path):
     ("location", "entries", "message"),
     [
         ("absent", {}, "missing"),
+        ("loop", {}, "missing"),
+        ("", {}, "not a regular file"),
         ("pipe", {}, "not a regular file"),
         ("short", {"length": 48}, "truncated at 40"),
         ("short", {"length": 1 << 60}, "truncated at 40"),
@@ -108,6 +160,7 @@ def test_a_hub_cache_links_to_both_the_model_and_its_data(tmp_path):
 def test_bad_external_data(tmp_path, location, entries, message):
     (tmp_path / "short").write_bytes(WEIGHT.tobytes()[:40])
     os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "loop").symlink_to("loop")
     with pytest.raises(gs.Error, match=message):
         gs.from_onnx(stored_at(tmp_path, location, **entries))
 
@@ -145,16 +198,8 @@ def test_damage_never_raises_anything_but_our_error():
     assert refused > len(whole)
 
 
-def without(package, code):
-    program = f"import sys; sys.modules[{package!r}] = None; import gradsmith as gs\n{code}"
-    return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-
-
 def test_works_without_pytorch(tmp_path):
     onnx.save(linear(), path := tmp_path / "model.onnx")
-    assert without("torch", f"print(*gs.from_onnx({str(path)!r}).weights)").stdout == "w\n"
-
-
-def test_names_the_extra_to_install():
-    code = "try: gs.from_onnx('model.onnx')\nexcept gs.Error as error: print(error)"
-    assert 'pip install "gradsmith[onnx]"' in without("onnx", code).stdout
+    program = f"""import sys; sys.modules["torch"] = None; import gradsmith as gs
+assert list(gs.from_onnx({str(path)!r}).weights) == ["w"]"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -277,7 +277,7 @@ class Importer:
     def _survey(self, node: NodeProto, frame: Frame) -> None:
         """Note the missing ops inside a node that could not be converted."""
         key = (node.domain, node.op_type, node.overload)
-        bodies = [(graph.node, frame) for graph in subgraphs_of(node)]
+        bodies = [(graph.node, frame) for graph in subgraphs_of(node.attribute)]
         if key in self.functions and key not in self.surveyed:
             self.surveyed.add(key)
             function = self.functions[key]

@@ -3,7 +3,15 @@
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
+from onnx import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    numpy_helper,
+)
 
 from gradsmith.errors import InvalidValueError, UnsupportedError
 from gradsmith.ir import Array
@@ -46,38 +54,38 @@ def array_of(tensor: TensorProto) -> Array:
         ) from None
     if dtype.kind == "b":  # generated code relies on true being exactly 1
         return np.asarray(array.view(np.uint8) != 0)
-    return array.view(dtype)  # older onnx packages give bfloat16 as raw 16-bit words
+    return array
 
 
-def subgraphs_of(node: NodeProto) -> Iterator[GraphProto]:
-    for attribute in node.attribute:
+def _attributes(nodes: Iterable[NodeProto]) -> list[AttributeProto]:
+    return [attribute for node in nodes for attribute in node.attribute]
+
+
+def subgraphs_of(attributes: Iterable[AttributeProto]) -> Iterator[GraphProto]:
+    for attribute in attributes:
         if attribute.HasField("g"):
             yield attribute.g
         yield from attribute.graphs
 
 
-def _nested(nodes: Iterable[NodeProto]) -> Iterator[GraphProto]:
-    for node in nodes:
-        for graph in subgraphs_of(node):
-            yield graph
-            yield from _nested(graph.node)
-
-
-def graphs_of(model: ModelProto) -> list[GraphProto]:
-    """The main graph, then every branch and loop body."""
-    owners = [model.graph.node, *(function.node for function in model.functions)]
-    return [model.graph, *(graph for nodes in owners for graph in _nested(nodes))]
+def _nested(attributes: Iterable[AttributeProto]) -> Iterator[GraphProto]:
+    for graph in subgraphs_of(attributes):
+        yield graph
+        yield from _nested(_attributes(graph.node))
 
 
 def tensors_of(model: ModelProto) -> Iterator[TensorProto]:
     """Every tensor that the model stores, wherever it is."""
-    graphs = graphs_of(model)
-    sparse = [each for graph in graphs for each in graph.sparse_initializer]
+    graphs = [model.graph]
+    graphs += (g for info in model.training_info for g in (info.initialization, info.algorithm))
     attributes = [each for function in model.functions for each in function.attribute_proto]
-    for nodes in [*(graph.node for graph in graphs), *(each.node for each in model.functions)]:
-        attributes += (attribute for node in nodes for attribute in node.attribute)
-    for graph in graphs:
+    attributes += _attributes(node for owner in (*graphs, *model.functions) for node in owner.node)
+    nested = list(_nested(attributes))
+    attributes += _attributes(node for graph in nested for node in graph.node)
+    sparse: list[SparseTensorProto] = []
+    for graph in (*graphs, *nested):
         yield from graph.initializer
+        sparse += graph.sparse_initializer
     for attribute in attributes:
         yield from (attribute.t, *attribute.tensors)
         sparse += (attribute.sparse_tensor, *attribute.sparse_tensors)
@@ -88,7 +96,7 @@ def tensors_of(model: ModelProto) -> Iterator[TensorProto]:
 def initializers_of(model: ModelProto) -> dict[str, TensorProto]:
     """The main graph's initializers, and the nested ones whose names are not shared."""
     nested: dict[str, list[TensorProto]] = {}
-    for graph in _nested(model.graph.node):
+    for graph in _nested(_attributes(model.graph.node)):
         for tensor in graph.initializer:
             nested.setdefault(tensor.name, []).append(tensor)
     named = {tensor.name: tensor for tensor in model.graph.initializer}
