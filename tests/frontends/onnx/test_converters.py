@@ -191,6 +191,30 @@ def test_functions_and_their_slopes(name, function, derivative, points):
     np.testing.assert_allclose(slopes(module, x), derivative(x), 1e-9)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "x", "exponent"),
+    [
+        ("float16", np.float16([30000, 9]), np.float32(1.0004)),
+        ("float16", np.float16([-1, 1]), np.int32(2049)),
+        ("int32", np.int32([0, 1]), np.int64(2**32)),
+    ],
+)
+def test_an_exponent_is_not_rounded_to_the_dtype_of_the_base(dtype, x, exponent):
+    (y,) = interpreted(on_vector("y = Pow(x, e)", dtype, e=exponent), x)
+    exact = x.astype(float) ** float(exponent)
+    np.testing.assert_array_equal(y, exact.astype(dtype), strict=True)
+
+
+def test_a_running_statistic_that_an_exporter_merged_with_the_scale():
+    text = """g (float[n, 2] x) => (float[n, 2] y) {
+        scale = Identity(ones)
+        y, m, v = BatchNormalization <training_mode = 1> (x, scale, bias, mean, ones)
+    }"""
+    merged = model(text, ones=np.ones(2, "f"), bias=normal(2), mean=normal(2))
+    with pytest.raises(UnsupportedError, match="also its running statistic"):
+        gs.from_onnx(merged)
+
+
 def test_the_branch_that_is_not_taken_spoils_no_gradient():
     module = on_vector(
         """low = ReduceMin <keepdims = 0> (x)  c = Greater(low, zero)

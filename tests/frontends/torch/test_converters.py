@@ -20,6 +20,11 @@ def weights(*shape):
     return torch.arange(torch.Size(shape).numel()).view(shape).cos()
 
 
+def zeros(x):
+    """Zeros that have the gradient of `x`."""
+    return x - x.detach()
+
+
 def heads(x):
     return x.view(-1, 4, 3, 2)
 
@@ -36,7 +41,8 @@ FUNCTIONS = {
     ],
     "unary in a domain": lambda x: [
         f(x.sigmoid() / 2 + 0.25) for f in (torch.sqrt, torch.rsqrt, torch.log, torch.log2,
-        torch.log10, torch.log1p, torch.reciprocal, torch.tan, torch.atanh, torch.logit)
+        torch.log10, torch.log1p, torch.reciprocal, torch.tan, torch.atanh, torch.logit,
+        torch.asin, torch.acos, torch.atan, torch.asinh, lambda z: (z + 1).acosh())
     ],
     "activations": lambda x: [
         f(x * 3) for f in (F.relu, F.relu6, F.gelu, F.silu, F.selu, F.elu, F.celu, F.mish, F.glu,
@@ -47,9 +53,18 @@ FUNCTIONS = {
         F.prelu(x, x[0, :, 0]), F.leaky_relu(x, 0.3),
     ),
     "slopes at corners": lambda x: [
-        f(x - x.detach()) for f in (F.relu, F.relu6, F.leaky_relu, torch.abs,
+        f(zeros(x)) for f in (F.relu, F.relu6, F.leaky_relu, torch.abs,
         lambda z: z.clamp(0, 1), lambda z: z.clamp(max=0), lambda z: F.hardtanh(z, 0, 1),
         lambda z: z.norm(dim=1), lambda z: z.max(1)[0], lambda z: z.amax(1))
+    ],
+    "slopes where a formula is singular": lambda x: (
+        torch.sinc(zeros(x)), torch.sinc(x), F.celu(x * 200, 2) / 200, x.relu().norm(0.5, 1) / 9,
+        torch.xlogy(zeros(x), x * x + 2), torch.special.xlog1py(zeros(x), x * x),
+        torch.xlogy(x.relu(), x.detach().relu()),
+    ),
+    "not a number": lambda x: [
+        f(x.detach().log()) for f in (torch.sign, lambda z: x.detach().clamp(min=z),
+        lambda z: z.topk(2)[0], lambda z: z.topk(2, largest=False)[0])
     ],
     "arithmetic": lambda x: (
         torch.add(x, x[0], alpha=2), 1 - x, torch.sub(x, 3, alpha=2), 2 / (x * x + 1), x**3, 2**x,
@@ -103,6 +118,7 @@ FUNCTIONS = {
         torch.eye(x.shape[0], 2), x.triu(-1), F.one_hot(places(x), 6), torch.linspace(0, 1, 5),
     ),
     "sizes as numbers": lambda x: (x / x.shape[0], x * x.shape[0] ** -0.5, x + x.numel() // 5),
+    "sizes toward zero": lambda x: [x + torch.sym_int(x.shape[0] / n) for n in (2, -2)],
     "reading by index": lambda x: (
         x.gather(2, places(x)), x.index_select(2, places(x)[0, 0]), x[:, [0, -1]],
         x[:, places(x, 4)[0], places(x)[0]], x[torch.arange(x.shape[0]), :, places(x)[:, 0, 0]],
@@ -157,7 +173,13 @@ FUNCTIONS = {
         F.interpolate(image(x), (4, 9), mode="bilinear", align_corners=True),
         F.interpolate(image(x), (9, 5), mode="bicubic"),
     ),
+    "resizing by a scale that PyTorch ignores": lambda x: (
+        F.interpolate(x, scale_factor=1.1, mode="linear"),
+        F.interpolate(image(x), scale_factor=(1.1, 2.1)),
+        F.interpolate(image(x), scale_factor=(1.1, 2.1), mode="bilinear"),
+    ),
     "picks": lambda x: (
+        places(x).topk(4)[0],
         *x.topk(3), *x.topk(2, 1, largest=False), x.masked_fill(x < 1, -torch.inf).topk(6)[0].exp(),
         torch.isin(places(x), torch.tensor([1, 4])), torch.fmax(x, -x), torch.fmin(x, x / 2),
     ),
@@ -180,6 +202,14 @@ FUNCTIONS = {
         F.smooth_l1_loss(x, -x), F.huber_loss(x, -x), F.kl_div(x, x.softmax(1), reduction="sum"),
         F.binary_cross_entropy_with_logits(x, x.sigmoid(), weights(6), pos_weight=weights(6) + 2),
         F.binary_cross_entropy(x.sigmoid(), (x > 0.5).float()),
+    ),
+    "saturated probabilities": lambda x: (
+        F.binary_cross_entropy(torch.where(x > 0, x.sigmoid(), (x * 1e6).sigmoid()), places(x) / 5),
+        F.binary_cross_entropy(zeros(x), x.detach().sigmoid(), weights(6), reduction="none") / 1e12,
+        F.binary_cross_entropy(zeros(x) + 1, x.detach().sigmoid(), reduction="sum") / 1e12,
+    ),
+    "losses of mixed dtypes": lambda x: (
+        F.mse_loss(x.detach().half(), x * 1000) / 1e6, F.mse_loss(x, x.double().flip(1)),
     ),
 }  # fmt: skip
 

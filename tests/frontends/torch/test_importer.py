@@ -170,6 +170,14 @@ def test_a_trace_is_used_only_at_sizes_where_it_is_the_model(function, good, bad
         run(module, *rows(bad))
 
 
+def test_a_scale_that_pytorch_would_ignore_at_a_small_size():
+    model = Lambda(lambda x: nn.functional.interpolate(x, scale_factor=1.25, mode="linear")).eval()
+    module = gs.from_torch(model, torch.zeros(2, 2, 8), {"x": {2: "length"}})
+    assert_agrees(module, model, (torch.randn(2, 2, 5),))
+    with pytest.raises(ShapeError, match="length is 3"):
+        run(module, torch.randn(2, 2, 3))
+
+
 def test_a_harmless_short_cut_excludes_no_size():
     model = Lambda(lambda x: x.sum(1, keepdim=True) if x.numel() > x.shape[0] else x[:, :1])
     module = gs.from_torch(model, rows(2), {"x": {1: "width"}})
@@ -209,6 +217,12 @@ def reentrant(x, w):
     return checkpoint(torch.sin, x * w, use_reentrant=True)
 
 
+def hooked():
+    layer = nn.Linear(4, 1)
+    layer.register_backward_hook(lambda layer, inputs, outputs: None)
+    return nn.Sequential(layer)
+
+
 class Reversal(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())
     backward = staticmethod(lambda ctx, dy: -dy)
@@ -235,6 +249,8 @@ class Reversal(torch.autograd.Function):
         (Lambda(lambda x: (x, "text")), (rows(2),), "returns a str"),
         (Lambda(lambda x, w: Reversal.apply(x * w), torch.ones(4)), (rows(2),), "in Reversal"),
         (Lambda(lambda x, w: (x * w).register_hook(abs), torch.ones(4)), (rows(2),), "hooks"),
+        (hooked(), (rows(2),), "0 has a backward hook"),
+        (Keywords(), ({"pair": rows(2), "pair_0": torch.ones(2)},), "two inputs .* named pair_0"),
         (Lambda(reentrant, torch.ones(4)), (rows(2),), "use_reentrant=False"),
         (nn.MaxPool1d(2, return_indices=True), (rows(2),), "max_pool1d_with_indices"),
     ],
@@ -274,3 +290,5 @@ def test_a_saved_program_keeps_its_guards(tmp_path):
     assert_agrees(module, model, rows(5))
     with pytest.raises(ShapeError, match="batch is 6"):
         run(module, *rows(6))
+    with pytest.raises(gs.Error, match="must look like"):
+        gs.from_torch(program, dynamic={"x": [0]})

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from importlib import import_module
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Protocol
 
-from gradsmith.errors import UnsupportedError
+from gradsmith.frontends.extras import require_extra
 from gradsmith.ir import IRModule
 
 if TYPE_CHECKING:
@@ -27,7 +26,7 @@ def from_onnx(model_or_path: Source) -> IRModule:
     Floating initializers other than scalars become parameters under their own names, and batch
     norm's running statistics become states. Dynamic axes stay symbolic.
     """
-    _require_onnx()
+    require_extra("onnx", "ONNX")
     from gradsmith.frontends.onnx.importer import import_model
     from gradsmith.frontends.onnx.loading import load_model
 
@@ -41,19 +40,9 @@ def save_onnx(
 
     `path` may be the model's own. It holds either its old contents or the whole new model.
     """
-    _require_onnx()
+    require_extra("onnx", "ONNX")
     from gradsmith.frontends.onnx.saving import save_model
 
     if hasattr(weights, "export_params") and hasattr(weights, "export_states"):
         weights = {**weights.export_params(), **weights.export_states()}
     save_model(model_or_path, weights, path)
-
-
-def _require_onnx() -> None:
-    try:
-        import_module("onnx")
-    except ImportError as error:
-        raise UnsupportedError(
-            f"ONNX models need the onnx package, which cannot be imported: {error}",
-            hint='pip install "gradsmith[onnx]"',
-        ) from error

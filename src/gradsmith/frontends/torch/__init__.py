@@ -1,12 +1,26 @@
 """PyTorch models as backbones, by way of torch.export."""
 
-from importlib.util import find_spec
+from __future__ import annotations
 
-from gradsmith.errors import UnsupportedError
+from typing import TYPE_CHECKING, Any
 
-if find_spec("torch") is None:
-    raise UnsupportedError("from_torch needs PyTorch", hint='pip install "gradsmith[torch]"')
+from gradsmith.frontends.extras import require_extra
+from gradsmith.ir import IRModule
 
-from gradsmith.frontends.torch.importer import from_torch
+if TYPE_CHECKING:
+    from gradsmith.frontends.torch.examples import Dynamic
 
 __all__ = ["from_torch"]
+
+
+def from_torch(model: Any, example_inputs: Any = None, dynamic: Dynamic | None = None) -> IRModule:
+    """A module whose `backbone` computes `model`, with copies of its weights.
+
+    `example_inputs` is a tuple of positional arguments or a dict of keyword arguments. Axis 0 of
+    each tensor is the symbolic "batch"; `dynamic={"ids": {1: "seq"}}` names other axes, and None
+    in place of a name fixes one. An `ExportedProgram` needs no example: its sizes are as exported.
+    """
+    require_extra("torch", "PyTorch")
+    from gradsmith.frontends.torch.importer import import_model
+
+    return import_model(model, example_inputs, dynamic)

@@ -16,6 +16,19 @@ BATCH = "batch"
 Dynamic = Mapping[str, Mapping[int, str | None]]
 
 
+def checked_dynamic(dynamic: Any) -> Dynamic:
+    dynamic = {} if dynamic is None else dynamic
+    if not isinstance(dynamic, Mapping) or not all(
+        isinstance(axes, Mapping) for axes in dynamic.values()
+    ):
+        raise InvalidTypeError(f'dynamic must look like {{"ids": {{1: "seq"}}}}, not {dynamic!r}')
+    for name in (name for axes in dynamic.values() for name in axes.values()):
+        if name is not None and not (isinstance(name, str) and name.isidentifier()):
+            raise InvalidValueError(f"an axis is named by an identifier or None, not {name!r}")
+        as_dim(name or 0)  # refuses Python's keywords
+    return dynamic
+
+
 class Input(NamedTuple):
     name: str
     tensor: torch.Tensor
@@ -25,7 +38,7 @@ class Input(NamedTuple):
 class Example:
     """Arguments of `forward`. The tensors among them are inputs, and the rest are constants."""
 
-    def __init__(self, model: torch.nn.Module, arguments: Any, dynamic: Dynamic | None) -> None:
+    def __init__(self, model: torch.nn.Module, arguments: Any, dynamic: Dynamic) -> None:
         self._by_keyword = isinstance(arguments, Mapping)
         if isinstance(arguments, torch.Tensor | np.ndarray):
             arguments = (arguments,)
@@ -40,12 +53,14 @@ class Example:
         for path, leaf in found:
             leaf = torch.from_numpy(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf
             if isinstance(leaf, torch.Tensor):
-                keys = (str(key).strip("[].'") for key in path)
-                tensors["_".join(keys)] = leaf.detach()
+                name = "_".join(str(key).strip("[].'") for key in path)
+                if name in tensors:
+                    raise InvalidValueError(f"two inputs would be named {name}", hint="rename one")
+                tensors[name] = leaf.detach()
             self._leaves.append(leaf)
         if not tensors:
             raise InvalidValueError("example_inputs holds no tensor")
-        self.inputs = _inputs(tensors, {} if dynamic is None else dynamic)
+        self.inputs = _inputs(tensors, dynamic)
 
     def arguments(self, tensors: Sequence[torch.Tensor]) -> tuple[list[Any], dict[str, Any]]:
         """The positional and keyword arguments, with `tensors` for the inputs."""
@@ -76,10 +91,6 @@ def _named(model: torch.nn.Module, arguments: Sequence[Any]) -> dict[str, Any]:
 
 
 def _inputs(tensors: Mapping[str, torch.Tensor], dynamic: Dynamic) -> list[Input]:
-    if not isinstance(dynamic, Mapping) or not all(
-        isinstance(x, Mapping) for x in dynamic.values()
-    ):
-        raise InvalidTypeError(f'dynamic must look like {{"ids": {{1: "seq"}}}}, not {dynamic!r}')
     for name in dynamic.keys() - tensors.keys():
         raise InvalidValueError(f"dynamic names {name!r}, but the inputs are {', '.join(tensors)}")
     inputs = [Input(name, x, _axes(x, dynamic.get(name, {}))) for name, x in tensors.items()]
@@ -101,8 +112,4 @@ def _axes(tensor: torch.Tensor, given: Mapping[int, str | None]) -> dict[int, st
     axes = {wrap_axis(axis, tensor.ndim): name for axis, name in given.items()}
     if tensor.ndim and BATCH not in axes.values():
         axes.setdefault(0, BATCH)
-    for name in axes.values():
-        if name is not None and not (isinstance(name, str) and name.isidentifier()):
-            raise InvalidValueError(f"an axis is named by an identifier or None, not {name!r}")
-        as_dim(name or 0)  # refuses Python's keywords
     return {axis: name for axis, name in sorted(axes.items()) if name is not None}

@@ -11,7 +11,7 @@ from gradsmith.frontends.backbone import Backbone
 from gradsmith.frontends.torch.capture import PREFIX, capture, sizes_may_be_one
 from gradsmith.frontends.torch.conditions import allow_small_sizes, required
 from gradsmith.frontends.torch.converters.registry import nn
-from gradsmith.frontends.torch.examples import BATCH, Dynamic, Example
+from gradsmith.frontends.torch.examples import BATCH, Dynamic, Example, checked_dynamic
 from gradsmith.frontends.torch.trace import Converted, Trace
 from gradsmith.frontends.torch.weights import Weights
 from gradsmith.ir import Expr, Function, IRModule, TensorType, Tuple, Var, rewrite
@@ -19,15 +19,10 @@ from gradsmith.ir.equality import structural_equal
 from gradsmith.ir.types import same_type
 
 
-def from_torch(model: Any, example_inputs: Any = None, dynamic: Dynamic | None = None) -> IRModule:
-    """A module whose `backbone` computes `model`, with copies of its weights.
-
-    `example_inputs` is a tuple of positional arguments or a dict of keyword arguments. Axis 0 of
-    each tensor is the symbolic "batch"; `dynamic={"ids": {1: "seq"}}` names other axes, and None
-    in place of a name fixes one. An `ExportedProgram` needs no example: its sizes are as exported.
-    """
+def import_model(model: Any, example_inputs: Any, dynamic: Dynamic | None) -> IRModule:
+    dynamic = checked_dynamic(dynamic)
     if isinstance(model, ExportedProgram):
-        return _from_program(model, dynamic or {})
+        return _from_program(model, dynamic)
     if not isinstance(model, torch.nn.Module):
         raise InvalidTypeError(
             f"from_torch takes a torch.nn.Module or an ExportedProgram, not {type(model).__name__}"
@@ -39,6 +34,11 @@ def from_torch(model: Any, example_inputs: Any = None, dynamic: Dynamic | None =
             raise InvalidValueError(f"{name} is not initialized", hint="run the model once first")
         if tensor._backward_hooks:
             raise UnsupportedError(f"the gradient of {name} has a hook, which cannot be imported")
+    for name, module in model.named_modules():
+        if module._backward_hooks or module._backward_pre_hooks:
+            raise UnsupportedError(
+                f"{name or 'the model'} has a backward hook, which cannot be imported"
+            )
     example = Example(model, example_inputs, dynamic)
     with sizes_may_be_one():
         return _from_model(model, example)

@@ -98,6 +98,14 @@ class Sizes:
         """A symbolic float, such as `seq ** -0.5`, as a float64 scalar."""
         return self._real(_tree(value))
 
+    def negative(self, dim: Dim) -> bool:
+        """Whether `dim` is below 0 in the example. It must then be so, or not, at every call."""
+        if self.at_example(dim) < 0:
+            self.require(f"{dim} < 0", -dim - 1)
+            return True
+        self.require(f"{dim} >= 0", dim)
+        return False
+
     def at_example(self, dim: Dim) -> int:
         return int(substitute(dim, self.example))
 
@@ -123,7 +131,10 @@ class Sizes:
                 return -self._dim(operand)
             case _, ("Pow" | "PowByNatural", [base, ast.Constant(int(count))]) if 0 <= count < 16:
                 return product([self._dim(base)] * count)
-            case _, ("FloorToInt" | "TruncToInt" | "floor" | "trunc", [ratio]):
+            case _, ("TruncToInt" | "trunc", [ratio]):
+                top, bottom = self._ratio(ratio)
+                return ceil_divide(top, bottom) if self.negative(top) else top // bottom
+            case _, ("FloorToInt" | "floor", [ratio]):
                 return operator.floordiv(*self._ratio(ratio))  # type: ignore[no-any-return]
             case _, ("CeilToInt" | "ceil", [ratio]):
                 return ceil_divide(*self._ratio(ratio))
@@ -133,7 +144,7 @@ class Sizes:
         raise UnsupportedError(f"the size {ast.unparse(node)} is not integer arithmetic")
 
     def _ratio(self, node: ast.expr) -> tuple[Dim, Dim]:
-        """A float of sizes as an exact fraction."""
+        """A float of sizes as an exact fraction, whose sign is on top."""
         match node, _parts(node):
             case ast.Constant(float(value)), _ if (value * 1024).is_integer():
                 return value.as_integer_ratio()
@@ -141,7 +152,9 @@ class Sizes:
                 return self._ratio(operand)
             case _, ("Mult" | "Div" | "IntTrueDiv" | "FloatTrueDiv" as name, [left, right]):
                 (a, b), (c, d) = self._ratio(left), self._ratio(right)
-                return (a * c, b * d) if name == "Mult" else (a * d, b * c)
+                if name == "Mult":
+                    return a * c, b * d
+                return (-a * d, -b * c) if self.negative(c) else (a * d, b * c)
         return self._dim(node), 1
 
     def _real(self, node: ast.expr) -> Expr:

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
+from gradsmith.frontends.formulas import REAL_FUNCTIONS, truncated_remainder
 from gradsmith.frontends.onnx.converters.axes import widened
 from gradsmith.frontends.onnx.node import CONVERTERS, Node, converts
 from gradsmith.frontends.onnx.protos import dtype_of
 from gradsmith.ir import Expr, const
-from gradsmith.ir.dtypes import is_float
+from gradsmith.ir.dtypes import compute_dtype, is_float
 from gradsmith.ops import op
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 
@@ -44,8 +45,11 @@ def mean(node: Node, *inputs: Expr) -> Any:
 @converts("Pow")
 def power(node: Node, base: Expr, exponent: Expr) -> Any:
     dtype = base.dtype
-    if is_float(exponent.dtype) and not is_float(dtype):
-        dtype = "float64"
+    if exponent.dtype != dtype:  # the base's dtype may not hold the exponent
+        if not is_float(dtype):
+            dtype = "float64" if is_float(exponent.dtype) else "int64"
+        else:
+            dtype = compute_dtype(dtype)
     x, y = node.sizes.broadcastable(as_dtype_of(base, dtype), as_dtype_of(exponent, dtype))
     return as_dtype_of(x ** node.weights.folder.simplified(y), base.dtype)
 
@@ -53,12 +57,7 @@ def power(node: Node, base: Expr, exponent: Expr) -> Any:
 @converts("Mod")
 def mod(node: Node, x: Expr, y: Expr) -> Any:
     x, y = node.sizes.broadcastable(x, y)
-    if not node.choice("fmod", 0, 1):
-        return x % y
-    if not is_float(x.dtype):
-        return x - x / y * y
-    rest = op.where(x < 0, -x, x) % op.abs(y)
-    return op.where(x < 0, -rest, rest)
+    return truncated_remainder(x, y) if node.choice("fmod", 0, 1) else x % y
 
 
 @converts("Cast")
@@ -73,8 +72,8 @@ def cast_like(node: Node, x: Expr, like: Expr) -> Any:
 
 @converts("IsInf")
 def is_inf(node: Node, x: Expr) -> Any:
-    high = op.equal(x, math.inf) & bool(node["detect_positive"])
-    return high | (op.equal(x, -math.inf) & bool(node["detect_negative"]))
+    high = op.equal(x, math.inf) & const(bool(node["detect_positive"]))
+    return high | (op.equal(x, -math.inf) & const(bool(node["detect_negative"])))
 
 
 @converts("Clip")
@@ -130,62 +129,8 @@ def selu(node: Node, x: Expr) -> Any:
     return widened(lambda x: op.nn.elu(x, node["alpha"]) * node["gamma"], x)
 
 
-def _odd(function: Callable[[Expr], Any]) -> Callable[[Expr], Any]:
-    """`function`, which is accurate from 0 upward, extended by `f(-x) = -f(x)`."""
-
-    def extended(x: Expr) -> Any:
-        sign = op.where(x < 0, const(-1, x.dtype), 1)
-        return function(x * sign) * sign
-
-    return extended
-
-
-def _half_exp(x: Expr) -> Any:
-    """`exp(x) / 2`, finite wherever that is."""
-    root = op.exp(x * 0.5)
-    return root * 0.5 * root
-
-
-_LARGE = 1e9  # from here on, 1 + x * x is x * x in any precision
-
-
-def _log_of_double(near: Callable[[Expr], Any]) -> Callable[[Expr], Any]:
-    """A function that tends to `log(2 x)`, and that `near` computes while `x * x` is finite."""
-
-    def function(x: Expr) -> Any:
-        far = x > _LARGE
-        tail = op.log(op.where(far, x, 1)) + math.log(2)
-        return op.where(far, tail, near(op.where(far, 2, x)))
-
-    return function
-
-
-def _angle(sine: Expr, cosine: Any) -> Any:
-    """`atan(sine / cosine)` for `cosine >= 0`. Each correction cubes the error, at first 0.08."""
-    angle = sine / (op.abs(sine) + cosine) * (math.pi / 2)
-    for _ in range(3 if sine.dtype == "float64" else 2):
-        angle = op.stop_gradient(angle)
-        sin, cos = op.sin(angle), op.cos(angle)
-        angle = angle + (sine * cos - cosine * sin) / (cosine * cos + sine * sin)
-    return angle
-
-
-_FORMULAS: dict[str, Callable[[Expr], Any]] = {
-    "Reciprocal": lambda x: 1 / x,
-    "Tan": lambda x: op.sin(x) / op.cos(x),
-    "Sinh": _odd(lambda x: -_half_exp(x) * op.expm1(x * -2)),
-    "Cosh": lambda x: _half_exp(x) + _half_exp(-x),
-    "Asinh": _odd(_log_of_double(lambda x: op.log1p(x + x * x / (1 + op.sqrt(1 + x * x))))),
-    "Acosh": _log_of_double(lambda x: op.log1p(x - 1 + op.sqrt(x - 1) * op.sqrt(x + 1))),
-    "Atanh": lambda x: (op.log1p(x) - op.log1p(-x)) * 0.5,
-    "Atan": lambda x: _angle(op.minimum(op.maximum(x, -1e18), 1e18), 1),
-    "Asin": lambda x: _angle(x, op.sqrt((1 - x) * (1 + x))),
-    "Acos": lambda x: _angle(op.sqrt(1 - x), op.sqrt(1 + x)) * 2,
-}
-
-
 def _formula(function: Callable[[Expr], Any]) -> Callable[..., Any]:
     return lambda node, x: widened(function, x)
 
 
-CONVERTERS.update({name: _formula(function) for name, function in _FORMULAS.items()})
+CONVERTERS.update({name.title(): _formula(function) for name, function in REAL_FUNCTIONS.items()})

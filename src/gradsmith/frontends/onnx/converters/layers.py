@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from gradsmith.errors import UnsupportedError
+from gradsmith.frontends.formulas import norm
 from gradsmith.frontends.onnx.converters.axes import widened
-from gradsmith.frontends.onnx.converters.reductions import norm
 from gradsmith.frontends.onnx.idioms import log_softmax
 from gradsmith.frontends.onnx.node import (
     CONVERTERS,
@@ -16,7 +16,7 @@ from gradsmith.frontends.onnx.node import (
 )
 from gradsmith.frontends.onnx.protos import dtype_of
 from gradsmith.frontends.onnx.sizes import simplest
-from gradsmith.ir import Dim, Expr, const
+from gradsmith.ir import Dim, Expr, Var, const
 from gradsmith.ir.dims import ceil_divide, product
 from gradsmith.ir.dtypes import compute_dtype, is_float
 from gradsmith.ops import op
@@ -126,6 +126,8 @@ def batch_norm(node: Node, x: Expr, gamma: Expr, beta: Expr, mean: Expr, varianc
         y, *rest = batch_norm(node, op.reshape(x, (x.shape[0], 1)), gamma, beta, mean, variance)
         return op.reshape(y, x.shape), *rest
     training = bool(node.get("training_mode", any(node.outputs[1:])))
+    if training and any(isinstance(each, Var) for each in {gamma, beta} & {mean, variance}):
+        raise UnsupportedError("whose scale or bias is also its running statistic")
     x, wide = node.sizes.fit_axis(x, 1, gamma.shape[0]), compute_dtype(x.dtype)
     operands = (as_dtype_of(each, wide) for each in (gamma, beta, mean, variance))
     y = op.nn.batch_norm(x, *operands, axis=1, epsilon=node["epsilon"], training=training)[0]

@@ -1,11 +1,11 @@
 """Reductions, scans and selections along an axis."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gradsmith.errors import ShapeError, UnsupportedError
-from gradsmith.frontends.onnx.converters.axes import joined, span, widened
+from gradsmith.errors import ShapeError
+from gradsmith.frontends.formulas import norm, top_k
+from gradsmith.frontends.onnx.converters.axes import span, widened
 from gradsmith.frontends.onnx.node import CONVERTERS, Node, converts, fixed
 from gradsmith.frontends.onnx.sizes import replaced
 from gradsmith.ir import Expr, const
@@ -14,19 +14,6 @@ from gradsmith.ir.dtypes import compute_dtype, is_float, limits
 from gradsmith.ops import op
 from gradsmith.ops.attributes import axis_set, wrap_axis
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
-from gradsmith.ops.tensor.shapes import positions
-
-_LARGEST_K = 128
-
-
-def norm(x: Expr, p: float, axes: Sequence[int], keepdims: bool) -> Any:
-    """The p-norm, with a zero gradient where it is zero."""
-    total = op.sum(x * x if p == 2 else op.abs(x) if p == 1 else op.abs(x) ** p, axes, keepdims)
-    if p == 1:
-        return total
-    zero = op.equal(total, 0)
-    positive = op.where(zero, 1, total)
-    return op.where(zero, 0, op.sqrt(positive) if p == 2 else positive ** (1 / p))
 
 
 def _mean(x: Expr, axes: Sequence[int], keepdims: bool) -> Any:
@@ -100,29 +87,12 @@ CONVERTERS.update(ArgMax=_position_of("argmax"), ArgMin=_position_of("argmin"))
 
 
 @converts("TopK")
-def top_k(node: Node, x: Expr, k: Expr) -> Any:
+def best_few(node: Node, x: Expr, k: Expr) -> Any:
     axis, count = node.axis(x.ndim), int(node.constant(k, "k").item())
-    if count > _LARGEST_K:
-        raise UnsupportedError(f"with k above {_LARGEST_K}")
     if count < 0:
         raise ShapeError(f"k is {count}")
     node.sizes.assume(x.shape[axis] - count, f"cannot take {count} values of {{}}", [x.shape[axis]])
-    best_of, worst = (
-        (op.max, limits(x.dtype)[0]) if node["largest"] else (op.min, limits(x.dtype)[1])
-    )
-    # NaN sorts above every number.
-    keys = op.where(op.isnan(x), math.inf, op.stop_gradient(x)) if is_float(x.dtype) else x
-    place = positions(x.shape, axis)
-    free = op.broadcast_to(const(True), x.shape)
-    found = [op.broadcast_to(const(0, "int64"), replaced(x.shape, axis, 0))] if count == 0 else []
-    for _ in range(count):
-        best = best_of(op.where(free, keys, worst), axis, True)
-        found.append(
-            op.min(op.where(free & op.equal(keys, best), place, x.shape[axis]), axis, True)
-        )
-        free = free & op.not_equal(place, found[-1])
-    indices = joined(node.sizes, found, axis)
-    return op.gather_elements(x, indices, axis), indices
+    return top_k(x, count, axis, bool(node["largest"]))
 
 
 def _shifted(x: Expr, axis: int, distance: int, value: float, backward: bool) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradsmith.errors import InvalidValueError, ShapeError, UnsupportedError
+from gradsmith.frontends.formulas import tiled
 from gradsmith.frontends.onnx.converters.axes import joined, pieces, widened
 from gradsmith.frontends.onnx.folding import Ratio, is_symbolic, tensor_of
 from gradsmith.frontends.onnx.node import Node, Value, converts
@@ -128,10 +129,7 @@ def expand(node: Node, x: Expr, shape: Expr) -> Any:
 
 @converts("Tile")
 def tile(node: Node, x: Expr, repeats: Expr) -> Any:
-    pairs = list(zip(node.dims(repeats, "repeats"), x.shape, strict=True))
-    spaced = op.reshape(x, [each for _, size in pairs for each in (1, size)])
-    copies = op.broadcast_to(spaced, [each for pair in pairs for each in pair])
-    return op.reshape(copies, [count * size for count, size in pairs])
+    return tiled(x, node.dims(repeats, "repeats"))
 
 
 @converts("Concat")

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gradsmith.errors import InvalidValueError, ShapeError, UnsupportedError
+from gradsmith.frontends.formulas import convolved, norm
 from gradsmith.frontends.onnx.converters.axes import moved, widened
-from gradsmith.frontends.onnx.converters.reductions import norm
 from gradsmith.frontends.onnx.node import Node, converts
 from gradsmith.ir import Dim, Expr
 from gradsmith.ir.dims import ceil_divide, dim_max, product, provably_nonnegative
@@ -70,20 +70,11 @@ def _biased(y: Expr, bias: Expr | None) -> Expr:
     return y if bias is None else y + along(bias, 1, y.ndim)
 
 
-def _convolved(x: Expr, weight: Expr, window: Geometry, groups: int) -> Any:
-    rank = len(window.sizes)
-    if rank > 3:
-        raise UnsupportedError(f"on {rank} axes")
-    if rank < 3:
-        return (op.nn.conv1d, op.nn.conv2d)[rank - 1](x, weight, *window[1:], groups)
-    kernel = op.permute_dims(weight, (2, 3, 4, 1, 0))
-    return moved(op.nn.convolve(moved(x, 1, -1), kernel, *window[1:], groups), -1, 1)
-
-
 @converts("Conv")
 def conv(node: Node, x: Expr, weight: Expr, bias: Expr | None = None) -> Any:
     x = node.sizes.fit_axis(x, 1, weight.shape[1] * node["group"])
-    return _biased(_convolved(x, weight, _geometry(node, x, weight.shape[2:]), node["group"]), bias)
+    window = _geometry(node, x, weight.shape[2:])
+    return _biased(convolved(x, weight, *window[1:], node["group"]), bias)
 
 
 def _spread_out(x: Expr, weight: Expr, window: Geometry, groups: int) -> Any:
@@ -93,8 +84,8 @@ def _spread_out(x: Expr, weight: Expr, window: Geometry, groups: int) -> Any:
     sparse = op.unslice(x, [0] * x.ndim, (*x.shape[:2], *lengths), (1, 1, *window.strides))
     grouped = op.reshape(op.flip(weight, window.axes), (groups, inputs // groups, outputs, *sizes))
     kernel = op.reshape(moved(grouped, 2, 1), (groups * outputs, inputs // groups, *sizes))
-    full = window._replace(strides=[1] * rank, padding=[span - 1 for span in window.spans()] * 2)
-    return _convolved(sparse, kernel, full, groups)
+    padding = [span - 1 for span in window.spans()] * 2
+    return convolved(sparse, kernel, [1] * rank, padding, window.dilations, groups)
 
 
 @converts("ConvTranspose")

@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 
+from gradsmith.frontends.formulas import REAL_FUNCTIONS, truncated_remainder
 from gradsmith.frontends.torch.converters.registry import Site, converts, nn, op, refuse
 from gradsmith.frontends.torch.tensors import dtype_of
 from gradsmith.ir import Expr, Poly
 from gradsmith.ir.dtypes import is_float
 
 _FORMULAS: dict[str, Callable[..., Expr]] = {
+    **REAL_FUNCTIONS,
     "neg negative": lambda x: -x,
     "abs absolute": lambda x: op.abs(x),
-    "sign sgn": lambda x: op.sign(x),
+    "sign sgn": lambda x: op.where(op.equal(x, x), op.sign(x), 0),
     "square": lambda x: x * x,
-    "reciprocal": lambda x: 1 / x,
     "sqrt": lambda x: op.sqrt(x),
     "rsqrt": lambda x: op.rsqrt(x),
     "exp": lambda x: op.exp(x),
@@ -28,11 +29,8 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "log1p": lambda x: op.log1p(x),
     "sin": lambda x: op.sin(x),
     "cos": lambda x: op.cos(x),
-    "tan": lambda x: op.sin(x) / op.cos(x),
-    "sinh": lambda x: (op.expm1(x) - op.expm1(-x)) / 2,
-    "cosh": lambda x: (op.exp(x) + op.exp(-x)) / 2,
+    "sinc": lambda x: _sinc(x),
     "tanh": lambda x: op.tanh(x),
-    "atanh": lambda x: (op.log1p(x) - op.log1p(-x)) / 2,
     "erf": lambda x: op.erf(x),
     "sigmoid": lambda x: op.sigmoid(x),
     "log_sigmoid": lambda x: nn.log_sigmoid(x),
@@ -50,11 +48,13 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "true_divide": lambda x, y: x / y,
     "floor_divide": lambda x, y: x // y,
     "remainder": lambda x, y: x % y,
-    "fmod": lambda x, y: op.where(x < 0, -(-x % op.abs(y)), x % op.abs(y)),
+    "fmod": truncated_remainder,
     "maximum max.other": lambda x, y: x | y if x.dtype == "bool" else op.maximum(x, y),
     "minimum min.other": lambda x, y: x & y if x.dtype == "bool" else op.minimum(x, y),
     "fmax": lambda x, y: op.where((x < y) | op.not_equal(x, x), y, x),
     "fmin": lambda x, y: op.where((x > y) | op.not_equal(x, x), y, x),
+    "xlogy": lambda x, y: x * op.log(op.where(_vanishes(x, y), 1, y)),
+    "special_xlog1py": lambda x, y: x * op.log1p(op.where(_vanishes(x, y + 1), 0, y)),
     "lerp": lambda x, y, weight: x + weight * (y - x),
     "hardtanh": lambda x, low, high: _clamped_open(x, low, high),
 }
@@ -66,6 +66,17 @@ _COMPARISONS = {
 
 def _truncated(x: Expr) -> Expr:
     return op.where(x < 0, op.ceil(x), op.floor(x))
+
+
+def _sinc(x: Expr) -> Expr:
+    zero = op.equal(x, 0)
+    angle = op.where(zero, 1, x) * math.pi
+    return op.where(zero, 1, op.sin(angle) / angle)
+
+
+def _vanishes(x: Expr, y: Expr) -> Expr:
+    """Where `x * log(y)` is 0 although the logarithm is not finite."""
+    return op.equal(x, 0) & ((y <= 0) | op.isinf(y))
 
 
 def _clamped_open(x: Expr, low: Any, high: Any) -> Expr:
@@ -158,10 +169,13 @@ def power(site: Site, x: Any, exponent: Any) -> Expr:
 def clamp(site: Site, x: Expr, low: Any = None, high: Any = None) -> Expr:
     # Not maximum and minimum: at a bound the whole gradient goes to x.
     x = site.operand(x)
-    if low is not None:
-        x = op.where(x < site.operand(low), site.operand(low), x)
-    if high is not None:
-        x = op.where(x > site.operand(high), site.operand(high), x)
+    for bound, beyond in ((low, op.less), (high, op.greater)):
+        if bound is not None:
+            limit = site.operand(bound)
+            outside = beyond(x, limit)
+            if isinstance(bound, Expr) and is_float(limit.dtype):
+                outside = outside | op.isnan(limit)
+            x = op.where(outside, limit, x)
     return x
 
 
@@ -207,8 +221,14 @@ def softplus(site: Site, x: Expr, beta: float, threshold: float) -> Expr:
 
 @converts("elu")
 def elu(site: Site, x: Expr, alpha: float, scale: float, input_scale: float) -> Expr:
-    below = nn.elu(_scaled(op.where(x > 0, 0, x), input_scale, site), alpha)
+    x = site.widened(x)
+    below = op.expm1(_scaled(op.where(x > 0, 0, x), input_scale, site)) * float(alpha)
     return _scaled(op.where(x > 0, x, below), scale, site)
+
+
+@converts("celu")
+def celu(site: Site, x: Expr, alpha: float) -> Expr:
+    return elu(site, x, alpha, 1, 1 / alpha)
 
 
 @converts("prelu")

@@ -1,12 +1,20 @@
 """The losses that a model may compute itself. PyTorch decomposes the simpler ones well enough."""
 
-from gradsmith.frontends.torch.converters.registry import Site, converts, nn, op
+from typing import Any
+
+from gradsmith.frontends.torch.converters.registry import Site, as_tensor, converts, nn, op
 from gradsmith.ir import Expr
-from gradsmith.ir.dtypes import is_float
+from gradsmith.ir.dtypes import compute_dtype, is_float
 from gradsmith.ops.nn.likelihood import mean_of, read_labels
 from gradsmith.ops.tensor.shapes import reshaped
 
 _REDUCTIONS = ("none", "mean", "sum")
+_LEAST_LOG, _LEAST_VARIANCE = -100, 1e-12  # PyTorch's bounds in binary_cross_entropy
+
+
+def _widened(site: Site, *tensors: Expr | None) -> list[Any]:
+    """The operands of a loss, whose dtypes may differ, in the dtype of its arithmetic."""
+    return [x if x is None else as_tensor(x, compute_dtype(site.dtype)) for x in tensors]
 
 
 def _reduced(losses: Expr, reduction: int) -> Expr:
@@ -54,14 +62,29 @@ def cross_entropy(
 
 @converts("mse_loss")
 def squared_error(site: Site, x: Expr, targets: Expr, reduction: int) -> Expr:
-    return _reduced(op.square(x - targets.astype(x.dtype)), reduction)
+    x, targets = _widened(site, x, targets)
+    return _reduced(op.square(x - targets), reduction)
+
+
+@converts("binary_cross_entropy")
+def binary_cross_entropy(
+    site: Site, x: Expr, targets: Expr, weights: Expr | None, reduction: int
+) -> Expr:
+    """PyTorch bounds the value and the slope, which stay finite at probabilities of 0 and 1."""
+    x, targets, weights = _widened(site, x, targets, weights)
+    held, saturated = op.stop_gradient(x), x * (1 - x) < _LEAST_VARIANCE
+    p = op.where(saturated, held, x)
+    log_yes, log_no = (op.maximum(each, _LEAST_LOG) for each in (op.log(p), op.log1p(-p)))
+    slope = op.stop_gradient(x - targets) / _LEAST_VARIANCE
+    losses = (targets - 1) * log_no - targets * log_yes + op.where(saturated, (x - held) * slope, 0)
+    return _reduced(losses if weights is None else losses * weights, reduction)
 
 
 @converts("binary_cross_entropy_with_logits")
-def binary_cross_entropy(
+def binary_cross_entropy_of_logits(
     site: Site, x: Expr, targets: Expr, weights: Expr | None, positive: Expr | None, reduction: int
 ) -> Expr:
-    targets = targets.astype(x.dtype)
+    x, targets, weights, positive = _widened(site, x, targets, weights, positive)
     hits = targets if positive is None else targets * positive
     losses = -hits * nn.log_sigmoid(x) - (1 - targets) * nn.log_sigmoid(-x)
     return _reduced(losses if weights is None else losses * weights, reduction)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from gradsmith.frontends import formulas
 from gradsmith.frontends.torch.converters.registry import (
     Site,
     as_tensor,
@@ -12,10 +13,9 @@ from gradsmith.frontends.torch.converters.registry import (
     refuse,
 )
 from gradsmith.ir import Expr
-from gradsmith.ir.dtypes import compute_dtype, is_float
-from gradsmith.ops.tensor.shapes import positions, reshaped
+from gradsmith.ir.dtypes import compute_dtype
+from gradsmith.ops.tensor.shapes import reshaped
 
-_MOST_PICKS = 32
 Axes = int | Sequence[int] | None
 
 
@@ -63,7 +63,7 @@ def variance(site: Site, x: Expr, axes: Axes, *, correction: Any, keepdim: bool)
 
 @converts("std.correction")
 def deviation(site: Site, x: Expr, axes: Axes, **options: Any) -> Expr:
-    return _root(variance(site, x, axes, **options), 2)
+    return formulas.root(variance(site, x, axes, **options), 2)
 
 
 @converts("var_mean.correction")
@@ -74,14 +74,7 @@ def variance_and_mean(site: Site, x: Expr, axes: Axes, **options: Any) -> list[E
 @converts("std_mean.correction")
 def deviation_and_mean(site: Site, x: Expr, axes: Axes, **options: Any) -> list[Expr]:
     spread, mean = variance_and_mean(site, x, axes, **options)
-    return [_root(spread, 2), mean]
-
-
-def _root(x: Expr, degree: float) -> Expr:
-    """A root with slope 0 at 0, so that the norm of a zero vector has a gradient."""
-    zero = op.equal(x, 0)
-    safe = op.where(zero, 1, x)
-    return op.where(zero, 0, op.sqrt(safe) if degree == 2 else safe ** (1 / degree))
+    return [formulas.root(spread, 2), mean]
 
 
 @converts("linalg_vector_norm", "norm")
@@ -93,9 +86,9 @@ def norm(
     refuse(order < 0 and order != -math.inf, "of a negative order")
     if math.isinf(order):
         return (op.max if order > 0 else op.min)(op.abs(x), axes, keep)
-    if order in (0, 1):
-        return op.sum(op.abs(x) if order else op.not_equal(x, 0).astype(x.dtype), axes, keep)
-    return _root(op.sum(x * x if order == 2 else op.abs(x) ** float(order), axes, keep), order)
+    if order == 0:
+        return op.sum(op.not_equal(x, 0).astype(x.dtype), axes, keep)
+    return formulas.norm(x, order, axes, keep)
 
 
 @converts("cdist")
@@ -106,23 +99,10 @@ def distances(site: Site, a: Expr, b: Expr, order: float, method: Any) -> Expr:
 @converts("topk")
 def best_few(
     site: Site, x: Expr, count: Any, axis: int, largest: bool, in_order: bool
-) -> list[Expr]:
-    """One pass for each place, which suits the few experts that a router picks."""
-    refuse(
-        not isinstance(count, int) or not 0 < count <= _MOST_PICKS,
-        f"unless k is 1 to {_MOST_PICKS}",
-    )
-    refuse(not is_float(x.dtype), "on integers")
-    axis %= x.ndim
-    scores, order = x if largest else -x, positions(x.shape, axis)
-    free, picks = op.ones(x.shape, "bool"), []
-    for _ in range(count):
-        best = op.max(op.where(free, scores, -math.inf), axis, True)
-        wins = free & (op.equal(scores, best) | op.isnan(scores))
-        picks.append(op.argmax(wins.astype("int32"), axis, True))
-        free = free & op.not_equal(order, picks[-1])
-    places = op.concat(picks, axis)
-    return [op.gather_elements(x, places, axis), places]
+) -> tuple[Expr, Expr]:
+    refuse(not isinstance(count, int), "with a symbolic k")
+    refuse(x.ndim == 0, "of a scalar")
+    return formulas.top_k(x, count, axis % x.ndim, largest)
 
 
 @converts("cumsum")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from gradsmith.frontends.formulas import tiled
 from gradsmith.frontends.torch.converters.registry import (
     Site,
     as_tensor,
@@ -31,13 +32,7 @@ def cut(x: Expr, axis: int, start: Dim, count: Dim, step: int = 1) -> Expr:
 
 def position(site: Site, index: Dim, size: Dim) -> Dim:
     """An index that counts from the end if it is negative."""
-    if isinstance(index, int):
-        return index + size if index < 0 else index
-    if site.sizes.at_example(index) < 0:
-        site.sizes.require(f"{index} < 0", -index - 1)
-        return index + size
-    site.sizes.require(f"{index} >= 0", index)
-    return index
+    return index + size if site.sizes.negative(index) else index
 
 
 @converts(
@@ -176,10 +171,8 @@ def flip(site: Site, x: Expr, axes: Sequence[int]) -> Expr:
 @converts("repeat", "tile")
 def repeat(site: Site, x: Expr, counts: Sequence[Dim]) -> Expr:
     rank = len(site.shape)
-    sizes = (*[1] * (rank - x.ndim), *x.shape)
-    pairs = list(zip((*[1] * (rank - len(counts)), *counts), sizes, strict=True))
-    spaced = op.reshape(x, [dim for _, size in pairs for dim in (1, size)])
-    return op.reshape(op.broadcast_to(spaced, [dim for pair in pairs for dim in pair]), site.shape)
+    x = reshaped(x, (*[1] * (rank - x.ndim), *x.shape))
+    return tiled(x, (*[1] * (rank - len(counts)), *counts))
 
 
 @converts("diagonal")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gradsmith.frontends.formulas import convolved
 from gradsmith.frontends.torch.converters.registry import (
     Site,
     converts,
@@ -10,7 +11,8 @@ from gradsmith.frontends.torch.converters.registry import (
     op,
     refuse,
 )
-from gradsmith.ir import Expr
+from gradsmith.ir import Dim, Expr
+from gradsmith.ir.dims import dim_max
 from gradsmith.ops.nn.resize import resize2d
 from gradsmith.ops.tensor.shapes import reshaped
 
@@ -41,12 +43,7 @@ def convolve(
         padding = [span // 2 for span in spans] + [span - span // 2 for span in spans]
     else:
         padding = _each([0] if padding == "valid" else padding, rank) * 2
-    if rank < 3:
-        y = getattr(nn, f"conv{rank}d")(x, kernel, strides, padding, gaps, groups)
-    else:
-        operands = op.permute_dims(x, (0, 2, 3, 4, 1)), op.permute_dims(kernel, (2, 3, 4, 1, 0))
-        y = op.permute_dims(nn.convolve(*operands, strides, padding, gaps, groups), (0, 4, 1, 2, 3))
-    return _with_bias(site, y, bias)
+    return _with_bias(site, convolved(x, kernel, strides, padding, gaps, groups), bias)
 
 
 @converts("conv_transpose1d", "conv_transpose2d")
@@ -107,10 +104,25 @@ def mean_of_boxes(site: Site, x: Expr, size: Any, strides: Any, padding: Any, *r
     return op.mean(op.windows(x, axes, _each(size, 3), _each(strides or size, 3), [1] * 3), axes)
 
 
+def _effective_scale(site: Site, scale: float, old: Dim, new: Dim, ratios: Sequence[int]) -> float:
+    """PyTorch ignores `scale` where the sizes have one of the `ratios`."""
+    for ratio in ratios:
+        if new == old * ratio:
+            return ratio
+        if not isinstance(old, int) and ratio < scale < ratio + 0.5:
+            site.sizes.require(f"{new} > {old * ratio}", dim_max(new - old * ratio - 1, 1 - old))
+    return scale
+
+
 def _resized(site: Site, x: Expr, scales: Sequence[Any], method: str, mode: str) -> Expr:
     """`x` at the result's size. The scales come as one list, or as one argument an axis."""
     scales = scales[0] if isinstance(scales[0], list) else scales
     size, factors = site.shape[2:], None if None in scales else list(scales)
+    if factors and mode != "align_corners":
+        nearest_image = mode == "asymmetric" and x.ndim == 4
+        ratios = [1] if method == "linear" else [1, 2] if nearest_image else []
+        axes = zip(factors, x.shape[2:], size, strict=True)
+        factors = [_effective_scale(site, scale, old, new, ratios) for scale, old, new in axes]
     if x.ndim == 3:
         x = op.reshape(x, (*x.shape[:2], 1, x.shape[2]))
         size, factors = (1, *size), factors and [1.0, *factors]

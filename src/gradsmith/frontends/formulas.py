@@ -1,0 +1,137 @@
+"""What PyTorch and ONNX both have and we have no op for, written in our ops."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradsmith.errors import UnsupportedError
+from gradsmith.ir import Dim, Expr, const
+from gradsmith.ir.dtypes import is_float, limits
+from gradsmith.ops import op
+from gradsmith.ops.tensor.shapes import positions, reshaped
+
+_MOST_PICKS = 128
+
+
+def _odd(function: Callable[[Expr], Any]) -> Callable[[Expr], Any]:
+    """`function`, which is accurate from 0 upward, extended by `f(-x) = -f(x)`."""
+
+    def extended(x: Expr) -> Any:
+        sign = op.where(x < 0, const(-1, x.dtype), 1)
+        return function(x * sign) * sign
+
+    return extended
+
+
+def _half_exp(x: Expr) -> Any:
+    """`exp(x) / 2`, finite wherever that is."""
+    root = op.exp(x * 0.5)
+    return root * 0.5 * root
+
+
+_LARGE = 1e9  # from here on, 1 + x * x is x * x in any precision
+
+
+def _log_of_double(near: Callable[[Expr], Any]) -> Callable[[Expr], Any]:
+    """A function that tends to `log(2 x)`, and that `near` computes while `x * x` is finite."""
+
+    def function(x: Expr) -> Any:
+        far = x > _LARGE
+        tail = op.log(op.where(far, x, 1)) + math.log(2)
+        return op.where(far, tail, near(op.where(far, 2, x)))
+
+    return function
+
+
+def _angle(sine: Expr, cosine: Any) -> Any:
+    """`atan(sine / cosine)` for `cosine >= 0`. Each correction cubes the error, at first 0.08."""
+    angle = sine / (op.abs(sine) + cosine) * (math.pi / 2)
+    for _ in range(3 if sine.dtype == "float64" else 2):
+        angle = op.stop_gradient(angle)
+        sin, cos = op.sin(angle), op.cos(angle)
+        angle = angle + (sine * cos - cosine * sin) / (cosine * cos + sine * sin)
+    return angle
+
+
+REAL_FUNCTIONS: dict[str, Callable[[Expr], Any]] = {
+    "reciprocal": lambda x: 1 / x,
+    "tan": lambda x: op.sin(x) / op.cos(x),
+    "sinh": _odd(lambda x: -_half_exp(x) * op.expm1(x * -2)),
+    "cosh": lambda x: _half_exp(x) + _half_exp(-x),
+    "asinh": _odd(_log_of_double(lambda x: op.log1p(x + x * x / (1 + op.sqrt(1 + x * x))))),
+    "acosh": _log_of_double(lambda x: op.log1p(x - 1 + op.sqrt(x - 1) * op.sqrt(x + 1))),
+    "atanh": lambda x: (op.log1p(x) - op.log1p(-x)) * 0.5,
+    "atan": lambda x: _angle(op.minimum(op.maximum(x, -1e18), 1e18), 1),
+    "asin": lambda x: _angle(x, op.sqrt((1 - x) * (1 + x))),
+    "acos": lambda x: _angle(op.sqrt(1 - x), op.sqrt(1 + x)) * 2,
+}
+
+
+def truncated_remainder(x: Expr, y: Expr) -> Any:
+    """C's `fmod`: the remainder that has the sign of `x`."""
+    if not is_float(x.dtype):
+        return x - x / y * y
+    rest = op.where(x < 0, -x, x) % op.abs(y)
+    return op.where(x < 0, -rest, rest)
+
+
+def root(x: Expr, degree: float) -> Expr:
+    """`x ** (1 / degree)`, with slope 0 at 0."""
+    zero = op.equal(x, 0)
+    safe = op.where(zero, 1, x)
+    y: Expr = op.where(zero, 0, op.sqrt(safe) if degree == 2 else safe ** (1 / degree))
+    return y
+
+
+def norm(x: Expr, p: float, axes: Any, keepdims: bool) -> Expr:
+    """The p-norm for a positive `p`. An element that is zero has a zero gradient."""
+    terms = x * x if p == 2 else op.abs(x)
+    if p not in (1, 2):
+        terms = terms ** float(p) if p > 1 else root(terms, 1 / p)
+    total: Expr = op.sum(terms, axes, keepdims)
+    return total if p == 1 else root(total, p)
+
+
+def top_k(x: Expr, count: int, axis: int, largest: bool) -> tuple[Expr, Expr]:
+    """The best `count` elements along `axis` and their places, in order. NaN counts as infinity.
+
+    It takes one pass for each place, which suits the few experts that a router picks.
+    """
+    if count > _MOST_PICKS:
+        raise UnsupportedError(f"with k above {_MOST_PICKS}")
+    best_of, worst = (op.max, limits(x.dtype)[0]) if largest else (op.min, limits(x.dtype)[1])
+    keys = op.where(op.isnan(x), math.inf, op.stop_gradient(x)) if is_float(x.dtype) else x
+    place, free = positions(x.shape, axis), op.broadcast_to(const(True), x.shape)
+    found = [] if count else [op.zeros((*x.shape[:axis], 0, *x.shape[axis + 1 :]), "int64")]
+    for _ in range(count):
+        wins = free & op.equal(keys, best_of(op.where(free, keys, worst), axis, True))
+        found.append(op.min(op.where(wins, place, x.shape[axis]), axis, True))
+        free = free & op.not_equal(place, found[-1])
+    places = op.concat(found, axis) if len(found) > 1 else found[0]
+    return op.gather_elements(x, places, axis), places
+
+
+def tiled(x: Expr, counts: Sequence[Dim]) -> Expr:
+    """Whole copies of `x`, a number of them along each of its axes. The numbers may be symbolic."""
+    pairs = list(zip(counts, x.shape, strict=True))
+    spaced = op.reshape(x, [each for _, size in pairs for each in (1, size)])
+    copies = op.broadcast_to(spaced, [each for pair in pairs for each in pair])
+    return reshaped(copies, [count * size for count, size in pairs])
+
+
+def convolved(
+    x: Expr,
+    weight: Expr,
+    strides: Sequence[int],
+    padding: Sequence[Dim],
+    dilations: Sequence[int],
+    groups: int,
+) -> Any:
+    """A convolution with channels first. `padding` is before each axis, then after each."""
+    rank, options = weight.ndim - 2, (strides, padding, dilations, groups)
+    if rank > 3:
+        raise UnsupportedError(f"on {rank} axes")
+    if rank < 3:
+        return (op.nn.conv1d, op.nn.conv2d)[rank - 1](x, weight, *options)
+    operands = op.permute_dims(x, (0, 2, 3, 4, 1)), op.permute_dims(weight, (2, 3, 4, 1, 0))
+    return op.permute_dims(op.nn.convolve(*operands, *options), (0, 4, 1, 2, 3))
