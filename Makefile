@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-models lint fuzz bench clean
+.PHONY: demo test test-models lint fuzz bench check-install clean
 
 demo: .venv/.demo
 	$(BIN)/python examples/digits.py
@@ -26,6 +26,9 @@ fuzz: .venv/.test
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/compare.py
+
+check-install:
+	scripts/check_install.sh
 
 clean:
 	rm -rf .venv build dist src/*.egg-info

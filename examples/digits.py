@@ -1,13 +1,17 @@
 """Train a classifier on the UCI handwritten digits that scikit-learn ships.
 
-pip install 'gradsmith[demo]' && python examples/digits.py
+pip install "gradsmith[demo]" && python examples/digits.py
 """
 
 import numpy as np
-from sklearn.datasets import load_digits
 
 import gradsmith as gs
 from gradsmith.script import I, R
+
+try:
+    from sklearn.datasets import load_digits
+except ImportError as error:
+    raise SystemExit(f'{error}; pip install "gradsmith[demo]"') from None
 
 EPOCHS, BATCH_SIZE = 20, 32
 

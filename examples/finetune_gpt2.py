@@ -8,10 +8,14 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import gradsmith as gs
+
+try:
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+except ImportError as error:
+    raise SystemExit(f'{error}; pip install "gradsmith[torch]" transformers') from None
 
 HELD_OUT = 0.1
 

@@ -1,13 +1,17 @@
 #!/usr/bin/env bash
-# Installs the committed tree as a user would, with no extras, and trains with no C compiler on PATH:
+# Installs the committed tree and trains as a user would, with no extras and no C compiler on PATH:
 # once from a wheel with the oldest dependencies that pyproject.toml allows, once from git.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
+unset PYTHONPATH
+mkdir tools
+ln -s "$(command -v git)" tools/git
 
-python3 -m pip wheel --quiet --no-deps --wheel-dir dist "git+file://$root"
+python3 -m venv builder
+builder/bin/python -m pip wheel --quiet --no-deps --wheel-dir dist "git+file://$root"
 oldest=$(python3 - "$root/pyproject.toml" <<'PY'
 import sys, tomllib
 with open(sys.argv[1], "rb") as file:
@@ -18,7 +22,16 @@ awk '/^```python/ {on = 1; next} /^```/ {on = 0} on' "$root/docs/tour.md" > tour
 cat >> tour.py <<'PY'
 open("net.py", "w").write(Net.script())
 np.savez("data.npz", points=points, targets=inside)
-for call, extra in ((lambda: gs.from_onnx("m.onnx"), "onnx"), (lambda: gs.from_torch(None, ()), "torch")):
+mesh = gs.ParallelConfig(data_parallel=2)
+needs = {
+    "onnx": lambda: gs.from_onnx("model.onnx"),
+    "torch": lambda: gs.from_torch(None, ()),
+    "plot": lambda: history.plot("loss.png"),
+    "mpi": lambda: gs.Trainer.create(
+        Net, gs.loss.CrossEntropyLoss(), gs.optimizer.SGD(0.1), parallel_config=mesh
+    ),
+}
+for extra, call in needs.items():
     try:
         call()
     except gs.Error as error:
@@ -29,11 +42,14 @@ PY
 
 check() {
   python3 -m venv "$1"
-  "$1/bin/python" -m pip install --quiet "${@:2}"
-  export GRADSMITH_CACHE_DIR="$work/$1/cache"
-  PATH="$work/$1/bin" python tour.py > /dev/null
-  PATH="$work/$1/bin" gradsmith train net.py data.npz --output "$1.safetensors"
-  PATH="$work/$1/bin" gradsmith train --help > /dev/null
+  (
+    export PATH="$work/$1/bin:$work/tools" GRADSMITH_CACHE_DIR="$work/$1/cache"
+    python -m pip install --quiet "${@:2}"
+    python tour.py > /dev/null
+    gradsmith train net.py data.npz --output "$1.safetensors"
+    gradsmith eval net.py data.npz --weights "$1.safetensors"
+    gradsmith train --help > /dev/null
+  )
   echo "$1: works"
 }
 # shellcheck disable=SC2086

@@ -4,10 +4,14 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from sklearn.datasets import load_digits
 
 import gradsmith as gs
 from gradsmith.script import I, R
+
+try:
+    from sklearn.datasets import load_digits
+except ImportError as error:
+    raise SystemExit(f'{error}; pip install "gradsmith[demo]"') from None
 
 BATCH_SIZE = 8
 

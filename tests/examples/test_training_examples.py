@@ -20,6 +20,20 @@ def test_the_demo_reaches_96_percent(capsys):
     assert float(re.search(r"([\d.]+)%", capsys.readouterr().out)[1]) >= 96
 
 
+@pytest.mark.parametrize(
+    ("name", "missing", "extra"),
+    [
+        ("digits.py", "sklearn.datasets", "demo"),
+        ("cortex_m/export.py", "sklearn.datasets", "demo"),
+        ("finetune_gpt2.py", "torch", "torch"),
+    ],
+)
+def test_a_missing_extra_is_named(monkeypatch, name, missing, extra):
+    monkeypatch.setitem(sys.modules, missing, None)
+    with pytest.raises(SystemExit, match=rf'pip install "gradsmith\[{extra}\]"'):
+        runpy.run_path(str(EXAMPLES / name))
+
+
 @pytest.fixture
 def fashion(tmp_path, monkeypatch):
     """The example, with a tiny data set in `tmp_path / "site"` that a local server publishes."""
