@@ -17,10 +17,27 @@ def test_the_examples_run(page, tmp_path):
     subprocess.run([sys.executable, "examples.py"], cwd=tmp_path, check=True)
 
 
-def test_links_between_pages_lead_somewhere():
+def prose(page):
+    return re.sub(r"(?ms)^```.*?^```", "", page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for link in re.findall(r"\]\(([\w./-]+\.md)", page.read_text(encoding="utf-8")):
-            assert (page.parent / link).exists(), f"{page.name} links to {link}"
+        for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose(page)):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {link}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {link}"
+
+
+def test_the_readme_lists_every_page():
+    for page in ROOT.glob("docs/*.md"):
+        assert f"](docs/{page.name})" in prose(ROOT / "README.md")
 
 
 def test_importing_loads_no_heavy_dependency():
