@@ -55,11 +55,17 @@ class Expressions:
         self.text, self.target, self.routines = text, target, routines
         self.index_type = f"i{target.pointer_bits}"
         self.names: dict[Atom | Buffer, Value] = {}
+        self.sizes: dict[Atom, Value] = {}  # every launch of a step needs the same few
         self.lane: Counter | None = None
         self.mask: Value | None = None
         self.slots: dict[Local, str] = {}
         self.versions: defaultdict[Buffer | Local, int] = defaultdict(int)
         self.memo: dict[Scalar, Value] = {}
+
+    def name(self, atom: Atom, value: Value) -> None:
+        if atom in self.names:
+            self.sizes.clear()
+        self.names[atom] = value
 
     def changed(self, *sources: Buffer | Local) -> None:
         """Note that reads from here on cannot reuse earlier ones."""
@@ -93,11 +99,12 @@ class Expressions:
     def _atom(self, atom: Atom) -> Value:
         if atom in self.names:
             return self.names[atom]
+        if atom in self.sizes:
+            return self.sizes[atom]
         value = self._computed_atom(atom)
-        # Every launch of a step needs the same few sizes. Symbols are named once, before any use.
         parts = (atom, *atom.leaves)
         if value.level == 0 and all(isinstance(x, Symbol | Extremum | Quotient) for x in parts):
-            self.names[atom] = value
+            self.sizes[atom] = value
         return value
 
     def _computed_atom(self, atom: Atom) -> Value:

@@ -168,7 +168,7 @@ class _FunctionWriter:
                         with self.region(), text.branch(test):
                             self.body(side)
             case loops.Let(name, index):
-                values.names[name] = values.index(index)
+                values.name(name, values.index(index))
                 values.changed()
             case loops.View(buffer, source):
                 values.names[buffer] = (
@@ -208,7 +208,7 @@ class _FunctionWriter:
                     text.line(line)
                 choices = f"[{start.name}, %{first}], [{following}, %{latch}]"
                 text.line(f"{counter.name} = phi {counter.type} {choices}")
-                values.names[loop.counter] = counter
+                values.name(loop.counter, counter)
                 self.body(loop.body)
                 text.line(f"br label %{latch}\n{latch}:")
                 text.line(f"{following} = add nsw {counter}, {loop.step}")
