@@ -73,8 +73,13 @@ class Builder:
         if not symbols_of(shape) and self.elements(shape) < 64 and self.chance(0.15):
             rng = np.random.default_rng(self.random.randrange(100))
             return gs.const(data(rng, shape, dtype))
-        self.params.append(gs.Var(f"x{len(self.params)}", gs.TensorType(shape, dtype)))
-        return self.params[-1]
+        var = gs.Var(f"x{len(self.params)}", gs.TensorType(shape, dtype))
+        if self.affords(var):  # else its move is dropped, and it must not stay behind
+            self.params.append(var)
+        return var
+
+    def affords(self, x):
+        return self.elements(x.shape) <= 2 * MOST_ELEMENTS
 
     def pick(self):
         """Mostly a recent value, which makes chains; else any, which makes sharing."""
@@ -99,8 +104,7 @@ class Builder:
         except gs.Error:
             return []
         new = postorder([y], stop=set(self.values))
-        affordable = all(self.elements(node.shape) <= 2 * MOST_ELEMENTS for node in new)
-        return [y] if affordable and y.ndim <= 6 else []
+        return [y] if all(map(self.affords, new)) and y.ndim <= 6 else []
 
 
 def data(rng, shape, dtype):

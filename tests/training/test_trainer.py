@@ -280,3 +280,12 @@ def test_a_trainer_lets_go_of_the_modules_arrays():
 def test_bad_options(options, message):
     with pytest.raises(gs.Error, match=message):
         classifier(**options)
+
+
+def test_zeroing_the_states_leaves_the_parameters():
+    trainer = gs.Trainer.create(noisy_net(), gs.loss.CrossEntropyLoss(), gs.optimizer.SGD(0.1))
+    trainer.load_states({"mean": np.ones(8), "variance": np.ones(8)})
+    params = trainer.export_params()
+    trainer.zero_init_states()
+    assert_close(trainer.export_states(), {"mean": np.zeros(8), "variance": np.zeros(8)})
+    assert_close(trainer.export_params(), params)
