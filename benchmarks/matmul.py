@@ -1,8 +1,9 @@
 """Matmul alone against NumPy's, in all four transpose forms, on one thread and on all.
 
-    python benchmarks/matmul.py [--sizes 256,512,1024,2048] [--rounds 10]
+    python benchmarks/matmul.py [--sizes 256,512,1024,2048] [--rounds 20]
 
-The two alternate in bursts, and each one's best time counts. Both allocate their result.
+The two alternate in bursts, and both allocate their result. A cell gives our best GFLOP/s, then our
+speed as a share of NumPy's: the median over the rounds, and best time against best time.
 """
 
 import argparse
@@ -38,9 +39,9 @@ def best_time(call: Callable[[], object], pause: float) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--sizes", default="256,512,1024,2048")
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=20)
     args = parser.parse_args()
-    print(f"threads  size  {''.join(f'{form + chr(32)}GFLOP/s (of NumPy)  ' for form in FORMS)}")
+    print(f"threads  size  {''.join(f'{form:>8} usual  best' for form in FORMS)}")
     for threads in sorted({1, os.cpu_count() or 1}):
         gs.set_num_threads(threads)
         pauses = (0.13, 0.002) if threads > 1 else (0, 0)
@@ -54,7 +55,8 @@ def main() -> None:
                 with threadpool_limits(threads):
                     rounds = [list(map(best_time, calls, pauses)) for _ in range(args.rounds)]
                 ours, theirs = np.min(rounds, axis=0)
-                cells.append(f"{2e-9 * size**3 / ours:10.1f} ({theirs / ours:7.0%})   ")
+                usual = np.median([numpy / own for own, numpy in rounds])
+                cells.append(f"{2e-9 * size**3 / ours:8.1f}{usual:6.0%}{theirs / ours:6.0%}")
             print(f"{threads:7}{size:6}  {''.join(cells)}", flush=True)
 
 

@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ import numpy as np
 import gradsmith as gs
 
 SPLITS = {"gpt": "data_parallel", "lm_head": "model_parallel"}
-STEPS = {"gpt": 3, "lm_head": 1}  # in a round
+STEPS = {"gpt": 7, "lm_head": 1}  # in a round, of which the median counts
 
 
 def measure(name: str, rounds: int) -> None:
@@ -40,10 +41,9 @@ def measure(name: str, rounds: int) -> None:
         np.testing.assert_allclose(together.update(*own), alone.update(*whole), rtol=1e-4)
 
     def seconds(trainer: gs.Trainer, batch: list[np.ndarray]) -> float:
-        start = time.perf_counter()
-        for _ in range(STEPS[name]):
-            trainer.update(*batch)
-        return (time.perf_counter() - start) / STEPS[name]
+        return float(
+            np.median(timeit.repeat(lambda: trainer.update(*batch), number=1, repeat=STEPS[name]))
+        )
 
     def one_round() -> tuple[float, float]:
         one = 0.0
