@@ -74,6 +74,19 @@ def rewrite(
     return images[root]
 
 
+def substituted(order: Sequence[Expr], answers: Mapping[Expr, Expr]) -> Expr:
+    """The last of `order` with nodes replaced by `answers`, which are built on earlier nodes."""
+    images: dict[Expr, Expr] = {}
+    for node in order:
+        answer = answers.get(node, node)
+        for each in postorder([answer], stop=images):
+            args = tuple(images[arg] for arg in each.args)
+            with located(each.origin):
+                images[each] = each if args == each.args else each.with_args(args)
+        images[node] = images[answer]
+    return images[order[-1]]
+
+
 def field(value: Expr, index: int) -> Expr:
     """Field `index` of a tuple, seen through a literal one."""
     return value.args[index] if isinstance(value, Tuple) else value[index]

@@ -29,7 +29,7 @@ from typing import NamedTuple
 from gradsmith.ir import Call, Dim, Expr, Shape, Var, const, located, postorder
 from gradsmith.ir.dims import product, provably_nonnegative
 from gradsmith.ir.garbage import young_collections_only
-from gradsmith.ir.graph import users_of
+from gradsmith.ir.graph import substituted, users_of
 from gradsmith.ir.types import same_shape
 from gradsmith.ops import op
 from gradsmith.ops.composite import expand
@@ -100,20 +100,7 @@ def recognise_attention(root: Expr, wrt: Sequence[Var] = ()) -> Expr:
             with located(found.softmax.origin):
                 if (answer := _tiled(found, trained)) is not None:
                     answers[found.second] = answer
-    return _substituted(order, answers) if answers else root
-
-
-def _substituted(order: Sequence[Expr], answers: dict[Expr, Expr]) -> Expr:
-    """The last of `order` with nodes replaced by `answers`, which are built on earlier nodes."""
-    images: dict[Expr, Expr] = {}
-    for node in order:
-        answer = answers.get(node, node)
-        for each in postorder([answer], stop=images):
-            args = tuple(images[arg] for arg in each.args)
-            with located(each.origin):
-                images[each] = each if args == each.args else each.with_args(args)
-        images[node] = images[answer]
-    return images[order[-1]]
+    return substituted(order, answers) if answers else root
 
 
 def _tiled(found: Spelled, trained: set[Expr]) -> Expr | None:

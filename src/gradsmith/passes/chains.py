@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from gradsmith.ir import Call, Expr, Shape, TensorType, postorder, rewrite
 from gradsmith.ir.dims import product
 from gradsmith.ir.dtypes import HALVES, is_float
-from gradsmith.ir.graph import users_of
+from gradsmith.ir.graph import substituted, users_of
 from gradsmith.ir.types import same_shape
 from gradsmith.ops import op
 from gradsmith.ops.composite import expand
@@ -45,15 +45,16 @@ class Logits(NamedTuple):
         total = op.nn.linear_logsumexp(flat, self.weight, self.bias, self.rounded)
         return op.reshape(total, self.rows)  # type: ignore[no-any-return]
 
+    def _dot(self, chosen: Expr) -> Any:
+        if not self.rounded:
+            return op.sum(self.x * chosen, -1)
+        # As a contraction it is rounded too, so the loss cannot fall below zero.
+        shape = (product(self.rows), self.x.shape[-1])
+        flat = (op.reshape(op.broadcast_to(each, self.x.shape), shape) for each in (self.x, chosen))
+        return op.reshape(op.contract(*flat, "rd,rd->r"), self.rows)
+
     def pick(self, labels: Expr) -> Expr:
-        chosen = op.gather(self.weight, [labels])
-        picked: Expr = op.sum(self.x * chosen, -1)
-        if self.rounded:  # as a contraction it is rounded too, so the loss cannot fall below zero
-            shape = (product(self.rows), self.x.shape[-1])
-            flat = (
-                op.reshape(op.broadcast_to(each, self.x.shape), shape) for each in (self.x, chosen)
-            )
-            picked = op.reshape(op.contract(*flat, "rd,rd->r"), self.rows)
+        picked: Expr = self._dot(op.gather(self.weight, [labels]))
         if self.bias is not None:
             picked = picked + op.gather(self.bias, [labels])
         return picked - self.logsumexp() if self.normalized else picked
@@ -102,15 +103,7 @@ def recognise_chains(root: Expr, least_classes: int = LEAST_CLASSES, rounded: bo
     }
     needed |= {sources[expanded]} if expanded in found else set()
     answers = {n: a for n, a in answers.items() if sources[n.args[0]] not in needed}
-    return _substitute(expanded, answers) if answers else root
-
-
-def _substitute(root: Expr, answers: dict[Expr, Expr]) -> Expr:
-    """Replace nodes by `answers`, which may themselves be built on earlier such nodes."""
-    done: dict[Expr, Expr] = {}
-    for node, answer in answers.items():
-        done[node] = rewrite(answer, replace=done)
-    return rewrite(root, replace=done)
+    return substituted(order, answers) if answers else root
 
 
 def _logits(node: Call, found: dict[Expr, Logits], least_classes: int) -> Logits | None:

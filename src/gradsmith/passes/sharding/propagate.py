@@ -10,6 +10,7 @@ from gradsmith.ops import op
 from gradsmith.ops.collectives import shard
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.primitives.arithmetic import is_constant
+from gradsmith.ops.primitives.views import unstretched
 from gradsmith.passes.sharding.exchanges import in_running_order, is_collective, with_attrs
 from gradsmith.passes.sharding.placement import SUM, Group, Partial, Placement, Split
 from gradsmith.passes.sharding.ways import (
@@ -68,7 +69,7 @@ def _placement(place: Place, units: Dim) -> Placement:
 
 
 def _is_zeros(x: Expr) -> bool:
-    return is_constant(x.args[0] if isinstance(x, Call) and x.op is op.broadcast_to else x, 0)
+    return is_constant(unstretched(x), 0)
 
 
 class _Splitter:
