@@ -7,7 +7,7 @@ so equal kernels are generated and compiled once however many layers use them.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -106,11 +106,14 @@ def map_recipe(part: Any, scalars: Rewriter, buffers: Callable[[Buffer], Buffer]
     return tuple(parts) if type(part) is tuple else type(part)(*parts)
 
 
-def anonymous(recipe: Recipe) -> tuple[Recipe, dict[Buffer, Buffer]]:
-    """`recipe` with its buffers named by position, and the new name of each."""
+def anonymous(
+    recipe: Recipe, hosts: Mapping[Buffer, Buffer]
+) -> tuple[Recipe, dict[Buffer, Buffer]]:
+    """`recipe` with its buffers, or their `hosts`, named by position, and the new name of each."""
     names: dict[Buffer, Buffer] = {}
 
     def rename(buffer: Buffer) -> Buffer:
+        buffer = hosts.get(buffer, buffer)
         if buffer not in names:
             names[buffer] = Buffer(f"b{len(names)}", buffer.dtype)
         return names[buffer]

@@ -46,6 +46,7 @@ from gradsmith.lower.kernel import (
     anonymous,
 )
 from gradsmith.lower.order import dependencies, schedule
+from gradsmith.lower.overwriting import overwritten
 from gradsmith.lower.stages import Stage, Stages
 from gradsmith.lower.state import StateLayout
 from gradsmith.lower.tensors import ALIGNMENT, Tensor, strides_in_order
@@ -106,7 +107,8 @@ def plan(interface: Interface, target: Target, profiled: bool = False) -> Plan:
     stages = Stages(target, given, sinks)
     state = {tensor.buffer for _, tensor in sinks[len(interface.results) :]}
     needs = dependencies(stages, state)
-    steps = _generate(fuse(stages, schedule(stages, needs), needs), interface.symbols, target)
+    kernels = fuse(stages, schedule(stages, needs), needs)
+    steps = _generate(kernels, overwritten(kernels, stages), interface.symbols, target)
     sizing, addresses, total = _allot(steps, stages)
 
     scalars = (WORKERS, *interface.symbols)
@@ -185,13 +187,16 @@ def _bind(
 
 
 def _generate(
-    recipes: Sequence[tuple[Recipe, list[Stage]]], symbols: Sequence[Symbol], target: Target
+    recipes: Sequence[tuple[Recipe, list[Stage]]],
+    hosts: Mapping[Buffer, Buffer],
+    symbols: Sequence[Symbol],
+    target: Target,
 ) -> list[_Step]:
     generated: dict[tuple[type, Recipe], _Generated] = {}
     shared: dict[object, LoopFunction] = {}
     steps = []
     for recipe, members in recipes:
-        plain, names = anonymous(recipe)
+        plain, names = anonymous(recipe, hosts)
         key = (type(plain), plain)
         if key not in generated:
             hidden = {

@@ -82,8 +82,9 @@ def one_turn(
     known = dict(known or {})
     computing: list[Statement] = []
     storing: list[Statement] = []
-    rewrite = Rewriter(values, on_load=lambda load: known.get(load, load))
     for number, each in enumerate(nests):
+        # Anew for each nest, since a load means something else once its place is overwritten.
+        rewrite = Rewriter(values, on_load=lambda load: known.get(load, load))
         place, value = Load(each.place.buffer, rewrite.index(each.place.index)), rewrite(each.value)
         if each.reduces:
             assert finish is not None
