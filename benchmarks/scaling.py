@@ -27,8 +27,10 @@ from gradsmith.runtime.loader import load
 from gradsmith.runtime.threads import available_cpus
 from gradsmith.target import host_target
 
+UNROLL = 4  # some processors decode a short loop at half speed
 
-def fma_peak(threads: int, turns: int = 20_000_000) -> float:
+
+def fma_peak(threads: int, turns: int = 5_000_000) -> float:
     """GFLOP/s of twelve independent chains of vector FMAs."""
     target, data = host_target(), Buffer("data", "float32")
     lanes = target.lanes(4)
@@ -38,7 +40,7 @@ def fma_peak(threads: int, turns: int = 20_000_000) -> float:
         step = [Assign(each, apply("fma", sums[0], sums[0], each)) for each in sums[1:]]
         return [
             *(Assign(each, data[n * lanes + lane]) for n, each in enumerate(sums)),
-            *loop("turn", turns, lambda _: step),
+            *loop("turn", turns, lambda _: step * UNROLL),
             *(Store(data, n * lanes + lane, each) for n, each in enumerate(sums)),
         ]
 
@@ -54,7 +56,7 @@ def fma_peak(threads: int, turns: int = 20_000_000) -> float:
             start = time.perf_counter()
             list(pool.map(peak, [each.ctypes.data for each in arrays]))
             times.append(time.perf_counter() - start)
-    return 2e-9 * 12 * lanes * turns * threads / min(times)
+    return 2e-9 * 12 * UNROLL * lanes * turns * threads / min(times)
 
 
 def step_time(trainer: gs.Trainer, batch: Sequence[np.ndarray], threads: int) -> float:

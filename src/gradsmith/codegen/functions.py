@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from gradsmith.codegen.expressions import Expressions
+from gradsmith.codegen.expressions import Emitted, Expressions
 from gradsmith.codegen.instructions import transposed
 from gradsmith.codegen.text import FunctionText, Value, literal, sequence
 from gradsmith.ir.dims import Dim, provably_at_most
@@ -149,6 +149,9 @@ class _FunctionWriter:
         match statement:
             case loops.Store(buffer, index, value):
                 values.store(buffer, index, value)
+            case loops.StoreAddress(buffer, index, address):
+                word = text.convert("ptrtoint", values.address(*address), "i64")
+                values.store(buffer, index, Emitted(word, "int64"))
             case loops.Assign(local, scalar, whole):
                 new = values.scalar(scalar)
                 if values.mask and local.lanes > 1 and not whole:

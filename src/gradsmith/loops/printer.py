@@ -245,6 +245,8 @@ class _DumpPrinter(LoopPrinter):
                 yield f"{self.name(buffer)}: {buffer.dtype}[] = {self.argument(source)}"
             case loops.Transpose(rows):
                 yield f"T.transpose({self.listed(*rows)})"
+            case loops.StoreAddress(buffer, index, address):
+                yield f"T.store_address({self.listed(Pointer(buffer, index), address)})"
             case loops.Prefetch(address):
                 yield f"T.prefetch({self.listed(address)})"
             case loops.Call(function, args):

@@ -60,6 +60,15 @@ class Store:
 
 
 @dataclass(frozen=True)
+class StoreAddress:
+    """Put an address, which need not be valid, in an int64 buffer, for a `View` to take up."""
+
+    buffer: Buffer
+    index: Dim
+    address: Pointer
+
+
+@dataclass(frozen=True)
 class Assign:
     """Set a local: in every lane, or in the active ones inside `Lanes` unless `whole` is set."""
 
@@ -133,8 +142,8 @@ class Return:
 
 
 Statement: TypeAlias = (
-    For | Lanes | If | Store | Assign | Let | View | Transpose | Prefetch | Call | Launch
-    | HostCall | Return
+    For | Lanes | If | Store | StoreAddress | Assign | Let | View | Transpose | Prefetch | Call
+    | Launch | HostCall | Return
 )  # fmt: skip
 Body: TypeAlias = Sequence[Statement]
 
@@ -166,7 +175,7 @@ def written_by(body: Body) -> set[Buffer | Local]:
     """The buffers and locals that `body` may change."""
     written: set[Buffer | Local] = set()
     for statement in nested(body):
-        if isinstance(statement, Store | View):
+        if isinstance(statement, Store | StoreAddress | View):
             written.add(statement.buffer)
         elif isinstance(statement, Assign):
             written.add(statement.local)

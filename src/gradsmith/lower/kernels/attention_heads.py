@@ -50,9 +50,9 @@ class Head:
 
     def __init__(self, inputs: Inputs, context: Context, dtype: str) -> None:
         self.inputs, self.context, self.dtype = inputs, context, dtype
-        self.tiles = tiles = Tiles(context, dtype)
         self.batches, self.queries, self.heads, self.features = inputs.q.shape
         _, self.keys, self.key_heads, self.values = inputs.v.shape
+        self.tiles = tiles = Tiles(context, dtype, result=(None, self.features))
         self.group = self.heads // dim_max(self.key_heads, 1)
         # Room for whole strips of keys, and rows that are no power of two apart.
         self.score_row = round_up(self.keys + tiles.rows, 2 * tiles.columns) + tiles.lanes

@@ -38,7 +38,7 @@ class Blocking:
         self.panels = ceil_divide(columns, tiles.columns)
 
         budget = tiles.context.target.l2_bytes // 2 // itemsize(tiles.dtype)
-        usual = min(1024 // itemsize(tiles.dtype), budget // 32)
+        usual = max(min(1024 // itemsize(tiles.dtype), budget // 32), budget // 256)
         self.slice, self.sliced = usual, True
         if isinstance(depth, int) and parts == 1:
             count = 1 if depth <= usual * 5 // 4 else -(-depth // usual)
@@ -59,7 +59,7 @@ class Blocking:
         high, wide = typical(rows), typical(columns)
         is_tall = high >= wide if packs_a else high > 4 * wide
         if packs_a and not is_tall:
-            across = dim_max(across, dim_min(ceil_divide(wanted, down), self.panels // 4))
+            across = dim_max(across, dim_min(ceil_divide(wanted, down), self.panels // 8))
         down = dim_max(down, dim_min(ceil_divide(wanted, across), rows // 128))
         across = dim_max(across, dim_min(ceil_divide(wanted, down), self.panels // 2))
         # The longer axis is cut into a multiple of the workers, so that they finish together.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -24,7 +23,7 @@ from gradsmith.loops.scalars import Buffer, Load, Rewriter, Scalar, loads_of, no
 from gradsmith.loops.statements import Pointer, Statement
 from gradsmith.lower.kernel import TASK, Context, Kernel
 from gradsmith.lower.kernels.blocking import Blocking
-from gradsmith.lower.kernels.prefetch import LINE_BYTES, prefetch
+from gradsmith.lower.kernels.prefetch import Span, Wishlist
 from gradsmith.lower.kernels.rows import lanes_for, one_turn
 from gradsmith.lower.kernels.tiles import Panels, Strip, Sums, Tiles, is_contiguous
 from gradsmith.lower.nests import Nest
@@ -32,7 +31,6 @@ from gradsmith.lower.tensors import typical, typical_stride
 
 _PACKED_STRIPS = 8
 _FAR = 256  # bytes between columns of A, from which too few cache sets would hold them
-_TURN = 2  # tiles between prefetches
 
 
 def index_of(value: Scalar) -> Dim:
@@ -95,6 +93,7 @@ class _Sweep(NamedTuple):
     first_column: Dim
     panels: Dim
     width: Dim
+    following: tuple[Dim, Dim]  # the first term and column of the block of B after this one
 
 
 class _Generator:
@@ -104,7 +103,9 @@ class _Generator:
     def __init__(self, recipe: Contraction, context: Context) -> None:
         self.recipe, self.context = recipe, context
         self.dtype = dtype = recipe.place.dtype
-        self.tiles = tiles = Tiles(context, dtype, recipe.paired)
+        self.tiles = tiles = Tiles(
+            context, dtype, recipe.paired, (recipe.m.extent, recipe.n.extent)
+        )
         self.rows, self.columns, self.depth = (c.extent for c in (recipe.m, recipe.n, recipe.k))
 
         self.address = split_address(recipe.a, recipe.m, recipe.k)
@@ -138,6 +139,7 @@ class _Generator:
         copies: Dim = _PACKED_STRIPS if self.packs_columns else 0 if self.address else 1
         if blocks.keeps_a:
             copies = round_up(blocks.task_strips, _PACKED_STRIPS)
+        self.wishes = Wishlist(context)
         self.offsets = context.workspace("offsets", "int64", blocks.slice_depth)
         self.packed = context.workspace("packed_b", dtype, blocks.sweep_panels * self.panel_size)
         self.sums = context.workspace("sums", dtype, summed * tiles.rows * self.c_row)
@@ -162,7 +164,8 @@ class _Generator:
             rest = _named(body, f"after_{name}", rest // count)
         matrices, (block, across) = recipe.batch.extent, places[0]
         self.batch = bind(body, "matrix", rest, matrices) if matrices != 1 else 0
-        self.part = places[2][0]
+        size = matrices * self.rows * self.columns
+        self.place = recipe.place.buffer[recipe.place.index + places[2][0] * size]
         self.first_strip, self.strips = _share(body, "strip", blocks.strips, *places[1])
         self.most_strips = _named(body, "most_strips", blocks.task_strips)
         sweeps = _named(body, "sweeps", blocks.sweeps)
@@ -180,7 +183,15 @@ class _Generator:
             column = panel * tiles.columns
             width = self._extent(body, "width", self.columns, column, panels * tiles.columns)
             is_last, first_k = nonnegative(index + 1 - slices), start + index * blocks.slice
-            at = _Sweep(index, is_last, first_k, depth, number, column, panels, width)
+            # After its last sweep, a worker is likely to take the next task.
+            later = index + (number + 1) // sweeps
+            next_run = (block + later // slices) * sweeps + (number + 1) % sweeps
+            next_panel = blocks.panels * (next_run % (across * sweeps)) // (across * sweeps)
+            following = (
+                _named(body, "next_k", start + later % slices * blocks.slice),
+                _named(body, "next_column", next_panel * tiles.columns),
+            )
+            at = _Sweep(index, is_last, first_k, depth, number, column, panels, width, following)
             return body + self.sweep(at)
 
         body += loop("slice", slices, lambda i: loop("sweep", sweeps, partial(one_sweep, i)))
@@ -214,12 +225,16 @@ class _Generator:
             place = at.number * self.most_strips + number if self.blocks.sliced else 0
             sums = place * tiles.rows * self.c_row
 
-            def hints(turn: Dim, turns: Dim) -> list[Statement]:
-                column = at.first_column + turn * _TURN * tiles.columns
-                last, other = self.fetch_epilogue(row, column), self.fetch_b(at, number, column)
-                return self.fetch_a(at, number, turn, turns) + when(at.is_last, last, other)
-
-            body += self.multiply(at, rows, sums, hints)
+            a = Strip(rows, Pointer(self.offsets), at.depth)
+            b = Panels(Pointer(self.packed), self.panel_size, at.panels)
+            c = Sums(Pointer(self.sums, sums), self.c_row)
+            body += [
+                self.wishes.clear(),
+                *when(at.is_last, self.wish_epilogue(at, row)),
+                *self.wish_a(at, number),
+                *self.wish_b(at, number),
+                tiles.multiply(a, b, c, at.earlier, self.wishes),
+            ]
             height = dim_min(self.rows - row, tiles.rows)
             finish = loop("r", height, lambda r: self.finish(at, row + r, sums + r * self.c_row))
             return body + when(at.is_last, finish)
@@ -265,91 +280,53 @@ class _Generator:
         copy, rows = tiles.copy_strip(into, self.copy_row, first_row, self.rows, at.depth, a)
         return when(nonnegative(-at.number), copy), rows
 
-    def multiply(
-        self,
-        at: _Sweep,
-        rows: list[Pointer],
-        sums: Dim,
-        hints: Callable[[Dim, Dim], list[Statement]],
-    ) -> list[Statement]:
-        """One strip's products, added to the sums of the earlier slices.
-
-        It goes a few tiles at a time, with `hints(turn, turns)` between them: memory that is asked
-        for a little at a time arrives while the tiles are computed.
-        """
-        tiles, a = self.tiles, Strip(rows, Pointer(self.offsets), at.depth)
-        turns = ceil_divide(at.panels, _TURN)
-
-        def run(first: Dim, count: Dim) -> Statement:
-            b = Panels(Pointer(self.packed, first * self.panel_size), self.panel_size, count)
-            c = Sums(Pointer(self.sums, sums + first * tiles.columns), self.c_row)
-            return tiles.multiply(a, b, c, at.earlier)
-
-        def one_turn(turn: Dim) -> list[Statement]:
-            count = dim_min(at.panels - _TURN * turn, _TURN)
-            return [*hints(turn, turns), run(_TURN * turn, count)]
-
-        if tiles.lanes == 1 or not hints(0, 1):
-            return [run(0, at.panels)]
-        return loop("turn", turns, one_turn)
-
     def is_distant(self, operand: Scalar, across: Counter, along: Dim) -> bool:
         """Whether an operand is likely to lie outside L2, in runs too far apart to stream."""
         stride = typical_stride(index_of(operand), across) * itemsize(self.dtype)
         return stride >= 1024 and stride * typical(along) > self.context.target.l2_bytes
 
-    def fetch_a(self, at: _Sweep, strip: Dim, turn: Dim, turns: Dim) -> list[Statement]:
-        """This turn's share of the part of A that comes next."""
-        recipe, height = self.recipe, self.tiles.rows
-        if self.packs_columns and self.is_distant(recipe.a, recipe.k, self.depth):
-            rows = _PACKED_STRIPS * height
-            row = self.first_strip * height + (strip // _PACKED_STRIPS + 1) * rows
-            share = ceil_divide(at.depth, _PACKED_STRIPS * turns)
-            start = at.first_k + (strip % _PACKED_STRIPS * turns + turn) * share
-            ahead = loop(
-                "ahead", share, lambda k: prefetch(self.a(self.batch, row, start + k), rows + 1)
-            )
-            return when(nonnegative(-at.number), ahead)
-        if not (self.rows_are_distant and self.blocks.sliced):
+    def wish_a(self, at: _Sweep, strip: Dim) -> list[Statement]:
+        """This strip's share of the part of A that comes next."""
+        m, k, height = self.recipe.m, self.recipe.k, self.tiles.rows
+        if self.packs_columns:
+            share = ceil_divide(at.depth, _PACKED_STRIPS)
+            following = self.first_strip + round_up(strip + 1, _PACKED_STRIPS)
+            rows = Span(k, at.first_k + strip % _PACKED_STRIPS * share, share)
+            run = Span(m, following * height, _PACKED_STRIPS * height)
+        elif self.rows_are_distant and self.blocks.sliced:
+            rows = Span(m, (self.first_strip + strip + 1) * height, height)
+            run = Span(k, at.first_k, at.depth)
+        else:
             return []
-        line = LINE_BYTES // itemsize(self.dtype)
-        row, share = (self.first_strip + strip + 1) * height, at.depth // line // turns + 1
+        return when(nonnegative(-at.number), self.wish(self.recipe.a, rows, run))
 
-        def column(n: Dim) -> list[Statement]:
-            k = at.first_k + (turn * share + n) * line
-            return [x for r in range(height) for x in prefetch(self.a(self.batch, row + r, k), 1)]
-
-        return when(nonnegative(-at.number), loop("ahead", share, column))
-
-    def fetch_b(self, at: _Sweep, strip: Dim, column: Dim) -> list[Statement]:
-        """This turn's share of the next slice of B, for the same run of panels."""
-        recipe, blocks = self.recipe, self.blocks
-        if not blocks.sliced or not self.is_distant(recipe.b, recipe.k, self.depth):
+    def wish_b(self, at: _Sweep, strip: Dim) -> list[Statement]:
+        """This strip's share of the block of B that is packed next."""
+        recipe, (k, n) = self.recipe, at.following
+        rows, run = Span(recipe.k, k, self.blocks.slice_depth), Span(recipe.n, n, at.width)
+        if typical_stride(index_of(recipe.b), recipe.n) != 1:
+            rows, run = run, rows
+        if not self.is_distant(recipe.b, rows.counter, rows.counter.extent):
             return []
-        share = ceil_divide(blocks.slice, self.strips)
-        start, width = at.first_k + blocks.slice + strip * share, _TURN * self.tiles.columns
-        return loop("ahead", share, lambda k: prefetch(self.b(start + k, column), width))
+        share = ceil_divide(rows.length, self.strips)
+        return self.wish(recipe.b, Span(rows.counter, rows.start + strip * share, share), run)
 
-    def fetch_epilogue(self, row: Dim, column: Dim) -> list[Statement]:
-        """What the epilogue will touch under this turn's tiles."""
+    def wish_epilogue(self, at: _Sweep, row: Dim) -> list[Statement]:
+        """What the epilogue will touch under this strip."""
         recipe = self.recipe
         values = [each for nest in recipe.epilogue for each in (nest.place, nest.value)]
-        loads = (x for x in loads_of(recipe.place, *values) if x.index == recipe.place.index)
-        streams = [load for load in loads if load.buffer not in recipe.private]
+        loads = (x for x in loads_of(self.place, *values) if x.index == self.place.index)
+        rows, run = Span(recipe.m, row, self.tiles.rows), Span(recipe.n, at.first_column, at.width)
+        return [s for x in loads if x.buffer not in recipe.private for s in self.wish(x, rows, run)]
 
-        def each_row(r: Dim) -> list[Statement]:
-            at = Rewriter({recipe.batch: self.batch, recipe.m: row + r, recipe.n: column})
-            return [hint for x in streams for hint in prefetch(at(x), _TURN * self.tiles.columns)]
-
-        return loop("r", self.tiles.rows, each_row) if recipe.epilogue else []
+    def wish(self, value: Scalar, rows: Span, run: Span) -> list[Statement]:
+        return self.wishes.add_block(Rewriter({self.recipe.batch: self.batch})(value), rows, run)
 
     def finish(self, at: _Sweep, row: Dim, sums: Dim) -> list[Statement]:
         """The epilogue on one finished row."""
         recipe = self.recipe
-        size = recipe.batch.extent * self.rows * self.columns
-        place = recipe.place.buffer[recipe.place.index + self.part * size]
         column = Counter("column", 1 << 62)
-        nests = [Nest(place, self.sums[sums + column.dim], ()), *recipe.epilogue]
+        nests = [Nest(self.place, self.sums[sums + column.dim], ()), *recipe.epilogue]
         lanes = lanes_for(self.context, nests, at.width)
 
         def element(n: Dim) -> list[Statement]:

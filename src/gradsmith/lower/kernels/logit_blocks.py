@@ -22,6 +22,7 @@ from gradsmith.loops.scalars import (
 from gradsmith.loops.statements import Assign, Pointer, Statement, Store
 from gradsmith.lower.kernel import TASK, Context, clamp
 from gradsmith.lower.kernels.operands import Operand
+from gradsmith.lower.kernels.prefetch import Span, Wishlist
 from gradsmith.lower.kernels.tiles import Panels, Strip, Sums, Tiles
 from gradsmith.lower.tensors import typical
 from gradsmith.target import Target
@@ -39,7 +40,7 @@ class Sizes:
         # Even without rows there is one chunk, which zeroes the gradients.
         self.chunks = dim_max(ceil_divide(rows, round_up(chunk, unit)), 1)
         self.chunk = dim_max(ceil_divide(rows, self.chunks * tiles.columns), 1) * tiles.columns
-        self.block = int(round_up((192 if wide else 96) if target.hosted else 16, tiles.rows))
+        self.block = int(round_up(192 if target.hosted else 16, tiles.rows))
         self.blocks = ceil_divide(classes, self.block)
         self.parts = clamp(self.blocks, 1, _PARTS if target.hosted else 1)
         self.padded_classes = round_up(classes, tiles.rows)
@@ -99,6 +100,7 @@ class Blocks:
         self.depth = tiles.word_count(self.features)
         self.copy_row = round_up(self.depth, tiles.lanes) + tiles.lanes
         self.copied = context.workspace("strip", self.dtype, rounded * tiles.rows * self.copy_row)
+        self.wishes = Wishlist(context)
         self.local = context.workspace("block", self.dtype, sizes.block_size)
         self.packed = context.workspace("weights", self.dtype, self.group * self.weight_step)
         self.by_feature = context.workspace("by_feature", "int64", self.depth)
@@ -165,12 +167,11 @@ class Blocks:
         into = Pointer(self.copied)
         return tiles.copy_strip(into, self.copy_row, start, self.classes, self.depth, word)
 
-    def weights_from(self, start: Dim) -> tuple[Pointer, Dim] | None:
-        """The memory of a strip's weights, if it is one run that the strip is read from."""
-        weight = self.recipe.weight
-        if self.rounded or weight.last_offset(1) != 1:
-            return None
-        return weight.address(start, 0), self.tiles.rows * self.features
+    def wish_weights(self, start: Dim, count: Dim) -> list[Statement]:
+        """Wish for the weights of `count` classes, if each one's lie together."""
+        c, d = self.recipe.weight.counters
+        rows, run = Span(c, start, count), Span(d, 0, self.features)
+        return self.wishes.add_block(self.recipe.weight.value, rows, run)
 
     def logits(self) -> list[Statement]:
         recipe, sizes, tiles, block = self.recipe, self.sizes, self.tiles, TASK.dim
@@ -228,7 +229,13 @@ class Blocks:
                 b = Panels(Pointer(recipe.across, first * step), step, count)
                 corner = base + first * sizes.panel_step + n * tiles.rows * tiles.columns
                 c = Sums(Pointer(into, corner), tiles.columns, sizes.panel_step)
-                return [*prepare, tiles.multiply(a, b, c, 0, self.weights_from(start + tiles.rows))]
+                wishes = [self.wishes.clear(), *self.wish_weights(start + tiles.rows, tiles.rows)]
+                if recipe.powers:
+                    size = tiles.rows * tiles.columns
+                    wishes += self.wishes.add(
+                        Pointer(into, corner + size), size, count, sizes.panel_step
+                    )
+                return [*prepare, *wishes, tiles.multiply(a, b, c, 0, self.wishes)]
 
             body = loop("strip", ceil_divide(height, tiles.rows), strip)
             return body + loop("panel", count, lambda p: self.each_vector(first + p, exponentiate))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import ceil_divide, dim_min
-from gradsmith.loops.nests import across_lanes, loop, padded_loop, vector_loop
+from gradsmith.loops.nests import across_lanes, loop, padded_loop, vector_loop, when
 from gradsmith.loops.scalars import (
     Buffer,
     Local,
@@ -77,7 +77,8 @@ class Gradients(Blocks):
 
         def features(index: Dim) -> list[Statement]:
             part = (first_class, height, index * span, dim_min(self.features - index * span, span))
-            return self.into_dweight(*part) + self.into_dx(*part)
+            following = Pointer(powers, (block + 1) * sizes.block_size)
+            return self.into_dweight(*part) + self.into_dx(*part, following)
 
         body += loop("panel", self.row_panels, lambda panel: self.each_vector(panel, scale))
         if tiles.paired:
@@ -142,11 +143,20 @@ class Gradients(Blocks):
             rows = [Pointer(self.over_rows, (top + r) * tiles.columns) for r in range(tiles.rows)]
             a = Strip(rows, Pointer(self.by_row), tiles.word_count(self.rows))
             c = Sums(Pointer(dweight, (first_class + top) * row + first), row)
-            return [tiles.multiply(a, b, c, accumulate=self.first)]
+            below = Pointer(dweight, c.start.index + tiles.rows * row)
+            return [
+                self.wishes.clear(),
+                *self.wishes.add(below, width, tiles.rows, row),
+                *when(nonnegative(-first), self.wish_weights(first_class + top, tiles.rows)),
+                tiles.multiply(a, b, c, self.first, self.wishes),
+            ]
 
         return loop("strip", ceil_divide(height, tiles.rows), strip)
 
-    def into_dx(self, first_class: Dim, height: Dim, first: Dim, width: Dim) -> list[Statement]:
+    def into_dx(
+        self, first_class: Dim, height: Dim, first: Dim, width: Dim, following: Pointer
+    ) -> list[Statement]:
+        """Meanwhile the powers of the next block, at `following`, are fetched."""
         sizes, tiles, partial = self.sizes, self.tiles, self.recipe.partial_dx
         if partial is None:
             return []
@@ -163,7 +173,13 @@ class Gradients(Blocks):
             top = n * tiles.rows
             a = Strip(tiles.strip(top, self.rows, slopes), Pointer(self.by_class), depth)
             c = Sums(Pointer(partial, TASK.dim * sizes.part_size + top * row + first), row)
-            return [tiles.multiply(a, b, c, accumulate=1)]
+            share = ceil_divide(sizes.block_size, ceil_divide(sizes.chunk, tiles.rows))
+            powers = Pointer(following.buffer, following.index + n * share)
+            return [
+                self.wishes.clear(),
+                *when(nonnegative(-first), self.wishes.add(powers, share)),
+                tiles.multiply(a, b, c, 1, self.wishes),
+            ]
 
         pack = tiles.pack(b.start, b.step, depth, width, weight)
         return pack + loop("strip", ceil_divide(self.rows, tiles.rows), strip)

@@ -1,10 +1,21 @@
 """Asking for memory before it is needed."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from gradsmith.ir import Dim
+from gradsmith.ir.dims import Counter, ceil_divide, substitute
 from gradsmith.ir.dtypes import itemsize
-from gradsmith.loops.scalars import Load, Scalar, loads_of
-from gradsmith.loops.statements import Pointer, Prefetch, Statement
+from gradsmith.loops.nests import loop
+from gradsmith.loops.scalars import Buffer, Load, Local, Scalar, apply, as_index, loads_of, number
+from gradsmith.loops.statements import Assign, Pointer, Prefetch, Statement, StoreAddress
+from gradsmith.lower.kernel import Context
+from gradsmith.lower.tensors import typical_stride
+from gradsmith.target import Target
 
 LINE_BYTES = 64
+_MOST_WISHES = 511
 
 
 def prefetch(value: Scalar, count: int) -> list[Statement]:
@@ -14,3 +25,65 @@ def prefetch(value: Scalar, count: int) -> list[Statement]:
         for load in ([value] if isinstance(value, Load) else loads_of(value))
         for n in range(0, count, LINE_BYTES // itemsize(load.buffer.dtype))
     ]
+
+
+class Span(NamedTuple):
+    """So many values of a counter."""
+
+    counter: Counter
+    start: Dim
+    length: Dim
+
+
+class Wishlist:
+    """Addresses for the next product to prefetch, a few at a time, while it computes.
+
+    Asked for all at once, they would stall the core almost as long as the misses themselves.
+    A wish may lie outside its buffer, since it is never read. Scalar targets make none.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._bytes = wish_bytes(context.target)
+        self.table = context.workspace("wishes", "int64", _MOST_WISHES + 1 if self._bytes else 0)
+        self._count = Local("wished", "int64", 1)
+        self.count = as_index(self._count)
+
+    def clear(self) -> Statement:
+        return Assign(self._count, number(0, "int64"))
+
+    def add(self, start: Pointer, width: Dim, rows: Dim = 1, step: Dim = 0) -> list[Statement]:
+        """Wish for `rows` runs of `width` elements, `step` apart."""
+        return self._add(start.buffer, rows, width, lambda row: start.index + row * step)
+
+    def add_block(self, value: Scalar, rows: Span, run: Span) -> list[Statement]:
+        """Wish for what `value` reads in a block, if it is one buffer that `run` walks along."""
+        loads = loads_of(value)
+        if len(loads) != 1 or typical_stride(loads[0].index, run.counter) != 1:
+            return []
+        (load,) = loads
+
+        def first(row: Dim) -> Dim:
+            return substitute(load.index, {rows.counter: rows.start + row, run.counter: run.start})
+
+        return self._add(load.buffer, rows.length, run.length, first)
+
+    def _add(
+        self, buffer: Buffer, rows: Dim, width: Dim, first: Callable[[Dim], Dim]
+    ) -> list[Statement]:
+        if not self._bytes:
+            return []
+        size = self._bytes // itemsize(buffer.dtype)
+
+        def wish(row: Dim, number: Dim) -> list[Statement]:
+            return [
+                StoreAddress(self.table, self.count, Pointer(buffer, first(row) + number * size)),
+                Assign(self._count, apply("min", self._count + 1, _MOST_WISHES)),
+            ]
+
+        count = ceil_divide(width, size)
+        return loop("wish_row", rows, lambda row: loop("wish", count, partial(wish, row)))
+
+
+def wish_bytes(target: Target) -> int:
+    """What one wish fetches: about as much as memory delivers in one turn of the micro-kernel."""
+    return 4 * target.vector_bytes

@@ -1,17 +1,14 @@
-"""The register-tile micro-kernel that every contraction shares, and the packing that feeds it."""
+"""Products in register tiles: calling the micro-kernel, and the packing that feeds it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import (
     Counter,
-    Symbol,
     ceil_divide,
-    dim_max,
     dim_min,
     split_linear,
     variables_of,
@@ -23,7 +20,6 @@ from gradsmith.loops.scalars import (
     Rewriter,
     Scalar,
     apply,
-    as_index,
     bitcast,
     guarded,
     index_value,
@@ -34,18 +30,16 @@ from gradsmith.loops.scalars import (
 from gradsmith.loops.statements import (
     Assign,
     Call,
-    LoopFunction,
     Pointer,
-    Prefetch,
     Statement,
     Store,
     Transpose,
 )
 from gradsmith.lower.kernel import Context
+from gradsmith.lower.kernels.micro_kernel import micro_kernel, tile_shape
+from gradsmith.lower.kernels.prefetch import Wishlist
 
 Matrix: TypeAlias = Callable[[Dim, Dim], Scalar]  # the element at a row and a column
-
-_UNROLL = 4
 
 
 class Strip(NamedTuple):
@@ -90,18 +84,17 @@ class Tiles:
     With `paired`, each element of A and B is a word of two bfloat16 terms, made by `words`.
     """
 
-    def __init__(self, context: Context, dtype: str, paired: bool = False) -> None:
+    def __init__(
+        self,
+        context: Context,
+        dtype: str,
+        paired: bool = False,
+        result: tuple[Dim | None, Dim | None] = (None, None),
+    ) -> None:
         self.context, self.dtype, self.paired = context, dtype, paired
         self.lanes = context.lanes(dtype)
         self.grain = max(self.lanes, 8)  # a sum that is cut at its multiples keeps vectors whole
-        target = context.target
-        # The tile, one row of B and one element of A fill the registers.
-        if self.lanes == 1:
-            self.rows, self.vectors = 4, 4
-        elif target.registers >= 32:
-            self.rows, self.vectors = (6, 4) if target.vector_bytes == 64 else (5, 4)
-        else:
-            self.rows, self.vectors = (6, 2) if dtype in target.fma else (4, 2)
+        self.rows, self.vectors = tile_shape(context.target, dtype, *result)
         self.columns = self.vectors * self.lanes
 
     def word_count(self, terms: Dim) -> Dim:
@@ -128,67 +121,19 @@ class Tiles:
         b: Panels,
         c: Sums,
         accumulate: Dim = 0,
-        ahead: tuple[Pointer, Dim] | None = None,
+        wishes: Wishlist | None = None,
     ) -> Statement:
         """One strip of C, which has a tile for each of B's panels.
 
         The products are added to C where `accumulate` is above zero, and otherwise C is not read.
-        `ahead` is the start and the length of memory to prefetch, evenly, while they are computed.
         """
-        stream: tuple[Pointer | Dim, ...] = ()
-        if ahead is not None and self.lanes > 1:
-            stream = ahead[0], ceil_divide(ahead[1], dim_max(b.panels * (a.depth // _UNROLL), 1))
-        key = ("multiply", self.dtype, self.paired, bool(stream))
+        key = ("multiply", self.dtype, self.paired, self.rows, self.vectors)
         if key not in self.context.shared:
-            self.context.shared[key] = self._micro_kernel(bool(stream))
+            self.context.shared[key] = micro_kernel(self.context.target, *key[1:])
         steps = (c.row, self.columns if c.step is None else c.step, b.step)
         args = (b.start, a.offsets, c.start, a.depth, b.panels, accumulate, *steps, *a.rows)
-        return Call(self.context.shared[key], (*args, *stream))
-
-    def _micro_kernel(self, streams: bool) -> LoopFunction:
-        dtype, lanes, step_op = self.dtype, self.lanes, "dot_bfloat16" if self.paired else "fma"
-        b, c, offsets = Buffer("b", dtype), Buffer("c", dtype), Buffer("offsets", "int64")
-        rows = [Buffer(f"row{r}", dtype) for r in range(self.rows)]
-        sizes = [Symbol(n) for n in ("depth", "panels", "accumulate", "c_row", "c_step", "b_step")]
-        depth, panels, accumulate, c_row, c_step, b_step = (size.dim for size in sizes)
-        ahead, pace = Buffer("ahead", dtype), Symbol("pace")
-        cells = [(r, v) for r in range(self.rows) for v in range(self.vectors)]
-        sums = {cell: Local(f"sum{cell[0]}_{cell[1]}", dtype, lanes) for cell in cells}
-
-        def tile(panel: Dim, lane: Dim) -> list[Statement]:
-            def step(k: Dim) -> list[Statement]:
-                at, column = panel * b_step + k * self.columns + lane, as_index(offsets[k])
-                return [
-                    Assign(total, apply(step_op, rows[r][column], b[at + v * lanes], total))
-                    for (r, v), total in sums.items()
-                ]
-
-            def steps(group: Dim) -> list[Statement]:
-                hint = Prefetch(Pointer(ahead, (panel * (depth // unroll) + group) * pace.dim))
-                products = (each for u in range(unroll) for each in step(group * unroll + u))
-                return [*[hint] * streams, *products]
-
-            unroll = _UNROLL if lanes > 1 else 1
-            corner = panel * c_step
-            places = {(r, v): c[corner + r * c_row + v * lanes + lane] for r, v in cells}
-            lines = range(0, self.columns, 16) if lanes > 1 else ()
-            add = [Assign(sums[cell], sums[cell] + places[cell]) for cell in cells]
-            return [
-                *(
-                    Prefetch(Pointer(c, corner + r * c_row + n))
-                    for r in range(self.rows)
-                    for n in lines
-                ),
-                *(Assign(total, number(0, dtype)) for total in sums.values()),
-                *loop("group", depth // unroll, steps),
-                *loop("k", depth, step, depth // unroll * unroll),
-                *when(nonnegative(accumulate - 1), add),
-                *(Store(c, places[cell].index, sums[cell]) for cell in cells),
-            ]
-
-        body = loop("panel", panels, lambda panel: in_lanes(lanes, partial(tile, panel)))
-        params = (b, offsets, c, *sizes, *rows, *(ahead, pace) * streams)
-        return LoopFunction(f"multiply_{dtype}", params, body)
+        wished = (Pointer(wishes.table), wishes.count) if wishes else (a.offsets, 0)
+        return Call(self.context.shared[key], (*args, *wished))
 
     def strip(self, start: Dim, count: Dim, address: Callable[[Dim], Pointer]) -> list[Pointer]:
         """The rows of A from `start`. Those from `count` on repeat the last, to stay in bounds."""
