@@ -155,6 +155,11 @@ def symbols_of(dims: Iterable[Dim]) -> list[Symbol]:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
+    return _product(*dims)
+
+
+@lru_cache(CACHE_SIZE)
+def _product(*dims: Dim) -> Dim:
     total: Dim = 1
     for dim in dims:
         if len(terms_of(total)) * len(terms_of(dim)) > _MOST_PRODUCT_TERMS:
@@ -181,6 +186,7 @@ def dim_max(a: Dim, b: Dim) -> Dim:
     return _extremum("max", a, b)
 
 
+@lru_cache(CACHE_SIZE)
 def _extremum(which: str, a: Dim, b: Dim) -> Dim:
     for low, high in ((a, b), (b, a)):
         if provably_at_most(low, high):
@@ -217,6 +223,7 @@ def _long_division(dim: Dim, divisor: Dim) -> tuple[Dim, Dim]:
     return 0, whole
 
 
+@lru_cache(CACHE_SIZE)
 def exact_quotient(dim: Dim, divisor: Dim) -> Dim | None:
     """`dim / divisor` if that is a polynomial."""
     if divisor == 0:

@@ -5,7 +5,7 @@ Calls nest freely, so an expression is a graph. A `Function` holds one in A-norm
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -62,11 +62,11 @@ class Expr:
 
     @property
     def shape(self) -> Shape:
-        return self.tensor_type.shape
+        return (self.type if type(self.type) is TensorType else self.tensor_type).shape
 
     @property
     def dtype(self) -> str:
-        return self.tensor_type.dtype
+        return (self.type if type(self.type) is TensorType else self.tensor_type).dtype
 
     @property
     def ndim(self) -> int:
@@ -238,6 +238,9 @@ class Attrs(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._values)
 
+    def items(self) -> ItemsView[str, Any]:
+        return self._values.items()
+
     def __hash__(self) -> int:
         return hash(self.key)
 
@@ -317,7 +320,7 @@ class Call(Expr):
         return named
 
     def with_args(self, args: Sequence[Expr]) -> Expr:
-        if all(new.type == old.type for new, old in zip(args, self.args, strict=True)):
+        if [arg.type for arg in args] == [arg.type for arg in self.args]:
             return Call(self.op, tuple(args), self.arity, self.attrs, self.type)
         return self.op(**self.operands(args), **self.attrs)
 

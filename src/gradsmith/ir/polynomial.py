@@ -29,6 +29,7 @@ class Interned:
     __slots__ = ("__weakref__", "_identity")
     _identity: tuple[Any, ...]
 
+    @lru_cache(4 * CACHE_SIZE)  # a weak table is slow, and forgets what is soon needed again
     def __new__(cls, *fields: Any) -> Self:
         identity = (cls, *fields)
         found: Self | None = _interned.get(identity)
@@ -92,10 +93,10 @@ class Poly(Interned):
         self.variables = self.atoms.union(*inner) if inner else self.atoms
 
     def __add__(self, other: Dim) -> Dim:
-        return _add(self, other) if isinstance(other, int | Poly) else NotImplemented
+        return _add(self, other) if isinstance(other, _DIM) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
-        return _multiply(self, other) if isinstance(other, int | Poly) else NotImplemented
+        return _multiply(self, other) if isinstance(other, _DIM) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -104,13 +105,13 @@ class Poly(Interned):
         return _multiply(self, -1)
 
     def __sub__(self, other: Dim) -> Dim:
-        return _add(self, -other) if isinstance(other, int | Poly) else NotImplemented
+        return _add(self, -other) if isinstance(other, _DIM) else NotImplemented
 
     def __rsub__(self, other: Dim) -> Dim:
         return -self + other
 
     def __floordiv__(self, other: Dim) -> Dim:
-        return hooks.floor_divide(self, other) if isinstance(other, int | Poly) else NotImplemented
+        return hooks.floor_divide(self, other) if isinstance(other, _DIM) else NotImplemented
 
     def __rfloordiv__(self, other: Dim) -> Dim:
         return hooks.floor_divide(other, self)
@@ -142,6 +143,7 @@ class Poly(Interned):
 
 
 Dim: TypeAlias = int | Poly
+_DIM = (int, Poly)
 
 
 def render(dim: Dim, spell: Any) -> str:

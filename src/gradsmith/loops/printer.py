@@ -23,7 +23,6 @@ from gradsmith.loops.scalars import (
     Load,
     Local,
     Scalar,
-    children,
     number,
     walk,
 )
@@ -212,7 +211,7 @@ class _DumpPrinter(LoopPrinter):
 
     def scalar(self, node: Scalar, at_least: int = _CONDITIONAL) -> str:
         if not self.depth:
-            self.uses = collections.Counter(x for each in walk([node]) for x in children(each))
+            self.uses = collections.Counter(x for each in walk([node]) for x in each.children)
             self.shared = {}
         if node in self.shared:
             return self.shared[node]

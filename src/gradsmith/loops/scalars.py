@@ -24,7 +24,7 @@ from gradsmith.ir.dims import (
     variables_of,
 )
 from gradsmith.ir.dtypes import compute_dtype, is_float
-from gradsmith.ir.polynomial import Interned
+from gradsmith.ir.polynomial import CACHE_SIZE, Interned
 
 Index: TypeAlias = tuple[Dim, ...]
 
@@ -60,21 +60,24 @@ def _binary(op: str, reflected: bool = False) -> Callable[[Scalar, Scalar | floa
 class Scalar(Interned):
     """Operators build expressions; a Python number takes the dtype of the other operand."""
 
-    __slots__ = ("args", "dtype", "height", "variables")
+    __slots__ = ("args", "children", "dtype", "height", "variables")
     args: tuple[Scalar, ...]
+    children: tuple[Scalar, ...]  # its `args`, or the scalars inside its index
     dtype: str
     height: int  # the longest line of operations under it, which is how deep its readers recurse
     variables: frozenset[Atom]  # every atom that the value depends on
 
     def _over(self, dtype: str, args: tuple[Scalar, ...] = (), index: Dim = 0) -> None:
         self.dtype, self.args = dtype, args
-        self.variables = variables_of(index)
+        variables, height = variables_of(index), 0
+        self.children = _computed_in(index) if variables else args
         for arg in args:  # sharing a set where one will do, since these are most of the memory
-            if not arg.variables <= self.variables:
-                covers = arg.variables >= self.variables
-                self.variables = arg.variables if covers else self.variables | arg.variables
-        inside = [atom.value for atom in variables_of(index) if isinstance(atom, Computed)]
-        self.height = 1 + max([each.height for each in (*args, *inside)], default=0)
+            if not arg.variables <= variables:
+                covers = arg.variables >= variables
+                variables = arg.variables if covers else variables | arg.variables
+        for child in self.children:
+            height = max(height, child.height)
+        self.variables, self.height = variables, height + 1
 
     __add__, __radd__ = _binary("add"), _binary("add", reflected=True)
     __sub__, __rsub__ = _binary("sub"), _binary("sub", reflected=True)
@@ -182,6 +185,12 @@ class Computed(Atom):
         return as_index(Rewriter(values)(self.value))
 
 
+@lru_cache(CACHE_SIZE)
+def _computed_in(index: Dim) -> tuple[Scalar, ...]:
+    computed = [atom for atom in variables_of(index) if isinstance(atom, Computed)]
+    return tuple(atom.value for atom in sorted(computed, key=lambda atom: atom.key))
+
+
 def number(value: Any, dtype: str) -> Const:
     dtype = compute_dtype(dtype)
     if not is_float(dtype):
@@ -273,14 +282,6 @@ def within(index: Dim, extent: Dim) -> Scalar:
     return nonnegative(index) & nonnegative(extent - 1 - index)
 
 
-def children(node: Scalar) -> Iterable[Scalar]:
-    """The scalars that `node` is computed from, those inside its index included."""
-    if isinstance(node, Load | IndexValue):
-        computed = [atom for atom in node.variables if isinstance(atom, Computed)]
-        return [atom.value for atom in sorted(computed, key=lambda atom: atom.key)]
-    return node.args
-
-
 def walk(roots: Iterable[Scalar]) -> Iterator[Scalar]:
     """Every distinct node under `roots`, in an order that depends only on their structure."""
     seen: set[Scalar] = set()
@@ -290,7 +291,7 @@ def walk(roots: Iterable[Scalar]) -> Iterator[Scalar]:
         if node not in seen:
             seen.add(node)
             yield node
-            pending += list(children(node))[::-1]
+            pending += node.children[::-1]
 
 
 @lru_cache(256)
@@ -311,7 +312,7 @@ class Rewriter:
         self.images: dict[Scalar, Scalar] = {}
 
     def index(self, index: Dim) -> Dim:
-        if self.on_load:
+        if self.on_load and _computed_in(index):
             for atom in variables_of(index):
                 if isinstance(atom, Computed) and atom not in self.values:
                     self.values[atom] = as_index(self(atom.value))
@@ -336,6 +337,8 @@ class Rewriter:
         if node.op == "nonnegative" and isinstance(node.args[0], IndexValue):
             return nonnegative(self.index(node.args[0].index))
         args = tuple(map(self, node.args))
+        if args == node.args:
+            return node
         if node.op in ("select", "guarded"):
             return select(args[0], args[1], args[2], node.op)
         return apply("and", *args) if node.op == "and" else Apply(node.op, node.dtype, args)

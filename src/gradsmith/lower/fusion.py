@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from gradsmith.ir import Dim
-from gradsmith.ir.dims import exact_quotient, split_linear, variables_of
+from gradsmith.ir.dims import exact_quotient, split_linear, substitute, variables_of
 from gradsmith.loops.indexing import linearize
 from gradsmith.loops.scalars import TRUE, Apply, Buffer, Scalar, loads_of, walk, within
 from gradsmith.lower.kernel import Recipe
@@ -30,20 +30,18 @@ _TINY = 1024  # elements of a nest that is not worth fusing for the sake of a sh
 
 @dataclass(eq=False)
 class Group:
-    stages: list[Stage]
     position: int
-    rows: Dim = 1
+    rows: Dim
+    stages: list[Stage] = field(default_factory=list)
     epilogue: list[Nest] = field(default_factory=list)
     awaited: bool = False  # whether another group needs it
-    cuts: dict[tuple[Nest, Dim], Nest | None] = field(default_factory=dict)
+    reads: set[Buffer] = field(default_factory=set)
+    writes: set[Buffer] = field(default_factory=set)
 
-    def per_row(self, nest: Nest, rows: Dim) -> Nest | None:
-        if (nest, rows) not in self.cuts:
-            self.cuts[nest, rows] = per_row(nest, rows)
-        return self.cuts[nest, rows]
-
-    def buffers(self, written: bool) -> set[Buffer]:
-        return {b for stage in self.stages for b in (stage.writes if written else stage.reads)}
+    def add(self, stage: Stage) -> None:
+        self.stages.append(stage)
+        self.reads.update(stage.reads)
+        self.writes.update(stage.writes)
 
 
 def fuse(stages: Stages, order: Sequence[Stage], needs: Needs) -> list[tuple[Recipe, list[Stage]]]:
@@ -57,7 +55,7 @@ def fuse(stages: Stages, order: Sequence[Stage], needs: Needs) -> list[tuple[Rec
         # Producers first. Either the stage moves up to the group, or the group waits for it.
         for group in sorted(nearby, key=lambda group: group not in before):
             moves_up = group.position >= latest
-            if (moves_up or not group.awaited) and _join(group, stage, stages):
+            if (moves_up or not group.awaited) and _makes_room(group, stage, stages):
                 if not moves_up:
                     index = len(groups) - 1 - nearby.index(group)
                     groups.append(groups.pop(index))
@@ -65,7 +63,8 @@ def fuse(stages: Stages, order: Sequence[Stage], needs: Needs) -> list[tuple[Rec
                 break
         else:
             rows = natural_rows(stage.work) if isinstance(stage.work, Nest) else 1
-            groups.append(group := Group([stage], position, rows))
+            groups.append(group := Group(position, rows))
+        group.add(stage)
         home[stage] = group
         for other in before - {group}:
             other.awaited = True
@@ -73,7 +72,8 @@ def fuse(stages: Stages, order: Sequence[Stage], needs: Needs) -> list[tuple[Rec
     return [(_recipe(group, stages, readers), group.stages) for group in groups]
 
 
-def _join(group: Group, stage: Stage, stages: Stages) -> bool:
+def _makes_room(group: Group, stage: Stage, stages: Stages) -> bool:
+    """Whether `stage` can join `group`, whose rows or epilogue are then ready for it."""
     first, nest = group.stages[0].work, stage.work
     assert isinstance(nest, Nest)
     if len(group.stages) >= _MOST_STAGES:
@@ -87,19 +87,20 @@ def _join(group: Group, stage: Stage, stages: Stages) -> bool:
         group.rows = rows
     else:
         return False
-    group.stages.append(stage)
     return True
 
 
 def _shared_rows(group: Group, stage: Stage, stages: Stages) -> Dim | None:
     nests = [each.work for each in (*group.stages, stage) if isinstance(each.work, Nest)]
-    size, written = nests[-1].size, group.buffers(written=True)
     if not any(nest.axes or nest.part for nest in nests):
         return 1  # scalars, related or not
     # Small nests that merely could share a kernel stay apart, so that layers have equal kernels.
-    read = group.buffers(written=False) if typical(size) > _TINY else ()
-    shared = {buffer for buffer in read if typical(stages.sizes[buffer]) * 2 > typical(size)}
-    if (shared | written).isdisjoint(stage.reads) or len({n.part for n in nests} - {None}) > 1:
+    if group.writes.isdisjoint(stage.reads) and not any(
+        _TINY < typical(nests[-1].size) < 2 * typical(stages.sizes[buffer])
+        for buffer in group.reads.intersection(stage.reads)
+    ):
+        return None
+    if len({nest.part for nest in nests} - {None}) > 1:
         return None
     # Partial sums fix the number of tasks, which must not hold back much larger work.
     for summing in (nest for nest in nests if nest.part and typical(nest.part.extent) < 8):
@@ -109,34 +110,31 @@ def _shared_rows(group: Group, stage: Stage, stages: Stages) -> Dim | None:
     # The fewer rows first: with more, the other nest would lose its inner loop.
     for rows in sorted(dict.fromkeys([group.rows, own]), key=typical):
         starves = typical(rows) < min(8, max(typical(group.rows), typical(own)))
-        if not starves and _rows_stand_alone(group, nests, rows, stages):
+        if not starves and _rows_stand_alone(nests, rows, stages):
             return rows
     return None
 
 
-def _rows_stand_alone(group: Group, nests: Sequence[Nest], rows: Dim, stages: Stages) -> bool:
+def _rows_stand_alone(nests: Sequence[Nest], rows: Dim, stages: Stages) -> bool:
     """Whether each row touches only its own stretch of every buffer that the nests write."""
-    written = {nest.place.buffer: nest for nest in nests}
-    row = row_counter(rows)
-    cut = [group.per_row(nest, rows) for nest in nests]
-    for whole, nest in zip(nests[::-1], cut[::-1], strict=True):  # the newcomer fails soonest
-        if nest is None:
-            return False
+    cuts = [cut for nest in nests if (cut := per_row(nest, rows))]
+    if len(cuts) < len(nests):
+        return False
+    pairs = list(zip(nests, cuts, strict=True))
+    written = {nest.place.buffer: (nest, cut) for nest, cut in pairs}
+    row, flat = row_counter(rows), not any(cut.axes for cut in cuts)
+    for nest, cut in reversed(pairs):  # the newcomer fails soonest
         # Left with no loop, a nest has vectors only if the whole kernel is one flat loop.
-        needs_vectors = whole.size != rows or (whole.axes and nest.terms)
-        flat = not any(other and other.axes for other in cut)
-        if not nest.axes and (len(whole.axes) > 1 or (needs_vectors and not flat)):
+        needs_vectors = nest.size != rows or (nest.axes and nest.terms)
+        if not cut.axes and (len(nest.axes) > 1 or (needs_vectors and not flat)):
             return False
-        for load in loads_of(nest.value):
-            writer = written.get(load.buffer)
-            if writer is None:
-                continue
+        for load in (load for load in loads_of(nest.value) if load.buffer in written):
+            writer, own = written[load.buffer]
             stretch = exact_quotient(stages.sizes[load.buffer], rows)
-            own = group.per_row(writer, rows)
-            if writer.part is not None or stretch is None or own is None:
+            if writer.part is not None or stretch is None:
                 return False
-            for index in (load.index, own.place.index) if rows != 1 else ():
-                offset = index - row.dim * stretch
+            for place, loops in ((load, cut), (writer.place, own)) if rows != 1 else ():
+                offset = substitute(place.index, loops.values) - row.dim * stretch
                 # Unguarded, it is in bounds for the first row and the last, so within its own.
                 if row in variables_of(offset) or (
                     _has_guards(nest.value) and within(offset, stretch) is not TRUE
@@ -154,12 +152,11 @@ def _as_epilogue(group: Group, product: Contraction, stage: Stage, stages: Stage
     """The stage's nest over the counters of the contraction, if it can follow each tile."""
     nest = stage.work
     assert isinstance(nest, Nest)
-    written = group.buffers(written=True)
     if (
         nest.reducer
         or product.parts != 1
         or nest.size != stages.sizes[product.place.buffer]
-        or written.isdisjoint(stage.reads)
+        or group.writes.isdisjoint(stage.reads)
         or nest.place.buffer in group.stages[0].reads
     ):
         return None
@@ -168,7 +165,7 @@ def _as_epilogue(group: Group, product: Contraction, stage: Stage, stages: Stage
     if nest.place.index != flat:
         return None
     joined = nest.over((), spread(product.place.index, counters))
-    written.add(nest.place.buffer)
+    written = group.writes | {nest.place.buffer}
     for each in (*group.epilogue, joined):
         touched = [load for load in loads_of(each.value) if load.buffer in written]
         if any(load.index != product.place.index for load in touched):
@@ -190,10 +187,11 @@ def _recipe(group: Group, stages: Stages, readers: Tally[Buffer]) -> Recipe:
         return first._replace(epilogue=tuple(group.epilogue), private=private)
     if not isinstance(first, Nest):
         return first
-    nests = [group.per_row(s.work, group.rows) for s in group.stages if isinstance(s.work, Nest)]
+    whole = (stage.work for stage in group.stages if isinstance(stage.work, Nest))
+    nests = tuple(nest.over(*cut) for nest in whole if (cut := per_row(nest, group.rows)))
     # Only a buffer that the cut nests still load is known to lie in a stretch for each row.
-    loaded = {load.buffer for nest in nests if nest for load in loads_of(nest.value)}
+    loaded = {load.buffer for nest in nests for load in loads_of(nest.value)}
     stretches = tuple(
         (b, exact_quotient(stages.sizes[b], group.rows) or 0) for b in private if b in loaded
     )
-    return Rows(group.rows, tuple(nest for nest in nests if nest), stretches)
+    return Rows(group.rows, nests, stretches)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import takewhile
 from typing import NamedTuple
 
 from gradsmith.ir import Dim
@@ -16,7 +17,7 @@ from gradsmith.ir.dims import (
     split_linear,
     variables_of,
 )
-from gradsmith.ir.polynomial import terms_of
+from gradsmith.ir.polynomial import CACHE_SIZE, terms_of
 from gradsmith.loops.indexing import delinearize
 from gradsmith.loops.scalars import IndexValue, Load, Rewriter, Scalar, walk
 from gradsmith.lower.tensors import typical_stride
@@ -65,10 +66,17 @@ class Nest(NamedTuple):
         assert isinstance(place, Load)
         return self._replace(place=place, value=rewrite(self.value), axes=tuple(axes))
 
-    def indices(self) -> list[Dim]:
+    def indices(self) -> tuple[Dim, ...]:
         """Every index that the nest computes, that of its place first."""
         nodes = walk([self.place, self.value])
-        return list(dict.fromkeys(n.index for n in nodes if isinstance(n, Load | IndexValue)))
+        return tuple(dict.fromkeys(n.index for n in nodes if isinstance(n, Load | IndexValue)))
+
+
+class Loops(NamedTuple):
+    """Other axes for a nest, and its old counters in terms of them."""
+
+    axes: tuple[Axis, ...]
+    values: Mapping[Atom, Dim]
 
 
 def refine(nest: Nest) -> Nest:
@@ -87,7 +95,7 @@ def refine(nest: Nest) -> Nest:
 
 
 def _splits(nest: Nest) -> Iterator[tuple[int, Dim, Dim]]:
-    atoms = {atom for index in nest.indices() for atom in variables_of(index)}
+    atoms = nest.place.variables | nest.value.variables
     for quotient in sorted((a for a in atoms if isinstance(a, Quotient)), key=lambda a: a.key):
         for position, axis in enumerate(nest.axes):
             parts = split_linear(quotient.numerator, axis.counter)
@@ -106,7 +114,6 @@ def by_stride(axes: Sequence[Axis], index: Dim) -> list[Axis]:
     return [next(moving) if strides[axis] else axis for axis in axes]
 
 
-@lru_cache(1 << 12)
 def _is_one_run(index: Dim, outer: Counter, inner: Counter) -> bool:
     first, second = split_linear(index, outer), split_linear(index, inner)
     if first is None or second is None:
@@ -116,9 +123,13 @@ def _is_one_run(index: Dim, outer: Counter, inner: Counter) -> bool:
 
 def merge(nest: Nest) -> Nest:
     """Join neighbouring loops that every index walks as one, and name the loops by position."""
-    indices = nest.indices()
+    return nest.over(*_merged(nest.axes, nest.indices()))
+
+
+@lru_cache(CACHE_SIZE)
+def _merged(old: tuple[Axis, ...], indices: tuple[Dim, ...]) -> Loops:
     runs: list[list[Axis]] = []
-    for axis in nest.axes:
+    for axis in old:
         last = runs[-1][-1] if runs else None
         if (
             last is not None
@@ -134,7 +145,7 @@ def merge(nest: Nest) -> Nest:
         counter = Counter(f"i{position}", product(axis.extent for axis in run))
         axes.append(Axis(counter, run[0].reduced))
         values |= spread(counter.dim, [axis.counter for axis in run])
-    return nest.over(axes, values)
+    return Loops(tuple(axes), values)
 
 
 def spread(flat: Dim, counters: Sequence[Counter]) -> dict[Atom, Dim]:
@@ -142,16 +153,14 @@ def spread(flat: Dim, counters: Sequence[Counter]) -> dict[Atom, Dim]:
     return dict(zip(counters, delinearize(flat, [c.extent for c in counters]), strict=True))
 
 
-def _shareable(nest: Nest) -> list[Axis]:
+def _shareable(axes: Sequence[Axis], part: Counter | None) -> list[Axis]:
     """The leading axes whose turns can go to different tasks."""
-    wanted = nest.part is not None
-    count = next((n for n, a in enumerate(nest.axes) if a.reduced != wanted), len(nest.axes))
-    return list(nest.axes[:count])
+    return list(takewhile(lambda axis: axis.reduced == (part is not None), axes))
 
 
 def natural_rows(nest: Nest) -> Dim:
     """As many rows as leave each a whole inner loop. A single loop is all rows."""
-    leading = _shareable(nest)
+    leading = _shareable(nest.axes, nest.part)
     if len(leading) == len(nest.axes) > 1:
         leading.pop()
     return product(axis.extent for axis in leading)
@@ -161,13 +170,17 @@ def row_counter(rows: Dim) -> Counter:
     return Counter("row", rows)
 
 
-def per_row(nest: Nest, rows: Dim) -> Nest | None:
-    """What `nest` does for one of `rows` rows, counted by `row_counter`, if it divides so."""
+def per_row(nest: Nest, rows: Dim) -> Loops | None:
+    """The loops of `nest` for one of `rows` rows, counted by `row_counter`, if it divides so."""
+    return _per_row(nest.axes, nest.part, rows)
+
+
+@lru_cache(CACHE_SIZE)
+def _per_row(old: tuple[Axis, ...], part: Counter | None, rows: Dim) -> Loops | None:
     taken: list[Counter] = []
-    values: dict[Atom, Dim] = {}
-    rest, left = list(nest.axes), rows
+    rest, left = list(old), rows
     divided = None
-    for axis in _shareable(nest):
+    for axis in _shareable(old, part):
         if left == 1:
             break
         if (remaining := exact_quotient(left, axis.extent)) is not None:
@@ -183,7 +196,7 @@ def per_row(nest: Nest, rows: Dim) -> Nest | None:
         return None
     values = spread(row_counter(rows).dim, taken)
     axes = [Axis(Counter(f"j{n}", axis.extent), axis.reduced) for n, axis in enumerate(rest)]
-    values |= {old.counter: new.counter.dim for old, new in zip(rest, axes, strict=True)}
+    values |= {was.counter: new.counter.dim for was, new in zip(rest, axes, strict=True)}
     if divided is not None:
         values[divided] = values[taken[-1]] * axes[0].extent + axes[0].counter.dim
-    return nest.over(axes, values)
+    return Loops(tuple(axes), values)

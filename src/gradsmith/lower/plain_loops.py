@@ -26,7 +26,6 @@ from gradsmith.loops.scalars import (
     Scalar,
     apply,
     cast,
-    children,
     index_value,
     number,
     walk,
@@ -233,7 +232,7 @@ class _Straightener:
 
     def __init__(self, names: Identifiers, value: Scalar) -> None:
         self.names = names
-        self.uses = collections.Counter(arg for node in walk([value]) for arg in children(node))
+        self.uses = collections.Counter(arg for node in walk([value]) for arg in node.children)
         self.statements: list[Statement] = []
         self.indices: dict[Atom, Dim] = {}
         self.images: dict[Scalar, Scalar] = {}

@@ -21,14 +21,16 @@ class Tensor(NamedTuple):
     dtype: str  # a half-precision sum is stored in float32 and rounded when it is read
 
     def place(self, at: Index) -> Load:
-        offset: Dim = 0
-        for index, stride in zip(at, self.strides, strict=True):
-            offset = offset + index * stride
-        return Load(self.buffer, offset)
+        return Load(self.buffer, _offset(tuple(at), self.strides))
 
     def read(self, at: Index) -> Scalar:
         load = self.place(at)
         return load if self.dtype == self.buffer.dtype else cast(load, self.dtype)
+
+
+@lru_cache(CACHE_SIZE)
+def _offset(at: Index, strides: Shape) -> Dim:
+    return sum(index * stride for index, stride in zip(at, strides, strict=True))
 
 
 def strides_in_order(shape: Shape, order: Sequence[int] | None = None) -> Shape:
@@ -40,7 +42,8 @@ def strides_in_order(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     return tuple(strides)
 
 
-def counters_for(prefix: str, shape: Sequence[Dim]) -> tuple[tuple[Counter, ...], Index]:
+@lru_cache(CACHE_SIZE)
+def counters_for(prefix: str, shape: Shape) -> tuple[tuple[Counter, ...], Index]:
     """A counter for each axis that is not a literal 1, and the index that they make."""
     every = [Counter(f"{prefix}{axis}", size) for axis, size in enumerate(shape)]
     at = tuple(0 if counter.extent == 1 else counter.dim for counter in every)

@@ -216,7 +216,7 @@ def op_of(call: Call) -> Op:
 
 
 def kind_of(node: Expr) -> Kind | None:
-    return op_of(node).kind if isinstance(node, Call) else None
+    return node.op.kind if isinstance(node, Call) and isinstance(node.op, Op) else None
 
 
 def register_gradient(op_or_name: Op | str) -> Callable[[GradientRule], GradientRule]:

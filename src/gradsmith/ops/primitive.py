@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, ClassVar, TypeAlias, get_origin, get_type_hints
 
 from gradsmith.errors import InvalidTypeError, ShapeError
@@ -11,6 +12,7 @@ from gradsmith.ir import Call, Expr, Shape, TensorType, Type
 from gradsmith.ir.dims import provably_nonnegative
 from gradsmith.ir.dtypes import DTYPES, FLOATS, INTEGERS
 from gradsmith.ir.nodes import Attrs
+from gradsmith.ir.polynomial import CACHE_SIZE
 from gradsmith.ir.types import broadcast_shapes
 from gradsmith.loops.scalars import Index, Scalar, cast
 from gradsmith.ops.definition import Kind, Op, Requirement, flat_operands, parameter
@@ -86,7 +88,9 @@ class Primitive(Op):
 def rules_of(call: Call, attrs: Mapping[str, Any] | None = None) -> Any:
     """The `Rules` of a primitive's call."""
     assert isinstance(call.op, Primitive), call.op
-    return call.op.rules(call.args, {**call.operands(), **(call.attrs if attrs is None else attrs)})
+    fields = call.operands()
+    fields.update((call.attrs if attrs is None else attrs).items())
+    return call.op.rules(call.args, fields)
 
 
 def common_dtype(operands: Sequence[Expr], accepted: Sequence[str] = DTYPES) -> str:
@@ -103,6 +107,7 @@ def common_dtype(operands: Sequence[Expr], accepted: Sequence[str] = DTYPES) -> 
     return dtypes[0]
 
 
+@lru_cache(CACHE_SIZE)
 def broadcast_index(at: Index, shape: Shape) -> Index:
     """Where an operand of `shape` is read for index `at` of a broadcast result."""
     trailing = at[len(at) - len(shape) :]

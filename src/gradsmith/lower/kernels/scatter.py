@@ -127,7 +127,7 @@ class Scatter(NamedTuple):
 @family(Kind.SCAN)
 def _scan(call: Call, stages: Stages) -> Tensor:
     axis, length = call.attrs.axis, call.shape[call.attrs.axis]
-    others, at = counters_for("a", [1 if n == axis else size for n, size in enumerate(call.shape)])
+    others, at = counters_for("a", (*call.shape[:axis], 1, *call.shape[axis + 1 :]))
     line, step = Counter("line", product(c.extent for c in others)), Counter("step", length)
     along = length - 1 - step.dim if call.attrs.reverse else step.dim
     at = (*at[:axis], along, *at[axis + 1 :])
