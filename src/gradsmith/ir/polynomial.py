@@ -10,7 +10,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
-from typing import Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 from weakref import WeakValueDictionary
 
 from gradsmith.errors import UndecidableError
@@ -29,7 +29,6 @@ class Interned:
     __slots__ = ("__weakref__", "_identity")
     _identity: tuple[Any, ...]
 
-    @lru_cache(4 * CACHE_SIZE)  # a weak table is slow, and forgets what is soon needed again
     def __new__(cls, *fields: Any) -> Self:
         identity = (cls, *fields)
         found: Self | None = _interned.get(identity)
@@ -41,6 +40,10 @@ class Interned:
         with _interning:
             winner: Self = _interned.setdefault(identity, made)
         return winner
+
+    if not TYPE_CHECKING:  # mypy cannot follow a decorated constructor
+        # A weak table is slow, and forgets what is soon needed again.
+        __new__ = lru_cache(4 * CACHE_SIZE)(__new__)
 
     def _fill(self, *fields: Any) -> None:
         raise NotImplementedError
