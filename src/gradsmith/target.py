@@ -39,6 +39,13 @@ class Target:
         """Whether code runs under an operating system that loads it anywhere."""
         return self.pointer_bits == 64
 
+    @property
+    def has_avx512(self) -> bool:
+        """Whether LLVM may use its instructions, on vectors of any size."""
+        return self.architecture == "x86_64" and (
+            self.vector_bytes == 64 or "+avx512f" in self.features.split(",")
+        )
+
     def lanes(self, itemsize: int) -> int:
         return max(self.vector_bytes // itemsize, 1)
 

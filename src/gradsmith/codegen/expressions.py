@@ -207,6 +207,10 @@ class Expressions:
             name, mask = self._masked(
                 "store" if pointer.lanes == 1 else "scatter", pointer, element, lanes
             )
+            if self.target.has_avx512 and pointer.lanes == 1 and element.startswith("i"):
+                # LLVM 22 joins a truncation to a masked store and, where it can tell that one lane
+                # is on, writes that lane at its old width, over its neighbours.
+                mask = text.opaque_mask(mask)
             text.line(text.call_text(name, "void", value, pointer, literal(align, "i32"), mask))
         self.changed(buffer)
 

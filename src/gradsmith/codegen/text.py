@@ -173,6 +173,13 @@ class FunctionText:
         first = self.compute(f"insertelement {empty}, {x}, i32 0", x.element, lanes, x)
         return self.shuffle(first, empty, [0] * lanes)
 
+    def opaque_mask(self, mask: Value) -> Value:
+        """The same mask, of which LLVM knows nothing."""
+        bits = f"i{mask.lanes}"
+        word = self.resize(self.compute(f"bitcast {mask} to {bits}", bits, 1, mask), "i64", False)
+        word = self.resize(self.compute(f'call i64 asm "", "=r,0"({word})', "i64", 1, word), bits)
+        return self.compute(f"bitcast {word} to {mask.type}", "i1", mask.lanes, word)
+
     def together(self, *values: Value) -> list[Value]:
         lanes = max(value.lanes for value in values)
         return [self.splat(value, lanes) for value in values]
