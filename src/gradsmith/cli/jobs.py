@@ -17,10 +17,11 @@ from gradsmith.ir.dtypes import HALVES
 from gradsmith.passes.names import listed
 from gradsmith.target import resolve_target
 from gradsmith.training import optimizer as optimizers
-from gradsmith.training.assemble import predict_routine, weight_entries
+from gradsmith.training.assemble import weight_entries
 from gradsmith.training.backbone import Backbone, read_backbone
 from gradsmith.training.batches import EVALUATION_ROWS, TRAINING_ROWS, ArrayBatches
 from gradsmith.training.checkpoint import read_weights
+from gradsmith.training.inference import predict_routine
 from gradsmith.training.reports import describe_weights, weights_table
 from gradsmith.training.store import Store
 from gradsmith.training.trainer import Trainer

@@ -1,7 +1,7 @@
 """Building a step's graphs from a backbone, a loss and an optimizer."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -17,8 +17,8 @@ from gradsmith.passes.chains import recognise_chains
 from gradsmith.passes.gradient import gradients
 from gradsmith.passes.mode import set_mode
 from gradsmith.passes.names import listed
-from gradsmith.training.accuracy import count_correct
 from gradsmith.training.backbone import Backbone
+from gradsmith.training.inference import evaluate_routine, predict_routine
 from gradsmith.training.objective import Objective
 from gradsmith.training.optimizer.base import Optimizer
 from gradsmith.training.optimizer.plan import Plan
@@ -31,7 +31,6 @@ from gradsmith.training.step import (
     OPTIMIZER,
     PENDING,
     SEED,
-    TOTALS,
     Entry,
     Role,
     Routine,
@@ -82,7 +81,7 @@ def assemble_step(backbone: Backbone, objective: Objective, plan: Plan, options:
         builder.entries,
         builder.train(),
         predict,
-        partial(_evaluate, backbone, objective, predict.reads),
+        partial(evaluate_routine, backbone, objective, predict.reads),
         builder.flush() if options.accumulate > 1 else None,
     )
 
@@ -95,32 +94,6 @@ def weight_entries(backbone: Backbone) -> list[Entry]:
         Entry(var.name_hint, var.tensor_type, role, aliases=backbone.aliases[var.name_hint])
         for var, role in roles.items()
     ]
-
-
-def predict_routine(backbone: Backbone) -> Routine:
-    weights = {var: var.name_hint for var in (*backbone.params, *backbone.states)}
-    predictions = backbone.predictions
-    result = predictions[0] if len(predictions) == 1 else Tuple(predictions)
-    result = _for_inference(result)
-    return Routine(Graph((*backbone.inputs, *weights), result), weights, {})
-
-
-def _for_inference(result: Expr) -> Expr:
-    return recognise_chains(recognise_attention(set_mode(result, False, None)))
-
-
-def _evaluate(backbone: Backbone, objective: Objective, weights: Mapping[Var, str]) -> Routine:
-    totals = Var("totals", TensorType((len(TOTALS),), "float64"))
-    with located(_IN_LOSS):
-        numerator, count = objective.terms(backbone.predictions, pooled=True)
-        terms = [numerator, const(0.0) if count is None else count]
-        terms += count_correct(objective, backbone.predictions[0])
-        sums = totals + op.stack([as_dtype_of(term, "float64") for term in terms])
-        pooled = [op.take(sums, const(index)) for index in (0, 1)]
-        loss = objective.finish(pooled[0], None if count is None else pooled[1])
-    result = _for_inference(Tuple([sums, loss]))
-    params = (*backbone.inputs, *objective.targets, totals, *weights)
-    return Routine(Graph(params, result), weights, {})
 
 
 class _Builder:

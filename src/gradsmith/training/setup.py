@@ -8,8 +8,9 @@ from gradsmith.ir.graph import field
 from gradsmith.passes.append_loss import AppendLoss
 from gradsmith.passes.gradient import Gradient
 from gradsmith.passes.mode import set_mode
-from gradsmith.training.assemble import Options, assemble_step, plan_optimizer, predict_routine
+from gradsmith.training.assemble import Options, assemble_step, plan_optimizer
 from gradsmith.training.backbone import read_backbone
+from gradsmith.training.inference import predict_routine
 from gradsmith.training.loss import Loss
 from gradsmith.training.objective import make_objective
 from gradsmith.training.optimizer import Optimizer
