@@ -1,5 +1,6 @@
 """The graph IR: dimensions, types, nodes, functions and modules."""
 
+from gradsmith.ir import pickling  # noqa: F401 - registers how nodes are pickled
 from gradsmith.ir.dims import Dim, Poly, symbol
 from gradsmith.ir.function import Binding, Block, Function
 from gradsmith.ir.graph import Graph, postorder, rewrite

@@ -124,6 +124,15 @@ class Function:
     def show(self) -> None:
         print(self.script())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.params, self.result, self.blocks, dict(self.attrs), self.name)
+
     def __repr__(self) -> str:
         params = ", ".join(f"{param}: {param.type}" for param in self.params)
         return f"<function {self.name}({params}) -> {self.ret_type}>"
+
+
+def _restore(
+    params: Sequence[Var], result: Expr, blocks: Sequence[Block], attrs: dict[str, Any], name: str
+) -> Function:
+    return Function(params, result, blocks=blocks, attrs=attrs, name=name)

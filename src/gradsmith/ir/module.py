@@ -99,6 +99,9 @@ class IRModule:
     def show(self) -> None:
         print(self.script())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return IRModule, (dict(self.functions), dict(self.attrs), dict(self.weights))
+
     def __repr__(self) -> str:
         return f"<module of {', '.join(self.functions) or 'no functions'}>"
 
