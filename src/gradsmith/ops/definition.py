@@ -113,6 +113,20 @@ class Op:
     def __repr__(self) -> str:
         return f"<op {self.name}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        if _registry[self.name] is not self:
+            raise InvalidValueError(
+                f"the op {self.name} cannot be pickled, because a later op has taken its name",
+                hint="build the model again, or give each op a name of its own",
+            )
+        return find_op, (self.name,)
+
+    def __copy__(self) -> Op:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Op:
+        return self
+
     def __call__(self, *args: Any, **kwargs: Any) -> Expr:
         given = self._bind(args, kwargs)
         try:
