@@ -4,7 +4,7 @@ import inspect
 from pathlib import Path
 
 from gradsmith.ops.composite import Composite
-from gradsmith.ops.definition import Op, find_op, registered_ops
+from gradsmith.ops.definition import Op, find_op, public_ops
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "ops.md"
 INTRODUCTION = """\
@@ -65,7 +65,7 @@ def row(op: Op) -> str:
 
 
 def page() -> str:
-    ops = [op for _, op in sorted(registered_ops().items()) if op.builtin]
+    ops = [op for _, op in sorted(public_ops().items())]
     lines = [INTRODUCTION]
     for section, heading in SECTIONS.items():
         lines += [heading, "", "| Op | Result | Gradient |", "| --- | --- | --- |"]

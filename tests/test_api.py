@@ -15,7 +15,7 @@ import typer
 import gradsmith as gs
 from gradsmith.cli.commands import app
 from gradsmith.ir import Call, Weight
-from gradsmith.ops.definition import registered_ops
+from gradsmith.ops.definition import public_ops
 from gradsmith.runtime.arrays import Result
 from gradsmith.training.history import History
 from gradsmith.training.reports import Profile, Summary
@@ -119,7 +119,7 @@ def command(path, node):
 @cache
 def present():
     """Each public name, with what follows it in the listing."""
-    ops = {f"gs.op.{name}": op for name, op in registered_ops().items() if op.builtin}
+    ops = {f"gs.op.{name}": op for name, op in public_ops().items()}
     found = {name: parameters(op) for name, op in ops.items()}
     found.update(namespace("gs", gs, {op: name for name, op in ops.items()}))
     for cls in HANDED_OUT:
@@ -177,11 +177,11 @@ def test_every_public_name_is_listed():
 
 
 def test_scripts_reach_every_op():
-    for name in (name for name, op in registered_ops().items() if op.builtin):
+    for name in public_ops():
         found = gs.script.R
         for part in name.split("."):
             found = getattr(found, part)
-        assert found is registered_ops()[name]
+        assert found is public_ops()[name]
 
 
 @pytest.mark.parametrize(

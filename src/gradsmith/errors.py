@@ -40,7 +40,11 @@ class OutOfRangeError(Error, IndexError):
 
 
 class NonFiniteError(Error, FloatingPointError):
-    """A loss or a gradient norm is NaN or infinite."""
+    """A loss, a gradient or a new weight is NaN or infinite."""
+
+
+class SkippedUpdateError(NonFiniteError):
+    """A step was taken, except for the elements that would have become NaN or infinite."""
 
 
 class UnsupportedError(Error, NotImplementedError):

@@ -10,7 +10,7 @@ import gradsmith as gs
 from gradsmith.ir import Call, postorder
 from gradsmith.ir.dtypes import is_float, numpy_dtype
 from gradsmith.ir.graph import flatten
-from gradsmith.ops.definition import registered_ops
+from gradsmith.ops.definition import public_ops
 from tests.ops.running import both_runners
 from tests.ops.table import concrete, leaves
 
@@ -80,7 +80,7 @@ def test_script_round_trip(case):
 
 
 def test_every_op_has_a_row():
-    builtin = {name for name, op in registered_ops().items() if op.builtin}
+    builtin = set(public_ops())
     assert sorted(builtin - {case.op.name for case in CASES}) == []
 
 

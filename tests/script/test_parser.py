@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import gradsmith as gs
 from gradsmith.ir.dims import Symbol
-from gradsmith.ops.definition import registered_ops
+from gradsmith.ops.definition import public_ops
 from gradsmith.ops.interpreter import evaluate
 from tests.script.texts import function_of, round_trip, text_of
 
@@ -210,7 +210,7 @@ def test_a_damaged_script_gives_our_error_or_a_valid_module(changes):
     assert module is None or gs.well_formed(module)
 
 
-OPS = sorted(name for name, op in registered_ops().items() if op.builtin)
+OPS = sorted(public_ops())
 ARGUMENTS = [
     "x", "x", "y", "k", "b", "s", "[x, y]", "[k]", "n", "n - 1", "0", "1", "2", "-1", "2**62",
     "0.5", "1e999", "None", "True", "()", "(0,)", "(1, 1)", "(n, 3)", "[[1, 2]]", "'int32'",
@@ -225,7 +225,7 @@ OPERANDS = (
 def test_any_op_on_any_arguments_gives_our_error_or_a_valid_function():
     draw = random.Random(0)
     for name in OPS * 8:
-        op = registered_ops()[name]
+        op = public_ops()[name]
         given = op.parameters[: draw.randint(len(op.parameters) - len(op.defaults), 20)]
         args = (draw.choice("xxykbs" if each.role == "tensor" else ARGUMENTS) for each in given)
         with contextlib.suppress(gs.Error):

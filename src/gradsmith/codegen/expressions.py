@@ -252,6 +252,8 @@ class Expressions:
             return self._nonnegative(node.args[0].index)
         if node.op == "guarded":
             return self._guarded(node)
+        if node.op == "report":
+            return self._report(*node.args)
         args = [self.scalar(arg) for arg in node.args]
         if node.op in math.ROUTINES:
             return self._routine(node, args)
@@ -286,6 +288,14 @@ class Expressions:
         with text.branch(condition):
             yield
         self.mask, self.memo = outer, memo
+
+    def _report(self, ok: Scalar, flag: Scalar) -> Value:
+        assert isinstance(flag, Load)
+        text, value = self.text, self.scalar(ok)
+        with self._only_where(text.binary("xor", value, literal(1, "i1"))):
+            # Several threads may store at once, and all of them store the same.
+            text.line(f"store volatile i8 1, {self.address(flag.buffer, flag.index)}")
+        return value
 
     def _guarded(self, node: Apply) -> Value:
         text = self.text

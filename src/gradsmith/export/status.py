@@ -3,6 +3,7 @@
 from enum import IntEnum
 
 from gradsmith.ir import Call
+from gradsmith.lower.plan import Skipped
 from gradsmith.ops import op
 from gradsmith.ops.definition import Requirement
 
@@ -20,6 +21,7 @@ class Status(IntEnum):
     CORRUPT = 9
     OTHER_VERSION = 10
     OTHER_MODEL = 11
+    UPDATE_SKIPPED = 12
 
 
 MEANINGS = {
@@ -35,11 +37,14 @@ MEANINGS = {
     Status.CORRUPT: "the file is damaged, cut short or not a state file",
     Status.OTHER_VERSION: "the file is in another version of the format",
     Status.OTHER_MODEL: "the file, or the frozen block, belongs to another model or optimizer",
+    Status.UPDATE_SKIPPED: "all was updated but the elements that would not have been finite",
 }
 
 
-def status_of(failure: Call | Requirement) -> Status:
+def status_of(failure: Call | Requirement | Skipped) -> Status:
     """The code for one of `Plan.failures`."""
     if isinstance(failure, Requirement):
         return Status.BAD_DIMS
-    return {op.check_index: Status.OUT_OF_RANGE, op.check_finite: Status.NOT_FINITE}[failure.op]
+    if isinstance(failure, Skipped):
+        return Status.UPDATE_SKIPPED
+    return Status.OUT_OF_RANGE if failure.op is op.check_index else Status.NOT_FINITE

@@ -258,6 +258,11 @@ def guarded(condition: Scalar, a: Scalar | float, b: Scalar | float) -> Scalar:
     return select(condition, a, b, "guarded")
 
 
+def reported(ok: Scalar, flag: Buffer) -> Scalar:
+    """`ok`. Where it is false, evaluating this sets the byte `flag`; repeating that is harmless."""
+    return Apply("report", "bool", (ok, flag[0]))
+
+
 def cast(x: Scalar, dtype: str) -> Scalar:
     """`x` as a `dtype`. Floats truncate and saturate to integers, and NaN becomes zero."""
     wide = compute_dtype(dtype)

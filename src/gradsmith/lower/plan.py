@@ -5,7 +5,7 @@
 
 `arguments` is an array of 64-bit words: the number of workers, the value of each symbol, the
 address of each argument, then the address of each result. A status above zero counts from
-one into `Plan.failures`, and means that the state is as it was.
+one into `Plan.failures`, and means that the state is as it was, unless the failure is `Skipped`.
 """
 
 from __future__ import annotations
@@ -27,9 +27,9 @@ from gradsmith.ir.dims import (
 )
 from gradsmith.ir.polynomial import terms_of
 from gradsmith.loops import statements as loops
-from gradsmith.loops.nests import when
-from gradsmith.loops.scalars import Buffer, Computed, Scalar, nonnegative
-from gradsmith.loops.statements import Let, LoopFunction, Pointer, Return, Statement, View
+from gradsmith.loops.nests import loop, when
+from gradsmith.loops.scalars import Buffer, Computed, Scalar, index_value, nonnegative, number
+from gradsmith.loops.statements import Let, LoopFunction, Pointer, Return, Statement, Store, View
 from gradsmith.lower import kernels as _registers_families  # noqa: F401
 from gradsmith.lower.arena import Lifetime, plan_arena
 from gradsmith.lower.fusion import fuse
@@ -56,6 +56,8 @@ from gradsmith.target import Target
 STATE, FROZEN, SCRATCH = (Buffer(name, "uint8") for name in ("state", "frozen", "scratch"))
 WORDS = Buffer("arguments", "int64")
 HOST_MARK = 2  # the entry of the host table that a profiled step calls after each kernel
+FLAGS = 16  # bytes into the scratch memory, after the value and the bound of a failed check
+_CLEAR = number(0, "uint8")
 _MOST_EXTREMA = 2
 
 
@@ -69,6 +71,16 @@ class Interface(NamedTuple):
     reads: Mapping[Var, str]
     writes: Mapping[str, Expr]
     requirements: Sequence[Requirement]
+
+
+class Skipped(NamedTuple):
+    """The failure of a call that ran to its end, but left some elements as they were.
+
+    The scratch memory then has a byte for each of `names` from `FLAGS` on, set for those concerned,
+    and starts with the int64 number of the first, counted from one.
+    """
+
+    names: tuple[str, ...]
 
 
 class KernelInfo(NamedTuple):
@@ -97,7 +109,7 @@ class Plan:
     scratch_size: LoopFunction
     constants: dict[Buffer, bytes]
     kernels: list[KernelInfo]
-    failures: list[Call | Requirement]
+    failures: list[Call | Requirement | Skipped]
     sizing: list[Let]  # they give `total` its value, from the symbols and `WORKERS`
     total: Dim
 
@@ -109,19 +121,22 @@ def plan(interface: Interface, target: Target, profiled: bool = False) -> Plan:
     needs = dependencies(stages, state)
     kernels = fuse(stages, schedule(stages, needs), needs)
     steps = _generate(kernels, overwritten(kernels, stages), interface.symbols, target)
-    sizing, addresses, total = _allot(steps, stages)
+    header = int(round_up(FLAGS + len(stages.flags), ALIGNMENT))
+    sizing, addresses, total = _allot(steps, stages, header)
+    addresses |= {flag: Pointer(SCRATCH, n) for n, flag in enumerate(stages.flags.values(), FLAGS)}
 
     scalars = (WORKERS, *interface.symbols)
     start: list[Statement] = [Let(s, Computed(WORDS[n]).dim) for n, s in enumerate(scalars)]
     requirements = [*interface.requirements, *_addressable([x for x, _ in sinks], target)]
-    failures: list[Call | Requirement] = list(requirements)
+    failures: list[Call | Requirement | Skipped] = list(requirements)
     body = list(start)
     for status, requirement in enumerate(requirements, 1):
         body += when(nonnegative(-requirement.margin - 1), [Return(status)])
     body += sizing
+    body += loop("flag", len(stages.flags), lambda n: [Store(SCRATCH, FLAGS + n, _CLEAR)])
     addresses |= views | {buffer: Pointer(buffer) for buffer in stages.constants}
     body += [View(b, source) for b, source in views.items() if not isinstance(source, Pointer)]
-    for number, (generated, buffers, members) in enumerate(steps):
+    for position, (generated, buffers, members) in enumerate(steps):
         if members[0].is_check:
             assert isinstance(members[0].source, Call)
             failures.append(members[0].source)
@@ -129,11 +144,14 @@ def plan(interface: Interface, target: Target, profiled: bool = False) -> Plan:
         pointers = [
             p if isinstance(p, Pointer) else Pointer(b) for b, p in zip(buffers, found, strict=True)
         ]
-        if profiled and number == 0:
+        if profiled and position == 0:
             body.append(loops.HostCall(HOST, HOST_MARK, ()))
-        body.append(_run(generated, pointers, scalars, len(failures)))
+        body.append(_run(generated, pointers, scalars, len(failures), header))
         if profiled:
             body.append(loops.HostCall(HOST, HOST_MARK, ()))
+    if stages.flags:
+        failures.append(Skipped(tuple(stages.flags)))
+        body += _fail_if_flagged(len(stages.flags), len(failures))
     return Plan(
         LoopFunction("entry", (STATE, FROZEN, SCRATCH, WORDS, HOST), body, returns_status=True),
         LoopFunction(
@@ -145,6 +163,16 @@ def plan(interface: Interface, target: Target, profiled: bool = False) -> Plan:
         sizing,
         total,
     )
+
+
+def _fail_if_flagged(count: int, status: int) -> list[Statement]:
+    first = Buffer("first", "int64")
+
+    def test(n: Dim) -> list[Statement]:
+        report: list[Statement] = [Store(first, 0, index_value(n + 1)), Return(status)]
+        return when(SCRATCH[FLAGS + n].ne(_CLEAR), report)
+
+    return [View(first, Pointer(SCRATCH)), *loop("flag", count, test)]
 
 
 def _addressable(values: Sequence[Expr], target: Target) -> list[Requirement]:
@@ -177,8 +205,8 @@ def _bind(
         views[buffer] = WORDS[word]
         passed.append((value, Tensor(buffer, strides_in_order(value.shape), value.dtype)))
     slots = {}
-    for number, (name, placed) in enumerate(interface.layout.slots.items()):
-        buffer = Buffer(f"slot{number}", placed.type.dtype)
+    for index, (name, placed) in enumerate(interface.layout.slots.items()):
+        buffer = Buffer(f"slot{index}", placed.type.dtype)
         views[buffer] = Pointer(FROZEN if placed.frozen else STATE, placed.offset)
         slots[name] = Tensor(buffer, placed.strides, buffer.dtype)
     count = len(interface.arguments)
@@ -217,10 +245,14 @@ def _generate(
 
 
 def _run(
-    generated: _Generated, pointers: Sequence[Pointer], scalars: Sequence[Atom], status: int
+    generated: _Generated,
+    pointers: Sequence[Pointer],
+    scalars: Sequence[Atom],
+    status: int,
+    header: int,
 ) -> Statement:
     kernel = generated.kernel
-    fixed = (Pointer(SCRATCH, ALIGNMENT), Pointer(SCRATCH), Pointer(HOST), status)
+    fixed = (Pointer(SCRATCH, header), Pointer(SCRATCH), Pointer(HOST), status)
     args: tuple[Pointer | Dim, ...] = (*fixed, *(scalar.dim for scalar in scalars), *pointers)
     if kernel.tasks is None or kernel.tasks == 1:
         return loops.Call(generated.function, (0, 0, *args))
@@ -237,14 +269,14 @@ def _is_hard_to_compare(a: Dim, b: Dim, opaque: set[Atom]) -> bool:
 
 
 def _allot(
-    steps: Sequence[_Step], stages: Stages
+    steps: Sequence[_Step], stages: Stages, header: int
 ) -> tuple[list[Let], dict[Buffer, Pointer | Scalar], Dim]:
-    """The scratch memory: a line for failures, the workers' workspaces, then the temporaries."""
+    """The scratch memory: `header` bytes for failures, the workspaces, then the temporaries."""
     spans: dict[Buffer, tuple[int, int]] = {}
-    for number, step in enumerate(steps):
+    for position, step in enumerate(steps):
         for buffer in step.buffers:
             if buffer in stages.temporaries:
-                spans[buffer] = (spans.get(buffer, (number,))[0], number)
+                spans[buffer] = (spans.get(buffer, (position,))[0], position)
     allotments, highest = plan_arena(
         [Lifetime(b, round_up(stages.nbytes(b), ALIGNMENT), *span) for b, span in spans.items()]
     )
@@ -268,7 +300,7 @@ def _allot(
         return best
 
     workspace = greatest([0, *(step.generated.workspace_bytes for step in steps)])
-    base = named(ALIGNMENT + WORKERS.dim * workspace)
+    base = named(header + WORKERS.dim * workspace)
     starts: list[Dim] = []
     ends: list[Dim] = []
     for _, nbytes, below in allotments:

@@ -23,6 +23,7 @@ from gradsmith.loops.scalars import (
     cast,
     loads_of,
     number,
+    reported,
 )
 from gradsmith.lower.kernel import Recipe, buffers_in, clamp
 from gradsmith.lower.nests import Axis, Nest, by_stride, merge, refine
@@ -30,6 +31,7 @@ from gradsmith.lower.storing import is_map, stored_values
 from gradsmith.lower.tensors import Tensor, counters_for, strides_in_order, typical
 from gradsmith.ops.definition import Kind, Op, op_of
 from gradsmith.ops.primitive import Reader, rules_of
+from gradsmith.ops.primitives.guards import report
 from gradsmith.ops.primitives.views import permute_dims
 from gradsmith.target import Target
 
@@ -77,6 +79,7 @@ class Stages:
         self.sizes |= {tensor.buffer: x.tensor_type.size for x, tensor in sinks}
         self.overwritten = {tensor.buffer for _, tensor in self.sinks}
         self.kept: dict[Expr, tuple[Buffer, ...]] = {}  # by a forward kernel, for its backward one
+        self.flags: dict[str, Buffer] = {}  # a byte for each name that may be reported
         self._copies: dict[Expr, Tensor] = {}
         self._elements: dict[tuple[Expr, Index], Scalar] = {}
 
@@ -132,7 +135,13 @@ class Stages:
         rules = rules_of(call)
         over = [(0,) * len(rules.reduced())] if rules.kind is Kind.REDUCE else []
         value: Scalar = rules.lower(at, *over, *self.readers(call))
-        return value
+        return self.reported(value, rules.name) if call.op is report else value
+
+    def reported(self, ok: Scalar, name: str) -> Scalar:
+        """`ok`, which makes the call fail at its end, naming `name`, wherever it is false."""
+        flag = self.flags.setdefault(name, Buffer(f"flag{len(self.flags)}", "uint8"))
+        self.sizes[flag] = 1
+        return reported(ok, flag)
 
     def reader(self, node: Expr) -> Reader:
         return partial(self.element, node)

@@ -13,12 +13,16 @@ from gradsmith.ops.composite import expand
 
 
 class Slot(NamedTuple):
-    """A named tensor of static shape. `like` names a slot whose order of axes it shares."""
+    """A named tensor of static shape. `like` names a slot whose order of axes it shares.
+
+    An element is updated together with that of `like`, or not at all, unless the slot is `apart`.
+    """
 
     name: str
     type: TensorType
     frozen: bool = False
     like: str | None = None
+    apart: bool = False
 
 
 class Placement(NamedTuple):
@@ -26,6 +30,7 @@ class Placement(NamedTuple):
     frozen: bool
     offset: int  # in bytes, within the state or the frozen block
     order: tuple[int, ...]  # the logical axes, outermost in memory first
+    owner: str  # slots of one owner are updated together
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -53,7 +58,7 @@ def plan_state(slots: Sequence[Slot], graph: Graph, reads: Mapping[Var, str]) ->
             orders[name] = order
     placed: dict[str, Placement] = {}
     ends = {False: 0, True: 0}
-    for name, type_, frozen, like in slots:
+    for name, type_, frozen, like, apart in slots:
         if not isinstance(size := type_.nbytes, int):
             raise ShapeError(f"{name} is kept between steps, so it cannot have the shape {type_}")
         order = orders.get(like or name, ())
@@ -61,6 +66,6 @@ def plan_state(slots: Sequence[Slot], graph: Graph, reads: Mapping[Var, str]) ->
             order = tuple(range(type_.ndim))
         align = ALIGNMENT if size >= ALIGNMENT else 8
         offset = -(-ends[frozen] // align) * align
-        placed[name] = Placement(type_, frozen, offset, order)
+        placed[name] = Placement(type_, frozen, offset, order, name if apart else like or name)
         ends[frozen] = offset + size
     return StateLayout(placed, ends[False], ends[True])

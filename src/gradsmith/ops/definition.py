@@ -73,6 +73,12 @@ def registered_ops() -> Mapping[str, Op]:
     return _registry
 
 
+def public_ops() -> dict[str, Op]:
+    """The built-in ops that users may call. Only the compiler makes those named "internal.*"."""
+    named = _registry.items()
+    return {name: op for name, op in named if op.builtin and not name.startswith("internal.")}
+
+
 def find_op(op_or_name: Op | str) -> Op:
     """The op of that name, which may start with "relax." as it does in Relax."""
     if isinstance(op_or_name, Op):

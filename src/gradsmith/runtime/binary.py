@@ -2,20 +2,22 @@
 
 import json
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradsmith.codegen.objects import emit_object
-from gradsmith.errors import Error
+from gradsmith.errors import Error, SkippedUpdateError
 from gradsmith.ir import Array, Call
 from gradsmith.ir.dims import Extremum, Poly, Quotient, Symbol
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.polynomial import Interned
-from gradsmith.lower.plan import KernelInfo
+from gradsmith.lower.plan import FLAGS, KernelInfo, Skipped
 from gradsmith.ops.definition import Requirement, find_op
 from gradsmith.ops.primitive import Primitive
+from gradsmith.passes.names import listed
 from gradsmith.runtime.cache import cached
 from gradsmith.runtime.fingerprint import fingerprint
 from gradsmith.runtime.pipeline import Source, lower, module_text
@@ -41,12 +43,25 @@ class CheckInfo(NamedTuple):
 
 
 class Binary(NamedTuple):
-    """A status counts from one through `requirements`, then `checks`."""
+    """A status counts from one through `requirements`, then `checks`, then the skipped updates."""
 
     code: bytes
     requirements: tuple[Requirement, ...]
     checks: tuple[CheckInfo, ...]
+    guarded: tuple[str, ...]  # the names whose updates may be skipped
     kernels: tuple[KernelInfo, ...]
+
+    def error(self, status: int, scratch: Array) -> Error:
+        """What a call that passed the `requirements` means by `status`."""
+        if (check := status - len(self.requirements) - 1) < len(self.checks):
+            return self.checks[check].error(scratch)
+        names = compress(self.guarded, scratch[FLAGS:])
+        return SkippedUpdateError(
+            f"some elements of {listed(names)} would have become NaN or infinite, so they keep "
+            "their old values; the rest were updated",
+            hint="look for NaN or infinity in the batch, or for a root or a division at 0 in the "
+            "model; when gradients are clipped, such a step changes nothing",
+        )
 
 
 def build(source: Source, target: Target, profiled: bool = False) -> Binary:
@@ -71,6 +86,7 @@ def _compile(source: Source, target: Target, profiled: bool) -> Binary:
             for c in lowered.failures
             if isinstance(c, Call)
         ),
+        next((each.names for each in lowered.failures if isinstance(each, Skipped)), ()),
         tuple(lowered.kernels),
     )
 

@@ -18,6 +18,7 @@ from gradsmith.ops.composite import expand
 from gradsmith.ops.definition import Requirement
 from gradsmith.ops.primitive import Primitive, rules_of
 from gradsmith.passes.chains import share_forward_passes
+from gradsmith.passes.guard_updates import Update, guard_updates
 from gradsmith.passes.recompute import not_worth_keeping, recompute
 from gradsmith.passes.simplify import simplify
 from gradsmith.target import Target
@@ -79,7 +80,19 @@ def simplified(source: Source, observe: Observer = _unobserved) -> Simplified:
     # Before simplifying, which may drop the very op whose sizes would have been wrong.
     requirements = _requirements(values, set(source.symbols))
     observe("simplify", values := share_forward_passes(simplify(values)))
+    if source.writes:
+        observe("guard", values := _guarded(source, values))
     return Simplified(values, requirements)
+
+
+def _guarded(source: Source, values: Expr) -> Expr:
+    results = values.args[: -len(source.writes)]
+    old = {name: var for var, name in source.reads.items()}
+    updates = [
+        Update(name, source.layout.slots[name].owner, old[name], new)
+        for name, new in zip(source.writes, values.args[len(results) :], strict=True)
+    ]
+    return Tuple([*results, *guard_updates(updates, results).values()])
 
 
 def plan_source(

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradsmith.codegen.objects import emit_assembly
-from gradsmith.errors import Error, InvalidTypeError, OutOfMemoryError, ShapeError, UnsupportedError
+from gradsmith.errors import InvalidTypeError, OutOfMemoryError, ShapeError, UnsupportedError
 from gradsmith.ir import Array, Expr, Function, Graph, Shape, TensorType, Type, Var
 from gradsmith.ir.dims import Atom, Dim, substitute
 from gradsmith.ir.dtypes import itemsize, numpy_dtype
@@ -258,7 +258,7 @@ class _Frame:
         status = self.call()
         self.held = ()
         if status:
-            raise self._failure(status)
+            raise self.loaded.binary.error(status, self.memory.scratch)
         if results is None:
             return self.only_output.copy()  # type: ignore[union-attr]
         if self.is_single:
@@ -276,10 +276,6 @@ class _Frame:
             raise OutOfMemoryError(f"a result of shape {shape} needs {nbytes:,} bytes") from None
         self.words[word] = address_of(result)
         return result
-
-    def _failure(self, status: int) -> Error:
-        binary = self.loaded.binary
-        return binary.checks[status - len(binary.requirements) - 1].error(self.memory.scratch)
 
 
 def _nested(type_: Type, leaves: Iterator[Array]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from gradsmith.ir import Call, Dim
@@ -31,6 +32,7 @@ from gradsmith.lower.stages import Stages, family
 from gradsmith.lower.tensors import Tensor, counters_for, typical
 from gradsmith.ops.definition import Kind
 from gradsmith.ops.primitive import rules_of
+from gradsmith.ops.primitives.guards import finite_scatter
 
 _ROWS_AHEAD = 16
 _BYTES_AHEAD = 256  # of a row; the processor follows a longer one by itself
@@ -49,10 +51,14 @@ def _scatter(call: Call, stages: Stages) -> Tensor:
         tensor = stages.map(call.shape, stages.reader(base), compute_dtype(call.dtype))
     if product(rules.selection()) != 0 and call.tensor_type.size != 0:
         axis = next((n for n, size in enumerate(call.shape) if size != 1), 0)
+        place = tensor.place(where)
+        update = apply(rules.reduction, place, value)
+        if call.op is finite_scatter:
+            ok = (apply("abs", update) < math.inf) | update.eq(place)
+            update = select(stages.reported(ok, rules.name), update, place)
         recipe = Scatter(
-            tensor.place(where),
-            value,
-            rules.reduction,
+            place,
+            update,
             counters,
             index_value(where[axis]),
             call.shape[axis],
@@ -62,15 +68,14 @@ def _scatter(call: Call, stages: Stages) -> Tensor:
 
 
 class Scatter(NamedTuple):
-    """Combines `value` into `place` over `counters`, in order.
+    """Stores `update`, which reads the old value, in `place` over `counters`, in order.
 
     Each task owns a range of the destination's first axis, of `size`, on which the place is at
     `position`. So tasks cannot collide, and every element gets its updates in the same order.
     """
 
     place: Load
-    value: Scalar
-    reducer: str
+    update: Scalar
     counters: tuple[Counter, ...]
     position: Scalar
     size: Dim
@@ -78,11 +83,10 @@ class Scatter(NamedTuple):
     def generate(self, context: Context) -> Kernel:
         outer, position = list(self.counters), known_index(self.position) or 0
         work = product(counter.extent for counter in outer)
-        update = apply(self.reducer, self.place, self.value)
 
         def store(values: dict[Atom, Dim]) -> list[Statement]:
             rewrite = Rewriter(values)
-            return [Store(self.place.buffer, rewrite.index(self.place.index), rewrite(update))]
+            return [Store(self.place.buffer, rewrite.index(self.place.index), rewrite(self.update))]
 
         body = store({})
         parts = split_linear(self.place.index, outer[-1]) if outer else None

@@ -4,6 +4,7 @@ from gradsmith.ops.primitives import (
     arithmetic,
     contraction,
     functions,
+    guards,
     indexed,
     markers,
     random,
@@ -13,6 +14,6 @@ from gradsmith.ops.primitives import (
 )
 
 __all__ = [
-    "arithmetic", "contraction", "functions", "indexed", "markers", "random", "reductions",
-    "slices", "views",
+    "arithmetic", "contraction", "functions", "guards", "indexed", "markers", "random",
+    "reductions", "slices", "views",
 ]  # fmt: skip

@@ -1,6 +1,6 @@
 """Primitives that pass a tensor on unchanged, and mean something to a pass or to the runtime."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -98,6 +98,10 @@ class Check(Identity):
 
     def bound(self) -> Dim:
         return 0
+
+    def culprits(self) -> Sequence[str]:
+        """The names that a failing value counts into, from one, if it is such a number."""
+        return ()
 
     def simplified(self) -> Expr | None:
         return None

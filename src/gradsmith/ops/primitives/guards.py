@@ -1,0 +1,70 @@
+"""Primitives that the compiler inserts to keep NaN and infinity out of the state."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradsmith.errors import Error, NonFiniteError
+from gradsmith.ir import Array, Expr, TensorType
+from gradsmith.loops.scalars import Scalar
+from gradsmith.ops.attributes import Text
+from gradsmith.ops.primitive import Elementwise, Primitive, common_dtype
+from gradsmith.ops.primitives.indexed import Scatter
+from gradsmith.ops.primitives.markers import Check
+
+
+class Report(Elementwise):
+    """`ok`. If an element is false, the call runs to its end and then fails, naming `name`."""
+
+    ok: Expr
+    name: Text
+
+    accepts = ("bool",)
+
+    def reference(self, ok: Array) -> Array:
+        return ok
+
+    def compute(self, ok: Scalar) -> Scalar:
+        return ok
+
+
+report = Primitive("internal.report", Report)
+
+
+class FiniteScatter(Scatter):
+    """A scatter that skips each update whose result would not be finite, and reports `name`."""
+
+    name: Text = ""
+
+
+finite_scatter = Primitive("internal.finite_scatter", FiniteScatter)
+
+
+class CheckGradients(Check):
+    """`x`, provided that it is 0. Otherwise it counts from one to a gradient that is not finite."""
+
+    names: tuple[str, ...]
+
+    def infer(self) -> TensorType:
+        return TensorType(self.x.shape, common_dtype(self.args, ("int64",)))
+
+    def culprits(self) -> Sequence[str]:
+        return self.names
+
+    def failure(self, value: float, bound: int) -> Error:
+        return NonFiniteError(
+            f"the gradient norm is not finite, because of the gradient of "
+            f"{self.names[int(value) - 1]}; nothing was updated"
+        )
+
+    def reference(self, x: Array) -> Any:
+        for value in np.extract(x, x):
+            raise self.failure(value, 0)
+        return x
+
+    def passes(self, x: Scalar) -> Scalar:
+        return x.eq(0)
+
+
+check_gradients = Primitive("internal.check_gradients", CheckGradients)
