@@ -14,6 +14,7 @@ import numpy as np
 import gradsmith as gs
 from gradsmith.training.module_files import load_module
 from tests.parallel.data import ROWS, batch
+from tests.training.models import backbone, var
 
 COLUMNS, BY_ROWS = ("mp", None), (None, "mp")
 MEGATRON = {"[qkv].weight": COLUMNS, "[qkv].bias": ("mp",), "out.weight": BY_ROWS}
@@ -124,6 +125,17 @@ class Rank:
         after = trainer.export_params()
         same = all(np.array_equal(before[name], after[name]) for name in before)
         return {"errors": errors, "unchanged": same, "next": float(trainer.update(x, y))}
+
+    def skipping(self):
+        """The slope is infinite in the last element, whose optimizer state one rank alone has."""
+        x, w = var("x", ("n", 1)), var("w", (8192,))
+        module = backbone([x], [w], x * gs.op.sqrt(w))
+        trainer = gs.Trainer.create(
+            module, gs.loss.MSELoss(), OPTIMIZERS.Adam(0.25), parallel_config=self.config()
+        )
+        trainer.load_params([np.arange(8192) < 8191])
+        error = error_of(trainer.update, np.ones((1, 1)), np.full((1, 8192), 2))
+        return error, trainer.export_params()["w"][-2:].tolist()
 
     def vanish(self, how):
         trainer, arrays = self.trainer("mlp"), self.own(batch("mlp", 0))

@@ -23,7 +23,7 @@ TRAINED = {
     (1, 3): ["mlp", "cnn", "tied"],
 }
 MORE = {
-    (2, 1): ["losses", "faults", "collectives:mlp"],
+    (2, 1): ["losses", "faults", "skipping", "collectives:mlp"],
     (1, 2): ["losses", "faults", "collectives:tied", "collectives:mlp"],
     (2, 2): ["losses", "faults", "fit"],
     (1, 3): ["losses"],
@@ -138,6 +138,13 @@ def test_a_fault_on_one_rank_raises_on_all_and_changes_nothing(jobs, mesh):
             assert faults["errors"][name][0] == kind and words in faults["errors"][name][1], name
         assert faults["unchanged"]
         assert faults["next"] == pytest.approx(jobs.alone("train", "mlp")["losses"][0])
+
+
+def test_an_update_that_one_rank_skips_raises_on_all(jobs):
+    for results in jobs.on((2, 1))[0]:
+        (kind, message), ends = results["skipping"]
+        assert kind == "SkippedUpdateError" and "elements of w would" in message
+        assert ends == pytest.approx([1.25, 0])
 
 
 def test_fit_divides_the_data_and_only_rank_0_shows_progress(jobs):

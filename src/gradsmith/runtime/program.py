@@ -8,13 +8,20 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradsmith.codegen.objects import emit_assembly
-from gradsmith.errors import InvalidTypeError, OutOfMemoryError, ShapeError, UnsupportedError
+from gradsmith.errors import (
+    InvalidTypeError,
+    OutOfMemoryError,
+    ShapeError,
+    SkippedUpdateError,
+    UnsupportedError,
+)
 from gradsmith.ir import Array, Expr, Function, Graph, Shape, TensorType, Type, Var
 from gradsmith.ir.dims import Atom, Dim, substitute
 from gradsmith.ir.dtypes import itemsize, numpy_dtype
@@ -156,7 +163,8 @@ class Program:
                 marks.clear()
                 frame.memory.state[:] = memory.state
                 frame.accept(arrays)
-                frame.run()
+                with suppress(SkippedUpdateError):  # every kernel has run, and on a copy
+                    frame.run()
         sizes = frame.sizes | {WORKERS: frame.pool.workers}
         return [
             KernelTime(
