@@ -55,7 +55,7 @@ def _expected(source, values, sizes):
 
 
 def _compare(source, outcome, expected, values):
-    results, slots = outcome
+    results, slots, skipped = outcome
     assert (results is None) == (expected is None), "only one of the two ways failed"
     for var, name in source.reads.items():
         if results is None or name not in source.writes:
@@ -63,6 +63,14 @@ def _compare(source, outcome, expected, values):
     if results is None:
         return []
     outputs = [*results, *(slots[name] for name in source.writes)]
+    assert all(np.isfinite(new).all() for new in outputs[len(results) :]), "a slot is not finite"
+    bounded = [np.isfinite(desired) & np.isfinite(bound) for desired, bound in expected]
+    assert not skipped or not all(x.all() for x in bounded[len(results) :]), "a needless skip"
+    # An element that would not be finite keeps its old value.
+    expected = expected[: len(results)] + [
+        (desired, np.where(np.isfinite(desired), bound, np.inf))
+        for desired, bound in expected[len(results) :]
+    ]
     for number, (actual, (desired, bound)) in enumerate(zip(outputs, expected, strict=True)):
         wrong = wrong_elements(actual, desired, bound)
         assert not wrong.any(), (

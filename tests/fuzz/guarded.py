@@ -8,6 +8,7 @@ import numpy as np
 from gradsmith.codegen.objects import emit_object
 from gradsmith.ir.dims import substitute
 from gradsmith.ir.dtypes import numpy_dtype
+from gradsmith.lower.plan import Skipped
 from gradsmith.runtime.loader import load
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.pipeline import lower, module_text
@@ -37,7 +38,9 @@ class Guarded:
 
     def __init__(self, source, target):
         self.source = source
-        code = emit_object(str(module_text(lower(source, target), target)), target)
+        plan = lower(source, target)
+        self.failures = [None, *plan.failures]
+        code = emit_object(str(module_text(plan, target)), target)
         self.library = load(code, ("entry", "scratch_size"))
 
     def _call(self, name, *addresses):
@@ -45,7 +48,7 @@ class Guarded:
         return signature(self.library[name])(*addresses)
 
     def __call__(self, values, sizes, poison, at_end):
-        """The results, or None if a check failed, and then the value of every slot."""
+        """The results (None if a check failed), every slot, and whether an update was skipped."""
         source, pool = self.source, current_pool()
 
         def tensor(x):
@@ -69,7 +72,9 @@ class Guarded:
         # Sizes that the entry will refuse can make a negative figure.
         scratch = fenced(max(self._call("scratch_size", words.ctypes.data), 0), poison, at_end)
         blocks = [block.ctypes.data for block in (memory.state, memory.frozen, scratch, words)]
-        failed = self._call("entry", *blocks, ctypes.addressof(pool.host))
+        failure = self.failures[self._call("entry", *blocks, ctypes.addressof(pool.host))]
         for array, var in zip(arguments, source.arguments, strict=True):
             assert array.tobytes() == values[var].tobytes(), f"{var.name_hint} was overwritten"
-        return None if failed else results, {n: memory.view(n) for n in source.layout.slots}
+        slots = {name: memory.view(name) for name in source.layout.slots}
+        skipped = isinstance(failure, Skipped)
+        return results if failure is None or skipped else None, slots, skipped
