@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gradsmith.errors import Error, InvalidValueError, ShapeError
+from gradsmith.errors import Error, InvalidValueError, ShapeError, SkippedUpdateError
 from gradsmith.ir import Array, Expr, Graph, Shape, Var
 from gradsmith.lower.state import StateLayout
 from gradsmith.passes.mesh import ParallelConfig
@@ -68,10 +68,15 @@ class MeshProgram(Program):
                             f"{self.declared[0]} differ",
                             hint=f"choose rows by the data index, which is rank // {step}",
                         )
-                return frame.run()[0]
+                result = frame.run()[0]
+            except SkippedUpdateError:
+                raise  # each rank finds its own, and the others hear of it in the next vote
             except Error as error:
                 raised_everywhere(error)
                 raise
+            if self.source.writes:  # another rank may have skipped some of its updates
+                self.world.vote(self.purpose)
+            return result
 
     def _agreed(self, args: Sequence[Any]) -> list[Array]:
         """The local program's arguments, once the ranks have compared their sizes."""

@@ -9,6 +9,7 @@ from gradsmith.ir import Call, Dim, Expr, Tuple, const, located, postorder, rewr
 from gradsmith.ops import op
 from gradsmith.ops.collectives import COLLECTIVES, all_gather, all_reduce
 from gradsmith.ops.definition import Kind, kind_of
+from gradsmith.ops.primitives.guards import check_gradients
 from gradsmith.passes.sharding.placement import SUM, Group
 
 SMALL = 4096  # elements of a tensor whose exchange costs more in latency than in bytes
@@ -125,8 +126,8 @@ def defer_checks(
         for number, (check, _) in enumerate(found):
             column = op.slice(votes, (0, number), (everyone.ranks, 1), (1, 1))
             with located(check.origin):
-                is_index = check.op is op.check_index
-                checks.append(check.with_args([column.astype("int64") if is_index else column]))
+                of_floats = check.op is op.check_finite
+                checks.append(check.with_args([column if of_floats else column.astype("int64")]))
     return roots[: len(results)], roots[len(results) :], checks
 
 
@@ -135,6 +136,8 @@ def _inspected(check: Call) -> tuple[Expr, Expr]:
     (x,) = check.args
     if check.op is op.check_finite:
         return x, op.sum(op.where(op.abs(x) < float("inf"), 0, x).astype("float64"))
+    if check.op is check_gradients:
+        return x, x.astype("float64")
     assert check.op is op.check_index, check.op
     x, size = x.astype("int64"), check.attrs.size
     passes = (x >= (-size if check.attrs.wrap else 0)) & (x < size)
