@@ -227,7 +227,7 @@ def test_tied_and_unused_weights():
     trainer = gs.Trainer.create(module, None, gs.optimizer.SGD(0.125, weight_decay=1))
     trainer.load_params({"out": 4.0})
     assert trainer.update([1.0]) == 16
-    assert_close(trainer.export_params(), {"in": 2.5, "out": 2.5, "unused": [0.875] * 2})
+    assert_close(trainer.export_params(), {"in": 2.5, "out": 2.5, "unused": [1.0] * 2})
     with pytest.raises(gs.Error, match="in and out are one tied weight"):
         trainer.load_params({"in": 1.0, "out": 2.0})
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from gradsmith.errors import InvalidValueError, ShapeError, UnsupportedError
 from gradsmith.ir import Expr, Function, IRModule, TensorType, Tuple, Var, Weight
 from gradsmith.ir.types import same_type
+from gradsmith.ops.strided import VIEWS, View
 
 _PLACES_SHOWN = 3
 
@@ -17,6 +18,8 @@ class Backbone:
         self._inputs: list[Var] = []
         self._weights: dict[Var, Weight] = {}
         self._updates: dict[Var, Expr] = {}
+        self._views: list[View] = []
+        self._sharing: dict[str, str] = {}
 
     def add_input(self, name: str, type_: TensorType) -> Var:
         self._inputs.append(Var(name, type_))
@@ -28,8 +31,18 @@ class Backbone:
         self._weights[var] = weight
         return var
 
+    def share(self, names: Sequence[str], views: Iterable[View] = ()) -> None:
+        """Note tensors that have memory in common, and the `views` that tie them."""
+        self._sharing |= zip(names, [*names[1:], names[0]], strict=True)
+        self._views += views
+
     def update(self, var: Var, value: Expr) -> None:
         """Make the weight `var` a state, which each training step replaces by `value`."""
+        if other := self._sharing.get(var.name_hint):
+            raise UnsupportedError(
+                f"the model's forward changes {var}, which shares memory with {other}",
+                hint="keep one of them and take the view inside forward, or clone() one",
+            )
         if not same_type(var.type, value.type):
             raise ShapeError(f"{var} is {var.type}, and cannot be updated to {value.type}")
         self._weights[var] = replace(self._weights[var], role="state")
@@ -46,7 +59,9 @@ class Backbone:
         results = [*outputs, *(self._updates.get(var, var) for var in states)]
         result = results[0] if len(results) == 1 else Tuple(results)
         function = Function([*self._inputs, *params, *states], result, name="backbone")
-        attrs = {"param_num": len(params), "state_num": len(states)}
+        attrs: dict[str, object] = {"param_num": len(params), "state_num": len(states)}
+        if self._views:
+            attrs[VIEWS] = tuple(view[:-1] for view in self._views)
         return IRModule({"backbone": function}, attrs, weights)
 
 

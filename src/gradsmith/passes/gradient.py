@@ -34,12 +34,23 @@ from gradsmith.passes.contributions import add_up
 Path: TypeAlias = tuple[int, ...]  # the fields that lead to a tensor inside a tuple
 
 
-@young_collections_only()
 def gradients(target: Expr, wrt: Sequence[Var]) -> list[Expr]:
     """The gradient of the floating scalar `target` for each of `wrt`, in that variable's type.
 
     The graph's calls of other functions must be inlined already.
     """
+    adjoints = _backpropagate(target, wrt)
+    return [adjoints.total(var) for var in wrt]
+
+
+def reaching_gradients(target: Expr, wrt: Sequence[Var]) -> dict[Var, Expr]:
+    """`gradients`, but only for the variables that a differentiable path leads to."""
+    adjoints = _backpropagate(target, wrt)
+    return {var: adjoints.total(var) for var in wrt if var in adjoints.parts}
+
+
+@young_collections_only()
+def _backpropagate(target: Expr, wrt: Sequence[Var]) -> "_Adjoints":
     if not isinstance(target.type, TensorType) or target.ndim or not is_float(target.dtype):
         raise InvalidTypeError(
             f"only a floating scalar has gradients, but the target is {target.type}",
@@ -53,7 +64,7 @@ def gradients(target: Expr, wrt: Sequence[Var]) -> list[Expr]:
         if node in adjoints.parts and not isinstance(node, Var):
             with located(node.origin):
                 adjoints.pull_back(node, copies.get(node, node))
-    return [adjoints.total(var) for var in wrt]
+    return adjoints
 
 
 def _with_rules_only(root: Expr) -> Expr:

@@ -7,30 +7,32 @@ from functools import partial, reduce
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError
 from gradsmith.ir import Expr, Graph, Origin, TensorType, Tuple, Var, const, located
-from gradsmith.ir.dtypes import compute_dtype
+from gradsmith.ir.dtypes import HALVES, compute_dtype
 from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.graph import field
 from gradsmith.ops import op
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.passes.attention import recognise_attention
 from gradsmith.passes.chains import recognise_chains
-from gradsmith.passes.gradient import gradients
+from gradsmith.passes.gradient import reaching_gradients
 from gradsmith.passes.mode import set_mode
 from gradsmith.passes.names import listed
 from gradsmith.training.backbone import Backbone
 from gradsmith.training.inference import evaluate_routine, predict_routine
+from gradsmith.training.masters import master_entry, new_states, precise, running_statistics
 from gradsmith.training.objective import Objective
 from gradsmith.training.optimizer.base import Optimizer
 from gradsmith.training.optimizer.plan import Plan
 from gradsmith.training.settings import as_count, as_hyperparameter
 from gradsmith.training.step import (
-    ACCUMULATED,
     CALLS,
     COUNT,
     HYPER,
+    MASTER,
     OPTIMIZER,
     PENDING,
     SEED,
+    SUMS,
     Entry,
     Role,
     Routine,
@@ -69,7 +71,7 @@ def plan_optimizer(backbone: Backbone, optimizer: Optimizer) -> Plan:
         )
     if not backbone.trainable:
         raise InvalidValueError("the backbone has no parameter to train")
-    return Plan(optimizer, backbone.trainable, backbone.aliases)
+    return Plan(optimizer, backbone.trainable, backbone.other_names)
 
 
 @young_collections_only()
@@ -91,7 +93,13 @@ def weight_entries(backbone: Backbone) -> list[Entry]:
     roles |= dict.fromkeys(backbone.trainable, Role.PARAMETER)
     roles |= dict.fromkeys(backbone.states, Role.STATE)
     return [
-        Entry(var.name_hint, var.tensor_type, role, aliases=backbone.aliases[var.name_hint])
+        Entry(
+            var.name_hint,
+            var.tensor_type,
+            role,
+            aliases=backbone.aliases[var.name_hint],
+            views=backbone.views_of(var.name_hint),
+        )
         for var, role in roles.items()
     ]
 
@@ -102,21 +110,30 @@ class _Builder:
     def __init__(
         self, backbone: Backbone, objective: Objective, plan: Plan, options: Options
     ) -> None:
-        self.backbone, self.objective, self.plan, self.options = backbone, objective, plan, options
+        self.backbone, self.objective, self.options = backbone, objective, options
+        self.vars = {var.name_hint: var for var in (*backbone.params, *backbone.states)}
         with located(_IN_LOSS):
             self.terms = objective.terms(backbone.predictions, pooled=options.accumulate > 1)
+        self.loss, self.counted, self.states, slopes = self._differentiate()
+        # The parameters that learn. The other trainable ones have no gradient, and are left alone.
+        self.learning, self.slopes = list(slopes), list(slopes.values())
+        self.plan = plan.sparing(set(backbone.trainable) - slopes.keys())
         self.entries = tuple(self._entries())
         names = Counter(name for entry in self.entries for name in (entry.name, *entry.aliases))
         if clashes := [name for name, count in names.items() if count > 1]:
             raise InvalidValueError(f"a trainer keeps these names for itself: {listed(clashes)}")
-        own = {var.name_hint: var for var in (*backbone.params, *backbone.states)}
-        self.vars = {
-            name: own[name] if name in own else Var(name, type_) for name, type_, *_ in self.entries
-        }
+        self.vars = {entry.name: self._var(entry.name, entry.type) for entry in self.entries}
+
+    def _var(self, name: str, type_: TensorType) -> Var:
+        """An entry's variable. The forward pass needs some before all entries are known."""
+        return self.vars.setdefault(name, Var(name, type_))
 
     def _entries(self) -> Iterator[Entry]:
         backbone, options = self.backbone, self.options
-        yield from weight_entries(backbone)
+        for entry in weight_entries(backbone):
+            yield entry._replace(spared=self._spared(entry.name))
+        halves = [var for var in self.learning if var.dtype in HALVES]
+        yield from map(master_entry, (*halves, *running_statistics(backbone)))
         for kept in self.plan.state:
             yield Entry(OPTIMIZER + kept.name, kept.type, Role.OPTIMIZER, kept.start, kept.like)
         for name, value in self.plan.settings.items():
@@ -128,17 +145,26 @@ class _Builder:
         if options.accumulate > 1:
             yield Entry(PENDING, _INTEGER, Role.ACCUMULATOR)
             yield Entry(COUNT, _REAL, Role.ACCUMULATOR)
-            for var in backbone.trainable:
+            for var in self.learning:
                 type_ = TensorType(var.shape, compute_dtype(var.dtype))
                 yield Entry(_sum_of(var), type_, Role.ACCUMULATOR, like=var.name_hint)
 
-    def train(self) -> Routine:
+    def _spared(self, name: str) -> tuple[str, ...]:
+        if name not in self.plan.spared:
+            return ()
+        sums = [SUMS + name] if self.options.accumulate > 1 else []
+        return (*(OPTIMIZER + slot for slot in self.plan.spared[name]), *sums)
+
+    def _differentiate(self) -> tuple[Expr, Expr, list[Expr], dict[Var, Expr]]:
+        """One call's loss, its count, the new states and the gradients."""
         backbone, accumulating = self.backbone, self.options.accumulate > 1
         numerator, count = self.terms
+        masters = {var: self._var(*master_entry(var)[:2]) for var in running_statistics(backbone)}
         forward: Expr = Tuple(
-            [numerator, const(0.0) if count is None else count, *backbone.new_states]
+            [numerator, const(0.0) if count is None else count, *new_states(backbone, masters)]
         )
-        forward = set_mode(forward, True, op.random.fold_in(self.vars[SEED], self.vars[CALLS]))
+        key = op.random.fold_in(self._var(SEED, _INTEGER), self._var(CALLS, _INTEGER))
+        forward = set_mode(forward, True, key)
         forward = recognise_attention(forward, backbone.trainable)
         is_mixed = self.options.precision == "bfloat16"
         if self.options.splits_classes:  # in float32, where its label's term needs no exchange
@@ -149,15 +175,22 @@ class _Builder:
         with located(_IN_LOSS):
             loss = self.objective.finish(numerator, None if count is None else counted)
             # A finished loss leaves each gradient one consumer, its update, to be fused with.
-            slopes = gradients(numerator if accumulating else loss, backbone.trainable)
+            slopes = reaching_gradients(numerator if accumulating else loss, backbone.trainable)
         if is_mixed:
             from gradsmith.passes.precision import use_bfloat16
 
-            computed = use_bfloat16(Tuple([loss, counted, Tuple(states), Tuple(slopes)]))
+            computed = use_bfloat16(Tuple([loss, counted, Tuple(states), Tuple(slopes.values())]))
             loss, counted, *groups = _fields(computed)
-            states, slopes = map(_fields, groups)
-        writes = self._accumulate(slopes, counted) if accumulating else self._update(slopes)
-        writes |= {var.name_hint: new for var, new in zip(backbone.states, states, strict=True)}
+            states, slopes = _fields(groups[0]), dict(zip(slopes, _fields(groups[1]), strict=True))
+        return loss, counted, states, slopes
+
+    def train(self) -> Routine:
+        backbone, loss = self.backbone, self.loss
+        if self.options.accumulate > 1:
+            writes = self._accumulate(self.slopes, self.counted)
+        else:
+            writes = self._update(self.slopes)
+        writes |= self._stored(backbone.states, self.states)
         writes[CALLS] = self.vars[CALLS] + 1
         if self.objective.rows != 1:
             loss = op.require(loss, self.objective.rows - 1, "cannot train on an empty batch")
@@ -165,7 +198,7 @@ class _Builder:
         return self._routine(arguments, op.check_finite(loss, "the loss"), writes)
 
     def flush(self) -> Routine:
-        sums = [self.vars[_sum_of(var)] for var in self.backbone.trainable]
+        sums = [self.vars[_sum_of(var)] for var in self.learning]
         writes = self._update(self._averaged(sums, self.vars[COUNT]))
         for entry in self.entries:
             if entry.role == Role.ACCUMULATOR:
@@ -179,7 +212,7 @@ class _Builder:
 
     def _accumulate(self, slopes: Sequence[Expr], count: Expr) -> dict[str, Expr]:
         """Add this call to the sums and, if it is the last of its group, spend and clear them."""
-        names = [_sum_of(var) for var in self.backbone.trainable]
+        names = [_sum_of(var) for var in self.learning]
         added = {PENDING: const(1), COUNT: count, **dict(zip(names, slopes, strict=True))}
         sums = {
             name: self.vars[name] + as_dtype_of(term, self.vars[name].dtype)
@@ -196,18 +229,30 @@ class _Builder:
         return _scaled(sums, self.objective.finish(one, None if self.terms[1] is None else count))
 
     def _update(self, slopes: Sequence[Expr]) -> dict[str, Expr]:
-        if self.options.clip_norm is not None:
+        if self.options.clip_norm is not None and slopes:
             slopes = _clipped(slopes, self.vars[_CLIP_NORM])
-        params = self.backbone.trainable
         state = [self.vars[OPTIMIZER + kept.name] for kept in self.plan.state]
         settings = {name: self.vars[HYPER + name] for name in self.plan.settings}
+        params = [self._precise(var) for var in self.learning]
         new_params, new_state = self.plan.apply(params, slopes, state, settings)
-        pairs = zip((*params, *state), (*new_params, *new_state), strict=True)
-        return {var.name_hint: new for var, new in pairs}
+        return self._stored((*self.learning, *state), (*new_params, *new_state))
+
+    def _precise(self, weight: Var) -> Expr:
+        master = self.vars.get(MASTER + weight.name_hint)
+        return weight if master is None else precise(weight, master)
+
+    def _stored(self, variables: Sequence[Var], values: Sequence[Expr]) -> dict[str, Expr]:
+        """The writes of new values: whole to a master copy, and rounded to its weight."""
+        writes = {}
+        for var, value in zip(variables, values, strict=True):
+            writes[var.name_hint] = as_dtype_of(value, var.dtype)
+            if MASTER + var.name_hint in self.vars:
+                writes[MASTER + var.name_hint] = value
+        return writes
 
 
 def _sum_of(param: Var) -> str:
-    return f"{ACCUMULATED}gradient/{param.name_hint}"
+    return SUMS + param.name_hint
 
 
 def _fields(value: Expr) -> list[Expr]:

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError, ShapeError
-from gradsmith.ir import Expr, IRModule, TensorType, Var
+from gradsmith.ir import Expr, IRModule, TensorType, Tuple, Var, rewrite
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.graph import field
 from gradsmith.ir.types import same_type
+from gradsmith.ops.strided import View
 from gradsmith.passes.names import listed, matching, suggestion
 from gradsmith.training.settings import as_count
+from gradsmith.training.ties import read_views, tie
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,18 @@ class Backbone:
     new_states: tuple[Expr, ...]
     trainable: tuple[Var, ...]
     aliases: Mapping[str, tuple[str, ...]]  # the other names of each weight
+    views: tuple[View, ...] = ()  # they are read out of `params`, and are not among them
+
+    def views_of(self, name: str) -> tuple[View, ...]:
+        return tuple(view for view in self.views if view.base == name)
+
+    @property
+    def other_names(self) -> dict[str, tuple[str, ...]]:
+        """The names by which a pattern can also choose each weight: its aliases and its views."""
+        names = dict(self.aliases)
+        for view in self.views:
+            names[view.base] += (view.name,)
+        return names
 
 
 def read_backbone(module: IRModule, trainable: str | Iterable[str] | None = None) -> Backbone:
@@ -55,14 +69,26 @@ def read_backbone(module: IRModule, trainable: str | Iterable[str] | None = None
         if not same_type(state.type, new.type):
             raise ShapeError(f"the state {state} is {state.type}, but its new value is {new.type}")
     aliases = _aliases(module, weights)
+    by_name = {var.name_hint: var for var in params}
+    views = read_views(module, by_name)
+    images, chosen = tie(views, by_name, set(_choose_trainable(module, params, aliases, trainable)))
+    if views:
+        results = list(rewrite(Tuple(results), replace=images).args)
+    for view in views:
+        del by_name[view.name]
+    # Each name of a view is a view of its own, so that it is loaded and exported.
+    views += [
+        view._replace(name=alias, place=None) for view in views for alias in aliases.pop(view.name)
+    ]
     return Backbone(
         variables[:input_num],
-        params,
+        tuple(by_name.values()),
         states,
         tuple(results[:prediction_num]),
         tuple(results[prediction_num:]),
-        _choose_trainable(module, params, aliases, trainable),
+        tuple(var for var in params if var in chosen),
         aliases,
+        tuple(views),
     )
 
 

@@ -150,7 +150,7 @@ class MeshEngine(Engine):
     def write(self, values: Mapping[str, Any]) -> None:
         """Rank 0's values count, so that ranks which drew different weights still start as one."""
         with self.lock, self.failing_together():
-            arrays = {name: self.checked(name, values[name], name) for name in sorted(values)}
+            arrays = self._to_write(values)
             self.world.vote(f"set {', '.join(arrays)}")
             for name, array in arrays.items():
                 whole = np.array(array, order="C")

@@ -9,7 +9,7 @@ from gradsmith.passes.append_loss import AppendLoss
 from gradsmith.passes.gradient import Gradient
 from gradsmith.passes.mode import set_mode
 from gradsmith.training.assemble import Options, assemble_step, plan_optimizer
-from gradsmith.training.backbone import read_backbone
+from gradsmith.training.backbone import Backbone, read_backbone
 from gradsmith.training.inference import predict_routine
 from gradsmith.training.loss import Loss
 from gradsmith.training.objective import make_objective
@@ -43,13 +43,18 @@ class SetupTrainer:
         objective = make_objective(backbone, self.loss, self.loss_args)
         plan = plan_optimizer(backbone, self.optimizer)
         step = assemble_step(backbone, objective, plan, Options())
-        optimizer = self.optimizer._adopt(backbone.trainable, plan)
+        idle = {param for param in backbone.trainable if param.name_hint not in step.train.writes}
+        optimizer = self.optimizer._adopt(backbone.trainable, plan.sparing(idle))
 
         loss = self.loss(*self.loss_args) if isinstance(self.loss, Loss) else self.loss
-        training = module.with_functions({"backbone": _in_mode(module, training=True)})
+        training = module.with_functions(
+            {"backbone": _in_mode(_tied(module, backbone), training=True)}
+        )
         training = AppendLoss("backbone", loss, objective.prediction_num)(training)
         names = [param.name_hint for param in backbone.trainable]
-        wanted = training["backbone_loss"].params[len(backbone.inputs) :][: len(backbone.params)]
+        wanted = training["backbone_loss"].params[len(backbone.inputs) :][
+            : module.attrs["param_num"]
+        ]
         chosen = [param for param in wanted if param.name_hint in names]
         training = Gradient("backbone_loss", chosen)(training)
 
@@ -62,6 +67,19 @@ class SetupTrainer:
         }
         training = training.with_functions(functions).with_attr("input_num", len(backbone.inputs))
         return training.with_attr("optim_state", optimizer.state)
+
+
+def _tied(module: IRModule, backbone: Backbone) -> IRModule:
+    """The module, reading each view out of its base so that their gradients add up."""
+    if not backbone.views:
+        return module
+    function, results = module["backbone"], [*backbone.predictions, *backbone.new_states]
+    own = {var.name_hint: var for var in (*backbone.params, *backbone.states)}
+    weights = function.params[len(backbone.inputs) :]
+    params = [*backbone.inputs, *(own.get(var.name_hint, var) for var in weights)]
+    result = Tuple(results) if len(results) > 1 else results[0]
+    tied = Function(params, result, attrs=function.attrs, name=function.name)
+    return module.with_functions({"backbone": tied})
 
 
 def _in_mode(module: IRModule, training: bool) -> Function:
@@ -85,6 +103,8 @@ def _train_step(step: Step) -> Function:
         ),
         "writes": tuple(writes),
     }
+    if spared := tuple((entry.name, entry.spared) for entry in step.entries if entry.spared):
+        attrs["spared"] = spared
     result = Tuple([graph.result, *writes.values()])
     return Function(graph.params, result, attrs=attrs, name="train_step")
 
@@ -101,8 +121,11 @@ def read_step(module: IRModule) -> Step:
     attrs = module["train_step"].attrs
     params, result = module.graph("train_step")
     kept = list(zip(params[-len(attrs["entries"]) :], attrs["entries"], strict=True))
+    backbone, spared = read_backbone(module), dict(attrs.get("spared", ()))
     entries = tuple(
-        Entry(name, var.tensor_type, Role(role), start, like or None, tuple(aliases))
+        Entry(name, var.tensor_type, Role(role), start, like or None, tuple(aliases))._replace(
+            views=backbone.views_of(name), spared=tuple(spared.get(name, ()))
+        )
         for var, (name, role, start, like, aliases) in kept
     )
     reads = {var: row[0] for var, row in kept}
@@ -112,5 +135,5 @@ def read_step(module: IRModule) -> Step:
     names = [entry.name for entry in entries if entry.role in WEIGHTS]
     graph = module.graph("eval_step")
     evaluate = Routine(graph, dict(zip(graph.params[-len(names) :], names, strict=True)), {})
-    predict = predict_routine(read_backbone(module))
+    predict = predict_routine(backbone)
     return Step(attrs["optimizer"], entries, train, predict, lambda: evaluate)

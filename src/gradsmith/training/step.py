@@ -9,6 +9,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from gradsmith.ir import Expr, Graph, TensorType, Var
+from gradsmith.ops.strided import View
 
 
 class Role(StrEnum):
@@ -29,6 +30,8 @@ PREFIX = "gradsmith/"
 OPTIMIZER = PREFIX + "optimizer/"
 HYPER = PREFIX + "hyper/"
 ACCUMULATED = PREFIX + "accumulated/"
+SUMS = ACCUMULATED + "gradient/"
+MASTER = PREFIX + "master/"
 STEP = OPTIMIZER + "step"
 LR = HYPER + "lr"
 SEED = PREFIX + "seed"
@@ -46,6 +49,8 @@ class Entry(NamedTuple):
     start: float = 0  # the value of every element at first; weights bring their own
     like: str | None = None
     aliases: tuple[str, ...] = ()
+    views: tuple[View, ...] = ()  # the weights that are read out of this one
+    spared: tuple[str, ...] = ()  # the entries that a parameter would have if it had a gradient
 
 
 class Routine(NamedTuple):

@@ -4,14 +4,16 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from gradsmith.errors import InvalidValueError, ShapeError
-from gradsmith.ir import Array, IRModule
+from gradsmith.ir import Array, IRModule, TensorType
 from gradsmith.lower.state import Slot, StateLayout, plan_state
+from gradsmith.ops.strided import View
 from gradsmith.passes.names import listed
 from gradsmith.runtime.arrays import Result, as_argument
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.program import Program
 from gradsmith.target import Target
-from gradsmith.training.step import WEIGHTS, Entry, Role, Routine
+from gradsmith.training.step import MASTER, WEIGHTS, Entry, Role, Routine
+from gradsmith.training.ties import UNTIE
 
 
 class Store:
@@ -37,8 +39,17 @@ class Store:
 
     def take_weights(self, module: IRModule) -> None:
         """Copy the module's weights in, one at a time so that no conversion needs much memory."""
+        views = {view.name: view for entry in self.entries.values() for view in entry.views}
         for name, weight in module.weights.items():
-            self.write({name: weight.array})
+            if name not in views:
+                self.write({name: weight.array})
+            elif (base := module.weights.get(views[name].base)) is not None:
+                whole = self.checked(views[name].base, base.array, views[name].base)
+                if not views[name].agrees(self.checked_view(views[name], weight.array), whole):
+                    raise InvalidValueError(
+                        f"{name} is a view of {views[name].base}, but their values differ",
+                        hint=UNTIE,
+                    )
 
     def require_weights(self, names: Collection[str] | None = None) -> None:
         """Raise unless the weights `names`, by default all, have values."""
@@ -64,20 +75,35 @@ class Store:
     def fill(self, name: str, value: float) -> None:
         with self.lock:
             self.memory.view(name)[...] = value
+            if MASTER + name in self.entries:
+                self.memory.view(MASTER + name)[...] = self.memory.view(name)
             self.unset.discard(name)
 
     def write(self, values: Mapping[str, Any]) -> None:
         """Set entries by name: all of them or, if one does not fit, none."""
-        arrays = {name: self.checked(name, value, name) for name, value in values.items()}
+        arrays = self._to_write(values)
         with self.lock:
             for name, array in arrays.items():
                 self.memory.view(name)[...] = array
             self.unset -= arrays.keys()
 
+    def _to_write(self, values: Mapping[str, Any]) -> dict[str, Array]:
+        """`values` checked, in order of name. A weight's master copy is set too, unless given."""
+        arrays = {name: self.checked(name, values[name], name) for name in sorted(values)}
+        masters = [name for name in arrays if MASTER + name in self.entries]
+        return {MASTER + name: arrays[name].astype("float32") for name in masters} | arrays
+
     def checked(self, name: str, value: Any, label: str) -> Array:
         """`value`, which its user calls `label`, as an array of the type of the entry `name`."""
-        type_ = self.entries[name].type
-        array = as_argument(value, type_, label)
-        if array.shape != type_.shape:
-            raise ShapeError(f"{label} must have the shape {type_.shape}, but has {array.shape}")
-        return array
+        return _checked(value, self.entries[name].type, label)
+
+    def checked_view(self, view: View, value: Any) -> Array:
+        type_ = TensorType(view.shape, self.entries[view.base].type.dtype)
+        return _checked(value, type_, view.name)
+
+
+def _checked(value: Any, type_: TensorType, label: str) -> Array:
+    array = as_argument(value, type_, label)
+    if array.shape != type_.shape:
+        raise ShapeError(f"{label} must have the shape {type_.shape}, but has {array.shape}")
+    return array

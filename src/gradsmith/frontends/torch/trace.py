@@ -15,7 +15,7 @@ from gradsmith.frontends.backbone import MissingOps
 from gradsmith.frontends.torch.aliasing import Tensor
 from gradsmith.frontends.torch.converters.views import squeezed_axes
 from gradsmith.frontends.torch.sizes import Sizes
-from gradsmith.frontends.torch.tensors import constant, dtype_of
+from gradsmith.frontends.torch.tensors import dtype_of
 from gradsmith.frontends.torch.walk import Walk
 from gradsmith.frontends.torch.weights import Weights
 from gradsmith.ir import Expr, Origin, TensorType, Var, located
@@ -102,7 +102,9 @@ class Trace:
             name = str(spec.target).removeprefix(self.prefix)
             with located(Origin(name)):
                 var = weights.vars.get(name)
-                sources[name] = constant(self.stored(spec.target)) if var is None else var
+                sources[name] = (
+                    weights.constant(name, self.stored(spec.target)) if var is None else var
+                )
             args.append(tensors.setdefault(sources[name], Tensor(sources[name])))
 
         missing = MissingOps()

@@ -5,9 +5,12 @@ from typing import Any
 
 import torch
 
+from gradsmith.errors import UnsupportedError
 from gradsmith.frontends.backbone import Backbone
-from gradsmith.frontends.torch.tensors import view_of
-from gradsmith.ir import Origin, Var, Weight, located
+from gradsmith.frontends.torch.sharing import as_view, has_memory, overlap, overlapping
+from gradsmith.frontends.torch.tensors import constant, view_of
+from gradsmith.ir import Expr, Origin, Var, Weight, located
+from gradsmith.ops.primitives.markers import stop_gradient
 
 
 class Weights:
@@ -17,11 +20,14 @@ class Weights:
         self._backbone = backbone
         self.vars: dict[str, Var] = {}
         self.trainable: set[Var] = set()
+        self._tensors: dict[str, torch.Tensor] = {}
         ties: dict[Hashable, list[str]] = {}
         for name, tensor in tensors.items():
             ties.setdefault(_identity(tensor), []).append(name)
         for name, *aliases in ties.values():
             self.add(name, tensors[name], tuple(aliases))
+        for group in overlapping(self._tensors):
+            self._tie(group)
 
     def add(self, name: str, tensor: torch.Tensor, aliases: tuple[str, ...] = ()) -> None:
         trains = isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad
@@ -29,12 +35,44 @@ class Weights:
             weight = Weight(view_of(tensor).copy(), "parameter" if trains else "frozen", aliases)
         var = self._backbone.add_weight(name, weight)
         self.vars |= dict.fromkeys((name, *aliases), var)
+        self._tensors[name] = tensor
         if trains:
             self.trainable.add(var)
+
+    def constant(self, name: str, tensor: torch.Tensor) -> Expr:
+        """A tensor from outside the state dict. One that shows a weight's memory follows it."""
+        sharing = [other for other, each in self._tensors.items() if overlap(tensor, each)]
+        if not sharing:
+            return constant(tensor)
+        self._backbone.share([name, *sharing])
+        for other in sharing:
+            if view := as_view(name, tensor, other, self._tensors[other]):
+                return view.expression(stop_gradient(self.vars[other]))
+        self._require_fixed([name, *sharing])
+        return constant(tensor)
+
+    def _tie(self, names: list[str]) -> None:
+        """Make all of `names` views of one of them, and if possible of one that trains."""
+        tensors = self._tensors
+        for base in sorted(names, key=lambda name: self.vars[name] not in self.trainable):
+            views = [as_view(n, tensors[n], base, tensors[base]) for n in names if n != base]
+            if all(views):
+                self._backbone.share(names, filter(None, views))
+                return
+        self._require_fixed(names)
+        self._backbone.share(names)
+
+    def _require_fixed(self, names: list[str]) -> None:
+        """Tensors that no view can tie become copies, which is right only if they never change."""
+        if any(self.vars.get(name) in self.trainable for name in names):
+            raise UnsupportedError(
+                f"{' and '.join(names)} share memory, but are not all views of one of them",
+                hint="keep one parameter and take the views inside forward, or clone() them",
+            )
 
 
 def _identity(tensor: Any) -> Hashable:
     """A saved program keeps ties as shared memory, not as one object."""
-    if tensor.layout != torch.strided or not tensor.data_ptr():
+    if not has_memory(tensor):
         return id(tensor)
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad

@@ -15,7 +15,8 @@ BETA_PRODUCTS = {"beta1_product": 1.0, "beta2_product": 1.0}
 
 def adam_factors(hyper: Hyper) -> dict[str, Expr]:
     """Both bias corrections as scalars, which leaves one root and one division an element."""
-    product1, product2 = hyper.beta1_product * hyper.beta1, hyper.beta2_product * hyper.beta2
+    # Powers of the present betas, as in PyTorch. Running products would differ once a beta changes.
+    product1, product2 = hyper.beta1**hyper.step, hyper.beta2**hyper.step
     root = op.sqrt(1 - product2)
     return {
         "beta1_product": product1,

@@ -120,8 +120,11 @@ class Optimizer:
         params, gradients = Var("params", types), Var("gradients", types)
         states = Var("optim_states", TupleType(each.type for each in plan.state))
         settings = {name: const(value, "float64") for name, value in plan.settings.items()}
-        new_params, new_states = plan.apply(list(params), list(gradients), list(states), settings)
-        result = Tuple([Tuple(new_params), Tuple(new_states)])
+        values, slopes = (dict(zip(variables, x, strict=True)) for x in (params, gradients))
+        old, own_slopes = ([each[param] for param in plan.params] for each in (values, slopes))
+        new_params, new_states = plan.apply(old, own_slopes, list(states), settings)
+        values |= zip(plan.params, new_params, strict=True)
+        result = Tuple([Tuple(values.values()), Tuple(new_states)])
         return Function([params, gradients, states], result, name=self.name)
 
     def __repr__(self) -> str:

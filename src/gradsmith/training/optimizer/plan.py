@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError
@@ -48,6 +48,9 @@ class Plan:
 
     `state` lists the count of steps, each group's scalars, and then the slots, kind by kind. What
     belongs to a group is named `<pattern>/<name>`; the default group has the pattern None.
+
+    The `idle` parameters have no gradient. They join groups, but are not among the `params`
+    that `apply` takes. `spared` names the slots that each would have had.
     """
 
     def __init__(
@@ -55,10 +58,11 @@ class Plan:
         optimizer: Optimizer,
         params: Sequence[Var],
         aliases: Mapping[str, Sequence[str]] | None = None,
+        idle: Collection[Var] = (),
     ) -> None:
         self._optimizer, self.name = optimizer, optimizer.name
-        self._names = [param.name_hint for param in params]
-        self._patterns = _assign_groups(optimizer, self._names, aliases or {})
+        self._given, self._aliases = params, aliases
+        patterns = _assign_groups(optimizer, [param.name_hint for param in params], aliases or {})
         self._groups: dict[str | None, Values] = {None: optimizer.hyperparameters}
         self._groups.update(optimizer.groups.items())
         self.settings = {
@@ -71,17 +75,28 @@ class Plan:
         for pattern in self._groups:
             for name, start in optimizer.shared.items():
                 self.state.append(Kept(_within(pattern, name), TensorType((), "float64"), start))
-        kinds = [
-            optimizer.slots_for(param.tensor_type, self._values(pattern))
-            for param, pattern in zip(params, self._patterns, strict=True)
-        ]
+        self.params: list[Var] = []
+        self.spared: dict[str, list[str]] = {}
+        self._patterns, kinds = [], []
+        for param, pattern in zip(params, patterns, strict=True):
+            own = optimizer.slots_for(param.tensor_type, self._values(pattern))
+            if param in idle:
+                self.spared[param.name_hint] = [f"{kind}/{param}" for kind in own]
+            else:
+                self.params.append(param)
+                self._patterns.append(pattern)
+                kinds.append(own)
         self._slots: list[list[int]] = [[0] * len(each) for each in kinds]
         for kind in dict.fromkeys(kind for each in kinds for kind in each):
-            for param, own, positions in zip(params, kinds, self._slots, strict=True):
+            for param, own, positions in zip(self.params, kinds, self._slots, strict=True):
                 if kind in own:
                     positions[own.index(kind)] = len(self.state)
                     type_ = TensorType(param.shape, compute_dtype(param.dtype))
                     self.state.append(Kept(f"{kind}/{param}", type_, like=param.name_hint))
+
+    def sparing(self, idle: Collection[Var]) -> Plan:
+        """This plan, for a loss that has no gradient for the parameters `idle`."""
+        return Plan(self._optimizer, self._given, self._aliases, idle) if idle else self
 
     def apply(
         self,
@@ -95,7 +110,8 @@ class Plan:
         scalars = self._prepare(new_state, settings)
         hypers: dict[tuple[str | None, str], Hyper] = {}
         new_params = []
-        rows = zip(self._names, self._patterns, self._slots, params, gradients, strict=True)
+        names = [param.name_hint for param in self.params]
+        rows = zip(names, self._patterns, self._slots, params, gradients, strict=True)
         for name, pattern, positions, param, gradient in rows:
             dtype = compute_dtype(param.dtype)
             hyper = hypers.setdefault((pattern, dtype), Hyper(scalars[pattern], dtype))
