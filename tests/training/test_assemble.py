@@ -34,7 +34,7 @@ def mostly_idle():
 def set_up(module, loss, optimizer):
     ready = gs.SetupTrainer(loss, optimizer, [gs.TensorType(("n", 3))] * 2)(module)
     assert len(ready.attrs["optim_state"]) == 2
-    return gs.Trainer(ready, gs.VirtualMachine(gs.build(ready), gs.cpu()), gs.cpu())
+    return gs.Trainer(ready, gs.VirtualMachine(gs.compile(ready, "llvm"), gs.cpu()), gs.cpu())
 
 
 @pytest.mark.parametrize(
@@ -64,4 +64,18 @@ def test_adam_follows_pytorch_when_its_betas_change():
         trainer.update(x, y)
         twin.backward(x, y)
         optimizer.step()
+    assert_close(trainer.export_params(), twin.arrays(), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["Adam", "RMSprop"])
+def test_a_subnormal_epsilon_still_guards(name):
+    trainer, twin, (x, y) = (
+        classifier(getattr(gs.optimizer, name)(0.01, eps=1e-40)),
+        TorchMLP(),
+        data(8),
+    )
+    x[:, 0] = 0
+    trainer.update(x, y)
+    twin.backward(x, y)
+    getattr(torch.optim, name)(twin.params.values(), 0.01, eps=1e-40).step()
     assert_close(trainer.export_params(), twin.arrays(), 1e-5)

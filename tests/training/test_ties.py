@@ -40,7 +40,7 @@ def create(module, **options):
 def set_up(module):
     types = [gs.TensorType(("batch", 3))] * 2
     ready = gs.SetupTrainer(gs.loss.MSELoss(), gs.optimizer.SGD(0.1), types)(module)
-    return gs.Trainer(ready, gs.VirtualMachine(gs.build(ready), gs.cpu()), gs.cpu())
+    return gs.Trainer(ready, gs.VirtualMachine(gs.compile(ready, "llvm"), gs.cpu()), gs.cpu())
 
 
 @pytest.mark.parametrize(

@@ -147,7 +147,7 @@ def test_clipping_refuses_an_infinite_gradient_of_a_finite_loss():
     x, w = var("x", ("n",)), var("w", ())
     module = backbone([x], [w], gs.op.sum(x * gs.op.sqrt(w)), weights={"w": Weight(np.zeros(()))})
     trainer = gs.Trainer.create(module, None, gs.optimizer.SGD(0.1), clip_norm=1)
-    with pytest.raises(FloatingPointError, match="gradient norm is inf"):
+    with pytest.raises(FloatingPointError, match="not finite, because of the gradient of w"):
         trainer.update([1.0, 2.0])
     assert trainer.export_params()["w"] == trainer.steps == 0
 

@@ -26,6 +26,8 @@ class Weight:
     array: Array
     role: Literal["parameter", "frozen", "state"] = "parameter"
     aliases: tuple[str, ...] = ()
+    copy_of: str | None = None  # the weight that a file stored in its place, since they were equal
+    is_mask: bool = False  # it is frozen because it holds only zeros and ones
 
 
 class IRModule:

@@ -12,6 +12,7 @@ from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.graph import field
 from gradsmith.ops import op
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
+from gradsmith.ops.primitives.guards import check_gradients
 from gradsmith.passes.attention import recognise_attention
 from gradsmith.passes.chains import recognise_chains
 from gradsmith.passes.gradient import reaching_gradients
@@ -99,6 +100,8 @@ def weight_entries(backbone: Backbone) -> list[Entry]:
             role,
             aliases=backbone.aliases[var.name_hint],
             views=backbone.views_of(var.name_hint),
+            copy_of=backbone.copies.get(var.name_hint),
+            is_mask=var.name_hint in backbone.masks,
         )
         for var, role in roles.items()
     ]
@@ -230,7 +233,8 @@ class _Builder:
 
     def _update(self, slopes: Sequence[Expr]) -> dict[str, Expr]:
         if self.options.clip_norm is not None and slopes:
-            slopes = _clipped(slopes, self.vars[_CLIP_NORM])
+            names = [param.name_hint for param in self.learning]
+            slopes = _clipped(slopes, names, self.vars[_CLIP_NORM])
         state = [self.vars[OPTIMIZER + kept.name] for kept in self.plan.state]
         settings = {name: self.vars[HYPER + name] for name in self.plan.settings}
         params = [self._precise(var) for var in self.learning]
@@ -269,8 +273,11 @@ def _scaled(values: Sequence[Expr], factor: Expr) -> list[Expr]:
     return [value * factors[value.dtype] for value in wide]
 
 
-def _clipped(slopes: Sequence[Expr], limit: Expr) -> list[Expr]:
+def _clipped(slopes: Sequence[Expr], names: Sequence[str], limit: Expr) -> list[Expr]:
     """`slopes`, scaled together so that their joint norm is within `limit`, as PyTorch does it."""
-    squares = (as_dtype_of(op.sum(g * g), "float64") for g in map(_widened, slopes))
-    norm = op.check_finite(op.sqrt(reduce(op.add, squares)), "the gradient norm")
+    squares = [as_dtype_of(op.sum(g * g), "float64") for g in map(_widened, slopes)]
+    culprit: Expr = const(0, "int64")
+    for number, square in reversed(list(enumerate(squares, 1))):
+        culprit = op.where(square < float("inf"), culprit, number)
+    norm = op.sqrt(reduce(op.add, squares)) + check_gradients(culprit, names).astype("float64")
     return _scaled(slopes, op.minimum(limit / (norm + 1e-6), 1))

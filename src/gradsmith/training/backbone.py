@@ -27,7 +27,9 @@ class Backbone:
     new_states: tuple[Expr, ...]
     trainable: tuple[Var, ...]
     aliases: Mapping[str, tuple[str, ...]]  # the other names of each weight
-    views: tuple[View, ...] = ()  # they are read out of `params`, and are not among them
+    views: tuple[View, ...]  # they are read out of `params`, and are not among them
+    copies: Mapping[str, str]  # each weight's `copy_of`
+    masks: frozenset[str]
 
     def views_of(self, name: str) -> tuple[View, ...]:
         return tuple(view for view in self.views if view.base == name)
@@ -89,6 +91,8 @@ def read_backbone(module: IRModule, trainable: str | Iterable[str] | None = None
         tuple(var for var in params if var in chosen),
         aliases,
         tuple(views),
+        {name: weight.copy_of for name, weight in module.weights.items() if weight.copy_of},
+        frozenset(name for name, weight in module.weights.items() if weight.is_mask),
     )
 
 

@@ -78,7 +78,8 @@ class MeshEngine(Engine):
                 second = next((Split(axis, shape[axis]) for axis in axes), None)
             self.splits[entry.name] = Splits(first, second)
             type_ = TensorType(data.local_shape(shape, second), entry.type.dtype)
-            slots.append(Slot(entry.name, type_, entry.role == Role.FROZEN, entry.like))
+            frozen, apart = entry.role == Role.FROZEN, entry.role == Role.ACCUMULATOR
+            slots.append(Slot(entry.name, type_, frozen, entry.like, apart))
         return plan_state(slots, forward.graph, forward.reads)
 
     def program(self, routine: Routine, memory_limit: int | None = None) -> Program:

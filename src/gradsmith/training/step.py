@@ -50,6 +50,8 @@ class Entry(NamedTuple):
     like: str | None = None
     aliases: tuple[str, ...] = ()
     views: tuple[View, ...] = ()  # the weights that are read out of this one
+    copy_of: str | None = None  # as in Weight, and so is the next
+    is_mask: bool = False
     spared: tuple[str, ...] = ()  # the entries that a parameter would have if it had a gradient
 
 

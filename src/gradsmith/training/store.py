@@ -30,7 +30,10 @@ class Store:
                 self.fill(entry.name, entry.start)
 
     def _plan(self, entries: Sequence[Entry], forward: Routine) -> StateLayout:
-        slots = [Slot(e.name, e.type, e.role == Role.FROZEN, e.like) for e in entries]
+        slots = [
+            Slot(e.name, e.type, e.role == Role.FROZEN, e.like, e.role == Role.ACCUMULATOR)
+            for e in entries
+        ]
         return plan_state(slots, forward.graph, forward.reads)
 
     def program(self, routine: Routine, memory_limit: int | None = None) -> Program:

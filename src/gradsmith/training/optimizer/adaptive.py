@@ -1,7 +1,10 @@
 """Optimizers that divide each element's step by the size of its recent gradients."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
+
+import numpy as np
 
 from gradsmith.ir import Expr, TensorType
 from gradsmith.ops import op
@@ -11,6 +14,11 @@ from gradsmith.training.optimizer.plan import Hyper, Values
 from gradsmith.training.schedule import Schedule
 
 BETA_PRODUCTS = {"beta1_product": 1.0, "beta2_product": 1.0}
+
+
+def _covering(eps: Expr) -> Expr:
+    """`eps`, but at least the root of the squares that a step flushes to zero."""
+    return op.maximum(eps, math.sqrt(np.finfo(eps.dtype).smallest_normal))
 
 
 def adam_factors(hyper: Hyper) -> dict[str, Expr]:
@@ -31,7 +39,7 @@ def adam_factors(hyper: Hyper) -> dict[str, Expr]:
 def adam_update(param: Expr, grad: Expr, slots: Sequence[Expr], hyper: Hyper) -> Update:
     m = hyper.beta1 * slots[0] + hyper.intake1 * grad
     v = hyper.beta2 * slots[1] + hyper.intake2 * grad * grad
-    return param - hyper.step_size * (m / (op.sqrt(v) + hyper.scaled_eps)), (m, v)
+    return param - hyper.step_size * (m / (op.sqrt(v) + _covering(hyper.scaled_eps))), (m, v)
 
 
 class Adam(Optimizer):
@@ -131,7 +139,7 @@ class RMSprop(Optimizer):
             new_slots.append(m)
             # Under a steady gradient, rounding can take the difference below zero.
             variance = op.maximum(variance - m * m, 0)
-        direction = g / (op.sqrt(variance) + hyper.eps)
+        direction = g / (op.sqrt(variance) + _covering(hyper.eps))
         if hyper.momentum is not None:
             direction = hyper.momentum * slots[-1] + direction
             new_slots.append(direction)

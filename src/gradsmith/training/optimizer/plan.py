@@ -9,6 +9,7 @@ from gradsmith.errors import InvalidTypeError, InvalidValueError
 from gradsmith.ir import Expr, Origin, TensorType, Var, located
 from gradsmith.ir.dtypes import compute_dtype
 from gradsmith.ir.types import same_type
+from gradsmith.ops import op
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.passes.names import listed, matching, suggestion
 
@@ -134,7 +135,8 @@ class Plan:
             values = self._values(pattern)
             for name, value in values.items():
                 if isinstance(value, float):
-                    values[name] = settings[_within(pattern if name in own else None, name)]
+                    setting = settings[_within(pattern if name in own else None, name)]
+                    values[name] = _unflushed(setting)
             if "lr_scale" in values:
                 values["lr"] = values["lr"] * values["lr_scale"]
             kept = dict(zip(self._optimizer.shared, positions, strict=False))
@@ -156,6 +158,11 @@ class Plan:
             f"{self._optimizer.name}.update must return the parameter and a tuple of "
             f"{len(old) - 1} slots, each of type {old[0].type}"
         )
+
+
+def _unflushed(x: Expr) -> Expr:
+    """`x`, raised if it is positive and float32 would flush it to zero, so that it still guards."""
+    return op.where(x > 0, op.maximum(x, 2.0**-126), x)
 
 
 def _within(pattern: str | None, name: str) -> str:
