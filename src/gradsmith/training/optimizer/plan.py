@@ -136,7 +136,7 @@ class Plan:
             for name, value in values.items():
                 if isinstance(value, float):
                     setting = settings[_within(pattern if name in own else None, name)]
-                    values[name] = _unflushed(setting)
+                    values[name] = setting if name == "lr" else _unflushed(setting)
             if "lr_scale" in values:
                 values["lr"] = values["lr"] * values["lr_scale"]
             kept = dict(zip(self._optimizer.shared, positions, strict=False))
