@@ -191,3 +191,16 @@ def test_the_scratch_constant_is_the_most_that_any_batch_needs(device):
 
     assert device.sizes["MAX_SCRATCH_BYTES"] == max(map(needed, range(MOST_ROWS + 1)))
     assert needed(1 << 63) == needed(4, 0) == needed(4, 1025) == 0
+    assert example.read_text() == edited and "model.o" in (tmp_path / "Makefile").read_text()
+
+
+@pytest.mark.parametrize("place", [8, 64, -1])
+def test_a_damaged_frozen_block_is_refused(folder, place):
+    device, file = Device(folder), (folder / "model.state").read_bytes()
+    check = device.library.model_check_frozen
+    assert check(*sized(device.frozen)) == OK
+    assert check(*sized(device.frozen[:-1])) == BAD_SIZE
+    assert check(None, c_size_t(device.frozen.size)) == BAD_ARGUMENT
+    device.frozen[place] ^= 1
+    assert check(*sized(device.frozen)) == device.load(file) == CORRUPT
+    assert not device.state.any()

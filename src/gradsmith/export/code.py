@@ -85,6 +85,7 @@ def _shared_part(model: Model, module: ModuleText, name: str) -> str:
         crc_table=module.add_constant(_CRC_TABLE),
         state_bytes=model.state_bytes,
         frozen_bytes=model.frozen_bytes,
+        frozen_checksum=zlib.crc32(model.frozen_block),
         tag=int.from_bytes(model.tag, "little", signed=True),
         tag_offset=model.tag_offset,
     )

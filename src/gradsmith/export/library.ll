@@ -231,12 +231,12 @@ done:
   ret i1 %same
 }
 
-; The CRC-32 of a file's bytes from the sixteenth on, of which there are some.
-define internal i32 @checksum(ptr %file, $size %bytes) #2 {
+; The CRC-32 of a file's bytes in [from, bytes), of which there are some.
+define internal i32 @checksum(ptr %file, $size %from, $size %bytes) #2 {
 start:
   br label %each
 each:
-  %index = phi $size [16, %start], [%index.next, %each]
+  %index = phi $size [%from, %start], [%index.next, %each]
   %crc = phi i32 [-1, %start], [%crc.next, %each]
   %byte.at = getelementptr i8, ptr %file, $size %index
   %byte = load i8, ptr %byte.at
@@ -255,9 +255,45 @@ done:
   ret i32 %sum
 }
 
-define i32 @${name}_load(ptr %context, ptr %file, $size %bytes) #2 {
+define i32 @${name}_check_frozen(ptr %block, $size %bytes) #2 {
+start:
+  %of_buffer = call i32 @check_buffer(ptr %block, $size %bytes, $size $frozen_bytes, $size 1)
+  %unusable = icmp ne i32 %of_buffer, $OK
+  %none_frozen = icmp eq $size $frozen_bytes, 0
+  %settled = or i1 %unusable, %none_frozen
+  br i1 %settled, label %done, label %tagged
+tagged:
+  %tag = load i64, ptr %block, align 1
+  %ours = icmp eq i64 %tag, $tag
+  br i1 %ours, label %sum, label %done
+sum:
+  %found = call i32 @checksum(ptr %block, $size 0, $size $frozen_bytes)
+  %intact = icmp eq i32 %found, $frozen_checksum
+  %of_sum = select i1 %intact, i32 $OK, i32 $CORRUPT
+  br label %done
+done:
+  %status = phi i32 [%of_buffer, %start], [$OTHER_MODEL, %tagged], [%of_sum, %sum]
+  ret i32 %status
+}
+
+; Like check_memory, but it reads all of the frozen block.
+define internal i32 @check_contents(ptr %context) #2 {
 start:
   %of_memory = call i32 @check_memory(ptr %context)
+  %bad = icmp ne i32 %of_memory, $OK
+  br i1 %bad, label %fail, label %frozen
+fail:
+  ret i32 %of_memory
+frozen:
+  %block.at = getelementptr %Context, ptr %context, i32 0, i32 2
+  %block = load ptr, ptr %block.at
+  %status = call i32 @${name}_check_frozen(ptr %block, $size $frozen_bytes)
+  ret i32 %status
+}
+
+define i32 @${name}_load(ptr %context, ptr %file, $size %bytes) #2 {
+start:
+  %of_memory = call i32 @check_contents(ptr %context)
   %memory.good = icmp eq i32 %of_memory, $OK
   br i1 %memory.good, label %pointer, label %done
 pointer:
@@ -275,7 +311,7 @@ version:
 sum:
   %stated.at = getelementptr i8, ptr %file, i32 12
   %stated = load i32, ptr %stated.at, align 1
-  %found = call i32 @checksum(ptr %file, $size %bytes)
+  %found = call i32 @checksum(ptr %file, $size 16, $size %bytes)
   %intact = icmp eq i32 %stated, %found
   br i1 %intact, label %size, label %done
 size:
@@ -309,7 +345,7 @@ buffer:
 copy:
   call ptr @memcpy(ptr %file, ptr $header, $size $header_bytes)
   call void @copy_state(ptr %context, ptr %file, i1 zeroext true)
-  %sum = call i32 @checksum(ptr %file, $size $file_bytes)
+  %sum = call i32 @checksum(ptr %file, $size 16, $size $file_bytes)
   %sum.at = getelementptr i8, ptr %file, i32 12
   store i32 %sum, ptr %sum.at, align 1
   br label %done

@@ -38,13 +38,14 @@ def library_files(
     ]  # fmt: skip
     max_scratch = _planned_scratch(model, calls, target, limits)
     sources = Sources(model, calls, target, name)
-    texts = {f"{name}.h": sources.header(limits, max_scratch), **sources.example(limits)}
+    state = state_file.encode(model.state)
+    texts = {f"{name}.h": sources.header(limits, max_scratch, state), **sources.example(limits)}
     contents: dict[str, bytes | bytearray] = {
         f"{name}.o": object_code(model, calls, target, name),
-        f"{name}.state": state_file.encode(model.state),
+        f"{name}.state": state,
     }
     if model.frozen_bytes:
-        contents[f"{name}.frozen"] = model.frozen_block()
+        contents[f"{name}.frozen"] = model.frozen_block
     return contents | {file: text.encode("ascii") for file, text in texts.items()}
 
 

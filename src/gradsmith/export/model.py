@@ -71,6 +71,7 @@ class Model:
         text = state_file.header(self.state) + ascii(places).encode()
         return hashlib.sha256(text).digest()[:TAG_BYTES]
 
+    @cached_property
     def frozen_block(self) -> bytes:
         slots = self.memory.frozen[: self.memory.layout.frozen_bytes]
         return self.tag.ljust(ALIGNMENT, b"\0") + slots.data

@@ -8,7 +8,7 @@ from gradsmith.export.code import MOST_WORKERS
 from gradsmith.export.model import Call, Model
 from gradsmith.export.names import identifiers, quoted
 from gradsmith.export.sizes import at_point, example_dims
-from gradsmith.export.stamps import stamped
+from gradsmith.export.stamps import stamped, state_stamp
 from gradsmith.export.status import MEANINGS
 from gradsmith.ir.dims import Atom, Dim, Symbol, substitute, symbol
 from gradsmith.ir.types import TensorType
@@ -38,7 +38,9 @@ class Sources:
         shape = ", ".join(str(substitute(size, renamed)) for size in type_.shape)
         return f"{type_.dtype}[{shape}]"
 
-    def header(self, max_dims: Mapping[Symbol, int], max_scratch: int | None) -> str:
+    def header(
+        self, max_dims: Mapping[Symbol, int], max_scratch: int | None, state: bytearray
+    ) -> str:
         model, upper = self.model, self.name.upper()
         limits = [
             f"#define {upper}_MAX_DIM_{self.fields[s].upper()} {n}" for s, n in max_dims.items()
@@ -74,6 +76,10 @@ class Sources:
             statuses="\n".join(statuses),
             fields="\n".join(fields) or "    size_t unused; /* every size is fixed: pass NULL */",
             weights="\n".join(weights),
+            state_stamp=state_stamp(state),
+            predict_effect="It advances the state's noise and buffers."
+            if model.predict.writes
+            else "The state does not change.",
             weight_count=len(model.changing_weights),
             **{call.name: self._prototype(call) for call in self.calls},
         )

@@ -1,4 +1,4 @@
-"""Telling the example's files, as they were generated, from what users have made of them."""
+"""Telling files, as they were exported, from what users and devices have made of them."""
 
 import re
 import zlib
@@ -10,6 +10,11 @@ def stamped(file: str, text: str) -> str:
     """`text` with a last line that holds its checksum, as a comment in the language of `file`."""
     stamp = f"{_WORDS} {zlib.crc32(text.encode()):08x}"
     return f"{text}# {stamp}\n" if file == "Makefile" else f"{text}/* {stamp} */\n"
+
+
+def state_stamp(state: bytes | bytearray) -> str:
+    """The sentence by which a library's header knows the state file that was exported with it."""
+    return f"The state file as exported has the checksum {zlib.crc32(state):08x}."
 
 
 def is_as_stamped(data: bytes | bytearray) -> bool:

@@ -34,7 +34,7 @@ MEANINGS = {
     Status.NOT_LOADED: "nothing has been loaded into the state memory",
     Status.NO_SUCH_WEIGHT: "no weight has that name",
     Status.READ_ONLY: "the weight is frozen",
-    Status.CORRUPT: "the file is damaged, cut short or not a state file",
+    Status.CORRUPT: "the file or the frozen block is damaged, cut short or of another kind",
     Status.OTHER_VERSION: "the file is in another version of the format",
     Status.OTHER_MODEL: "the file, or the frozen block, belongs to another model or optimizer",
     Status.UPDATE_SKIPPED: "all was updated but the elements that would not have been finite",
