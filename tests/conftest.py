@@ -3,7 +3,10 @@ import os
 import pytest
 
 # The references are small, and their idle threads would only spin against the other test processes.
-os.environ.setdefault("OMP_NUM_THREADS", "1")
+# PyTorch and NumPy follow these. OMP_NUM_THREADS would hold our own pool to one thread too.
+os.environ.setdefault("MKL_NUM_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.pop("OMP_NUM_THREADS", None)
 
 
 @pytest.fixture(scope="session", autouse=True)

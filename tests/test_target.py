@@ -1,7 +1,7 @@
 import pytest
 
 import gradsmith as gs
-from gradsmith.target import host_target, resolve_target, runs_here
+from gradsmith.target import common_target, host_target, resolve_target, runs_here
 
 
 @pytest.mark.parametrize(
@@ -36,3 +36,19 @@ def test_only_this_machines_code_runs_here():
     assert resolve_target("llvm") == host_target() and runs_here(host_target())
     assert not any(runs_here(resolve_target(name)) for name in ("wasm32-wasi", "cortex-m4"))
     assert not runs_here(resolve_target(f"{host_target().architecture}-linux-android"))
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpus", "common"),
+    [
+        ("x86_64-linux-gnu", ["znver4", "znver4"], "znver4"),
+        ("x86_64-linux-gnu", ["znver4", "haswell"], "x86-64-v3"),
+        ("x86_64-linux-gnu", ["nehalem", "baseline", "avx512"], "x86-64"),
+        ("aarch64-linux-gnu", ["neoverse-v1", "cortex-a72"], "generic"),
+    ],
+)
+def test_unlike_processors_share_the_least_of_them(triple, cpus, common):
+    targets = [resolve_target(f"{triple}:{cpu}") for cpu in cpus]
+    assert common_target(targets) == resolve_target(f"{triple}:{common}")
+    with pytest.raises(ValueError, match="no code runs on both"):
+        common_target([*targets, resolve_target("wasm32-wasi")])

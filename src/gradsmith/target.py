@@ -1,6 +1,7 @@
 """Processors as plain data. Everything that the back end knows about a machine is here."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -186,6 +187,22 @@ def _l2_bytes(default: Target) -> int:
 
 def same_platform(a: Target, b: Target) -> bool:
     return (a.architecture, a.system) == (b.architecture, b.system)
+
+
+def common_target(targets: Sequence[Target]) -> Target:
+    """A target whose code runs wherever that of one of `targets` does."""
+    first = targets[0]
+    if not all(same_platform(first, each) for each in targets):
+        triples = " and ".join(sorted({each.triple for each in targets}))
+        raise InvalidValueError(f"no code runs on both {triples}", hint="use one kind of machine")
+    l2_bytes = min(each.l2_bytes for each in targets)
+    if len({(each.cpu, each.features) for each in targets}) == 1:
+        return replace(first, l2_bytes=l2_bytes)
+    base = _NEON if first.architecture == "aarch64" else replace(first, cpu="", features="")
+    if first.architecture == "x86_64":
+        levels = {(each.vector_bytes, each.rounding): each for each in _X86.values()}
+        base = levels[min((each.vector_bytes, each.rounding) for each in targets)]
+    return replace(base, triple=first.triple, l2_bytes=l2_bytes)
 
 
 def runs_here(target: Target) -> bool:

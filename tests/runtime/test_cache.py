@@ -51,9 +51,9 @@ def test_swapped_entries_are_not_believed(folder):
     assert cached(b"a", lambda: b"new") == b"new"
 
 
-def test_an_entry_that_anyone_may_write_is_not_believed(folder):
+def test_an_entry_that_others_may_write_is_not_believed(folder):
     cached(b"a", lambda: b"old")
-    next(folder.iterdir()).chmod(0o666)
+    next(folder.iterdir()).chmod(0o664)
     assert cached(b"a", lambda: b"new") == b"new"
 
 

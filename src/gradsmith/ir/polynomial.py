@@ -19,7 +19,7 @@ from gradsmith.ir import hooks
 CACHE_SIZE = 1 << 9  # more saves little time, and the memory of a compilation stays resident
 
 _interned: WeakValueDictionary[Any, Any] = WeakValueDictionary()
-_interning = threading.RLock()
+interning = threading.RLock()
 _NO_ATOMS: frozenset[Atom] = frozenset()
 
 
@@ -37,7 +37,7 @@ class Interned:
         made = super().__new__(cls)
         made._identity = identity
         made._fill(*fields)
-        with _interning:
+        with interning:
             winner: Self = _interned.setdefault(identity, made)
         return winner
 

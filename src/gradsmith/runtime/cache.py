@@ -85,7 +85,7 @@ def _read(path: Path) -> bytes | None:
         with path.open("rb") as file:
             # Entries are run, so those that another user could have written are not read.
             status = os.fstat(file.fileno())
-            if status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o002:
+            if status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o022:
                 return None
             seal, data = file.read(_DIGEST_BYTES), file.read()
     except OSError:

@@ -2,10 +2,7 @@
 
 import copy
 import mmap
-import os
-import threading
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 
@@ -13,17 +10,10 @@ from gradsmith.errors import OutOfMemoryError
 from gradsmith.ir import Array
 from gradsmith.ir.dtypes import numpy_dtype
 from gradsmith.lower.state import StateLayout
+from gradsmith.runtime.locks import Lock
+from gradsmith.runtime.resources import machine_bytes
 
 _HUGE_PAGE = 2 << 20
-
-
-def machine_bytes() -> int:
-    """The most memory that this process could have, by the machine and by its container."""
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            total = min(total, int(Path("/sys/fs/cgroup", name).read_text()))
-    return total
 
 
 def allocate(nbytes: int, purpose: str, besides: int = 0) -> Array:
@@ -57,7 +47,7 @@ class Memory:
         self.state = allocate(self.layout.state_bytes, "the state", self.layout.frozen_bytes)
         self.frozen = allocate(self.layout.frozen_bytes, "the frozen weights")
         self.scratch = allocate(0, "the step")
-        self.lock = threading.RLock()
+        self.lock = Lock()
 
     def view(self, name: str) -> Array:
         """The slot itself, in its logical shape."""

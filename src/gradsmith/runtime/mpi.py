@@ -10,6 +10,7 @@ import atexit
 import os
 import pickle
 import time
+import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,13 +23,21 @@ from gradsmith.errors import Error, InvalidValueError, UnsupportedError
 from gradsmith.ir import Array
 from gradsmith.lower.kernels.collectives import HOST_ENTRIES
 from gradsmith.passes.mesh import ParallelConfig
-from gradsmith.runtime import threads
+from gradsmith.runtime import resources, threads
 from gradsmith.runtime.shim import load_shim
+from gradsmith.target import Target, common_target
 
 _READY, _FAILED, _LEAVING = range(3)
 _BALLOT = 4  # int64s: the status, the purpose, and two that the purpose explains
 _EAGER_SECONDS = 0.02  # a rank that is later than this for a vote is compiling, or reading data
 _VOTED = "_every_rank_raises"  # marks an error that needs no further vote
+# Open MPI's settings by which a user places ranks, as its versions 4 and 5 name them.
+_PLACEMENTS = (
+    "OMPI_MCA_hwloc_base_binding_policy", "OMPI_MCA_hwloc_base_cpu_list",
+    "OMPI_MCA_hwloc_base_cpu_set", "OMPI_MCA_rmaps_base_mapping_policy",
+    "OMPI_MCA_rmaps_rank_file_path", "OMPI_MCA_orte_rankfile",
+    "PRTE_MCA_hwloc_default_binding_policy", "PRTE_MCA_rmaps_default_mapping_policy",
+)  # fmt: skip
 
 
 def _import_mpi() -> Any:
@@ -51,6 +60,23 @@ def raised_everywhere(error: BaseException) -> None:
     setattr(error, _VOTED, True)
 
 
+def idle_cpus_advice(bindings: Sequence[set[int]]) -> str | None:
+    """How to use the CPUs that Open MPI leaves idle, if it does. `bindings` are a host's ranks'.
+
+    A binding is never widened, because not every way of asking for one can be seen from here.
+    """
+    if "OMPI_COMM_WORLD_SIZE" not in os.environ or any(name in os.environ for name in _PLACEMENTS):
+        return None
+    used, usable = len(set().union(*bindings)), len(resources.unbound_cpus())
+    usable, requested = resources.cpus_within_quota(usable), threads.requested_threads()
+    if used >= usable or (requested and requested * len(bindings) <= used):
+        return None
+    return (
+        f"Open MPI has bound this host's ranks to {used} of its {usable} CPUs; "
+        "to use them all, start the job with mpiexec --bind-to none"
+    )
+
+
 class World:
     """All the ranks of the job."""
 
@@ -62,8 +88,10 @@ class World:
         self._gone: str | None = None
         self._pid = os.getpid()
         host = self.comm.Split_type(mpi.COMM_TYPE_SHARED)
-        own = threads.allowed_cpus()
-        threads.share_cpus(sum(not own.isdisjoint(theirs) for theirs in host.allgather(own)))
+        own = resources.allowed_cpus()
+        bindings = host.allgather(own)
+        threads.share_cpus(sum(not own.isdisjoint(theirs) for theirs in bindings))
+        self.advice = idle_cpus_advice(bindings) if host.rank == 0 else None
         host.Free()
         atexit.register(self._leave)
 
@@ -141,6 +169,11 @@ class World:
             self.broadcast(part, rank)
         return [pickle.loads(part.tobytes()) for part in parts]
 
+    def common_target(self, own: Target) -> Target:
+        """One target for all ranks, so that their copies of a weight round alike."""
+        self.vote("choose a target")
+        return common_target(self.gather_objects(own))
+
     def broadcast(self, array: Array, root: int) -> None:
         """Fill a contiguous array from that of `root`, in pieces that MPI can count."""
         data, most = array.reshape(-1).view(np.uint8), 1 << 30
@@ -177,6 +210,9 @@ def join(config: ParallelConfig) -> Ranks:
                 f"rank{'s' * (config.ranks != 1)}, but this job has {world.size}",
                 hint=f"start it with mpiexec -n {config.ranks}",
             )
+        advice, world.advice = world.advice, None
+        if advice:
+            warnings.warn(advice, stacklevel=2)
     world.vote(f"join {config}")
     return _ranks(world, config.model_parallel)
 

@@ -7,22 +7,57 @@
 ;    64  busy: a caller owns the pool
 ;   128  the job's function, 136 its context, 144 the number of workers, 152 quit
 ;   192  sleepers, 200 workers started
+;   208  pointers to the system's functions below, which may lie out of a direct call's range
 ;   256  a mutex, 384 a condition variable
 ;   512  for each worker, 128 apart: its next tile, then the end of its run
 
-declare i32 @pthread_mutex_lock(ptr)
-declare i32 @pthread_mutex_unlock(ptr)
-declare i32 @pthread_cond_wait(ptr, ptr)
-declare i32 @pthread_cond_broadcast(ptr)
-declare i32 @sched_yield()
+define internal void @lock(ptr %pool) {
+  %function.at = getelementptr i8, ptr %pool, i64 208
+  %function = load ptr, ptr %function.at
+  %mutex = getelementptr i8, ptr %pool, i64 256
+  call i32 %function(ptr %mutex)
+  ret void
+}
+
+define internal void @unlock(ptr %pool) {
+  %function.at = getelementptr i8, ptr %pool, i64 216
+  %function = load ptr, ptr %function.at
+  %mutex = getelementptr i8, ptr %pool, i64 256
+  call i32 %function(ptr %mutex)
+  ret void
+}
+
+define internal void @wait(ptr %pool) {
+  %function.at = getelementptr i8, ptr %pool, i64 224
+  %function = load ptr, ptr %function.at
+  %condition = getelementptr i8, ptr %pool, i64 384
+  %mutex = getelementptr i8, ptr %pool, i64 256
+  call i32 %function(ptr %condition, ptr %mutex)
+  ret void
+}
+
+define internal void @broadcast(ptr %pool) {
+  %function.at = getelementptr i8, ptr %pool, i64 232
+  %function = load ptr, ptr %function.at
+  %condition = getelementptr i8, ptr %pool, i64 384
+  call i32 %function(ptr %condition)
+  ret void
+}
+
+define internal void @yield(ptr %pool) {
+  %function.at = getelementptr i8, ptr %pool, i64 240
+  %function = load ptr, ptr %function.at
+  call i32 %function()
+  ret void
+}
 
 ; One turn of a spin. Now and then it offers the core, in case threads outnumber cores.
-define internal void @relax(i64 %turn) {
+define internal void @relax(ptr %pool, i64 %turn) {
   %phase = and i64 %turn, 255
   %offer = icmp eq i64 %phase, 255
   br i1 %offer, label %yield, label %pause
 yield:
-  call i32 @sched_yield()
+  call void @yield(ptr %pool)
   ret void
 pause:
   PAUSE
@@ -68,11 +103,9 @@ done:
 }
 
 define void @wake(ptr %pool) {
-  %mutex = getelementptr i8, ptr %pool, i64 256
-  %condition = getelementptr i8, ptr %pool, i64 384
-  call i32 @pthread_mutex_lock(ptr %mutex)
-  call i32 @pthread_cond_broadcast(ptr %condition)
-  call i32 @pthread_mutex_unlock(ptr %mutex)
+  call void @lock(ptr %pool)
+  call void @broadcast(ptr %pool)
+  call void @unlock(ptr %pool)
   ret void
 }
 
@@ -130,7 +163,7 @@ wait:
   %empty = icmp eq i32 %inside, 0
   br i1 %empty, label %release, label %linger
 linger:
-  call void @relax(i64 %turn)
+  call void @relax(ptr %pool, i64 %turn)
   %turn.next = add i64 %turn, 1
   br label %wait
 release:
@@ -145,8 +178,6 @@ start:
   %quit.at = getelementptr i8, ptr %pool, i64 152
   %sleepers.at = getelementptr i8, ptr %pool, i64 192
   %started.at = getelementptr i8, ptr %pool, i64 200
-  %mutex = getelementptr i8, ptr %pool, i64 256
-  %condition = getelementptr i8, ptr %pool, i64 384
   %earlier = atomicrmw add ptr %started.at, i64 1 monotonic
   %me = add i64 %earlier, 1
   br label %look
@@ -171,12 +202,12 @@ work:
   atomicrmw sub ptr %pool, i64 1 release
   br label %look
 spin:
-  call void @relax(i64 %turn)
+  call void @relax(ptr %pool, i64 %turn)
   %turn.next = add i64 %turn, 1
   %patient = icmp slt i64 %turn.next, 20000
   br i1 %patient, label %look, label %lie_down
 lie_down:
-  call i32 @pthread_mutex_lock(ptr %mutex)
+  call void @lock(ptr %pool)
   atomicrmw add ptr %sleepers.at, i64 1 seq_cst
   %latest = load atomic i64, ptr %pool seq_cst, align 8
   %latest.job = lshr i64 %latest, 32
@@ -186,11 +217,11 @@ lie_down:
   %sleepy = and i1 %idle, %stay
   br i1 %sleepy, label %sleep, label %rise
 sleep:
-  call i32 @pthread_cond_wait(ptr %condition, ptr %mutex)
+  call void @wait(ptr %pool)
   br label %rise
 rise:
   atomicrmw sub ptr %sleepers.at, i64 1 seq_cst
-  call i32 @pthread_mutex_unlock(ptr %mutex)
+  call void @unlock(ptr %pool)
   br i1 %stay, label %look, label %done
 done:
   ret ptr null

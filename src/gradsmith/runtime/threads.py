@@ -1,58 +1,46 @@
 """The process's thread pool, and the host table through which compiled code reaches it."""
 
 import ctypes
-import math
 import operator
 import os
-import threading
+import re
 from functools import cache
 from importlib.resources import files
-from pathlib import Path
 from typing import Any
 
 from gradsmith.errors import InvalidValueError
 from gradsmith.runtime.binary import build_text
 from gradsmith.runtime.loader import load
-from gradsmith.target import host_target
+from gradsmith.runtime.locks import Lock
+from gradsmith.runtime.resources import available_cpus
+from gradsmith.target import Target, host_target
 
 _MOST_THREADS = 1024
-_WORKERS, _QUIT, _MUTEX, _CONDITION, _RUNS = 144, 152, 256, 384, 512  # see pool.ll
+# Places in a pool, and the system's functions that it holds pointers to: see pool.ll.
+_WORKERS, _QUIT, _SYSTEM, _MUTEX, _CONDITION, _RUNS = 144, 152, 208, 256, 384, 512
+_SYSTEM_FUNCTIONS = (
+    "pthread_mutex_lock", "pthread_mutex_unlock", "pthread_cond_wait", "pthread_cond_broadcast",
+    "sched_yield",
+)  # fmt: skip
 _PAUSES = {
     "x86_64": "call void @llvm.x86.sse2.pause()",
     "aarch64": "call void @llvm.aarch64.hint(i32 1)",
 }
 
 
+def pool_text(target: Target) -> str:
+    text = files(__package__).joinpath("pool.ll").read_text()
+    pause = _PAUSES.get(target.architecture, "")
+    return f'target triple = "{target.triple}"\n' + text.replace("PAUSE", pause)
+
+
 @cache
 def _library() -> dict[str, int]:
     target, names = host_target(), ("parallel_for", "worker", "wake")
-    text = files(__package__).joinpath("pool.ll").read_text()
-    text = f'target triple = "{target.triple}"\n' + text.replace(
-        "PAUSE", _PAUSES.get(target.architecture, "")
-    )
-    library = load(build_text(text, target), names)
+    library = load(build_text(pool_text(target), target), names)
     addresses = {name: library[name] for name in names}
     library.detach()  # never unloaded: workers may still be spinning when Python shuts down
     return addresses
-
-
-def allowed_cpus() -> set[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return os.sched_getaffinity(0)
-    return set(range(os.cpu_count() or 1))
-
-
-def available_cpus() -> int:
-    """The CPUs that this process may use, by its affinity and its container's quota."""
-    count = len(allowed_cpus())
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = " ".join(Path("/sys/fs/cgroup", n).read_text() for n in names).split()
-            if int(quota) > 0:
-                return max(1, min(count, math.ceil(int(quota) / int(period))))
-        except (OSError, ValueError):
-            continue
-    return count
 
 
 class Pool:
@@ -69,6 +57,8 @@ class Pool:
         self._memory = ctypes.create_string_buffer(_RUNS + 128 * (workers + 1))
         self._base = base = -(-ctypes.addressof(self._memory) // 128) * 128
         ctypes.c_int64.from_address(base + _WORKERS).value = workers
+        system = (ctypes.c_void_p * len(_SYSTEM_FUNCTIONS)).from_address(base + _SYSTEM)
+        system[:] = [ctypes.cast(libc[name], ctypes.c_void_p) for name in _SYSTEM_FUNCTIONS]
         libc.pthread_mutex_init(ctypes.c_void_p(base + _MUTEX), None)
         libc.pthread_cond_init(ctypes.c_void_p(base + _CONDITION), None)
         self.host[:] = [base, _library()["parallel_for"]]
@@ -94,7 +84,7 @@ class Pool:
 _pool: Pool | None = None
 _wanted: int | None = None
 _sharers = 1
-_lock = threading.Lock()
+_lock = Lock()
 
 
 def current_pool() -> Pool:
@@ -105,8 +95,15 @@ def current_pool() -> Pool:
         return _pool
 
 
+def requested_threads() -> int | None:
+    """The number that the user chose, by `set_num_threads` or else by OMP_NUM_THREADS."""
+    # OpenMP takes a list, outermost level first, and ignores a value that it cannot read.
+    given = re.fullmatch(r"\s*\+?([0-9]{1,9})\s*(,.*)?", os.environ.get("OMP_NUM_THREADS", ""))
+    return _wanted or (min(int(given[1]), _MOST_THREADS) if given else 0) or None
+
+
 def num_threads() -> int:
-    return _wanted or max(available_cpus() // _sharers, 1)
+    return requested_threads() or max(available_cpus() // _sharers, 1)
 
 
 def share_cpus(processes: int) -> None:
@@ -117,8 +114,9 @@ def share_cpus(processes: int) -> None:
 
 
 def set_num_threads(count: Any) -> None:
-    """Run compiled code on `count` threads, or with None on every CPU available.
+    """Run compiled code on `count` threads.
 
+    None means as many as OMP_NUM_THREADS says, or else one for every CPU available.
     Results are the same, bit for bit, on any number.
     """
     global _pool, _wanted
@@ -133,10 +131,10 @@ def set_num_threads(count: Any) -> None:
 
 def _forget_threads() -> None:
     """Threads do not survive a fork, so the child starts its own when it needs them."""
-    global _pool, _lock
+    global _pool
     if _pool is not None:
         _pool.retired = True
-    _pool, _lock = None, threading.Lock()
+    _pool = None
 
 
 os.register_at_fork(after_in_child=_forget_threads)

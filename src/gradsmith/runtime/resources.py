@@ -1,0 +1,83 @@
+"""The CPUs and the memory that this process may use."""
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+_PROCESS = Path("/proc/self")
+_MOUNT = re.compile(r"^\d+ \d+ \S+ (\S+) (\S+) .* - (cgroup2?) \S+ (\S+)", re.MULTILINE)
+
+
+def allowed_cpus() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def unbound_cpus() -> set[int]:
+    """The CPUs that the system would allow if no launcher had bound this process."""
+
+    def widen() -> set[int]:
+        with suppress(AttributeError, OSError):
+            os.sched_setaffinity(0, range(os.cpu_count() or 1))
+        return allowed_cpus()
+
+    with ThreadPoolExecutor(1) as passing:  # an affinity belongs to a thread, and ends with it
+        return passing.submit(widen).result()
+
+
+def cpus_within_quota(count: int) -> int:
+    """`count`, or fewer if a control group grants less time than that many CPUs have."""
+    for group in _control_groups("cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # no limit reads as "max" or -1
+                quota, period = map(int, " ".join((group / n).read_text() for n in names).split())
+                if quota > 0 and period > 0:
+                    count = min(count, math.ceil(quota / period))
+    return count
+
+
+def available_cpus() -> int:
+    """The CPUs that this process may use, by its affinity and its quota."""
+    return cpus_within_quota(len(allowed_cpus()))
+
+
+def machine_bytes() -> int:
+    """The most memory that this process could have, by the machine and by its control groups."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for group in _control_groups("memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):
+                total = min(total, int((group / name).read_text()))
+    return total
+
+
+def _control_groups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroups, v1 and v2, and of those above: all their limits hold.
+
+    cgroups(7) and proc_pid_mountinfo(5) give the formats.
+    """
+    try:
+        groups, mounts = (os.fsdecode((_PROCESS / n).read_bytes()) for n in ("cgroup", "mountinfo"))
+    except OSError:
+        return
+    own = {
+        "cgroup" if names else "cgroup2": PurePosixPath(path)
+        for names, path in re.findall(r"^\d+:([^:\n]*):(.*)", groups, re.MULTILINE)
+        if not names or controller in names.split(",")
+    }
+    for root, point, kind, options in _MOUNT.findall(mounts):
+        if kind in own and (kind == "cgroup2" or controller in options.split(",")):
+            # A container's mount starts at its own group, which it may know by another path.
+            path, top = own[kind], _unescaped(root)
+            inside = path.is_relative_to(top) and ".." not in path.parts
+            below = path.relative_to(top) if inside else PurePosixPath()
+            yield from (Path(_unescaped(point), each) for each in (below, *below.parents))
+
+
+def _unescaped(path: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), path)
