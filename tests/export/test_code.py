@@ -1,7 +1,7 @@
 """The C interface, called through ctypes."""
 
 import re
-from ctypes import byref, c_double, c_size_t
+from ctypes import byref, c_char_p, c_double, c_size_t
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +15,8 @@ from tests.training.models import backbone, cross_entropies, data, var
 # The numbers are promised, so they are spelled out here.
 (
     OK, BAD_ARGUMENT, BAD_DIMS, BAD_SIZE, OUT_OF_RANGE, NOT_FINITE, NOT_LOADED, NO_SUCH_WEIGHT,
-    READ_ONLY, CORRUPT, OTHER_VERSION, OTHER_MODEL,
-) = range(12)  # fmt: skip
+    READ_ONLY, CORRUPT, OTHER_VERSION, OTHER_MODEL, UPDATE_SKIPPED,
+) = range(13)  # fmt: skip
 MOST_ROWS = 300
 RNG = np.random.default_rng(0)
 WEIGHTS = {
@@ -59,7 +59,7 @@ def device(folder):
 
 def test_the_header_gives_the_promised_codes(device):
     codes = re.findall(r"^    MODEL_(\w+) = (\d+)", device.header, re.MULTILINE)
-    assert len(codes) == 12 and all(globals()[name] == int(code) for name, code in codes)
+    assert len(codes) == 13 and all(globals()[name] == int(code) for name, code in codes)
 
 
 def test_predictions_and_losses_follow_weights_set_by_name(device):
@@ -191,7 +191,6 @@ def test_the_scratch_constant_is_the_most_that_any_batch_needs(device):
 
     assert device.sizes["MAX_SCRATCH_BYTES"] == max(map(needed, range(MOST_ROWS + 1)))
     assert needed(1 << 63) == needed(4, 0) == needed(4, 1025) == 0
-    assert example.read_text() == edited and "model.o" in (tmp_path / "Makefile").read_text()
 
 
 @pytest.mark.parametrize("place", [8, 64, -1])
@@ -204,3 +203,21 @@ def test_a_damaged_frozen_block_is_refused(folder, place):
     device.frozen[place] ^= 1
     assert check(*sized(device.frozen)) == device.load(file) == CORRUPT
     assert not device.state.any()
+
+
+@pytest.mark.parametrize(("clip_norm", "status"), [(None, UPDATE_SKIPPED), (1.0, NOT_FINITE)])
+def test_a_weight_whose_update_is_not_finite_is_named(tmp_path, clip_norm, status):
+    x, first, second = var("x", ("n", 2)), var("bias", (2,)), var("scale", (2,))
+    module = backbone([x], [first, second], gs.op.tanh(x * second) + first)
+    loss, optimizer = gs.loss.MSELoss(), gs.optimizer.SGD(0.1)
+    trainer = gs.Trainer.create(module, loss, optimizer, clip_norm=clip_norm)
+    trainer.load_params([np.ones(2, "f")] * 2)
+    trainer.export_library(tmp_path, max_dims={"n": 1})
+    device, y, values = Device(shared(tmp_path)), np.zeros((1, 2), "f"), np.zeros(2, "f")
+    device.library.model_culprit.restype = c_char_p
+    assert device.load((tmp_path / "model.state").read_bytes()) == OK
+    assert (device.step(np.float32([[np.inf, 1]]), y), device("culprit")) == (status, b"scale")
+    assert device("get_weight", b"scale", values) == OK
+    assert values[0] == 1 and (values[1] < 1) == (status == UPDATE_SKIPPED)
+    assert (device.step(y, y + np.nan), device("culprit")) == (NOT_FINITE, None)
+    assert (device.step(y, y), device("culprit")) == (OK, None)

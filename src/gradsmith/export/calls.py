@@ -1,12 +1,13 @@
 """The library's functions that run a graph, as LLVM text: check, pack the arguments, enter."""
 
+import struct
 from collections.abc import Sequence
 
 from gradsmith.codegen.expressions import Expressions
 from gradsmith.codegen.functions import ModuleText
 from gradsmith.codegen.text import FunctionText, Value, literal
 from gradsmith.export.model import Call
-from gradsmith.export.status import Status, status_of
+from gradsmith.export.status import Status, culprits_of, status_of
 from gradsmith.ir.dims import Atom, Dim, Extremum, Quotient, Symbol
 from gradsmith.ir.dtypes import itemsize
 from gradsmith.ir.polynomial import terms_of
@@ -64,10 +65,15 @@ class _Checked:
 
 
 class CallWriter:
-    """Adds `call` to `module`. `dims` are the fields of the caller's struct of dimensions."""
+    """Adds `call` to `module`. `dims` are the fields of the caller's struct of dimensions.
 
-    def __init__(self, module: ModuleText, call: Call, dims: Sequence[Symbol]) -> None:
-        self.module, self.call, self.dims = module, call, dims
+    The names that the call's failures can blame are added to `culprits`, which all calls share.
+    """
+
+    def __init__(
+        self, module: ModuleText, call: Call, dims: Sequence[Symbol], culprits: list[str]
+    ) -> None:
+        self.module, self.call, self.dims, self.culprits = module, call, dims, culprits
         self.size = f"i{module.target.pointer_bits}"
         self.measure = f"@{call.name}.measure"
 
@@ -148,12 +154,22 @@ class CallWriter:
         codes = module.add_constant(bytes([Status.OK, *map(status_of, call.plan.failures)]))
         place = text.here(f"getelementptr i8, ptr {codes}, {size} %failure", "ptr")
         status = text.resize(text.here(f"load i8, {place}", "i8"), "i32", signed=False)
+        self._blame(text)
         if call.gives_loss:
             wanted = text.here("icmp ne ptr %loss, null", "i1")
             with text.branch(text.binary("and", wanted, text.here(f"icmp eq {status}, 0", "i1"))):
                 self._widen_loss(text, pointers[-1])
         text.line(f"ret {status}")
         return f"define i32 @{prefix}_{call.name}({', '.join(params)}) #2 {{\n{text.finish()}\n}}"
+
+    def _blame(self, text: FunctionText) -> None:
+        starts = [-1]
+        for names in map(culprits_of, self.call.plan.failures):
+            starts.append(len(self.culprits) if names else -1)
+            self.culprits += names
+        table = self.module.add_constant(struct.pack(f"<{len(starts)}i", *starts))
+        place = text.here(f"getelementptr i32, ptr {table}, {self.size} %failure", "ptr")
+        text.line(f"call void @blame(ptr %context, {text.here(f'load i32, {place}', 'i32')})")
 
     def _widen_loss(self, text: FunctionText, result: str) -> None:
         (type_,) = self.call.results

@@ -28,14 +28,15 @@ _CRC_TABLE = struct.pack(
 
 def object_code(model: Model, calls: Sequence[Call], target: Target, name: str) -> bytes:
     module = ModuleText(target)
-    writers = [CallWriter(module, call, model.train.symbols) for call in calls]
+    culprits: list[str] = []
+    writers = [CallWriter(module, call, model.train.symbols, culprits) for call in calls]
     for writer in writers:
         writer.write(name)
-    module.definitions += [scratch_function(writers), _shared_part(model, module, name)]
+    module.definitions += [scratch_function(writers), _shared_part(model, module, name, culprits)]
     return emit_object(str(module), target)
 
 
-def _shared_part(model: Model, module: ModuleText, name: str) -> str:
+def _shared_part(model: Model, module: ModuleText, name: str, culprits: Sequence[str]) -> str:
     size, placements = f"i{module.target.pointer_bits}", model.memory.layout.slots
     order = [*model.state.order, *(slot for slot in placements if placements[slot].frozen)]
     numbers = {slot: number for number, slot in enumerate(order)}
@@ -55,6 +56,11 @@ def _shared_part(model: Model, module: ModuleText, name: str) -> str:
         names.append((len(text), numbers[slot]))
         text += each.encode(errors="surrogatepass") + b"\0"
     names.append((len(text), 0))  # where the last one ends
+    starts = {each: start for each, (start, _) in zip(named, names, strict=False)}
+    for each in culprits:
+        if each not in starts:
+            starts[each] = len(text)
+            text += each.encode(errors="surrogatepass") + b"\0"
 
     def table(symbol: str, type_: str, rows: Sequence[tuple[int, ...]]) -> str:
         spelled = (", ".join(f"{size} {value}" for value in row) for row in rows)
@@ -65,6 +71,7 @@ def _shared_part(model: Model, module: ModuleText, name: str) -> str:
         table("@slots", "%Slot", slots),
         table("@axes", "%Pair", axes),
         table("@names", "%Pair", names),
+        table("@culprits", "%Start", [(starts[each],) for each in culprits]),
     ]
     header = state_file.header(model.state)
     return Template(files(__package__).joinpath("library.ll").read_text()).substitute(
@@ -76,6 +83,7 @@ def _shared_part(model: Model, module: ModuleText, name: str) -> str:
         tables="\n".join(tables),
         name_text=module.add_constant(bytes(text)),
         name_count=len(named),
+        culprit_count=len(culprits),
         listed_count=len(model.changing_weights),
         saved_count=len(model.state.arrays),
         lr_slot=numbers[model.lr],

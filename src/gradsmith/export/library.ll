@@ -3,12 +3,14 @@
 ;   @slots  a %Slot for each array: first those of the state file, in its order, then the frozen
 ;   @axes   for each slot, the size and the stride in bytes of its axes outside the contiguous run
 ;   @names  where a weight's name starts in the text of names, and its slot; the listed ones first
+;   @culprits  where each name that a failure can blame starts in that text
 
 ; state, its bytes, frozen, its bytes, scratch, its bytes, workers, then the host table
 %Context = type {ptr, $size, ptr, $size, ptr, $size, $size, ptr, ptr}
 ; offset, bytes, bytes of a contiguous run, first axis, number of axes
 %Slot = type {$size, $size, $size, $size, $size}
 %Pair = type {$size, $size}
+%Start = type {$size}
 
 $tables
 
@@ -367,6 +369,41 @@ start:
   br i1 %listed, label %found, label %none
 found:
   %text = call ptr @name_at($size %index)
+  ret ptr %text
+none:
+  ret ptr null
+}
+
+; A failure leaves a number in the first word of the scratch memory, which counts from one into its
+; own culprits. This makes it count into all. `first` is negative if there are none.
+define internal void @blame(ptr %context, i32 %first) #2 {
+  %scratch = call ptr @scratch_of(ptr %context)
+  %own = load i32, ptr %scratch
+  %among_all = add i32 %own, %first
+  %nobody = icmp slt i32 %first, 0
+  %number = select i1 %nobody, i32 0, i32 %among_all
+  store i32 %number, ptr %scratch
+  ret void
+}
+
+define ptr @${name}_culprit(ptr %context) #2 {
+start:
+  %null = icmp eq ptr %context, null
+  br i1 %null, label %none, label %memory
+memory:
+  %of_scratch = call i32 @check_scratch(ptr %context, $size 4)
+  %usable = icmp eq i32 %of_scratch, $OK
+  br i1 %usable, label %read, label %none
+read:
+  %scratch = call ptr @scratch_of(ptr %context)
+  %number = load i32, ptr %scratch
+  %index = sub i32 %number, 1
+  %listed = icmp ult i32 %index, $culprit_count
+  br i1 %listed, label %found, label %none
+found:
+  %offset.at = getelementptr %Start, ptr @culprits, i32 %index
+  %offset = load $size, ptr %offset.at
+  %text = getelementptr i8, ptr $name_text, $size %offset
   ret ptr %text
 none:
   ret ptr null

@@ -1,11 +1,14 @@
 """What the library's functions return. Programs depend on the numbers, so none may change."""
 
+from collections.abc import Sequence
 from enum import IntEnum
+from typing import Any
 
 from gradsmith.ir import Call
 from gradsmith.lower.plan import Skipped
 from gradsmith.ops import op
 from gradsmith.ops.definition import Requirement
+from gradsmith.ops.primitive import rules_of
 
 
 class Status(IntEnum):
@@ -48,3 +51,11 @@ def status_of(failure: Call | Requirement | Skipped) -> Status:
     if isinstance(failure, Skipped):
         return Status.UPDATE_SKIPPED
     return Status.OUT_OF_RANGE if failure.op is op.check_index else Status.NOT_FINITE
+
+
+def culprits_of(failure: Call | Requirement | Skipped) -> Sequence[str]:
+    """The names that the first word of scratch memory counts into, from one, after `failure`."""
+    if isinstance(failure, Call):
+        rules: Any = rules_of(failure)
+        return tuple(rules.culprits())
+    return failure.names if isinstance(failure, Skipped) else ()
