@@ -28,9 +28,10 @@ def test_a_module_keeps_its_functions_attributes_and_weights(clone, legalized):
     other = clone(module)
     assert other.script() == module.script()
     assert other["main"].ret_type == result.type
-    array, role, aliases = vars(other.weights["w"]).values()
-    assert (array.tolist(), role, aliases) == (weight.array.tolist(), "frozen", ("tied",))
-    assert not np.shares_memory(array, weight.array)
+    copied = other.weights["w"]
+    assert (copied.role, copied.aliases) == ("frozen", ("tied",))
+    assert np.array_equal(copied.array, weight.array)
+    assert not np.shares_memory(copied.array, weight.array)
 
 
 @each_way
