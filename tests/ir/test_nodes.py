@@ -68,8 +68,42 @@ def test_nodes_and_errors_take_the_current_origin():
 
 
 @pytest.mark.parametrize(
-    "masked", [lambda: x * (x != 0), lambda: (x == x) * x, lambda: (x > 0) & (x != 1)]
+    "compare",
+    [
+        lambda a, b: a == 0,
+        lambda a, b: 2.0 != a,  # noqa: SIM300
+        lambda a, b: np.float32([0, 1, 5]) == a,
+        lambda a, b: a == b,
+        lambda a, b: a != b,
+        lambda a, b: a != a,
+        lambda a, b: ~(a == b) ^ ((a != 0) & (a != b)),
+        lambda a, b: (a == b) == (a == 1),
+        lambda a, b: a == a.shape[0],
+    ],
 )
-def test_a_comparison_of_nodes_is_not_taken_for_a_mask(masked):
-    with pytest.raises(gs.Error, match="not_equal"):
-        masked()
+def test_a_comparison_is_a_mask(compare):
+    y, arrays = gs.Var("y", x.type), np.float32([[[0, 1, 2], [np.nan, 1, 0]], [[0, 2, 2]] * 2])
+    function = gs.Function([x, y], compare(x, y))
+    np.testing.assert_array_equal(gs.testing.interpret(function, *arrays), compare(*arrays))
+    gs.assert_structural_equal(gs.parse(function.script()), function)
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda: 1 if x == 0 else 2,
+        lambda: x == [0, 1, 2],
+        lambda: x * (x is not None),
+        lambda: x * (x == gs.const([1.0, 2.0])),
+    ],
+)
+def test_a_comparison_that_is_no_mask_is_an_error(misuse):
+    with pytest.raises(gs.Error):
+        misuse()
+
+
+def test_containers_find_nodes_by_identity():
+    twin, pair = gs.Var("x", x.type), Tuple([x])
+    assert [None, "x", pair, twin, x].index(x) == 4
+    assert (x, twin) == (x, twin) != (x, x)
+    assert twin not in {x}

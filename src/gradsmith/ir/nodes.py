@@ -1,4 +1,4 @@
-"""Expressions. They are immutable, typed when they are made, and compared by identity.
+"""Expressions. They are immutable, typed when they are made, and hashed by identity.
 
 Calls nest freely, so an expression is a graph. A `Function` holds one in A-normal form.
 """
@@ -6,7 +6,8 @@ Calls nest freely, so an expression is a graph. A `Function` holds one in A-norm
 from __future__ import annotations
 
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from numbers import Number
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,10 +24,10 @@ Array: TypeAlias = NDArray[Any]
 
 def _operator(name: str, reflected: bool = False) -> Any:
     def method(self: Expr, other: Any) -> Any:
-        if isinstance(other, bool):  # `x * (y != 0)` would silently be `x * 1`
+        if isinstance(other, bool):  # `x * (y is not z)` would silently be `x * 1`
             raise InvalidTypeError(
                 f"{name} of {self!r} and the Python value {other}",
-                hint="== and != compare nodes, not elements; use op.equal and op.not_equal",
+                hint="for a mask, compare tensors with == or !=, and join masks with &, | and ~",
             )
         return hooks.call_op(name, other, self) if reflected else hooks.call_op(name, self, other)
 
@@ -80,6 +81,20 @@ class Expr:
         negated: Expr = hooks.call_op("negative", self)
         return negated
 
+    def __invert__(self) -> Expr:
+        inverted: Expr = hooks.call_op("logical_not", self)
+        return inverted
+
+    def __eq__(self, other: object) -> Any:
+        return _Equal(self, other) if isinstance(other, Expr) else _mask("equal", self, other)
+
+    def __ne__(self, other: object) -> Any:
+        if isinstance(other, Expr):
+            return _NotEqual(self, other)
+        return _mask("not_equal", self, other)
+
+    __hash__ = object.__hash__  # no two nodes hash alike, so sets and dicts never call `__eq__`
+
     def __getitem__(self, index: int) -> Expr:
         return TupleItem(self, index)
 
@@ -115,6 +130,13 @@ class Expr:
     __ge__: _Binary = _operator("greater_equal")
     __and__: _Binary = _operator("logical_and")
     __or__: _Binary = _operator("logical_or")
+    __xor__: _Binary = _operator("logical_xor")
+
+
+def _mask(name: str, x: Expr, other: object) -> Any:
+    """The comparison `name` of elements, unless `other` holds no numbers, as None or text."""
+    holds_numbers = isinstance(other, Number | Poly | list | tuple) or hasattr(other, "__array__")
+    return hooks.call_op(name, x, other) if holds_numbers else NotImplemented
 
 
 class Var(Expr):
@@ -326,6 +348,46 @@ class Call(Expr):
 
     def __repr__(self) -> str:
         return f"{self.op.name}(...)"
+
+
+class _Comparison(Call):
+    """`a == b` or `a != b` of two nodes, which becomes a plain call once it is used as a tensor.
+
+    Until then its truth value compares the nodes themselves. Lists and tuples ask for that when
+    they are searched or compared, and for nodes of any two types.
+    """
+
+    __slots__ = ()
+    op_name: ClassVar[str]
+
+    def __init__(self, a: Expr, b: Expr) -> None:
+        self.args = (a, b)
+
+    def __getattr__(self, name: str) -> Any:
+        fields = (*Expr.__slots__, *Call.__slots__)
+        if name not in fields:
+            raise AttributeError(f"a comparison has no attribute {name!r}")
+        call = hooks.call_op(self.op_name, *self.args)
+        for field in fields:
+            setattr(self, field, getattr(call, field))
+        self.__class__ = type(call)
+        return getattr(call, name)
+
+
+class _Equal(_Comparison):
+    __slots__ = ()
+    op_name = "equal"
+
+    def __bool__(self) -> bool:
+        return self.args[0] is self.args[1]
+
+
+class _NotEqual(_Comparison):
+    __slots__ = ()
+    op_name = "not_equal"
+
+    def __bool__(self) -> bool:
+        return self.args[0] is not self.args[1]
 
 
 def resize(node: Expr, args: Sequence[Expr], sizes: Mapping[Atom, Dim]) -> Expr:
