@@ -171,14 +171,17 @@ def test_a_row_of_minus_infinity_is_still_nan(edit):
     np.testing.assert_allclose(interpreted(tiled), expected, rtol=1e-9)
 
 
-@pytest.mark.parametrize("garbage", [np.nan, np.inf])
-@pytest.mark.parametrize("mask", [padding, future])
-def test_a_hidden_key_may_hold_anything(mask, garbage):
+@pytest.mark.parametrize("garbage", [np.nan, np.inf, 1e30])
+@pytest.mark.parametrize("fill", [-INF, -1e9])
+@pytest.mark.parametrize("mask", [padding, future, op.where(padding, padding, columns > 2 * rows)])
+def test_a_hidden_key_may_hold_anything(mask, fill, garbage):
     keys = ARRAYS[k].copy()
     keys[1:, :, 5:] = garbage
-    tiled = recognise_attention(plain := attend(hiding(mask)))
+    tiled = recognise_attention(plain := attend(hiding(mask, fill)))
     assert tiled_calls(tiled)
-    np.testing.assert_allclose(interpreted(tiled, k=keys), interpreted(plain), rtol=1e-9)
+    steps = (Tuple([y, *gradients(op.sum(op.sin(y)), [k, v])]) for y in (tiled, plain))
+    for actual, expected in zip(*(interpreted(step, k=keys) for step in steps), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-9, atol=1e-10, equal_nan=False)
 
 
 def test_a_finite_fill_beside_a_bias_is_tiled_only_without_gradients():

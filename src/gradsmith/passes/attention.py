@@ -7,13 +7,11 @@ draws the same mask. The edges:
 
 - A row of nothing but -inf still gives NaN, although the tiled op gives 0. If the model then
   discards that row, its gradients are finite where the plain ones are NaN.
-- `where` with -inf becomes a bias. So does `where` with a number of -1e7 or less, on the one
-  assumption that no score comes near it. A row that it hides wholly still takes the mean of the
-  values and passes no gradient to q or k, because that row's query is set to 0.
+- `where` with a number of -1e7 or less becomes a bias at the op's floor, which replaces the score
+  whatever the key holds. A causal one is taken as -inf, assuming that no score comes near it.
 - Such a number beside an added bias is left alone if q or k needs a gradient: the bias may sink the
   visible scores as low, and then hidden keys have weight but must get no gradient.
-- A mask over keys alone still hides a key that is NaN or infinite, and so does a causal one. Under
-  any other mask, that key makes NaN of the rows that it is hidden from too.
+- Under a mask over keys alone, a hidden NaN stays out of q's gradient, unlike the plain one's.
 
 Also left alone: scores or weights with another use, half precision, a bias that needs a gradient
 (which is as large as the scores), and sizes that the tiled kernels are slow at.
@@ -23,7 +21,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from functools import reduce
 from typing import NamedTuple
 
 from gradsmith.ir import Call, Dim, Expr, Shape, Var, const, located, postorder
@@ -117,14 +114,15 @@ def _tiled(found: Spelled, trained: set[Expr]) -> Expr | None:
     diagonal, terms, causal = _without_causal(terms)
     out_shape = (*v.shape[:-2], q.shape[-2], v.shape[-1])
     q, k, v = (reshaped(x, (*leading, *x.shape[-2:])) for x in (q, k, v))
-    q, k, bias = _masked(q, k, terms)
+    k, bias = _masked(k, terms)
+    floor = max((term.fill for term in terms if term.fill is not None), default=None)
     q = _with_requirements(q, [*folded, *causal], found.softmax)
 
     dropout = found.dropout
     key, rate = (None, 0.0) if dropout is None else (dropout.args[1], dropout.attrs.rate)
     heads = (relaid(_in_heads(x, leading), "bhid", "bihd") for x in (q, k, v))
     bias = None if bias is None else _in_heads(bias, leading)
-    out, stats = op.nn.attention_forward(*heads, bias, key, scale, diagonal, rate)
+    out, stats = op.nn.attention_forward(*heads, bias, key, scale, diagonal, rate, floor)
     inverse = op.slice(stats, (0, 0, 0, 1), (*stats.shape[:3], 1), [1] * 4)
     inverse = relaid(inverse, "bhid", "bihd")
     if found.zeroes_nan:
@@ -195,7 +193,7 @@ def _finite_fills(terms: Iterable[_Term]) -> list[float]:
 
 
 def _fills_are_exact(terms: Sequence[_Term], needs_gradient: bool) -> bool:
-    """Whether adding each fill to a score does what putting it in the score's place does."""
+    """Whether a bias as low as the fills can be told from the rest, and taken for the score."""
     if all(term.fill is not None for term in terms):
         return all(fill <= _HIDING for fill in _finite_fills(terms))
     return all(fill <= _ABSORBING and not needs_gradient for fill in _finite_fills(terms))
@@ -222,22 +220,19 @@ def _without_causal(terms: list[_Term]) -> tuple[Dim | None, list[_Term], list[E
     return None, terms, []
 
 
-def _masked(q: Expr, k: Expr, terms: Iterable[_Term]) -> tuple[Expr, Expr, Expr | None]:
-    """`q`, `k` and one bias that have the effect of `terms`."""
-    bias, masks, terms = None, [], list(terms)
+def _masked(k: Expr, terms: Iterable[_Term]) -> tuple[Expr, Expr | None]:
+    """`k` and one bias that have the effect of `terms`."""
+    bias = None
     for x, _, fill in terms:
         if product(x.shape[:-2]) == 1:
-            x = reshaped(x, (1,) * (q.ndim - 2) + x.shape[-2:])
+            x = reshaped(x, (1,) * (k.ndim - 2) + x.shape[-2:])
         if fill is None:
             bias = x if bias is None else bias + x
             continue
-        bias = op.where(x, const(fill, q.dtype), 0 if bias is None else bias)
-        masks.append(x)
-        if x.shape[-2] == 1:  # padding may hold anything, and NaN plus -inf would not be hidden
+        bias = op.where(x, const(fill, k.dtype), 0 if bias is None else bias)
+        if x.shape[-2] == 1:  # padding may hold anything, and q's gradient has 0 times it
             k = op.where(permuted(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]), 0, k)
-    if _finite_fills(terms):
-        q = op.where(op.all(reduce(op.logical_or, masks), -1, True), 0, q)
-    return q, k, bias
+    return k, bias
 
 
 def _may_hide_a_row(terms: Iterable[_Term], diagonal: Dim | None) -> bool:

@@ -18,7 +18,7 @@ TARGETS = {
 SIZES = [(0, 3, 3), (1, 2, 0), (1, 1, 1), (2, 5, 9), (1, 49, 49), (2, 101, 37), (1, 50, 130)]
 
 
-def both_passes(dtype, diagonal, rate, biased):
+def both_passes(dtype, diagonal, rate, biased, floor=None):
     shapes = {
         "dout": ("b", "i", 4, 19),
         "q": ("b", "i", 4, 24),
@@ -29,8 +29,8 @@ def both_passes(dtype, diagonal, rate, biased):
     params = [gs.Var(name, gs.TensorType(shape, dtype)) for name, shape in shapes.items()]
     dout, q, k, v, bias = params
     inputs = (q, k, v, bias if biased else None, KEY if rate else None)
-    out, stats = nn.attention_forward(*inputs, 0.3, diagonal, rate)
-    slopes = nn.attention_backward(dout, *inputs, out, stats, 0.3, diagonal, rate)
+    out, stats = nn.attention_forward(*inputs, 0.3, diagonal, rate, floor)
+    slopes = nn.attention_backward(dout, *inputs, out, stats, 0.3, diagonal, rate, floor)
     return gs.Function(params, Tuple([out, stats, *slopes]))
 
 
@@ -56,6 +56,19 @@ def test_tiled_attention_matches_the_plain_body(target, dtype, diagonal, rate, b
         expected = gs.testing.interpret(function, *arrays)
         for actual, wanted in zip(compiled(*arrays), expected, strict=True):
             np.testing.assert_allclose(actual, wanted, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("floor", [-np.inf, -1e9])
+def test_a_bias_at_the_floor_hides_keys_that_are_not_finite(floor):
+    function, rng = both_passes("float32", None, 0.0, True, floor), np.random.default_rng(0)
+    shapes = [(2, 9, 4, 19), (2, 9, 4, 24), (2, 21, 2, 24), (2, 21, 2, 19), (2, 1, 9, 21)]
+    *_, k, _, bias = arrays = [rng.standard_normal(shape, "float32") for shape in shapes]
+    bias[0, ..., 15:] = bias[:, :, 4] = floor
+    out, _, dq, dk, dv = gs.testing.interpret(function, *arrays)
+    k[0, 15:18], k[0, 18:] = np.nan, np.inf
+    found = gs.VirtualMachine(gs.compile(function))["main"](*arrays)
+    for pair in zip((found[0], found[2][1], *found[3:]), (out, dq[1], dk, dv), strict=True):
+        np.testing.assert_allclose(*pair, rtol=3e-5, atol=3e-5, equal_nan=False)
 
 
 def test_memory_is_linear_in_the_sequence():

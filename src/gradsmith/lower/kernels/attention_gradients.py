@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from gradsmith.ir import Dim
@@ -11,6 +12,8 @@ from gradsmith.loops.scalars import (
     Buffer,
     Local,
     apply,
+    guarded,
+    nonnegative,
     number,
 )
 from gradsmith.loops.statements import Assign, Pointer, Statement, Store
@@ -166,9 +169,12 @@ class _Backward(Head):
             peak, inverse = (recipe.stats(batch, head, query, n) for n in (0, 1))
             score = self.score(self.weights[row + j], at, seen)
             change = self.dropped(self.slopes[row + j], at) - expected
+            dscore = weight * change * self.inputs.scale
+            if self.inputs.floor not in (None, -math.inf):  # a replaced score can have weight
+                dscore = guarded(nonnegative(seen - 1 - j), self.unless_replaced(dscore, at), 0)
             return [
                 Assign(weight, apply("exp", score - peak) * inverse),
-                Assign(slope, weight * change * self.inputs.scale),
+                Assign(slope, dscore),
                 Store(self.weights, row + j, self.dropped(weight, at)),
                 Store(self.slopes, row + j, slope),
             ]

@@ -35,6 +35,7 @@ class Inputs(NamedTuple):
     scale: float
     diagonal: Dim | None
     rate: float
+    floor: float | None
 
 
 class Packed(NamedTuple):
@@ -101,7 +102,15 @@ class Head:
         scaled = product * self.inputs.scale
         if bias is None:
             return select(visible, scaled, -math.inf)
-        return guarded(visible, scaled + bias(*broadcast_index(at, bias.shape)), -math.inf)
+        added = bias(*broadcast_index(at, bias.shape))
+        return guarded(visible, self.unless_replaced(scaled, at) + added, -math.inf)
+
+    def unless_replaced(self, value: Scalar, at: tuple[Dim, Dim, Dim, Dim]) -> Scalar:
+        """`value`, or 0 where the bias stands in the product's place. The key must exist."""
+        bias, floor = self.inputs.bias, self.inputs.floor
+        if bias is None or floor is None:
+            return value
+        return select(bias(*broadcast_index(at, bias.shape)) <= floor, 0, value)
 
     def dropped(self, value: Scalar, at: tuple[Dim, Dim, Dim, Dim]) -> Scalar:
         key, rate = self.inputs.key, self.inputs.rate

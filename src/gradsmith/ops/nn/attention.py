@@ -29,6 +29,7 @@ from gradsmith.ops.primitives.views import dim_value, iota, unstretched
 from gradsmith.ops.tensor.shapes import reshaped
 
 Diagonal = Annotated[Dim | None, optional(lambda value, _: as_dim(value))]
+Floor = Annotated[float | None, optional(real)]
 
 # In subscripts: batch, key head, query head in its group, query i, key j, feature d.
 
@@ -76,8 +77,15 @@ def _check(q: Expr, k: Expr, v: Expr, bias: Expr | None) -> None:
         raise ShapeError(f"the bias {bias.type} must broadcast to (batch, heads, q, k): {scores}")
 
 
-def _scores(q: Expr, k: Expr, bias: Expr | None, scale: float, diagonal: Dim | None) -> Expr:
-    scores = _products(q, k) * scale
+def _unless_replaced(x: Expr, bias: Expr | None, floor: float | None) -> Expr:
+    """`x`, which goes with the products, or 0 where the bias stands in their place."""
+    return x if bias is None or floor is None else where(bias <= floor, 0, x)
+
+
+def _scores(
+    q: Expr, k: Expr, bias: Expr | None, scale: float, diagonal: Dim | None, floor: float | None
+) -> Expr:
+    scores = _unless_replaced(_products(q, k) * scale, bias, floor)
     if bias is not None:
         scores = scores + bias
     if diagonal is None:
@@ -113,15 +121,17 @@ def attention_forward(
     scale: Real,
     diagonal: Diagonal,
     rate: Probability,
+    floor: Floor = None,
 ) -> tuple[Expr, Expr]:
     """`(out, stats)`: attention with the scores `q . k * scale + bias`.
 
     Query `i` sees key `j` if `diagonal` is None or `j <= i + diagonal`. With a random `key`,
     probabilities are dropped at `rate`. `stats` is (batch, heads, queries, 2): each row's greatest
     score and the reciprocal of its sum of `exp(score - greatest)`, or zeros if it is wholly masked.
+    A bias at or below `floor` is the whole score, so it hides even a key that is NaN.
     """
     _check(q, k, v, bias)
-    scores = _scores(q, k, bias, scale, diagonal)
+    scores = _scores(q, k, bias, scale, diagonal, floor)
     peak = reduce_max(never_empty(scores), 3, True)
     peak = where(equal(peak, -math.inf), 0, peak)
     powers = exp(scores - peak)
@@ -143,11 +153,13 @@ def attention_backward(
     scale: Real,
     diagonal: Diagonal,
     rate: Probability,
+    floor: Floor = None,
 ) -> tuple[Expr, Expr, Expr]:
     """`(dq, dk, dv)`, given the results of `nn.attention_forward` and the gradient of `out`."""
     _check(q, k, v, bias)
-    probabilities = _probabilities(_scores(q, k, bias, scale, diagonal), stats)
-    dproducts = _score_gradient(probabilities, dout, v, out, key, rate) * scale
+    probabilities = _probabilities(_scores(q, k, bias, scale, diagonal, floor), stats)
+    dscores = _score_gradient(probabilities, dout, v, out, key, rate)
+    dproducts = _unless_replaced(dscores * scale, bias, floor)
     return (
         _over_keys(dproducts, k),
         _over_queries(dproducts, q, k.shape[2]),
@@ -167,11 +179,13 @@ def _attention_gradient(
     scale: float,
     diagonal: Dim | None,
     rate: float,
+    floor: float | None,
 ) -> Gradients:
     (out, stats), dout, dstats = y, field(dy, 0), field(dy, 1)
-    dq, dk, dv = attention_backward(dout, q, k, v, bias, key, out, stats, scale, diagonal, rate)
+    attrs = scale, diagonal, rate, floor
+    dq, dk, dv = attention_backward(dout, q, k, v, bias, key, out, stats, *attrs)
     # The rest is dead code unless the bias is trained or this is a second derivative.
-    scores = _scores(q, k, bias, scale, diagonal)
+    scores = _scores(q, k, bias, scale, diagonal, floor)
     probabilities = _probabilities(scores, stats)
     dbias = _score_gradient(probabilities, dout, v, out, key, rate)
     if is_constant(unstretched(dstats), 0):
@@ -181,7 +195,8 @@ def _attention_gradient(
     ties = reduce_sum(hits, 3, True)
     dlog = dinverse * inverse
     extra = hits * ((dpeak + dlog) / where(equal(ties, 0), 1, ties)) - probabilities * dlog
-    dq, dk = dq + _over_keys(extra * scale, k), dk + _over_queries(extra * scale, q, k.shape[2])
+    dproducts = _unless_replaced(extra * scale, bias, floor)
+    dq, dk = dq + _over_keys(dproducts, k), dk + _over_queries(dproducts, q, k.shape[2])
     return dq, dk, dv, dbias + extra, None
 
 
@@ -197,9 +212,10 @@ def _attend(
 ) -> Expr:
     floating(query, key, value)
     q, k, v = map(widened, (query, key, value))
+    floor = None
     if bias is not None:
         if bias.dtype == "bool":
-            bias = where(bias, const(0, q.dtype), -math.inf)
+            bias, floor = where(bias, const(0, q.dtype), -math.inf), -math.inf
         floating(bias)
         bias = reshaped(as_dtype_of(bias, q.dtype), (1,) * (4 - bias.ndim) + bias.shape)
     _check(q, k, v, bias)
@@ -210,7 +226,7 @@ def _attend(
             q, scale = q * (1 / sqrt(dim_value(features, q.dtype))), 1.0
     diagonal = {None: None, "TopLeft": 0, "BottomRight": k.shape[1] - q.shape[1]}[causal_mask]
     rate = 0.0 if random_key is None else dropout
-    out, _ = attention_forward(q, k, v, bias, random_key, scale, diagonal, rate)
+    out, _ = attention_forward(q, k, v, bias, random_key, scale, diagonal, rate, floor)
     return as_dtype_of(out, query.dtype)
 
 
