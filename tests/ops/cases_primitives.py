@@ -130,7 +130,7 @@ ARITHMETIC = [
         op.astype,
         [among("f64[n]", *SPECIAL, 300, -300)],
         {"dtype": "int8"},
-        expect=lambda x: np.trunc(np.clip(np.nan_to_num(x), -128, 127)),
+        expect=lambda x: (np.trunc(np.where(np.isfinite(x), x, 0)) % 256 + 128) % 256 - 128,
     ),
 ]
 

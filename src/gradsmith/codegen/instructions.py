@@ -1,7 +1,7 @@
 """The LLVM instructions for each scalar op. No fast-math flag is ever set."""
 
 from gradsmith.codegen.text import TYPES, FunctionText, Value, literal, suffix, vector_of
-from gradsmith.ir.dtypes import is_float
+from gradsmith.ir.dtypes import BYTES, is_float
 
 _FLOAT = {
     "add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv",
@@ -111,8 +111,14 @@ def _cast(text: FunctionText, x: Value, source: str, result: str) -> Value:
         return text.resize(x, element, signed)
     if is_float(result):
         return text.convert("fpext" if result == "float64" else "fptrunc", x, element)
-    kind = "fptoui" if result == "uint8" else "fptosi"
-    name = f"llvm.{kind}.sat.{suffix(element, x.lanes)}.{suffix(x.element, x.lanes)}"
+    if result in BYTES:  # they wrap, and a float beyond the integer of its width is 0 mod 256
+        bits = 64 if source == "float64" else 32
+        fits = text.binary(
+            "fcmp olt", text.intrinsic("fabs", x), literal(2 ** (bits - 1), x.element)
+        )
+        whole = text.convert("fptosi", text.select(fits, x, literal(0, x.element)), f"i{bits}")
+        return text.resize(whole, element)
+    name = f"llvm.fptosi.sat.{suffix(element, x.lanes)}.{suffix(x.element, x.lanes)}"
     return text.compute(text.call_text(name, vector_of(element, x.lanes), x), element, x.lanes, x)
 
 

@@ -4,12 +4,14 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gradsmith.errors import InvalidTypeError
 
 HALVES = ("float16", "bfloat16")
 FLOATS = ("float32", "float64", *HALVES)
 INTEGERS = ("uint8", "int8", "int32", "int64")
+BYTES = ("uint8", "int8")
 DTYPES = (*FLOATS, *INTEGERS, "bool")
 
 
@@ -58,3 +60,17 @@ def limits(dtype: str) -> tuple[float, float]:
     if dtype == "bool":
         return False, True
     return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+
+
+def truncated(x: NDArray[Any], dtype: str) -> NDArray[Any]:
+    """Floats as integers, toward zero. Bytes wrap, wider integers saturate, and NaN becomes 0."""
+    if dtype in BYTES:  # a float beyond int64 is a multiple of 256
+        return np.where(np.abs(x) < 2.0**63, x, 0).astype(np.int64).astype(dtype)
+    low, high = limits(dtype)
+    inside = np.where((x > low) & (x < high), x, 0).astype(dtype)
+    return np.where(x <= low, low, np.where(x >= high, high, inside))
+
+
+def is_subnormal(value: float, dtype: str) -> bool:
+    """Whether arithmetic on `dtype` that flushes denormals would take `value` for zero."""
+    return is_float(dtype) and 0 < abs(value) < (2.0**-1022 if dtype == "float64" else 2.0**-126)

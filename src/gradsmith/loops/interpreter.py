@@ -11,7 +11,7 @@ import numpy as np
 
 from gradsmith.ir import Array, Dim
 from gradsmith.ir.dims import Atom, Extremum, Quotient
-from gradsmith.ir.dtypes import is_float, limits, numpy_dtype
+from gradsmith.ir.dtypes import is_float, is_integer, numpy_dtype, truncated
 from gradsmith.ir.polynomial import terms_of
 from gradsmith.loops.guards import Guard
 from gradsmith.loops.nests import nest
@@ -107,7 +107,6 @@ class _Machine:
             return args[0].view(node.dtype)
         if node.op != "cast":
             return _FUNCTIONS[node.op](*args)
-        if is_float(node.args[0].dtype) and not is_float(node.dtype) and node.dtype != "bool":
-            low, high = limits(node.dtype)
-            return 0 if math.isnan(args[0]) else int(min(max(float(args[0]), low), high))
+        if is_float(node.args[0].dtype) and is_integer(node.dtype):
+            return truncated(np.asarray(args[0]), node.dtype)
         return args[0]

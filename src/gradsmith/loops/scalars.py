@@ -264,7 +264,7 @@ def reported(ok: Scalar, flag: Buffer) -> Scalar:
 
 
 def cast(x: Scalar, dtype: str) -> Scalar:
-    """`x` as a `dtype`. Floats truncate and saturate to integers, and NaN becomes zero."""
+    """`x` as a `dtype`. Floats become integers as in `ir.dtypes.truncated`."""
     wide = compute_dtype(dtype)
     converted = x if x.dtype == wide else Apply("cast", wide, (x,))
     return converted if wide == dtype else apply(f"round_{dtype}", converted)

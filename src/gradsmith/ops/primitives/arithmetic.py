@@ -8,7 +8,7 @@ import numpy as np
 
 from gradsmith.errors import InvalidTypeError
 from gradsmith.ir import Array, Constant, Expr
-from gradsmith.ir.dtypes import DTYPES, FLOATS, is_float, is_integer, limits, numpy_dtype
+from gradsmith.ir.dtypes import DTYPES, FLOATS, is_float, is_integer, truncated
 from gradsmith.ir.types import same_type
 from gradsmith.loops.scalars import Scalar, apply, select
 from gradsmith.ops.attributes import DType
@@ -301,7 +301,10 @@ where = Primitive("where", Where)
 
 
 class Astype(Unary):
-    """`x` in another dtype. Floats become integers toward zero, saturating; NaN becomes 0."""
+    """`x` in another dtype. Floats become integers toward zero, and NaN becomes 0.
+
+    Out of range, they wrap in uint8 and int8, and saturate in int32 and int64.
+    """
 
     dtype: DType
 
@@ -309,11 +312,7 @@ class Astype(Unary):
         return self.dtype
 
     def reference(self, x: Array) -> Any:
-        if x.dtype.kind != "f" or not is_integer(self.dtype):
-            return x
-        low, high = limits(self.dtype)
-        inside = np.where((x > low) & (x < high), x, 0).astype(numpy_dtype(self.dtype))
-        return np.where(x <= low, low, np.where(x >= high, high, inside))
+        return truncated(x, self.dtype) if x.dtype.kind == "f" and is_integer(self.dtype) else x
 
     def compute(self, x: Scalar) -> Scalar:
         return x  # `lower` converts every result to its dtype
