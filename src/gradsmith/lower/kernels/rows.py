@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import Atom, Counter, ceil_divide, dim_min
+from gradsmith.ir.dtypes import is_float
 from gradsmith.loops.nests import (
     across_lanes,
     bind,
@@ -30,6 +31,7 @@ from gradsmith.loops.scalars import (
 )
 from gradsmith.loops.statements import Assign, For, Statement, Store
 from gradsmith.lower.kernel import TASK, WORKERS, Context, Kernel, clamp
+from gradsmith.lower.kernels.long_sums import in_runs, is_long, with_totals
 from gradsmith.lower.nests import Axis, Nest, row_counter
 from gradsmith.lower.tensors import typical
 
@@ -258,13 +260,26 @@ def _pass(
     groups = extent // (lanes * unroll) if unroll > 1 else 0
     body = loop(f"{name}_u", groups, unrolled)
     body += vector_loop(f"{name}_v", extent, lanes, turn, groups * unroll)
+    terms: list[Dim] = [1, ceil_divide(extent, lanes * unroll)]  # for a lane, inside each level
+    for counter in counters[-2::-1]:
+        terms.append(terms[-1] * counter.extent)
+    long = [n for n in sums if _adds_floats(nests[n]) and is_long(terms[depth[n]])]
     for level in range(1, len(counters) + 1):
         if level > 1:
             body = nest([counters[-level]], body)
+        if is_long(terms[level]):
+            carried = [local for n in long if depth[n] >= level for local in sums[n]]
+            body = in_runs(body, carried, terms[level - 1])
         for number in (n for n in sums if depth[n] == level):
+            if number in long:
+                body = with_totals(body, sums[number])
             body = _around(nests[number], sums[number], body, _adds_in_memory(nests[number]))
     starts = [each for each in nests if each.part is None and _adds_in_memory(each)]
     return [*(s for each in starts for s in _clear(each, context)), *body]
+
+
+def _adds_floats(each: Nest) -> bool:
+    return each.reducer == "add" and is_float(each.value.dtype)
 
 
 def _adds_in_memory(each: Nest) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gradsmith.ir import Call, Dim
 from gradsmith.ir.dims import Atom, Counter, dim_min, product, split_linear, variables_of
-from gradsmith.ir.dtypes import HALVES, compute_dtype, itemsize
+from gradsmith.ir.dtypes import HALVES, compute_dtype, is_float, itemsize
 from gradsmith.loops.indexing import linearize
 from gradsmith.loops.nests import bind, nest, vector_loop, when
 from gradsmith.loops.scalars import (
@@ -17,6 +17,7 @@ from gradsmith.loops.scalars import (
     Scalar,
     apply,
     as_index,
+    cast,
     index_value,
     known_index,
     loads_of,
@@ -150,11 +151,13 @@ class Scan(NamedTuple):
     step: Counter
 
     def generate(self, context: Context) -> Kernel:
-        lines, total = self.line.extent, Local("total", self.value.dtype, 1)
+        # In float32, a total would soon be too coarse for its terms.
+        wide = "float64" if is_float(self.value.dtype) else self.value.dtype
+        lines, total = self.line.extent, Local("total", wide, 1)
         tasks, work = clamp(lines, 1, 4 * WORKERS.dim), lines * self.step.extent
         add: list[Statement] = [
-            Assign(total, total + self.value),
-            Store(self.place.buffer, self.place.index, total),
+            Assign(total, total + cast(self.value, wide)),
+            Store(self.place.buffer, self.place.index, cast(total, self.value.dtype)),
         ]
         each = [Assign(total, number(0, total.dtype)), *nest([self.step], add)]
         start, stop = (lines * (TASK.dim + n) // tasks for n in (0, 1))

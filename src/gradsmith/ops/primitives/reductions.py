@@ -136,7 +136,8 @@ class RunningSum(Rules):
 
     def reference(self, x: Array) -> Array:
         flipped = (self.axis,) if self.reverse else ()
-        return np.flip(np.cumsum(np.flip(x, flipped), self.axis), flipped)
+        exact = x.astype(np.float64) if x.dtype.kind == "f" else x
+        return np.flip(np.cumsum(np.flip(exact, flipped), self.axis), flipped)
 
     def gradient(self, dy: Expr, y: Expr) -> Gradients:
         return (running_sum(dy, self.axis, not self.reverse),)
