@@ -20,7 +20,7 @@ from gradsmith.ir.dims import (
     split_linear,
     variables_of,
 )
-from gradsmith.ir.dtypes import HALVES, itemsize
+from gradsmith.ir.dtypes import HALVES, is_subnormal, itemsize
 from gradsmith.ir.polynomial import terms_of
 from gradsmith.loops.scalars import (
     Apply,
@@ -61,6 +61,7 @@ class Expressions:
         self.slots: dict[Local, str] = {}
         self.versions: defaultdict[Buffer | Local, int] = defaultdict(int)
         self.memo: dict[Scalar, Value] = {}
+        self.has_subnormal = False  # among the constants
 
     def name(self, atom: Atom, value: Value) -> None:
         if atom in self.names:
@@ -235,6 +236,7 @@ class Expressions:
     def _scalar(self, node: Scalar) -> Value:
         text = self.text
         if isinstance(node, Const):
+            self.has_subnormal |= is_subnormal(node.value, node.dtype)
             return literal(node.value, TYPES[node.dtype])
         if isinstance(node, Emitted):
             return node.value

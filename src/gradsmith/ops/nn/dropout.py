@@ -54,7 +54,7 @@ def _dropout_in(call: Call, mode: Mode) -> Expr | None:
 
 @composite("nn.uniform")
 def uniform(shape: Sizes) -> Expr:
-    """float32 noise in [0, 1): new in each of a trainer's updates, and one fixed draw elsewhere."""
+    """float32 noise in [0, 1): new in each `update` and `predict`, and one fixed draw elsewhere."""
     return random_uniform(fold_in(0, 0), flat_positions(shape))
 
 
