@@ -139,7 +139,8 @@ def batch_norm(node: Node, x: Expr, gamma: Expr, beta: Expr, mean: Expr, varianc
             for old, new in ((mean, op.mean(data, axes)), (variance, op.variance(data, axes)))
         ]
     for statistic, update in zip((mean, variance), updates, strict=True):
-        node.weights.make_state(statistic, update)
+        trained = None if update is None else op.nn.by_mode(update, statistic)
+        node.weights.make_state(statistic, trained)
     saved = Unavailable("on batch norm's saved statistics")
     return (y, *updates, saved, saved) if training else (y,)
 
