@@ -32,6 +32,7 @@ class ModuleText:
         self.globals: dict[Buffer, Value] = {}
         self._constants: dict[bytes, str] = {}
         self._texts: dict[str, str] = {}
+        self.has_subnormal = False  # a constant that flushing would lose, such as an eps of 1e-40
         self.use_constants(constants or {})
 
     def use_constants(self, constants: Mapping[Buffer, bytes]) -> None:
@@ -84,7 +85,10 @@ class ModuleText:
         self.definitions.append("\n".join([head, *lines, f"ret {index} %status", "}"]))
 
     def flushing(self, call: str) -> list[str]:
-        """`call` with denormals read and written as zero, and the thread's own mode put back."""
+        """`call` with denormals read and written as zero, and the thread's own mode put back.
+
+        A module that turns out to have a subnormal constant keeps its denormals instead.
+        """
         before, after = _FLUSH.get(self.target.architecture, ("", ""))
         return [before, call, after]
 
@@ -101,7 +105,8 @@ class ModuleText:
         cold = "optnone" if target.hosted else "minsize"
         groups = ("", cold, "minsize optsize")  # kernels, steps, and a library's interface
         attributes = [f"attributes #{n} = {{ {common} {more} }}" for n, more in enumerate(groups)]
-        parts = [*self.definitions, *self.routines.values(), *self.declarations.values()]
+        flushes = f"@flushes = private constant i1 {int(not self.has_subnormal)}"
+        parts = [flushes, *self.definitions, *self.routines.values(), *self.declarations.values()]
         return "\n".join([f'target triple = "{target.triple}"', *parts, *attributes, ""])
 
 
@@ -125,6 +130,7 @@ class _FunctionWriter:
                 f"ptr noalias {value.name}" if is_buffer and not (exported or cold) else str(value)
             )
         self.body(self.function.body)
+        self.module.has_subnormal |= self.values.has_subnormal
         result = self.index_type if self.function.returns_status else "void"
         self.text.line("ret void" if result == "void" else f"ret {result} 0")
         linkage, group = "" if exported else "internal ", int(exported or cold)
@@ -282,14 +288,20 @@ _FLUSH = {
 %changed = alloca i32
 call void @llvm.x86.sse.stmxcsr(ptr %saved)
 %mode = load i32, ptr %saved
-%flush = or i32 %mode, 32832
+%flushes = load i1, ptr @flushes
+%flush.on = or i32 %mode, 32832
+%flush.off = and i32 %mode, -32833
+%flush = select i1 %flushes, i32 %flush.on, i32 %flush.off
 store i32 %flush, ptr %changed
 call void @llvm.x86.sse.ldmxcsr(ptr %changed)""",
         "call void @llvm.x86.sse.ldmxcsr(ptr %saved)",
     ),
     "aarch64": (
         """%mode = call i64 @llvm.aarch64.get.fpcr()
-%flush = or i64 %mode, 16777216
+%flushes = load i1, ptr @flushes
+%flush.on = or i64 %mode, 16777216
+%flush.off = and i64 %mode, -16777217
+%flush = select i1 %flushes, i64 %flush.on, i64 %flush.off
 call void @llvm.aarch64.set.fpcr(i64 %flush)""",
         "call void @llvm.aarch64.set.fpcr(i64 %mode)",
     ),

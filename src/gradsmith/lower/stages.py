@@ -38,6 +38,7 @@ from gradsmith.target import Target
 _UNROLLED_TERMS = 9  # a reduction this short is written out, and then fuses like any map
 _SERIAL_TERMS = 64
 _SHARE = 16_384  # the least work worth a partial sum of its own
+_ACCURATE_TERMS = 4096  # added one by one in float32, this many are off by 5e-5 at worst
 
 
 @dataclass(eq=False)
@@ -272,11 +273,13 @@ class Stages:
         if kept and (short or (not leading and isinstance(width, int) and width >= _SHARE)):
             terms = tuple(axis.counter for axis in summed)
             return self._add_nest(nest._replace(axes=tuple(kept), terms=terms))
+        if isinstance(count, int) and count > 32 * _ACCURATE_TERMS:
+            leading = 0  # only leading axes are cut into shares
         nest = nest._replace(axes=(*kept[:leading], *summed, *kept[leading:]))
         # Shares are cut by shape alone, so that the sum is the same on any number of threads.
         parts = clamp(count // 32, 1, 32)
-        if not kept:  # a long sum stays accurate in many short pieces
-            parts = dim_max(parts, dim_min(count // _SHARE, 4096))
+        # A long sum stays accurate in many short pieces.
+        parts = dim_max(parts, dim_min(count // (_ACCURATE_TERMS if kept else _SHARE), 4096))
         if leading or parts == 1:
             return self._add_nest(nest)
         part, result = Counter("part", parts), nest.place
