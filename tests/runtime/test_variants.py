@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gradsmith as gs
+from gradsmith.codegen.objects import emit_object
 from gradsmith.runtime import variants
 from tests.runtime.deep_models import batch, convnet, planned_arena, trainer_of, transformer
 from tests.training.models import assert_close, everything
@@ -82,3 +83,12 @@ def test_checkpoint_markers_shrink_the_arena():
     plain, marked = (transformer(8, marked=marked) for marked in (False, True))
     arrays = batch(plain, 256)
     assert planned_arena(trainer_of(marked), arrays) < planned_arena(trainer_of(plain), arrays) / 3
+
+
+def test_dump_shows_the_code_that_ran():
+    model = convnet(5)
+    arrays = batch(model, 64)
+    trainer = trainer_of(model, memory_limit=least(model, arrays))
+    trainer.update(*arrays)
+    program = trainer._engine.train
+    assert emit_object(trainer.dump()["llvm"], program.target) == program._last.loaded.binary.code

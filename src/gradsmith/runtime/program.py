@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import math
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -34,6 +33,7 @@ from gradsmith.lower.state import StateLayout
 from gradsmith.runtime.arrays import Result, address_of, as_argument
 from gradsmith.runtime.binary import Binary, build
 from gradsmith.runtime.loader import load
+from gradsmith.runtime.locks import Lock
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.pipeline import Source, lower, module_text
 from gradsmith.runtime.threads import current_pool
@@ -99,7 +99,7 @@ class Program:
         self.arguments, self.exchanges = self.source.arguments, exchanges
         self._variants = Variants(self.source, self.target, memory_limit)
         self._loaded: dict[Any, _Loaded] = {}
-        self._compiling = threading.Lock()
+        self._compiling = Lock()
         self._frames: dict[Any, _Frame] = {}
         self._last: _Frame | None = None
 
@@ -175,13 +175,21 @@ class Program:
         ]  # fmt: skip
 
     def dumps(self) -> dict[str, str]:
-        """The graph after each pass, then the loop IR, the LLVM IR and the assembly."""
+        """The graph after each pass, then the loop IR, the LLVM IR and the assembly.
+
+        Under a limit on memory the code depends on the sizes, and these are the last call's.
+        """
+        source, last = self.source, self._last
+        if last is not None or not source.symbols:
+            workers = (last.pool if last else current_pool()).workers
+            with self._compiling:
+                source = self._variants.fitting(last.sizes if last else {}, workers)
         texts: dict[str, str] = {}
 
         def observe(name: str, values: Expr) -> None:
             texts[name] = Function(self.source.graph.params, values).script()
 
-        lowered = lower(self.source, self.target, observe=observe)
+        lowered = lower(source, self.target, observe=observe)
         llvm = str(module_text(lowered, self.target))
         assembly = emit_assembly(llvm, self.target)
         return texts | {"loops": to_text(lowered.entry), "llvm": llvm, "assembly": assembly}
