@@ -58,12 +58,15 @@ def test_a_moment_that_overflows_holds_back_its_whole_element():
     np.testing.assert_allclose(state["w"], [1, 0.899], rtol=1e-6)
 
 
-def test_a_weight_may_hold_minus_infinity():
-    x, w = var("x", ("n", 3)), var("w", (3,))
-    module = backbone([x], [w], x + w, weights={"w": Weight(np.array([0, 0, -np.inf], "float32"))})
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_weight_may_hold_minus_infinity(dtype):
+    x, w = var("x", ("n", 3), dtype), var("w", (3,), dtype)
+    module = backbone([x], [w], x + w, weights={"w": Weight(np.array([0, 0, -np.inf], dtype))})
     trainer = trainer_of(module, "sgd")
     trainer.update(np.zeros((1, 3)), [0])
-    np.testing.assert_allclose(trainer.export_params()["w"], [0.05, -0.05, -np.inf])
+    np.testing.assert_allclose(
+        trainer.export_params()["w"], np.array([0.05, -0.05, -np.inf], dtype), 1e-6
+    )
 
 
 def test_a_table_is_guarded_row_by_row():

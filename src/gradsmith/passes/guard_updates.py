@@ -54,14 +54,21 @@ def guard_updates(updates: Sequence[Update], results: Iterable[Expr]) -> dict[st
 def _acceptable(group: Sequence[Update]) -> Expr:
     tests: list[Expr] = []
     sums: dict[str, Expr] = {}
+    # A weight that is its master copy rounded is finite only if that is.
+    masters = {each.new.args[0] for each in group if _is_rounded_copy(each)}
     for name, owner, old, new in group:
         if name == owner:  # a weight may hold -inf on purpose, as a forbidden transition does
             tests.append((op.abs(new) < math.inf) | op.equal(new, old))
-        else:  # a sum is finite only if its terms are, and takes one test
+        elif new not in masters:  # a sum is finite only if its terms are, and takes one test
             term = as_dtype_of(new, dtype := compute_dtype(new.dtype))
             sums[dtype] = sums[dtype] + term if dtype in sums else term
     tests += [op.abs(total) < math.inf for total in sums.values()]
     return reduce(operator.and_, tests)
+
+
+def _is_rounded_copy(update: Update) -> bool:
+    new = update.new
+    return update.name == update.owner and isinstance(new, Call) and new.op is op.astype
 
 
 def _guarded_scatters(update: Update, uses: Mapping[Expr, int]) -> Expr | None:
