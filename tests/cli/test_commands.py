@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 import gradsmith as gs
 from gradsmith.cli import main
 from gradsmith.cli.data import read_arguments
+from gradsmith.ir import Weight
 from gradsmith.training.module_files import save_module
 from tests.training.models import (
     assert_close,
@@ -212,3 +213,27 @@ def test_damaged_data_raises_only_our_errors(run, name):
         except gs.Error:
             refused += 1
     assert refused > 100
+
+
+def test_resuming_restores_the_schedule_and_only_force_starts_afresh(run):
+    train = "train net.py data.npz --batch-size 16 --drop-last -q --json"
+    run(f"{train} --lr 0.5 --warmup 8 --epochs 3 -o whole.safetensors")
+    for again in ("", "--lr 0.5"):
+        assert run(f"{train} --lr 0.5 --warmup 8 --force")["steps"] == 2
+        run(f"{train} --epochs 3 --resume {again}")
+        assert_close(load_file("checkpoint.safetensors"), load_file("whole.safetensors"))
+
+
+def test_the_class_axis_is_found_or_asked_for(run):
+    def line(shape, labels):
+        x, w = var("x", ("n", *shape)), var("w", ())
+        save_module(backbone([x], [w], x * w, weights={"w": Weight(np.ones((), "f4"))}), "net.py")
+        np.savez("data.npz", x=logits[:, : shape[0], : shape[1]], y=labels)
+        return "eval net.py data.npz --json"
+
+    logits = np.random.default_rng(0).normal(size=(6, 4, 4))
+    assert run(line((3, 4), logits[:, :3].argmax(1)))["accuracy"] == 1
+    assert run(line((3, 4), logits[:, :3].argmax(2)))["accuracy"] == 1
+    square = line((4, 4), logits.argmax(1))
+    assert "--class-axis" in run(square, status=1)
+    assert run(f"{square} --class-axis 1")["accuracy"] == 1

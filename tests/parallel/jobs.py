@@ -98,7 +98,7 @@ class Rank:
         if resumed:
             trainer.load(self.folder / f"{resumed}.safetensors")
         name = "x".join(map(str, self.mesh or (1, 1))) + "-again" * bool(resumed)
-        metrics = {"first": lambda predictions, targets: predictions[:, 0].mean()}
+        metrics = {"first": lambda predictions, targets: np.std(predictions[:, 0] * targets)}
         history = trainer.fit(
             x, y, epochs=2, batch_size=8, validation=(x[:5], y[:5]), metrics=metrics,
             checkpoint=self.folder / f"{name}.safetensors", resume=False,
@@ -119,6 +119,8 @@ class Rank:
         errors = {}
         for name, call in calls.items():
             errors[name] = error_of(call if is_last else lambda: trainer.update(x, y))
+        errors["shards"] = error_of(lambda: trainer.fit(x + self.rank, y))
+        errors["loaders"] = error_of(lambda: trainer.evaluate([(x + self.rank, y)]))
         errors["empty"] = error_of(lambda: trainer.update(x[:0], y[:0]))
         errors["path"] = error_of(lambda: trainer.save(self.folder / "no" / "such" / "file"))
         errors["mesh"] = error_of(Rank(self.folder, (5, 1)).trainer, "mlp")

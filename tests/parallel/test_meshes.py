@@ -126,6 +126,8 @@ def test_a_fault_on_one_rank_raises_on_all_and_changes_nothing(jobs, mesh):
         "shape": ("ShapeError", "69"),
         "count": ("InvalidTypeError", "expected 1 input"),
         "call": ("InvalidValueError", "every rank must make the same calls"),
+        "shards": ("InvalidValueError", "have different data"),
+        "loaders": ("InvalidValueError", "no DistributedSampler"),
         "empty": ("ShapeError", "empty batch"),
         "path": ("FileError", "such"),
         "mesh": ("InvalidValueError", f"needs 5 ranks, but this job has {np.prod(mesh)}"),

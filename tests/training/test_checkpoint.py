@@ -135,7 +135,7 @@ def test_the_wrong_file_is_refused_with_the_reason(tmp_path):
 
     trainer = classifier(gs.optimizer.Adam(0.5, weight_decay=0.1))
     good = saved("good", trainer)
-    save_file(load_file(good), tmp_path / "newer", metadata(good) | {"gradsmith.version": "2"})
+    save_file(load_file(good), tmp_path / "newer", metadata(good) | {"gradsmith.version": "3"})
     save_file({"a.bias": np.zeros(6)}, tmp_path / "plain")
     (tmp_path / "short").write_bytes(good.read_bytes()[:-1])
     (tmp_path / "flipped").write_bytes(good.read_bytes()[:-1] + b"\x7f")
@@ -145,7 +145,7 @@ def test_the_wrong_file_is_refused_with_the_reason(tmp_path):
     for path, message in [
         (tmp_path / "absent", "cannot read .*absent: No such file"),
         (tmp_path, "cannot read"),
-        (tmp_path / "newer", "version 2"),
+        (tmp_path / "newer", "version 3"),
         (tmp_path / "plain", "load_params"),
         (tmp_path / "short", "truncated"),
         (tmp_path / "flipped", "checksum"),
@@ -175,12 +175,12 @@ def test_damage_is_always_an_error_or_harmless(tmp_path):
     assert refused > 380
 
 
-def sealed(path, arrays, run):
+def sealed(path, arrays, run, version="1"):
     """A checkpoint with a true checksum, as docs/checkpoints.md describes it."""
     digest = hashlib.sha256(run.encode())
     for name, array in sorted(arrays.items()):
         digest.update(f"\0{name}\0{array.dtype}\0{list(array.shape)}\0".encode() + array.tobytes())
-    values = {"version": "1", "run": run, "sha256": digest.hexdigest()}
+    values = {"version": version, "run": run, "sha256": digest.hexdigest()}
     save_file(arrays, path, {f"gradsmith.{key}": value for key, value in values.items()})
     return path
 

@@ -1,3 +1,4 @@
+import copy
 import io
 import signal
 import sys
@@ -8,12 +9,14 @@ import torch
 
 import gradsmith as gs
 from gradsmith.ir import Weight
+from gradsmith.training.checkpoint import read_checkpoint
 from tests.training.models import (
     assert_close,
     backbone,
     classifier,
     data,
     everything,
+    noisy_trainer,
     var,
 )
 
@@ -141,12 +144,121 @@ def test_a_fault_in_validation_does_not_lose_the_epoch(fresh, tmp_path):
 
 
 def test_checkpoints_within_an_epoch(fresh, tmp_path):
-    trainer, labels = fresh(), np.where(np.arange(22) == 21, 7, Y)
-    options = {"checkpoint": tmp_path / "run", "checkpoint_every": 4, "shuffle": False}
-    with pytest.raises(IndexError):
-        trainer.fit(X, labels, batch_size=2, **options)
+    saved = []
+
+    def look(event):
+        if (tmp_path / "run").exists():
+            saved.append(read_checkpoint(tmp_path / "run").position.batch)
+
+    fresh().fit(X, Y, batch_size=4, checkpoint=tmp_path / "run", checkpoint_every=4, callbacks=look)
+    assert saved == [4, 4, 4]
+
+
+@pytest.mark.parametrize("fault", ["label", "nan", "loader", "callback", "SIGTERM"])
+def test_a_run_that_ends_in_mid_epoch_is_saved(fresh, tmp_path, fault):
+    def batches():
+        yield from [(X, Y)] * 2
+        if fault == "loader":
+            raise OSError
+        yield X * (np.nan if fault == "nan" else 1), Y + (fault == "label")
+
+    def callback(event):
+        if (event.batch, fault) == (2, "callback"):
+            raise OSError
+        if (event.batch, fault) == (2, "SIGTERM"):
+            signal.raise_signal(signal.SIGTERM)
+
+    trainer = fresh()
+    trainer.save(tmp_path / "run")
+    raised = {"label": IndexError, "nan": FloatingPointError, "SIGTERM": SystemExit}
+    with pytest.raises(raised.get(fault, OSError)):
+        trainer.fit(batches(), checkpoint=tmp_path / "run", callbacks=callback)
+    saved = read_checkpoint(tmp_path / "run")
+    assert saved.position.batch == trainer.steps == 2
+    assert_close(saved.arrays, everything(trainer))
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+
+
+def test_a_step_that_skips_a_bad_gradient_is_counted(fresh, tmp_path):
+    trainer, x = fresh(), X.copy()
+    x[8, 0] = np.inf  # tanh keeps the loss finite
+    with pytest.raises(FloatingPointError):
+        trainer.fit(x, Y, batch_size=8, shuffle=False, checkpoint=tmp_path / "run")
     trainer.load(tmp_path / "run")
-    assert trainer.steps == 8
+    assert len(trainer.fit(x, Y, batch_size=8, shuffle=False).batch_losses) == 1
+    assert trainer.steps == 3
+
+
+def test_a_run_that_diverges_keeps_its_checkpoint(tmp_path):
+    x, w = var("x", ("n", 4)), var("w", ())
+    module = backbone([x], [w], x * w, weights={"w": Weight(np.array(2.0))})
+    trainer = gs.Trainer.create(module, gs.loss.MSELoss(), gs.optimizer.SGD(1e9))
+    trainer.save(tmp_path / "run")
+    before = (tmp_path / "run").read_bytes()
+    with pytest.raises(FloatingPointError, match="was kept"):
+        trainer.fit(X, X, batch_size=2, checkpoint=tmp_path / "run")
+    assert trainer.steps and (tmp_path / "run").read_bytes() == before
+
+
+def test_only_a_trainers_own_file_is_replaced(fresh, tmp_path):
+    trainer, path = fresh(), tmp_path / "run"
+    path.touch()
+    trainer.fit(X, Y, checkpoint=path)
+    trainer.fit(X, Y, checkpoint=path)
+    classifier().save(path)
+    before = path.read_bytes()
+    with pytest.raises(gs.Error, match="overwrite=True"):
+        trainer.fit(X, Y, checkpoint=path)
+    with pytest.raises(gs.Error, match="neither loaded nor written"):
+        trainer.save(path, overwrite=False)
+    with pytest.raises(IndexError):
+        trainer.fit(X, Y + 3, checkpoint=path, overwrite=True)
+    assert (trainer.steps, path.read_bytes()) == (2, before)
+    trainer.fit(X, Y, checkpoint=path, overwrite=True)
+    assert read_checkpoint(path).position.epoch == 3
+
+
+def loader(x, y):
+    dataset = torch.utils.data.TensorDataset(torch.tensor(x), torch.tensor(y))
+    return torch.utils.data.DataLoader(dataset, 11, shuffle=True)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        lambda x, y: ((x, y), {"batch_size": 11}),
+        lambda x, y: (([(x[:11], y[:11]), (x[11:], y[11:])],), {}),
+        lambda x, y: ((iter([(x, y)] * 2),), {}),
+        lambda x, y: ((loader(x, y),), {}),
+    ],
+)
+def test_only_the_same_data_carry_a_run_on(fresh, given):
+    def steps(x, y, **more):
+        args, options = given(x, y)
+        return len(trainer.fit(*args, **options, **more).batch_losses)
+
+    trainer = fresh()
+    assert [steps(X, Y, callbacks=lambda event: True), steps(X.copy(), Y.copy())] == [1, 1]
+    steps(X, Y, callbacks=lambda event: True)
+    with pytest.warns(UserWarning, match="other data"):
+        assert steps(X, (Y + 1) % 3) == 2
+
+
+def test_a_lone_row_joins_the_batch_before_only_for_batch_norm(fresh):
+    trainer = noisy_trainer()
+    whole, given = copy.deepcopy(trainer), copy.deepcopy(trainer)
+    expected = [float(whole.update(X[rows], Y[rows])) for rows in (slice(7), slice(7, 15))]
+    batches = [(X[:15][i : i + 7], Y[:15][i : i + 7]) for i in (0, 7, 14)]
+    assert list(trainer.fit(X[:15], Y[:15], batch_size=7, shuffle=False).batch_losses) == expected
+    assert list(given.fit(batches).batch_losses) == expected
+    assert len(fresh().fit(batches).batch_losses) == 3
+
+
+def test_drop_last(fresh):
+    expected = fresh().fit(X[:16], Y[:16], batch_size=8, shuffle=False).batch_losses
+    batches = [(X[i : i + 8], Y[i : i + 8]) for i in (0, 8, 16)]
+    assert fresh().fit(batches, drop_last=True).batch_losses == expected
+    assert fresh().fit(X, Y, batch_size=8, shuffle=False, drop_last=True).batch_losses == expected
 
 
 @pytest.mark.parametrize(
@@ -159,6 +271,7 @@ def test_checkpoints_within_an_epoch(fresh, tmp_path):
         ((iter([(X, Y)]),), {"epochs": 2}, "iterator"),
         (([(X, Y)],), {"shuffle": True}, "shuffle"),
         ((X, Y), {"batch_size": 0}, "batch_size"),
+        ((X, Y), {"drop_last": True}, "leaves nothing"),
         ((X, Y), {"metrics": ["f1"]}, "a metric is"),
         ((X, Y), {"checkpoint": "no/such/folder/run"}, "no folder"),
         ((X, Y), {"validation": (X, Y[:3])}, "targets has 3"),

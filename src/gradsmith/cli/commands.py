@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Exit, Option, Typer
+from typer import Context, Exit, Option, Typer
 
 import gradsmith as gs
 from gradsmith.cli import options as opt
@@ -43,10 +43,11 @@ def _before(
 
 @app.command()
 def train(
+    context: Context,
     model: opt.Model,
     data: opt.Data,
     output: Annotated[
-        Path, Option("--output", "-o", help="The checkpoint, saved every epoch and on Ctrl-C.")
+        Path, Option("--output", "-o", help="The checkpoint, saved every epoch and on any stop.")
     ] = Path("checkpoint.safetensors"),
     resume: Annotated[
         bool, Option("--resume", help="Carry on from the checkpoint, up to --epochs in all.")
@@ -54,6 +55,7 @@ def train(
     epochs: Annotated[int, Option(min=1, help="Passes over the data.")] = 1,
     batch_size: opt.BatchSize = None,
     loss: opt.LossName = "cross_entropy",
+    class_axis: opt.ClassAxis = None,
     optimizer: opt.OptimizerOption = opt.OptimizerName.adam,
     lr: opt.Rate = None,
     weight_decay: opt.WeightDecay = None,
@@ -71,6 +73,9 @@ def train(
         int | None, Option(min=1, help="Stop after so many epochs without a lower loss.")
     ] = None,
     shuffle: Annotated[bool, Option(help="Take the rows in a new order every epoch.")] = True,
+    drop_last: Annotated[
+        bool, Option("--drop-last", help="Leave out a last batch that is short.")
+    ] = False,
     seed: Annotated[int, Option(min=0, help="Of missing weights, dropout and shuffling.")] = 0,
     weights: opt.Weights = None,
     inputs: opt.Inputs = None,
@@ -80,7 +85,7 @@ def train(
     as_json: opt.Json = False,
 ) -> None:
     """Train a model and save a checkpoint."""
-    from gradsmith.cli.jobs import Job, make_optimizer
+    from gradsmith.cli.jobs import Job, Rates, make_optimizer, stored_rates
     from gradsmith.cli.models import read_model
 
     sources = [*data, *(validation or [])]
@@ -88,23 +93,27 @@ def train(
     rate = opt.USUAL_LR if lr is None else lr
     job = Job(
         read_model(model), loss, make_optimizer(optimizer, rate, weight_decay), weights, inputs,
-        targets, trainable=trainable or None, clip_norm=clip_norm, accumulate=accumulate,
-        precision=str(precision), seed=seed,
+        targets, data, class_axis, trainable=trainable or None, clip_norm=clip_norm,
+        accumulate=accumulate, precision=str(precision), seed=seed,
     )  # fmt: skip
     trainer, arrays = job.trainer, job.read(data)
     if resume:
         job.resume(output, lr=lr, weight_decay=weight_decay, clip_norm=clip_norm)
-    if warmup or schedule != opt.Decay.constant:
-        steps = epochs * math.ceil(job.batches(arrays, batch_size).count / accumulate)
-        decay = getattr(gs.schedule, schedule, None)
-        after = decay(rate, max(steps - warmup, 1)) if decay else rate
-        trainer.lr = gs.schedule.warmup(after, warmup)
+    chosen: dict[str, Any] = {"lr": lr, "schedule": str(schedule), "warmup": warmup}
+    given = {name: value for name, value in chosen.items() if _is_given(context, name)}
+    if given:
+        rates = (resume and stored_rates(output)) or Rates(rate)
+        steps = job.epoch_steps(job.batches(arrays, batch_size, drop_last), accumulate)
+        trainer.lr = rates._replace(**given).over(epochs * steps)
+    elif trainer.steps and not trainer.lr:
+        print("gradsmith: the run's rate is 0 by now; --lr starts a schedule over all the --epochs",
+              file=sys.stderr)  # fmt: skip
     try:
         with _plain_warnings():
             history = trainer.fit(
                 *arrays, epochs=epochs, batch_size=batch_size, shuffle=shuffle, patience=patience,
                 validation=job.read(validation) if validation else None, checkpoint=output,
-                progress=not quiet,
+                progress=not quiet, drop_last=drop_last, overwrite=force,
             )  # fmt: skip
     except KeyboardInterrupt:
         print(f"gradsmith: interrupted; --resume carries on from {output}", file=sys.stderr)
@@ -120,6 +129,7 @@ def evaluate(
     data: opt.Data,
     weights: opt.Weights = None,
     loss: opt.LossName = "cross_entropy",
+    class_axis: opt.ClassAxis = None,
     batch_size: opt.BatchSize = None,
     inputs: opt.Inputs = None,
     targets: opt.Targets = None,
@@ -129,7 +139,8 @@ def evaluate(
     from gradsmith.cli.jobs import Job, read_trained
 
     module = read_trained(model, weights)
-    job = Job(module, loss, gs.optimizer.SGD(0), weights, inputs, targets, trainable="*")
+    still = gs.optimizer.SGD(0)
+    job = Job(module, loss, still, weights, inputs, targets, data, class_axis, trainable="*")
     result = job.trainer.evaluate(*job.read(data), batch_size=batch_size)
     _report(as_json, result, _lines(result))
 
@@ -194,6 +205,7 @@ def profile(
     data: opt.Data,
     batch_size: opt.BatchSize = None,
     loss: opt.LossName = "cross_entropy",
+    class_axis: opt.ClassAxis = None,
     optimizer: opt.OptimizerOption = opt.OptimizerName.adam,
     trainable: opt.Trainable = None,
     precision: opt.PrecisionOption = opt.Precision.float32,
@@ -217,7 +229,7 @@ def profile(
         _check_folder(dump, force)
     job = Job(
         read_model(model), loss, make_optimizer(optimizer, opt.USUAL_LR, None), weights, inputs,
-        targets, trainable=trainable or None, precision=str(precision),
+        targets, data, class_axis, trainable=trainable or None, precision=str(precision),
     )  # fmt: skip
     report = job.trainer.profile(*job.first_batch(job.read(data), batch_size))
     if trace:
@@ -240,6 +252,7 @@ def export(
         Option(metavar="NAME=SIZE", help="A dimension's greatest size. Repeat it for each."),
     ] = None,
     loss: opt.LossName = "cross_entropy",
+    class_axis: opt.ClassAxis = None,
     optimizer: opt.OptimizerOption = opt.OptimizerName.adam,
     lr: opt.Rate = None,
     weight_decay: opt.WeightDecay = None,
@@ -267,14 +280,19 @@ def export(
     rate = opt.USUAL_LR if lr is None else lr
     job = Job(
         read_model(model), loss, make_optimizer(optimizer, rate, weight_decay), weights, None,
-        None, trainable=trainable or None, clip_norm=clip_norm, accumulate=accumulate,
-        precision=str(precision), seed=seed,
+        None, (), class_axis, trainable=trainable or None, clip_norm=clip_norm,
+        accumulate=accumulate, precision=str(precision), seed=seed,
     )  # fmt: skip
     if resume:
         job.resume(resume, lr=lr, weight_decay=weight_decay, clip_norm=clip_norm)
     with _plain_warnings():
         job.trainer.export_library(output, target, name, max_dims)
     _report(as_json, {"output": str(output), "target": target, "name": name}, f"wrote {output}")
+
+
+def _is_given(context: Context, option: str) -> bool:
+    source = context.get_parameter_source(option)
+    return source is not None and source.name != "DEFAULT"
 
 
 @contextmanager

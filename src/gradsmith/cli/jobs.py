@@ -1,28 +1,33 @@
 """What the subcommands do with a model and its data, apart from parsing and printing."""
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from gradsmith.cli.data import read_arguments
-from gradsmith.cli.models import make_loss, read_model
+from gradsmith.cli.models import class_axis, make_loss, read_model
 from gradsmith.errors import InvalidValueError, ShapeError
-from gradsmith.ir import Array, Expr, IRModule
+from gradsmith.ir import Array, Expr, IRModule, TensorType, Var
 from gradsmith.ir.dims import symbols_of
 from gradsmith.ir.dtypes import HALVES
+from gradsmith.passes.lora import alpha_of
 from gradsmith.passes.names import listed
 from gradsmith.target import resolve_target
 from gradsmith.training import optimizer as optimizers
+from gradsmith.training import schedule as schedules
 from gradsmith.training.assemble import weight_entries
 from gradsmith.training.backbone import Backbone, read_backbone
 from gradsmith.training.batches import EVALUATION_ROWS, TRAINING_ROWS, ArrayBatches
-from gradsmith.training.checkpoint import read_weights
+from gradsmith.training.checkpoint import read_notes, read_weights, require_alpha
+from gradsmith.training.host import ScheduleError
 from gradsmith.training.inference import predict_routine
 from gradsmith.training.reports import describe_weights, weights_table
+from gradsmith.training.schedule_types import Cosine, Linear, Schedule, Warmup
 from gradsmith.training.store import Store
 from gradsmith.training.trainer import Trainer
 from gradsmith.training.weights import load_weights_file
@@ -44,6 +49,32 @@ def make_optimizer(name: str, lr: float, weight_decay: float | None) -> optimize
     return _OPTIMIZERS[name](lr, **({} if weight_decay is None else {"weight_decay": weight_decay}))
 
 
+class Rates(NamedTuple):
+    """The options that make a schedule."""
+
+    lr: float
+    schedule: str = "constant"
+    warmup: int = 0
+
+    def over(self, steps: int) -> float | Schedule:
+        if self.schedule == "constant":
+            return schedules.warmup(self.lr, self.warmup) if self.warmup else self.lr
+        decay = getattr(schedules, self.schedule)(self.lr, max(steps - self.warmup, 1))
+        return schedules.warmup(decay, self.warmup)
+
+
+def stored_rates(path: Path) -> Rates | None:
+    """The options that give the schedule in a checkpoint, if there are such."""
+    notes = read_notes(path)
+    schedule: object = notes.schedule if notes else None
+    warmup = 0
+    if isinstance(schedule, Warmup):
+        schedule, warmup = schedule.lr, schedule.steps
+    if isinstance(schedule, Linear):
+        return Rates(schedule.lr, "cosine" if isinstance(schedule, Cosine) else "linear", warmup)
+    return Rates(schedule, warmup=warmup) if isinstance(schedule, float) else None
+
+
 class Job:
     """A trainer for a model's file, and the way from data files to its arguments."""
 
@@ -55,16 +86,33 @@ class Job:
         weights: Path | None,
         input_keys: Sequence[str] | None,
         target_keys: Sequence[str] | None,
+        data: Sequence[Path],
+        axis: int | None,
         **options: Any,
     ) -> None:
-        self.trainer = Trainer.create(module, make_loss(loss), optimizer, **options)
+        self._keys = input_keys or (), target_keys or ()
+        made = make_loss(loss, axis, partial(self._class_axis, module, data))
+        self.trainer = Trainer.create(module, made, optimizer, **options)
         if weights:
             self.trainer.load_params(weights)
-        self._keys = input_keys or (), target_keys or ()
+
+    def _class_axis(self, module: IRModule, data: Sequence[Path]) -> int:
+        backbone = read_backbone(module)
+        shape, labels = backbone.predictions[0].shape, None
+        if data and len(shape) > 2:
+            targets = [Var("targets", TensorType((), "int64"))]  # only its name is read
+            labels = read_arguments(data, backbone.inputs, targets, *self._keys)[1][0].shape
+        return class_axis(shape, labels)
 
     def resume(self, path: Path, **overrides: float | None) -> None:
         """Load a saved run, and set those of its hyperparameters that the command line gives."""
-        self.trainer.load(path)
+        try:
+            self.trainer.load(path)
+        except ScheduleError as error:
+            if overrides["lr"] is None:
+                error.hint = "pass --lr to go on without it"
+                raise
+            self.trainer.load(path, keep_schedule=True)
         known = self.trainer.hyperparameters
         self.trainer.set_hyperparameters(
             {name: x for name, x in overrides.items() if x is not None and name in known}
@@ -73,9 +121,14 @@ class Job:
     def read(self, paths: Sequence[Path]) -> Arrays:
         return read_arguments(paths, self.trainer.inputs, self.trainer.targets, *self._keys)
 
-    def batches(self, arrays: Arrays, batch_size: int | None) -> ArrayBatches:
-        params = (*self.trainer.inputs, *self.trainer.targets)
-        return ArrayBatches(params, [*arrays[0], *arrays[1]], batch_size, TRAINING_ROWS)
+    def batches(
+        self, arrays: Arrays, batch_size: int | None, drop_last: bool = False
+    ) -> ArrayBatches:
+        params, values = (*self.trainer.inputs, *self.trainer.targets), [*arrays[0], *arrays[1]]
+        return ArrayBatches(params, values, batch_size, TRAINING_ROWS, drop_last)
+
+    def epoch_steps(self, batches: ArrayBatches, accumulate: int) -> int:
+        return math.ceil(batches.for_training(self.trainer._engine.step.train).count / accumulate)
 
     def first_batch(self, arrays: Arrays, batch_size: int | None) -> tuple[Any, Any]:
         _, values = next(self.batches(arrays, batch_size).batches())
@@ -119,6 +172,8 @@ def predictions(
     store = Store(weight_entries(backbone), routine, resolve_target("native"))
     store.take_weights(module)
     if weights:
+        if notes := read_notes(weights):
+            require_alpha(notes, alpha_of(module), weights)
         load_weights_file(store, weights)
     arrays, _ = read_arguments(data, backbone.inputs, (), keys)
     batches = ArrayBatches(backbone.inputs, arrays, batch_size, EVALUATION_ROWS)

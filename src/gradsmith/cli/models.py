@@ -2,17 +2,18 @@
 
 import json
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from gradsmith.errors import InvalidValueError, UnsupportedError
 from gradsmith.files import reading
-from gradsmith.ir import IRModule
+from gradsmith.ir import IRModule, Shape
 from gradsmith.training import loss as losses
 from gradsmith.training.module_files import load_module
 
 _LOSSES: dict[str, dict[str, Any]] = {
-    "cross_entropy": {"type": "CrossEntropyLoss", "axis": -1},
+    "cross_entropy": {"type": "CrossEntropyLoss"},
     "bce": {"type": "BCEWithLogitsLoss"},
     "mse": {"type": "MSELoss"},
     "l1": {"type": "L1Loss"},
@@ -59,14 +60,44 @@ def _read_export(path: Path) -> IRModule:
     return from_torch(program)
 
 
-def make_loss(text: str) -> losses.Loss | None:
-    """A loss from its short name, its class's name, or `gs.loss.build`'s dict as JSON."""
-    if text == "none":
-        return None
-    if not text.lstrip().startswith("{"):
-        return losses.build(_LOSSES.get(text.lower().replace("-", "_"), {"type": text}))
-    try:
-        config = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InvalidValueError(f"--loss is not valid JSON: {error}") from None
-    return losses.build(config)
+def make_loss(text: str, axis: int | None, find_axis: Callable[[], int]) -> losses.Loss | None:
+    """A loss from its short name, its class's name, or `gs.loss.build`'s dict as JSON.
+
+    A cross entropy's classes are on `axis`, or else on the JSON's, or else on `find_axis()`.
+    """
+    if text.lstrip().startswith("{"):
+        try:
+            config = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise InvalidValueError(f"--loss is not valid JSON: {error}") from None
+    else:
+        config = _LOSSES.get(text.lower().replace("-", "_"), {"type": text})
+    if config.get("type") != "CrossEntropyLoss":
+        if axis is not None:
+            raise InvalidValueError("--class-axis is for --loss cross_entropy")
+        return None if text == "none" else losses.build(config)
+    if axis is None:
+        axis = config["axis"] if "axis" in config else find_axis()
+    return losses.build(config | {"axis": axis})
+
+
+def class_axis(predictions: Shape, labels: Shape | None) -> int:
+    """The axis of `predictions` that `labels` lack. The first axis of both counts rows."""
+
+    def fits(axis: int) -> bool:
+        size, rest = predictions[axis], predictions[1:axis] + predictions[axis + 1 :]
+        if not isinstance(size, int) or size < 2:
+            return False
+        if labels is None:
+            return axis in (1, len(predictions) - 1)
+        pairs = zip(rest, labels[1:], strict=False)
+        return all(a == b or not isinstance(a, int) for a, b in pairs)
+
+    axes = [axis for axis in range(1, len(predictions)) if fits(axis)]
+    if len(axes) > 1:
+        raise InvalidValueError(
+            f"the predictions have the shape {predictions}, so the classes could be on the axis "
+            + " or ".join(map(str, axes)),
+            hint="say which with --class-axis",
+        )
+    return axes[0] if axes else -1  # with no axis that fits, the loss says what is wrong

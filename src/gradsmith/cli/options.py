@@ -37,6 +37,10 @@ LossName = Annotated[
         'a loss\'s class, or JSON such as {"type": "HuberLoss", "delta": 2}.',
     ),
 ]
+ClassAxis = Annotated[
+    int | None,
+    Option(help="For cross entropy, where the shapes do not tell it."),
+]
 BatchSize = Annotated[
     int | None, Option(min=1, help="Rows in a batch. A model of fixed size uses its own.")
 ]

@@ -30,9 +30,17 @@ from gradsmith.ops.composite import Composite, body_of
 from gradsmith.ops.definition import op_of
 from gradsmith.ops.nn.modes import mode_rule_of
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
+from gradsmith.ops.strided import VIEWS
 from gradsmith.passes.names import matching, suggestion
 
 _SUFFIXES = (".lora_A", ".lora_B")
+_ALPHA = "lora_alpha"
+
+
+def alpha_of(mod: IRModule) -> float | None:
+    """The alpha of the module's adapters, if it has any."""
+    alpha = mod.attrs.get(_ALPHA)
+    return float(alpha) if isinstance(alpha, numbers.Real) else None
 
 
 class LoRA:
@@ -63,7 +71,8 @@ class LoRA:
             )
         if not isinstance(alpha, numbers.Real) or not 0 < float(alpha) < math.inf:
             raise InvalidValueError(f"alpha must be a positive number, not {alpha!r}")
-        self._scale: float = float(alpha) / self._rank
+        self._alpha = float(alpha)
+        self._scale: float = self._alpha / self._rank
 
     def __call__(self, mod: IRModule) -> IRModule:
         if not isinstance(mod, IRModule) or not {"param_num", "state_num"} <= mod.attrs.keys():
@@ -98,7 +107,7 @@ class LoRA:
         added = [factor for pair in factors.values() for factor in pair]
         arguments = [*variables[:end], *added, *variables[end:]]
         backbone = Function(arguments, result, attrs=mod["backbone"].attrs, name="backbone")
-        attrs = {**mod.attrs, "param_num": len(params) + len(added)}
+        attrs = {**mod.attrs, "param_num": len(params) + len(added), _ALPHA: self._alpha}
         if unset := tuple(var.name_hint for var in params if var.name_hint not in weights):
             attrs["frozen"] = unset  # these have no Weight to hold their role
         return IRModule({**mod.functions, "backbone": backbone}, attrs, weights)
@@ -146,6 +155,12 @@ class LoRA:
                     hint=suggestion(pattern, matrices),
                 )
             names.update(found)
+        for view, base, *_ in mod.attrs.get(VIEWS, ()):
+            if names & {view, base}:
+                raise UnsupportedError(
+                    f"{view} shares memory with {base}, so no adapter can be merged into just one",
+                    hint='to keep them apart, use module.with_attr("views", ())',
+                )
         return {var: aliases[name] for name, var in matrices.items() if name in names}
 
     def _factors(self, weight: Var) -> tuple[Var, Var]:

@@ -3,11 +3,11 @@
 docs/checkpoints.md describes the format.
 """
 
-import copy
 import hashlib
 import json
+import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,12 +17,14 @@ from gradsmith.files import PathLike, reading
 from gradsmith.ir import Array
 from gradsmith.passes.names import listed
 from gradsmith.training.engine import Engine
+from gradsmith.training.migration import migrated
+from gradsmith.training.notes import Notes
 from gradsmith.training.position import Position
 from gradsmith.training.settings import as_count, as_hyperparameter
 from gradsmith.training.step import HYPER, PREFIX, WEIGHTS, Entry, Role
-from gradsmith.training.tensor_files import read_tensors, write_tensors
+from gradsmith.training.tensor_files import read_metadata, read_tensors, write_tensors
 
-VERSION = 1
+VERSION = 2
 _VERSION_KEY, _RUN_KEY, _DIGEST_KEY = "gradsmith.version", "gradsmith.run", "gradsmith.sha256"
 
 
@@ -30,26 +32,22 @@ class Checkpoint(NamedTuple):
     arrays: Mapping[str, Array]
     optimizer: str
     position: Position
+    notes: Notes | None = None  # version 1 and a library's state have none
 
 
-def capture(engine: Engine, position: Position) -> Checkpoint:
-    with engine.lock:
-        engine.require_weights()
-        arrays = {name: engine.read(name) for name in engine.entries}
-        return Checkpoint(arrays, engine.step.optimizer, copy.deepcopy(position))
-
-
-def save(engine: Engine, position: Position, path: PathLike) -> None:
-    """Write a checkpoint. Every rank brings its parts, and the first one writes the file."""
-    with engine.failing_together():
-        checkpoint = capture(engine, position)
-        if engine.rank == 0:
-            write_checkpoint(path, checkpoint)
-        engine.from_every_rank("finish saving", None)
+def require_alpha(notes: Notes, alpha: float | None, source: PathLike) -> None:
+    """Refuse adapters that were trained under another scale than the model's, `alpha`."""
+    if alpha is not None and notes.lora_alpha not in (None, alpha):
+        raise InvalidValueError(
+            f"the adapters in {source} were trained with alpha={notes.lora_alpha}, but this "
+            f"model has alpha={alpha}",
+            hint=f"make it with LoRA(..., alpha={notes.lora_alpha})",
+        )
 
 
 def restore(engine: Engine, checkpoint: Checkpoint, source: PathLike) -> None:
     """Give `engine` the checkpoint's arrays, if every one of them fits."""
+    checkpoint = checkpoint._replace(arrays=migrated(checkpoint.arrays, engine.entries, source))
     weights = {k: v for k, v in checkpoint.arrays.items() if not k.startswith(PREFIX)}
     if fault := _difference(weights, {entry.name: entry for entry in engine.having(WEIGHTS)}):
         raise InvalidValueError(f"{source} is another model's checkpoint: {fault}")
@@ -84,7 +82,9 @@ def _difference(arrays: Mapping[str, Array], entries: Mapping[str, Entry]) -> st
 
 
 def write_checkpoint(path: PathLike, checkpoint: Checkpoint) -> None:
-    run = json.dumps({"optimizer": checkpoint.optimizer, **checkpoint.position.to_json()})
+    assert checkpoint.notes is not None
+    fields = checkpoint.position.to_json() | checkpoint.notes.to_json()
+    run = json.dumps({"optimizer": checkpoint.optimizer, **fields})
     digest = _digest(checkpoint.arrays, run)
     metadata = {_VERSION_KEY: str(VERSION), _RUN_KEY: run, _DIGEST_KEY: digest}
     write_tensors(path, checkpoint.arrays, metadata)
@@ -120,22 +120,42 @@ def read_weights(path: PathLike) -> dict[str, Array]:
     return {name: array for name, array in arrays.items() if not name.startswith(PREFIX)}
 
 
+def read_notes(path: PathLike) -> Notes | None:
+    """The notes of any file that `read_weights` takes, without reading a checkpoint's arrays."""
+    metadata = {} if read_device_state(path) else read_metadata(path)
+    return _parsed(path, metadata).notes if _VERSION_KEY in metadata else None
+
+
 def _verified(path: PathLike, arrays: dict[str, Array], metadata: Mapping[str, str]) -> Checkpoint:
-    if metadata[_VERSION_KEY] != str(VERSION):
+    checkpoint = _parsed(path, metadata)
+    if metadata.get(_DIGEST_KEY) != _digest(arrays, metadata[_RUN_KEY]):
+        raise InvalidValueError(f"{path} is corrupt: its contents do not match its checksum")
+    return checkpoint._replace(arrays=arrays)
+
+
+def _parsed(path: PathLike, metadata: Mapping[str, str]) -> Checkpoint:
+    """A checkpoint with no arrays yet."""
+    version = metadata[_VERSION_KEY]
+    if version not in ("1", str(VERSION)):
         raise UnsupportedError(
-            f"{path} has the checkpoint format version {metadata[_VERSION_KEY]:.20}, and this "
-            f"gradsmith reads only version {VERSION}",
+            f"{path} has the checkpoint format version {version:.20}, and this gradsmith reads "
+            f"only versions 1 and {VERSION}",
             hint="a newer format needs a newer gradsmith",
         )
-    text = metadata.get(_RUN_KEY, "")
-    if metadata.get(_DIGEST_KEY) != _digest(arrays, text):
-        raise InvalidValueError(f"{path} is corrupt: its contents do not match its checksum")
     try:
-        run = json.loads(text)
-        position = Position.from_json(run)
-    except (ValueError, RecursionError):
+        run = json.loads(metadata.get(_RUN_KEY, ""))
+        notes = None if version == "1" else Notes.from_json(run)
+        position = Position.from_json(run if notes else _with_data(run))
+    except (ValueError, TypeError, RecursionError):
         raise InvalidValueError(f"{path} is corrupt: {_RUN_KEY} is malformed") from None
-    return Checkpoint(arrays, str(run.get("optimizer")), position)
+    return Checkpoint({}, str(run.get("optimizer")), position, notes)
+
+
+def _with_data(run: Any) -> dict[str, Any]:
+    """Version 1 tells of its data only the number of rows, with which a fingerprint begins."""
+    fields = {**run}
+    rows = re.match(r"\d+ rows", str(fields.get("batching")))
+    return fields | {"data": rows[0] if rows else ""}
 
 
 def _digest(arrays: Mapping[str, Array], run: str) -> str:

@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 import math
-import signal
-import threading
+import os
 import warnings
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gradsmith.errors import InvalidTypeError, InvalidValueError
+from gradsmith.errors import InvalidTypeError, InvalidValueError, NonFiniteError
 from gradsmith.files import PathLike, writable
+from gradsmith.runtime.arrays import as_array
 from gradsmith.training.batches import Batches, GivenBatches
-from gradsmith.training.checkpoint import save
 from gradsmith.training.engine import Engine
-from gradsmith.training.evaluation import Metric, evaluate
+from gradsmith.training.evaluation import evaluate
 from gradsmith.training.history import History
+from gradsmith.training.host import Host
+from gradsmith.training.metrics import Metric
 from gradsmith.training.position import Position
 from gradsmith.training.progress import Display
 from gradsmith.training.settings import as_count
+from gradsmith.training.shards import compared, require_same
+from gradsmith.training.signals import Interruption
 from gradsmith.training.step import CALLS, SEED
 
 if TYPE_CHECKING:
@@ -48,12 +51,12 @@ Callback: TypeAlias = Callable[[Event], Any]
 
 @dataclass
 class Fit:
-    """One call of `Trainer.fit`, which documents the fields. It advances `position` as it goes."""
+    """One call of `Trainer.fit`, which documents the fields. It advances `host.position`."""
 
     trainer: Trainer
     engine: Engine
     update: Callable[[Sequence[Any]], Any]
-    position: Position
+    host: Host
     data: Batches
     epochs: int
     shuffle: bool
@@ -63,16 +66,21 @@ class Fit:
     checkpoint_every: int | None
     callbacks: Sequence[Callback]
     patience: int | None
+    resume: bool
+    overwrite: bool
+    training: Batches = field(init=False)  # `data` as it is cut for the steps
+    position: Position = field(init=False)
     losses: array[float] = field(default_factory=lambda: array("d"))
-    interrupted: bool = False
-    stepping: bool = False  # while set, `position` may lag behind the engine
+    interruption: Interruption = field(default_factory=Interruption)
+    is_unsaved: bool = False  # whether this call has trained since it last saved
+    is_batch_bad: bool = False  # whether a step failed on a batch that holds NaN or infinity
 
     def __post_init__(self) -> None:
         as_count("epochs", self.epochs)
         if self.patience is not None:
             as_count("patience", self.patience)
         if self.checkpoint is not None and self.engine.rank == 0:
-            writable(self.checkpoint)
+            (writable if self.overwrite else self.host.require_own)(self.checkpoint)
         if self.checkpoint_every is not None:
             as_count("checkpoint_every", self.checkpoint_every)
             if self.checkpoint is None:
@@ -91,38 +99,49 @@ class Fit:
                 )
 
     def run(self, progress: bool) -> History:
-        self._check_position()
-        display = Display(self.epochs, self.data.count, progress and self.engine.rank == 0)
-        try:
-            with closing(display), self._deferring_interrupts():
-                paused = self._epochs(display)
-            if self.interrupted:
-                raise KeyboardInterrupt
-        except KeyboardInterrupt:
-            self._save()
-            raise
+        self.training = self.data.for_training(self.engine.step.train)
+        self.position = self.host.position = self._starting_position()
+        display = Display(self.epochs, self.training.count, progress and self.engine.rank == 0)
+        with self.interruption.deferring(endings=self.checkpoint is not None):
+            try:
+                with closing(display), self.engine.failing_together():
+                    paused = self._epochs(display)
+            except BaseException as error:
+                self._save_after(error)
+                raise
+            if paused:
+                self._save()
+        if self.interruption.number:
+            self.interruption.end()
         records = self.position.records
-        if paused:
-            self._save()
-        else:
+        if not paused:
             self.position.records = []
         return History(records, self.losses, len(records) < self.epochs)
 
-    def _check_position(self) -> None:
-        position = self.position
+    def _starting_position(self) -> Position:
+        position, data = self.host.position, self.training.fingerprint()
+        require_same(self.engine, data, "data")
         batching = self.data.description + (", shuffled" if self.shuffle else "")
-        if self._is_over():
+        is_resumed = self.resume and bool(position.batch or position.records)
+        if is_resumed and not data.startswith(position.data):
+            message = "the last run was on other data, so a new one begins from its weights"
+            warnings.warn(message, stacklevel=_CALLER)
+            is_resumed = False
+        if not is_resumed:
+            return Position(position.epoch, batching=batching, data=data)
+        if self._is_over(position):
             message = f"the run being resumed ended after {len(position.records)} epochs"
             warnings.warn(f"{message}; pass resume=False to begin another", stacklevel=_CALLER)
-            return
+            return position
         if position.batch and position.batching != batching:
             message = f"the unfinished epoch was over {position.batching}, not {batching}"
             warnings.warn(f"{message}, so it starts again", stacklevel=_CALLER)
             position.restart_epoch()
-        position.batching = batching
+        position.batching, position.data = batching, data
+        return position
 
-    def _is_over(self) -> bool:
-        records = self.position.records
+    def _is_over(self, position: Position) -> bool:
+        records = position.records
         if self.patience is None or len(records) <= self.patience:
             return len(records) >= self.epochs
         losses = [record.get("val_loss", record["loss"]) for record in records]
@@ -131,9 +150,10 @@ class Fit:
 
     def _epochs(self, display: Display) -> bool:
         """Train to the end of the run, and say whether something paused it before that."""
-        while not self._is_over():
-            display.begin(len(self.position.records) + 1)
-            if self._batches(display) or (self._end_epoch(display) and not self._is_over()):
+        position = self.position
+        while not self._is_over(position):
+            display.begin(len(position.records) + 1)
+            if self._batches(display) or (self._end_epoch(display) and not self._is_over(position)):
                 return True
         return False
 
@@ -141,49 +161,50 @@ class Fit:
         position, losses, own_rows = self.position, self.losses, self.engine.own_rows
         shuffle = (self.engine.scalar(SEED), position.epoch) if self.shuffle else None
         epoch, every = len(position.records) + 1, self.checkpoint_every
-        for rows, values in self.data.batches(position.batch, shuffle):
+        interruption, calls = self.interruption, self.engine.memory.view(CALLS)
+        for rows, values in compared(self.engine, self.training.batches(position.batch, shuffle)):
             # A save from another thread must find the position and the weights in step.
             with self.engine.lock:
-                self.stepping = True
-                loss = float(self.update(own_rows(values)))
-                position.batch += 1
-                position.rows += rows
-                position.loss_sum += loss * rows
-                self.stepping = False
+                interruption.is_shielded, before = True, calls.item()
+                try:
+                    loss = float(self.update(own_rows(values)))
+                    position.rows += rows
+                    position.loss_sum += loss * rows
+                except NonFiniteError:
+                    self.is_batch_bad = not all(np.isfinite(as_array(x)).all() for x in values)
+                    raise
+                finally:
+                    if calls.item() != before:  # a step that skips bad gradients raises, but counts
+                        position.batch += 1
+                        self.is_unsaved = True
+                    interruption.is_shielded = False
             losses.append(loss)
-            display.batch(position.batch, rows, position.loss_sum / position.rows)
+            display.batch(position.batch, rows, position.mean_loss)
             stop = self.callbacks and self._notify(Event(self.trainer, epoch, position.batch, loss))
             if self._stops(bool(stop)):
                 return True
-            if every and self.engine.scalar(CALLS) % every == 0:
+            if every and calls.item() % every == 0:
                 self._save()
         return False
 
     def _end_epoch(self, display: Display) -> bool:
         position = self.position
-        if not position.rows:
+        if not position.batch:
             raise InvalidValueError("the data set has no batches")
         self.engine.flush()
-        try:
-            with self.engine.failing_together():
-                record = self._scores(position.loss_sum / position.rows)
-        except Exception:
-            self._save()  # a fault in the held-out data or a metric must not cost the epoch
-            raise
+        record = self._scores(position.mean_loss)
         batches = position.batch
         with self.engine.lock:
-            self.stepping = True
+            self.interruption.is_shielded = self.is_unsaved = True
             position.records.append(record)
             position.epoch += 1
             position.restart_epoch()
-            self.stepping = False
+            self.interruption.is_shielded = False
         display.end(batches, record)
         event = Event(self.trainer, len(position.records), batches, record["loss"], dict(record))
-        try:
-            with self.engine.failing_together():
-                return self._stops(self._notify(event))
-        finally:
-            self._save()
+        stops = self._stops(self._notify(event))
+        self._save()
+        return stops
 
     def _scores(self, loss: float) -> dict[str, float]:
         """The record of an epoch whose batches had the mean `loss`."""
@@ -194,9 +215,10 @@ class Fit:
         return results | {"loss": loss}
 
     def _stops(self, asked: bool) -> bool:
-        """Whether a callback or Ctrl-C has stopped the run, on any rank."""
-        reasons = self.engine.from_every_rank("go on fitting", 2 if self.interrupted else asked + 0)
-        self.interrupted |= 2 in reasons
+        """Whether a callback or a signal has stopped the run, on any rank."""
+        reasons = self.engine.from_every_rank("go on fitting", self.interruption.number or -asked)
+        if (number := max(reasons)) > 0:
+            self.interruption.number = number
         return any(reasons)
 
     def _notify(self, event: Event) -> bool:
@@ -204,26 +226,28 @@ class Fit:
         return any(answer is True or answer is np.True_ for answer in answers)
 
     def _save(self) -> None:
-        if self.checkpoint is not None:
-            save(self.engine, self.position, self.checkpoint)
-
-    @contextmanager
-    def _deferring_interrupts(self) -> Iterator[None]:
-        """Let Ctrl-C wait for the step's end. A second one breaks out of anything but a step."""
-
-        def note(number: int, frame: object) -> None:
-            if self.interrupted and not self.stepping:
-                raise KeyboardInterrupt
-            self.interrupted = True
-
-        is_ours = (
-            threading.current_thread() is threading.main_thread()
-            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        )
-        if is_ours:
-            signal.signal(signal.SIGINT, note)
+        if self.checkpoint is None:
+            return
+        self.interruption.is_shielded = True  # a job that is ending often gets a second signal
         try:
-            yield
+            self.is_unsaved = False  # if this save fails, so would another
+            self.host.save(self.engine, self.checkpoint, self.overwrite)
         finally:
-            if is_ours:
-                signal.signal(signal.SIGINT, signal.default_int_handler)
+            self.interruption.is_shielded = False
+
+    def _save_after(self, error: BaseException) -> None:
+        """Keep the work done before `error`, without hiding it or replacing better work."""
+        if self.checkpoint is None or (isinstance(error, Exception) and not self.is_unsaved):
+            return
+        try:
+            if isinstance(error, NonFiniteError) and not self.is_batch_bad and self._has_file():
+                error.add_note(f"The weights may have diverged, so {self.checkpoint} was kept.")
+            else:
+                self._save()
+        except Exception as failure:
+            error.add_note(f"The run could not be saved: {failure}")
+
+    def _has_file(self) -> bool:
+        assert self.checkpoint is not None
+        exists = int(os.path.exists(self.checkpoint))
+        return bool(self.engine.from_every_rank("find the file", exists)[0])

@@ -14,10 +14,15 @@ class Position:
     rows: int = 0  # their rows, and their losses weighted by rows
     loss_sum: float = 0.0
     batching: str = ""  # how the present epoch's batches were cut
+    data: str = ""  # the open run's data set: its fingerprint, or as much as is known of that
     records: list[dict[str, float]] = field(default_factory=list)  # the open run's epochs
 
     def restart_epoch(self) -> None:
         self.batch, self.rows, self.loss_sum = 0, 0, 0.0
+
+    @property
+    def mean_loss(self) -> float:
+        return self.loss_sum / self.rows if self.rows else math.nan
 
     def to_json(self) -> dict[str, Any]:
         records = [{key: json_number(x) for key, x in each.items()} for each in self.records]
@@ -33,10 +38,12 @@ class Position:
                 "rows": int(rows),
                 "loss_sum": loss_sum,
                 "batching": str(batching),
+                "data": str(fingerprint),
                 "records": list(records),
             } if all(0 <= count < 1 << 62 for count in (epoch, batch, rows)):
                 records = [_record(each) for each in records]
-                return Position(epoch, batch, rows, _number(loss_sum), batching, records)
+                total = _number(loss_sum)
+                return Position(epoch, batch, rows, total, batching, fingerprint, records)
         raise ValueError("malformed position")
 
 

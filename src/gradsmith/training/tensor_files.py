@@ -1,6 +1,8 @@
 """Arrays by name, in safetensors files."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -27,13 +29,24 @@ def write_tensors(
 
 def read_tensors(path: PathLike) -> tuple[dict[str, Array], dict[str, str]]:
     """The arrays of a safetensors file, and its metadata."""
+    with _opened(path) as file:
+        names = file.keys()
+        if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+            numpy_dtype("bfloat16")  # NumPy knows it only from then on
+        return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+
+
+def read_metadata(path: PathLike) -> dict[str, str]:
+    with _opened(path) as file:
+        return file.metadata() or {}
+
+
+@contextmanager
+def _opened(path: PathLike) -> Iterator[Any]:
     with reading(path) as source:
         try:
             with safetensors.safe_open(source, framework="numpy") as file:
-                names = file.keys()
-                if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
-                    numpy_dtype("bfloat16")  # NumPy knows it only from then on
-                return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+                yield file
         # All but the first come from a dtype or a shape that NumPy does not have.
         except (safetensors.SafetensorError, AttributeError, TypeError, ValueError) as error:
             raise InvalidValueError(

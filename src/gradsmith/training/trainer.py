@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import os
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import wraps
 from typing import Any, Self, TypeVar, cast
 
@@ -15,10 +16,10 @@ from gradsmith.files import PathLike
 from gradsmith.ir import Array, IRModule, Type, Var
 from gradsmith.passes.mesh import ParallelConfig
 from gradsmith.passes.names import suggestion
+from gradsmith.runtime.locks import LongLock
 from gradsmith.runtime.machine import VirtualMachine
 from gradsmith.runtime.program import Program
 from gradsmith.target import Target, resolve_target
-from gradsmith.training import checkpoint as checkpoints
 from gradsmith.training.arguments import counted, in_order
 from gradsmith.training.assemble import Options, assemble_step, plan_optimizer
 from gradsmith.training.backbone import read_backbone
@@ -30,15 +31,17 @@ from gradsmith.training.batches import (
     as_validation,
     flat_arguments,
 )
+from gradsmith.training.copies import Snapshot
 from gradsmith.training.engine import Engine
-from gradsmith.training.evaluation import Metrics, as_metrics, evaluate
+from gradsmith.training.evaluation import evaluate
 from gradsmith.training.fit import Callback, Fit
 from gradsmith.training.history import History
+from gradsmith.training.host import Host
 from gradsmith.training.initial import draw_xavier_uniform, starting_values, to_initialize, zero
 from gradsmith.training.mesh_engine import choose_mesh, make_engine
+from gradsmith.training.metrics import Metrics, as_metrics
 from gradsmith.training.objective import LossLike, make_objective
 from gradsmith.training.optimizer import Optimizer
-from gradsmith.training.position import Position
 from gradsmith.training.reports import Profile, Summary, profile_step, summarize, write_stages
 from gradsmith.training.schedule import Schedule
 from gradsmith.training.settings import as_count, as_hyperparameter
@@ -64,8 +67,8 @@ class Trainer:
     """Trains a module from `SetupTrainer`, compiled as `vm` is. `Trainer.create` is the short way.
 
     It starts from the module's weights. The rest are zeroed or, with `zero_init_param_state=False`,
-    must be set before the first call. A call that raises changes nothing. `inputs` and `targets`
-    are the variables that `update` takes, with their names and types.
+    must be set before the first call. `inputs` and `targets` are the variables that `update` takes,
+    with their names and types. A copy or a pickle of a trainer shares no state with it.
     """
 
     def __init__(
@@ -120,22 +123,44 @@ class Trainer:
         engine = make_engine(step, resolve_target(target), memory_limit, mesh)
         trainer = cls.__new__(cls)
         trainer._start(engine, backbone)
-        trainer._schedule = optimizer.schedule
+        trainer._host.schedule = optimizer.schedule
         if engine.unset:
             for name, value in starting_values(parts, set(engine.unset), seed):
                 engine.write({name: value})
         return trainer
 
     def _start(self, engine: Engine, module: IRModule) -> None:
-        self._engine, self._memory = engine, engine.memory
+        engine.take_weights(module)
+        self._attach(engine, Host.of(engine, module))
+
+    def _attach(self, engine: Engine, host: Host) -> None:
+        self._engine, self._memory, self._host = engine, engine.memory, host
         self.inputs, self.targets = engine.step.inputs, engine.step.targets
-        self._schedule: Schedule | None = None
-        self._position = Position()
-        self._fitting = threading.RLock()  # runs share the position, so they take turns
-        self._draws = 0
+        self._fitting = LongLock()  # runs share the position, so they take turns
         # The training program, whenever two arrays can go straight to it.
         self._direct: Program | None = None
-        engine.take_weights(module)
+
+    def _state(self, memo: dict[int, Any] | None = None) -> tuple[Snapshot, Host]:
+        with self._engine.lock:
+            # The files stay the original's, so that two runs do not write over each other.
+            host = copy.deepcopy(replace(self._host, own_files={}), memo)
+            return Snapshot.of(self._engine), host
+
+    def __getstate__(self) -> tuple[Snapshot, Host]:
+        snapshot, host = self._state()
+        return snapshot.without_code(), host
+
+    def __setstate__(self, state: tuple[Snapshot, Host]) -> None:
+        snapshot, host = state
+        self._attach(snapshot.engine(), host)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        other = memo[id(self)] = type(self).__new__(type(self))
+        other.__setstate__(self._state(memo))  # graphs never change, so they are shared
+        return other
+
+    def __copy__(self) -> Self:
+        return copy.deepcopy(self)
 
     def update(self, inputs: Any, targets: Any = None) -> Array:
         """Train on one batch, in one native call, and return its loss before the update.
@@ -146,13 +171,17 @@ class Trainer:
         if direct is not None and type(inputs) is ndarray and type(targets) is ndarray:
             return direct(self._memory, inputs, targets)  # type: ignore[no-any-return]
         with self._engine.failing_together():
-            return self._update(flat_arguments(self.inputs, self.targets, inputs, targets))
+            return self._update(self._arguments(inputs, targets))
+
+    def _arguments(self, inputs: Any, targets: Any) -> Sequence[Any]:
+        values = flat_arguments(self.inputs, self.targets, inputs, targets)
+        return self._host.columns.read(self.inputs + self.targets, values)
 
     def _update(self, arguments: Sequence[Any]) -> Array:
         engine = self._engine
         engine.require_weights()
         with engine.lock:
-            if self._schedule is not None:
+            if self._host.schedule is not None:
                 engine.fill(LR, self.lr)
             elif len(self.inputs) == len(self.targets) == 1:
                 self._direct = engine.train
@@ -167,7 +196,7 @@ class Trainer:
         else:
             values = counted(inputs, self.inputs, "input")
         self._engine.require_weights()
-        return self._engine.predict(self._memory, *values)
+        return self._engine.predict(self._memory, *self._host.columns.read(self.inputs, values))
 
     @_together
     def evaluate(
@@ -180,7 +209,8 @@ class Trainer:
     ) -> dict[str, float]:
         """The "loss" over a data set in inference mode, its "accuracy" if it has class labels, and
         `metrics`. It takes arrays or batches as `fit` does, and changes nothing."""
-        data = as_batches(self._engine.step, inputs, targets, batch_size, EVALUATION_ROWS)
+        step, columns = self._engine.step, self._host.columns
+        data = as_batches(step, columns, inputs, targets, batch_size, EVALUATION_ROWS)
         return evaluate(self._engine, data, as_metrics(metrics))
 
     @_together
@@ -200,39 +230,46 @@ class Trainer:
         patience: int | None = None,
         resume: bool = True,
         progress: bool = True,
+        drop_last: bool = False,
+        overwrite: bool = False,
     ) -> History:
         """Train on arrays, by default shuffled in batches of 32, or on an iterable of batches.
 
         A run that was stopped, or loaded from a checkpoint that `fit` wrote, carries on where it
-        was until it has `epochs` in all, unless `resume` is False.
+        was until it has `epochs` in all, unless `resume` is False or the data are other data.
 
         validation: a pair (inputs, targets) or an iterable of batches, evaluated every epoch.
-        metrics: functions of (predictions, targets), over `validation` or else the training data.
-        checkpoint: where to save after every epoch, every `checkpoint_every` batches and on Ctrl-C.
+        metrics: as for `evaluate`, over `validation` or else the training data.
+        checkpoint: where to save after every epoch, every `checkpoint_every` batches, and on an
+            error, Ctrl-C or SIGTERM.
         callbacks: functions of an `Event`, called after each batch and epoch. True stops the run.
         patience: end the run after so many epochs without a new lowest (validation) loss.
+        drop_last: leave out a last batch that is short.
+        overwrite: let `checkpoint` be a file that this trainer has neither loaded nor written.
         """
         self._engine.require_weights()
-        step = self._engine.step
-        data = as_batches(step, inputs, targets, batch_size, TRAINING_ROWS)
-        held_out = None if validation is None else as_validation(step, validation, batch_size)
+        step, columns = self._engine.step, self._host.columns
+        data = as_batches(step, columns, inputs, targets, batch_size, TRAINING_ROWS, drop_last)
+        if validation is not None:
+            validation = as_validation(step, columns, validation, batch_size)
         with self._fitting:
             run = Fit(
                 trainer=self,
                 engine=self._engine,
                 update=self._update,
-                position=self._position if resume else Position(self._position.epoch),
+                host=self._host,
                 data=data,
                 epochs=epochs,
                 shuffle=isinstance(data, ArrayBatches) if shuffle is None else shuffle,
-                validation=held_out,
+                validation=validation,
                 metrics=as_metrics(metrics),
                 checkpoint=checkpoint,
                 checkpoint_every=checkpoint_every,
                 callbacks=list(callbacks) if isinstance(callbacks, Iterable) else [callbacks],
                 patience=patience,
+                resume=resume,
+                overwrite=overwrite,
             )
-            self._position = run.position
             return run.run(progress)
 
     @property
@@ -243,15 +280,15 @@ class Trainer:
     @property
     def lr(self) -> float:
         """The learning rate of the next step. Assign a number or a schedule."""
-        if self._schedule is None:
+        if self._host.schedule is None:
             return float(self._engine.scalar(LR))
-        return as_hyperparameter("lr", self._schedule(self.steps))
+        return as_hyperparameter("lr", self._host.schedule(self.steps))
 
     @lr.setter
     def lr(self, value: float | Schedule) -> None:
         with self._engine.lock:
             if callable(value):
-                self._direct, self._schedule = None, value
+                self._direct, self._host.schedule = None, value
             else:
                 self.set_hyperparameters({"lr": value})
 
@@ -275,7 +312,7 @@ class Trainer:
         with self._engine.lock:
             self._engine.write({HYPER + k: as_hyperparameter(k, v) for k, v in given.items()})
             if "lr" in given:
-                self._schedule = None
+                self._host.schedule = None
 
     def zero_init_params(self) -> None:
         """Zero the parameters, except the frozen ones that have values."""
@@ -288,8 +325,8 @@ class Trainer:
     def xavier_uniform_init_params(self) -> None:
         """Draw what `zero_init_params` zeroes uniformly within `sqrt(6 / sum(shape))` of 0."""
         with self._engine.lock:
-            self._draws += 1
-            draw_xavier_uniform(self._engine, self._draws)
+            self._host.draws += 1
+            draw_xavier_uniform(self._engine, self._host.draws)
 
     xaiver_uniform_init_params = xavier_uniform_init_params
 
@@ -301,7 +338,9 @@ class Trainer:
         too. A dict or a file may hold only some of the parameters.
         """
         if isinstance(params, str | os.PathLike):
+            notes = self._host.notes_for_weights(params)
             load_weights_file(self._engine, params)
+            self._host.columns.names |= notes.columns
         else:
             load_weights(self._engine, PARAMETERS, params, "parameter")
 
@@ -318,19 +357,25 @@ class Trainer:
         """Copies of the states by name."""
         return export_weights(self._engine, [Role.STATE])
 
-    def save(self, path: PathLike) -> None:
-        """Write all that training needs to carry on exactly. The file is replaced atomically."""
-        checkpoints.save(self._engine, self._position, path)
+    def save(self, path: PathLike, *, overwrite: bool = True) -> None:
+        """Write all that training needs to carry on exactly. The file is replaced atomically.
+
+        Without `overwrite`, only a file that this trainer loaded or wrote is replaced.
+        """
+        self._host.save(self._engine, path, overwrite)
 
     @_together
-    def load(self, path: PathLike) -> None:
-        """Carry on from `save`'s file or a device's state. The trainer keeps any schedule."""
+    def load(self, path: PathLike, *, keep_schedule: bool = False) -> None:
+        """Carry on from `save`'s file or a device's state.
+
+        With `keep_schedule`, the trainer's own schedule, or lack of one, replaces the run's.
+        """
         from gradsmith.training.device import read_saved
 
         checkpoint = read_saved(self._engine, path)
         with self._engine.lock:
-            checkpoints.restore(self._engine, checkpoint, path)
-            self._position = checkpoint.position
+            self._direct = None  # it would bypass a schedule
+            self._host.load(self._engine, checkpoint, path, keep_schedule)
 
     def export_library(
         self,
@@ -351,8 +396,7 @@ class Trainer:
     @_together
     def profile(self, inputs: Any, targets: Any = None, *, repeat: int = 5) -> Profile:
         """Time each kernel of a step, in the median of `repeat` runs, without taking the step."""
-        arguments = flat_arguments(self.inputs, self.targets, inputs, targets)
-        return profile_step(self._engine, arguments, repeat)
+        return profile_step(self._engine, self._arguments(inputs, targets), repeat)
 
     profile_adjoint = profile
 
