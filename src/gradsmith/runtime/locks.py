@@ -11,32 +11,29 @@ import threading
 import weakref
 from contextlib import ExitStack
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import llvmlite.binding as llvm
 
 from gradsmith.ir.polynomial import interning
-
-if TYPE_CHECKING:
-    _RLock = threading.RLock
-else:
-    _RLock = _thread.RLock  # the class itself, so that `with` runs no Python code
 
 _every: set[weakref.ref[Any]] = set()
 _gate = threading.RLock()  # held from before a fork until after it
 _held = ExitStack()
 
 
-class _Listed(_RLock):
+class _Listed(_thread.RLock):  # type: ignore[misc]
+    """It inherits its methods, so that `with` runs no Python code."""
+
     def __init__(self) -> None:
         _every.add(weakref.ref(self, _every.discard))
 
 
-class Lock(_Listed):
+class Lock(_Listed):  # type: ignore[misc]
     """A reentrant lock that a fork waits for. Its holder must not wait for the user's code."""
 
 
-class LongLock(_Listed):
+class LongLock(_Listed):  # type: ignore[misc]
     """A reentrant lock that may be held for any time. In the child of a fork, it is free."""
 
 
@@ -70,7 +67,7 @@ def _before_fork() -> None:
     _held.enter_context(_gate)
     # Locks are not fair, and a training loop would take its own back before a waiter woke. The gate
     # stops it, and stands in the way only now, so that steps pay nothing for it.
-    Lock.__enter__ = _enter_through_gate  # type: ignore[assignment, method-assign]
+    Lock.__enter__ = _enter_through_gate  # type: ignore[assignment]
     _held.callback(delattr, Lock, "__enter__")
     _held.enter_context(_take_every_lock())
     # Whoever holds one of these waits for none of the above.
