@@ -133,7 +133,7 @@ def test_a_fault_on_one_rank_raises_on_all_and_changes_nothing(jobs, mesh):
         "mesh": ("InvalidValueError", f"needs 5 ranks, but this job has {np.prod(mesh)}"),
     }
     if mesh[1] > 1:
-        expected["nan"] = "InvalidValueError", "need the same rows"
+        expected["label"] = expected["nan"] = "InvalidValueError", "need the same rows"
     for results in jobs.on(mesh)[0]:
         faults = results["faults"]
         for name, (kind, words) in expected.items():

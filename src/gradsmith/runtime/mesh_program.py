@@ -18,6 +18,13 @@ from gradsmith.runtime.program import KernelTime, Program, as_arguments, sizes_o
 from gradsmith.target import Target
 
 
+def _checksum(arrays: Sequence[Array]) -> int:
+    checksum = 0
+    for array in arrays:
+        checksum = zlib.crc32(array.tobytes(), checksum)
+    return checksum
+
+
 class MeshProgram(Program):
     """Every rank calls it with the rows of its data index, and gets those rows of the results.
 
@@ -58,14 +65,14 @@ class MeshProgram(Program):
             arrays = self._agreed(args)
             frame = self.prepare(memory, arrays)
             step = self.config.model_parallel
-            rows = zlib.crc32(arrays[0].tobytes()) if step > 1 and arrays else 0
+            rows = _checksum(arrays[: len(self.declared)]) if step > 1 else 0
             votes = self.world.vote(self.purpose, rows)
             try:
                 for rank, vote in enumerate(votes):
                     if vote != votes[first := rank - rank % step]:
                         raise InvalidValueError(
                             f"ranks {first} and {rank} need the same rows, but their "
-                            f"{self.declared[0]} differ",
+                            "arguments differ",
                             hint=f"choose rows by the data index, which is rank // {step}",
                         )
                 result = frame.run()[0]
