@@ -25,7 +25,7 @@ from gradsmith.training.backbone import Backbone, read_backbone
 from gradsmith.training.batches import EVALUATION_ROWS, TRAINING_ROWS, ArrayBatches
 from gradsmith.training.checkpoint import read_notes, read_weights, require_alpha
 from gradsmith.training.host import ScheduleError
-from gradsmith.training.inference import predict_routine
+from gradsmith.training.inference import predict_routine, with_noise_entries
 from gradsmith.training.reports import describe_weights, weights_table
 from gradsmith.training.schedule_types import Cosine, Linear, Schedule, Warmup
 from gradsmith.training.store import Store
@@ -169,7 +169,9 @@ def predictions(
     module = read_trained(model, weights)
     backbone = read_backbone(module)
     routine = predict_routine(backbone)
-    store = Store(weight_entries(backbone), routine, resolve_target("native"))
+    store = Store(
+        with_noise_entries(weight_entries(backbone), routine), routine, resolve_target("native")
+    )
     store.take_weights(module)
     if weights:
         if notes := read_notes(weights):

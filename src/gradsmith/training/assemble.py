@@ -18,8 +18,14 @@ from gradsmith.passes.chains import recognise_chains
 from gradsmith.passes.gradient import reaching_gradients
 from gradsmith.passes.mode import set_mode
 from gradsmith.passes.names import listed
+from gradsmith.training.accumulation import Accumulation
 from gradsmith.training.backbone import Backbone
-from gradsmith.training.inference import evaluate_routine, predict_routine
+from gradsmith.training.inference import (
+    evaluate_routine,
+    infer_routine,
+    predict_routine,
+    with_noise_entries,
+)
 from gradsmith.training.masters import master_entry, new_states, precise, running_statistics
 from gradsmith.training.objective import Objective
 from gradsmith.training.optimizer.base import Optimizer
@@ -27,7 +33,6 @@ from gradsmith.training.optimizer.plan import Plan
 from gradsmith.training.settings import as_count, as_hyperparameter
 from gradsmith.training.step import (
     CALLS,
-    COUNT,
     HYPER,
     MASTER,
     OPTIMIZER,
@@ -81,10 +86,11 @@ def assemble_step(backbone: Backbone, objective: Objective, plan: Plan, options:
     predict = predict_routine(backbone)
     return Step(
         plan.name,
-        builder.entries,
+        with_noise_entries(builder.entries, predict),
         builder.train(),
         predict,
-        partial(evaluate_routine, backbone, objective, predict.reads),
+        partial(infer_routine, backbone),
+        partial(evaluate_routine, backbone, objective),
         builder.flush() if options.accumulate > 1 else None,
     )
 
@@ -115,12 +121,11 @@ class _Builder:
     ) -> None:
         self.backbone, self.objective, self.options = backbone, objective, options
         self.vars = {var.name_hint: var for var in (*backbone.params, *backbone.states)}
-        with located(_IN_LOSS):
-            self.terms = objective.terms(backbone.predictions, pooled=options.accumulate > 1)
-        self.loss, self.counted, self.states, slopes = self._differentiate()
+        self.accumulation: Accumulation | None = None
         # The parameters that learn. The other trainable ones have no gradient, and are left alone.
-        self.learning, self.slopes = list(slopes), list(slopes.values())
-        self.plan = plan.sparing(set(backbone.trainable) - slopes.keys())
+        self.learning: list[Var] = []
+        self.loss, self.states, self.slopes = self._differentiate()
+        self.plan = plan.sparing(set(backbone.trainable).difference(self.learning))
         self.entries = tuple(self._entries())
         names = Counter(name for entry in self.entries for name in (entry.name, *entry.aliases))
         if clashes := [name for name, count in names.items() if count > 1]:
@@ -145,12 +150,8 @@ class _Builder:
             yield Entry(_CLIP_NORM, _REAL, Role.HYPERPARAMETER, float(options.clip_norm))
         yield Entry(SEED, _INTEGER, Role.RANDOM, int(options.seed))
         yield Entry(CALLS, _INTEGER, Role.RANDOM)
-        if options.accumulate > 1:
-            yield Entry(PENDING, _INTEGER, Role.ACCUMULATOR)
-            yield Entry(COUNT, _REAL, Role.ACCUMULATOR)
-            for var in self.learning:
-                type_ = TensorType(var.shape, compute_dtype(var.dtype))
-                yield Entry(_sum_of(var), type_, Role.ACCUMULATOR, like=var.name_hint)
+        if self.accumulation is not None:
+            yield from self.accumulation.entries()
 
     def _spared(self, name: str) -> tuple[str, ...]:
         if name not in self.plan.spared:
@@ -158,41 +159,50 @@ class _Builder:
         sums = [SUMS + name] if self.options.accumulate > 1 else []
         return (*(OPTIMIZER + slot for slot in self.plan.spared[name]), *sums)
 
-    def _differentiate(self) -> tuple[Expr, Expr, list[Expr], dict[Var, Expr]]:
-        """One call's loss, its count, the new states and the gradients."""
-        backbone, accumulating = self.backbone, self.options.accumulate > 1
-        numerator, count = self.terms
+    def _forward(self, terms: Sequence[Expr]) -> tuple[list[Expr], list[Expr]]:
+        """The loss's `terms` and the new states, in training mode and ready to differentiate."""
+        backbone = self.backbone
         masters = {var: self._var(*master_entry(var)[:2]) for var in running_statistics(backbone)}
-        forward: Expr = Tuple(
-            [numerator, const(0.0) if count is None else count, *new_states(backbone, masters)]
-        )
         key = op.random.fold_in(self._var(SEED, _INTEGER), self._var(CALLS, _INTEGER))
-        forward = set_mode(forward, True, key)
+        forward = set_mode(Tuple([*terms, *new_states(backbone, masters)]), True, key)
         forward = recognise_attention(forward, backbone.trainable)
-        is_mixed = self.options.precision == "bfloat16"
         if self.options.splits_classes:  # in float32, where its label's term needs no exchange
             forward = recognise_chains(forward, least_classes=2)
         else:
-            forward = recognise_chains(forward, rounded=is_mixed)
-        numerator, counted, *states = _fields(forward)
+            forward = recognise_chains(forward, rounded=self.options.precision == "bfloat16")
+        fields = _fields(forward)
+        return fields[: len(terms)], fields[len(terms) :]
+
+    def _differentiate(self) -> tuple[Expr, list[Expr], list[Expr]]:
+        """One call's loss, the new states, and the gradients or what is added to their sums."""
+        backbone, objective = self.backbone, self.objective
         with located(_IN_LOSS):
-            loss = self.objective.finish(numerator, None if count is None else counted)
-            # A finished loss leaves each gradient one consumer, its update, to be fused with.
-            slopes = reaching_gradients(numerator if accumulating else loss, backbone.trainable)
-        if is_mixed:
+            pooled = objective.pooled(backbone, True) if self.options.accumulate > 1 else None
+            terms = pooled.shares.values() if pooled else [objective.value(backbone.predictions)]
+        shares, states = self._forward(list(terms))
+        with located(_IN_LOSS):
+            if pooled is None:
+                # A finished loss leaves each gradient one consumer, its update, to be fused with.
+                (loss,) = shares
+                reached = reaching_gradients(loss, backbone.trainable)
+                self.learning, slopes = list(reached), list(reached.values())
+            else:
+                loss = as_dtype_of(pooled.of(shares), pooled.dtype)
+                self.accumulation = sums = Accumulation(pooled, shares, backbone.trainable)
+                self.learning, slopes = sums.learning, list(sums.added.values())
+        if self.options.precision == "bfloat16":
             from gradsmith.passes.precision import use_bfloat16
 
-            computed = use_bfloat16(Tuple([loss, counted, Tuple(states), Tuple(slopes.values())]))
-            loss, counted, *groups = _fields(computed)
-            states, slopes = _fields(groups[0]), dict(zip(slopes, _fields(groups[1]), strict=True))
-        return loss, counted, states, slopes
+            loss, *groups = _fields(use_bfloat16(Tuple([loss, Tuple(states), Tuple(slopes)])))
+            states, slopes = map(_fields, groups)
+        return loss, states, slopes
 
     def train(self) -> Routine:
         backbone, loss = self.backbone, self.loss
-        if self.options.accumulate > 1:
-            writes = self._accumulate(self.slopes, self.counted)
-        else:
+        if self.accumulation is None:
             writes = self._update(self.slopes)
+        else:
+            writes = self._accumulate(self.accumulation)
         writes |= self._stored(backbone.states, self.states)
         writes[CALLS] = self.vars[CALLS] + 1
         if self.objective.rows != 1:
@@ -201,8 +211,8 @@ class _Builder:
         return self._routine(arguments, op.check_finite(loss, "the loss"), writes)
 
     def flush(self) -> Routine:
-        sums = [self.vars[_sum_of(var)] for var in self.learning]
-        writes = self._update(self._averaged(sums, self.vars[COUNT]))
+        assert self.accumulation is not None
+        writes = self._update(self.accumulation.gradients(self.vars))
         for entry in self.entries:
             if entry.role == Role.ACCUMULATOR:
                 writes[entry.name] = op.zeros(entry.type.shape, entry.type.dtype)
@@ -213,23 +223,16 @@ class _Builder:
         changed = {name: new for name, new in writes.items() if new is not self.vars[name]}
         return Routine(Graph((*arguments, *reads), result), reads, changed)
 
-    def _accumulate(self, slopes: Sequence[Expr], count: Expr) -> dict[str, Expr]:
+    def _accumulate(self, accumulation: Accumulation) -> dict[str, Expr]:
         """Add this call to the sums and, if it is the last of its group, spend and clear them."""
-        names = [_sum_of(var) for var in self.learning]
-        added = {PENDING: const(1), COUNT: count, **dict(zip(names, slopes, strict=True))}
         sums = {
             name: self.vars[name] + as_dtype_of(term, self.vars[name].dtype)
-            for name, term in added.items()
+            for name, term in zip(accumulation.added, self.slopes, strict=True)
         }
         is_last = sums[PENDING] >= int(self.options.accumulate)
-        stepped = self._update(self._averaged([sums[name] for name in names], sums[COUNT]))
+        stepped = self._update(accumulation.gradients(sums))
         writes = {name: op.where(is_last, new, self.vars[name]) for name, new in stepped.items()}
         return writes | {name: op.where(is_last, 0, total) for name, total in sums.items()}
-
-    def _averaged(self, sums: Sequence[Expr], count: Expr) -> list[Expr]:
-        """Gradients of the finished loss, which is linear in its numerator."""
-        one = const(1, "float64")
-        return _scaled(sums, self.objective.finish(one, None if self.terms[1] is None else count))
 
     def _update(self, slopes: Sequence[Expr]) -> dict[str, Expr]:
         if self.options.clip_norm is not None and slopes:
@@ -253,10 +256,6 @@ class _Builder:
             if MASTER + var.name_hint in self.vars:
                 writes[MASTER + var.name_hint] = value
         return writes
-
-
-def _sum_of(param: Var) -> str:
-    return SUMS + param.name_hint
 
 
 def _fields(value: Expr) -> list[Expr]:

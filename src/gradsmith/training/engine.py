@@ -34,6 +34,12 @@ class Engine(Store):
         return self.program(self.step.predict, self.memory_limit)
 
     @cached_property
+    def infer(self) -> Program:
+        if not self.step.predict.writes:
+            return self.predict
+        return self.program(self.step.infer(), self.memory_limit)
+
+    @cached_property
     def evaluate(self) -> Program:
         return self.program(self.step.evaluate(), self.memory_limit)
 

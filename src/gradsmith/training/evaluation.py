@@ -3,11 +3,10 @@
 import math
 from collections.abc import Mapping
 
-import numpy as np
-
 from gradsmith.errors import InvalidValueError
 from gradsmith.training.batches import Batches
 from gradsmith.training.engine import Engine
+from gradsmith.training.inference import zero_totals
 from gradsmith.training.metrics import Metric, Scorer
 from gradsmith.training.shards import compared, gathered
 from gradsmith.training.step import TOTALS
@@ -18,7 +17,7 @@ def evaluate(
 ) -> dict[str, float]:
     """The loss as one large batch has it, the accuracy where there is one, and `metrics`."""
     engine.require_weights()
-    totals, loss, seen = np.zeros(len(TOTALS)), math.nan, 0
+    totals, loss, seen = zero_totals(engine.evaluate), math.nan, 0
     users = {name: metric for name, metric in metrics.items() if metric is not None}
     scorer, input_num = Scorer(engine.step, users), len(engine.step.inputs)
     for rows, batch in compared(engine, data.batches()):
@@ -28,7 +27,7 @@ def evaluate(
         totals, loss = engine.evaluate(engine.memory, *values, totals)
         seen += rows
         if users:
-            result = engine.predict(engine.memory, *values[:input_num])
+            result = engine.infer(engine.memory, *values[:input_num])
             own = result if isinstance(result, tuple) else (result,)
             scorer.add(gathered(engine, own, scorer.axes), batch[input_num:])
     if not seen:

@@ -1,4 +1,4 @@
-"""One view of every kind of loss: its targets, and its value as a numerator and a count."""
+"""One view of every kind of loss: its targets, and its value on one batch or on several."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -7,11 +7,12 @@ from typing import Any, TypeAlias
 
 from gradsmith.errors import Error, InvalidTypeError, InvalidValueError, ShapeError
 from gradsmith.ir import Dim, Expr, Function, TensorType, Type, Var, apply_graph
-from gradsmith.ir.dtypes import compute_dtype, is_float
+from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.types import substitute_type
 from gradsmith.ir.unify import unify
 from gradsmith.ops import op
-from gradsmith.ops.primitives.arithmetic import as_dtype_of
+from gradsmith.passes.pooling.dependence import rows_of
+from gradsmith.passes.pooling.pool import Pooled, pool_loss
 from gradsmith.training.backbone import Backbone
 from gradsmith.training.loss import Loss
 
@@ -27,22 +28,34 @@ class Objective:
     targets: tuple[Var, ...]
     rows: Dim
 
-    def terms(self, predictions: Sequence[Expr], pooled: bool) -> tuple[Expr, Expr | None]:
-        """The numerator and the count. Those of several batches add up if `pooled` is set."""
-        args = (*predictions[: self.prediction_num], *self.targets)
+    def arguments(self, predictions: Sequence[Expr]) -> tuple[Expr, ...]:
+        """What the loss is applied to. One that takes logits gets them, not probabilities."""
+        first, *others = predictions[: self.prediction_num]
         if isinstance(self.loss, Loss):
-            numerator, count = self.loss.terms(*args)
-            return _scalar(numerator), count
-        value = _scalar(self.loss(*args))
-        if not pooled:
-            return value, None
-        rows = op.dim_value(self.rows, compute_dtype(value.dtype))
-        return as_dtype_of(value, rows.dtype) * rows, rows
+            first = self.loss.logits(first)
+        return (first, *others, *self.targets)
 
-    def finish(self, numerator: Expr, count: Expr | None) -> Expr:
-        if isinstance(self.loss, Loss):
-            return self.loss.finish(numerator, count)
-        return numerator if count is None else numerator / count
+    def value(self, predictions: Sequence[Expr]) -> Expr:
+        """The loss of one batch."""
+        args = self.arguments(predictions)
+        if not isinstance(self.loss, Loss):
+            return _scalar(self.loss(*args))
+        numerator, count = self.loss.terms(*args)
+        return self.loss.finish(_scalar(numerator), count)
+
+    def pooled(self, backbone: Backbone, training: bool) -> Pooled:
+        """The loss of a batch that comes in parts."""
+        if not isinstance(self.loss, Loss) or not self.loss.declares_terms():
+            arguments = (*backbone.inputs, *self.targets)
+            value = self.value(backbone.predictions)
+            return pool_loss(value, arguments, backbone.params, backbone.trainable, training)
+        numerator, count = self.loss.terms(*self.arguments(backbone.predictions))
+        total, counted = (Var(name, TensorType((), "float64")) for name in ("total", "count"))
+        dtype = _scalar(numerator).dtype
+        if count is None:
+            return Pooled({total: numerator}, self.loss.finish(total, None), dtype)
+        shares = {total: numerator, counted: op.stop_gradient(count)}
+        return Pooled(shares, self.loss.finish(total, counted), dtype)
 
 
 def make_objective(
@@ -50,7 +63,7 @@ def make_objective(
 ) -> Objective:
     """`loss_args` has the types of the predictions and the targets. By default we infer them."""
     predictions = backbone.predictions
-    rows = next((x.shape[0] for x in backbone.inputs if x.ndim), 1)
+    rows = rows_of(backbone.inputs)
     if loss is None:
         return Objective(lambda value: value, 1, (), rows)
     if isinstance(loss, type) or not (isinstance(loss, Function) or callable(loss)):

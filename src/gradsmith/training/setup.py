@@ -1,6 +1,7 @@
 """SetupTrainer: writing a step into a module as functions, and reading it back."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError
 from gradsmith.ir import Function, Graph, IRModule, Tuple, Type, Var, const
@@ -10,9 +11,9 @@ from gradsmith.passes.gradient import Gradient
 from gradsmith.passes.mode import set_mode
 from gradsmith.training.assemble import Options, assemble_step, plan_optimizer
 from gradsmith.training.backbone import Backbone, read_backbone
-from gradsmith.training.inference import predict_routine
+from gradsmith.training.inference import infer_routine, predict_routine, with_noise_entries
 from gradsmith.training.loss import Loss
-from gradsmith.training.objective import make_objective
+from gradsmith.training.objective import Objective, make_objective
 from gradsmith.training.optimizer import Optimizer
 from gradsmith.training.step import WEIGHTS, Entry, Role, Routine, Step
 
@@ -48,7 +49,7 @@ class SetupTrainer:
 
         loss = self.loss(*self.loss_args) if isinstance(self.loss, Loss) else self.loss
         training = module.with_functions(
-            {"backbone": _in_mode(_tied(module, backbone), training=True)}
+            {"backbone": _in_mode(_as_trained(module, backbone, objective), training=True)}
         )
         training = AppendLoss("backbone", loss, objective.prediction_num)(training)
         names = [param.name_hint for param in backbone.trainable]
@@ -69,11 +70,14 @@ class SetupTrainer:
         return training.with_attr("optim_state", optimizer.state)
 
 
-def _tied(module: IRModule, backbone: Backbone) -> IRModule:
-    """The module, reading each view out of its base so that their gradients add up."""
-    if not backbone.views:
+def _as_trained(module: IRModule, backbone: Backbone, objective: Objective) -> IRModule:
+    """The module, giving logits to a loss that takes them, and reading each view out of its base
+    so that their gradients add up."""
+    first, *others = backbone.predictions
+    scores = objective.arguments(backbone.predictions)[0]
+    if not backbone.views and scores is first:
         return module
-    function, results = module["backbone"], [*backbone.predictions, *backbone.new_states]
+    function, results = module["backbone"], [scores, *others, *backbone.new_states]
     own = {var.name_hint: var for var in (*backbone.params, *backbone.states)}
     weights = function.params[len(backbone.inputs) :]
     params = [*backbone.inputs, *(own.get(var.name_hint, var) for var in weights)]
@@ -94,12 +98,14 @@ def _in_mode(module: IRModule, training: bool) -> Function:
 
 def _train_step(step: Step) -> Function:
     """`(inputs..., targets..., entries...) -> (loss, the entries that change...)`."""
-    graph, _, writes = step.train
+    graph, reads, writes = step.train
+    names = set(reads.values())
     attrs = {
         "optimizer": step.optimizer,
         "entries": tuple(
             (entry.name, str(entry.role), entry.start, entry.like or "", entry.aliases)
             for entry in step.entries
+            if entry.name in names
         ),
         "writes": tuple(writes),
     }
@@ -136,4 +142,5 @@ def read_step(module: IRModule) -> Step:
     graph = module.graph("eval_step")
     evaluate = Routine(graph, dict(zip(graph.params[-len(names) :], names, strict=True)), {})
     predict = predict_routine(backbone)
-    return Step(attrs["optimizer"], entries, train, predict, lambda: evaluate)
+    entries, infer = with_noise_entries(entries, predict), partial(infer_routine, backbone)
+    return Step(attrs["optimizer"], entries, train, predict, infer, lambda: evaluate)

@@ -36,6 +36,7 @@ STEP = OPTIMIZER + "step"
 LR = HYPER + "lr"
 SEED = PREFIX + "seed"
 CALLS = PREFIX + "calls"
+PREDICTIONS = PREFIX + "predictions"  # the calls of predict, in a model that draws noise in them
 PENDING = ACCUMULATED + "calls"
 COUNT = ACCUMULATED + "count"
 
@@ -53,6 +54,7 @@ class Entry(NamedTuple):
     copy_of: str | None = None  # as in Weight, and so is the next
     is_mask: bool = False
     spared: tuple[str, ...] = ()  # the entries that a parameter would have if it had a gradient
+    unused: bool = False  # true of the count where the loss is no plain mean
 
 
 class Routine(NamedTuple):
@@ -71,9 +73,10 @@ class Step(NamedTuple):
     """What a trainer is made of.
 
     train(inputs..., targets...) gives the loss, and takes a step or accumulates toward one.
-    predict(inputs...) gives the predictions, or the only one.
-    evaluate(inputs..., targets..., totals) adds a batch to the float64 vector of TOTALS, and gives
-        the new totals and the loss over all that they hold. It is built only when it is wanted.
+    predict(inputs...) gives the predictions, or the only one. It may write entries.
+    infer(inputs...) gives them too, but changes nothing. It is built only when it is wanted.
+    evaluate(inputs..., targets..., totals) adds a batch to a float64 vector that starts with
+        TOTALS, and gives the new totals and the loss over all that they hold. It is built likewise.
     flush() takes a step on the calls accumulated so far, of which there must be some.
     """
 
@@ -81,6 +84,7 @@ class Step(NamedTuple):
     entries: tuple[Entry, ...]
     train: Routine
     predict: Routine
+    infer: Callable[[], Routine]
     evaluate: Callable[[], Routine]
     flush: Routine | None = None
 

@@ -15,6 +15,7 @@ from gradsmith.ops.nn.likelihood import REDUCTIONS, mean_of
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.ops.primitives.reductions import reduce_sum
 from gradsmith.ops.tensor.statistics import mean
+from gradsmith.passes.logits import before_softmax
 from gradsmith.passes.mesh import as_mesh
 
 
@@ -23,8 +24,8 @@ class Loss:
 
     Called with types or variables it returns a `Function`, and with arrays its value. A subclass
     defines `unreduced`, whose parameters become the function's, and may define `count` and
-    `target_types`. As in Relax, it may instead define `__call__` to return its own function; a mean
-    is then taken to be one over rows.
+    `target_types`. As in Relax, it may instead define `__call__` to return its own function, in
+    which a trainer then finds the reduction.
     """
 
     reductions: ClassVar[Sequence[str]] = REDUCTIONS
@@ -65,17 +66,25 @@ class Loss:
             names, TensorType(predictions[0].shape, compute_dtype(predictions[0].dtype))
         )
 
+    def class_axis(self, predictions: Expr) -> int | None:
+        """The axis, counted from 0, along which the loss takes a softmax, if it takes one."""
+        return None
+
+    def logits(self, predictions: Expr) -> Expr:
+        """What a trainer gives the loss: `predictions`, less a final op that it would repeat."""
+        axis = self.class_axis(predictions) if predictions.ndim else None
+        return predictions if axis is None else before_softmax(predictions, axis)
+
+    def declares_terms(self) -> bool:
+        """Whether `terms` keeps the sum and the count apart, or only gives a function's value."""
+        return not self._builds_itself() or type(self).terms is not Loss.terms
+
     def terms(self, *args: Expr | None) -> tuple[Expr, Expr | None]:
         """The numerator and, for a mean, the count. Those of several batches add up."""
         if not self._builds_itself():
             return self._terms(self._prepared(args))
         given = [arg for arg in args if arg is not None]
-        value = apply_graph(self(*(arg.type for arg in given)).graph(), given)
-        if self.reduction != "mean":
-            return value, None
-        value = widened(value)
-        rows = size_as(given[0].shape[0] if given[0].ndim else 1, value.dtype)
-        return value * rows, rows
+        return apply_graph(self(*(arg.type for arg in given)).graph(), given), None
 
     def finish(self, numerator: Expr, count: Expr | None) -> Expr:
         """The loss, given `terms` or their sums. It is linear in the numerator."""

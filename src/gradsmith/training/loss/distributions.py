@@ -13,6 +13,7 @@ from gradsmith.ops.primitives.arithmetic import as_dtype_of, equal, where
 from gradsmith.ops.primitives.functions import exp, log
 from gradsmith.ops.primitives.reductions import reduce_sum
 from gradsmith.ops.tensor.statistics import argmax
+from gradsmith.passes.logits import before_sigmoid
 from gradsmith.training.loss.base import Loss, fitted
 from gradsmith.training.loss.labels import CrossEntropyLoss
 from gradsmith.training.loss.options import option
@@ -48,6 +49,11 @@ class CategoricalCrossEntropyLoss(Loss):
     def _on_labels(self) -> CrossEntropyLoss:
         return CrossEntropyLoss(self.reduction, self.ignore_index)
 
+    def class_axis(self, predictions: Expr) -> int:
+        if self.ignore_index >= 0:
+            return self._on_labels().class_axis(predictions)
+        return predictions.ndim - 1
+
     def unreduced(self, predictions: Expr, targets: Expr, weights: Expr | None = None) -> Expr:
         probabilities = _distribution(targets, predictions)
         if self.ignore_index >= 0:
@@ -69,6 +75,9 @@ class SoftTargetCrossEntropy(Loss):
 
     def __init__(self, *, parallel_config: Any = None) -> None:
         super().__init__("soft_target_cross_entropy", 1, parallel_config=parallel_config)
+
+    def class_axis(self, predictions: Expr) -> int:
+        return predictions.ndim - 1
 
     def unreduced(self, predictions: Expr, targets: Expr) -> Expr:
         probabilities = _distribution(targets, predictions)
@@ -94,6 +103,9 @@ class BCEWithLogitsLoss(Loss):
         factors = optional(lambda value, _: const(value, "float64"))
         self.weight: Constant | None = option("weight", factors, weight)
         self.pos_weight: Constant | None = option("pos_weight", factors, pos_weight)
+
+    def logits(self, predictions: Expr) -> Expr:
+        return before_sigmoid(predictions)
 
     def unreduced(self, predictions: Expr, targets: Expr) -> Expr:
         def scaled(x: Expr, name: str, factors: Constant | None) -> Expr:

@@ -58,6 +58,9 @@ class CrossEntropyLoss(Loss):
         self.label_smoothing: float = option("label_smoothing", probability, label_smoothing)
         self.axis: int = option("axis", integer, axis)
 
+    def class_axis(self, predictions: Expr) -> int:
+        return class_axis(self.axis, predictions)
+
     def unreduced(self, predictions: Expr, targets: Expr, weights: Expr | None = None) -> Expr:
         axis, weights = class_axis(self.axis, predictions), _like(weights, predictions)
         labels = read_labels(predictions, targets, weights, self.ignore_index, axis)
@@ -102,6 +105,9 @@ class MaskedCrossEntropyLoss(Loss):
     def __init__(self, prob_floor: float = 0.0, *, parallel_config: Any = None) -> None:
         super().__init__("masked_cross_entropy_loss", 1, parallel_config=parallel_config)
         self.prob_floor: float = option("prob_floor", probability, prob_floor)
+
+    def class_axis(self, predictions: Expr) -> int:
+        return predictions.ndim - 1
 
     def unreduced(self, predictions: Expr, targets: Expr, mask: Expr) -> Expr:
         check_labels(predictions, targets, wrap_axis(-1, predictions.ndim))
