@@ -57,6 +57,11 @@ CASES = [
             (0, 7, 1),
             (-1, -END, -2),
             (7, 1, -1),
+            (-3, -END, -1),
+            (-70, -END, -1),
+            (-70, -80, -2),
+            (-70, 0, -1),
+            (-END, -END, -1),
             (0, 2**31 - 1, 1),
         ]
     ),
@@ -207,8 +212,7 @@ def test_an_exponent_is_not_rounded_to_the_dtype_of_the_base(dtype, x, exponent)
 
 def test_a_running_statistic_that_an_exporter_merged_with_the_scale():
     text = """g (float[n, 2] x) => (float[n, 2] y) {
-        scale = Identity(ones)
-        y, m, v = BatchNormalization <training_mode = 1> (x, scale, bias, mean, ones)
+        y, m, v = BatchNormalization <training_mode = 1> (x, ones, bias, mean, ones)
     }"""
     merged = model(text, ones=np.ones(2, "f"), bias=normal(2), mean=normal(2))
     with pytest.raises(UnsupportedError, match="also its running statistic"):

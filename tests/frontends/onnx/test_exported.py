@@ -1,5 +1,6 @@
 """Whole models as their exporters wrote them: they predict, train, and go home again."""
 
+import copy
 import warnings
 
 import numpy as np
@@ -91,3 +92,20 @@ def test_minilm(tmp_path):
     assert losses[-1] < 0.6 * losses[0]
     gs.save_onnx(path, trainer, tmp_path / "tuned.onnx")
     assert_same(onnx_runtime(tmp_path / "tuned.onnx", *inputs), [trainer.predict(*inputs)], 1e-4)
+
+
+def test_equal_layers_train_apart_and_a_layer_called_twice_stays_one(tmp_path):
+    torch.manual_seed(0)
+    first = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))
+    clone = copy.deepcopy(first)
+    net, (x, y) = nn.Sequential(first, clone, first, clone), torch.randn(2, 3, 5, 4)
+    path = tmp_path / "model.onnx"
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(net, (x,), path, dynamo=False, opset_version=17)
+    trainer = gs.Trainer.create(gs.from_onnx(path), gs.loss.MSELoss(), gs.optimizer.SGD(0.1))
+    trainer.update(x, y)
+    nn.functional.mse_loss(net(x), y).backward()
+    torch.optim.SGD(net.parameters(), 0.1).step()
+    gs.save_onnx(path, trainer, path)
+    found = [trainer.predict(x), *onnx_runtime(path, x.numpy())]
+    assert_same(found, [net(x).detach().numpy()] * 2, 1e-4)

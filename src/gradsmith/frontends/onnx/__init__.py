@@ -23,8 +23,8 @@ class _Trained(Protocol):
 def from_onnx(model_or_path: Source) -> IRModule:
     """A module whose `backbone` computes an ONNX model, given as a path, bytes or a `ModelProto`.
 
-    Floating initializers other than scalars become parameters under their own names, and batch
-    norm's running statistics become states. Dynamic axes stay symbolic.
+    Floating initializers other than scalars and masks become parameters under their own names, and
+    batch norm's running statistics become states. Dynamic axes stay symbolic.
     """
     require_extra("onnx", "ONNX")
     from gradsmith.frontends.onnx.importer import import_model

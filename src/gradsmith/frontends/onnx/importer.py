@@ -13,6 +13,7 @@ import gradsmith.frontends.onnx.converters  # noqa: F401  (fills the table)
 from gradsmith.errors import Error, InvalidValueError, UnsupportedError
 from gradsmith.frontends.backbone import Backbone, MissingOps
 from gradsmith.frontends.onnx import schemas
+from gradsmith.frontends.onnx.copies import merged_in
 from gradsmith.frontends.onnx.idioms import recognised
 from gradsmith.frontends.onnx.node import CONVERTERS, Node, Unavailable, UseFunctionBody, Value
 from gradsmith.frontends.onnx.protos import array_of, initializers_of, subgraphs_of
@@ -104,7 +105,12 @@ class Importer:
                 except UnsupportedError as error:
                     self.missing.add("an input", declared.name, error.message)
                     frame.values[declared.name] = _REPORTED
-        self._convert_all(graph.node, frame)
+        merged = merged_in(graph)
+        for name, (weight, stored) in merged.items():
+            if weight == name:
+                frame.values[name] = self.weights.add(name, array_of(stored), copy_of=stored.name)
+        frame.values.update({name: frame[each.weight] for name, each in merged.items()})
+        self._convert_all((n for n in graph.node if merged.keys().isdisjoint(n.output)), frame)
         outputs = []
         for name in (each.name for each in graph.output):
             if isinstance(value := frame[name], Expr):
@@ -124,7 +130,7 @@ class Importer:
             ]
         updates, backbone = self.weights.updates, Backbone()
         everything = Tuple([*outputs, *updates.values()])
-        declared = self.weights.declare(backbone, {*postorder([everything]), *updates})
+        declared = self.weights.declare(backbone, everything)
         checked: dict[Expr, Expr] = {
             x: self.sizes.checked(backbone.add_input(x.name_hint, x.tensor_type)) for x in inputs
         }

@@ -10,6 +10,7 @@ from onnx import ModelProto, TensorProto
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError, ShapeError
 from gradsmith.files import PathLike, replacing, writable
+from gradsmith.frontends.onnx.copies import store_apart
 from gradsmith.frontends.onnx.loading import Source, load_model
 from gradsmith.frontends.onnx.protos import dtype_of, initializers_of, tensors_of
 from gradsmith.ir.dtypes import is_float, numpy_dtype
@@ -30,6 +31,7 @@ def save_model(source: Source, weights: Any, destination: PathLike) -> None:
     if isinstance(source, ModelProto):
         model = ModelProto()
         model.CopyFrom(source)
+    store_apart(model, weights)
     initializers = initializers_of(model)
     if unknown := [repr(name) for name in weights if name not in initializers]:
         more = f" and {len(unknown) - 5} more" if len(unknown) > 5 else ""

@@ -1,22 +1,20 @@
 """What becomes of initializers: parameters, frozen weights, states or constants."""
 
-from collections.abc import Container
-from typing import Literal
-
-import numpy as np
+from typing import Literal, TypeAlias
 
 from gradsmith.errors import UnsupportedError
 from gradsmith.frontends.backbone import Backbone
 from gradsmith.frontends.onnx.folding import Folder
+from gradsmith.frontends.onnx.masks import is_additive_mask, is_binary_mask
 from gradsmith.ir import Array, Call, Constant, Expr, TensorType, Var, Weight, postorder
 from gradsmith.ir.dtypes import is_float
+from gradsmith.ir.graph import users_of
 from gradsmith.ops import op
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 
 # Larger tables of integers are kept out of the generated code, as frozen weights.
 _LARGEST_CONSTANT = 4096
-# No learned value comes near this. A tensor that does is a mask, and weight decay would spoil it.
-_MASK_MAGNITUDE = 1e30
+_Role: TypeAlias = Literal["parameter", "frozen", "state"]
 
 
 class Weights:
@@ -24,18 +22,21 @@ class Weights:
 
     def __init__(self) -> None:
         self._arrays: dict[Var, Array] = {}
-        self._roles: dict[Var, Literal["frozen", "state"]] = {}
+        self._roles: dict[Var, _Role] = {}
+        self._originals: dict[Var, str] = {}
         self.updates: dict[Var, Expr] = {}
         self.folder = Folder()
         self._through_weights = Folder(self._arrays)
 
-    def add(self, name: str, array: Array) -> Expr:
+    def add(self, name: str, array: Array, copy_of: str | None = None) -> Expr:
         floating = is_float(array.dtype.name)
         if array.ndim == 0 or (not floating and array.size <= _LARGEST_CONSTANT):
             return Constant(array)
         var = Var(name, TensorType(array.shape, array.dtype))
         self._arrays[var] = array
-        if not floating or not _learned(array):
+        if copy_of is not None:
+            self._originals[var] = copy_of
+        if not floating or is_additive_mask(array):
             self._roles[var] = "frozen"
         return var
 
@@ -61,17 +62,14 @@ class Weights:
                     raise UnsupportedError(f"updating {x} a second time")
                 self.updates[x] = as_dtype_of(update, x.dtype)
 
-    def declare(self, backbone: Backbone, used: Container[Expr]) -> dict[Expr, Var]:
-        """Add the weights among `used` to `backbone`, and return its variable for each."""
-        return {
-            var: backbone.add_weight(
-                var.name_hint, Weight(array, self._roles.get(var, "parameter"))
-            )
-            for var, array in self._arrays.items()
-            if var in used
-        }
-
-
-def _learned(array: Array) -> bool:
-    with np.errstate(invalid="ignore"):
-        return array.size == 0 or float(np.abs(array).max()) < _MASK_MAGNITUDE
+    def declare(self, backbone: Backbone, results: Expr) -> dict[Expr, Var]:
+        """Add the weights that `results` need to `backbone`, and return its variable for each."""
+        users = users_of(postorder([results, *self.updates]))
+        declared: dict[Expr, Var] = {}
+        for var, array in self._arrays.items():
+            if var in users:
+                is_mask = var not in self._roles and is_binary_mask(var, array, users)
+                role: _Role = "frozen" if is_mask else self._roles.get(var, "parameter")
+                weight = Weight(array, role, copy_of=self._originals.get(var), is_mask=is_mask)
+                declared[var] = backbone.add_weight(var.name_hint, weight)
+        return declared

@@ -18,6 +18,8 @@ _PAD_MODES = {"constant": "constant", "edge": "replicate", "reflect": "reflect",
 
 def _sliced(x: Expr, axis: int, start: Dim, end: Dim, step: int) -> Any:
     size = x.shape[axis]
+    if step < 0 and start != -1:  # from before the axis, ONNX takes element 0 and Python nothing
+        start = 0 if isinstance(start, int) and start <= -_ENDLESS else dim_max(start, -size)
     if isinstance(size, int):
         return op.strided_slice(x, [axis], [start], [end], [step])
     endless = isinstance(end, int) and abs(end) >= _ENDLESS and (end > 0) == (step > 0)
