@@ -221,3 +221,16 @@ def test_a_weight_whose_update_is_not_finite_is_named(tmp_path, clip_norm, statu
     assert values[0] == 1 and (values[1] < 1) == (status == UPDATE_SKIPPED)
     assert (device.step(y, y + np.nan), device("culprit")) == (NOT_FINITE, None)
     assert (device.step(y, y), device("culprit")) == (OK, None)
+
+
+def test_exporting_again_keeps_what_a_device_saved(tmp_path):
+    trainer, path = make_trainer(), tmp_path / "model.state"
+    trainer.export_library(tmp_path, max_dims={"n": 8})
+    device, saved = Device(shared(tmp_path)), np.fromfile(path, np.uint8)
+    assert device.load(saved) == device.step(*data(8)) == device("save", saved) == OK
+    saved.tofile(path)
+    with pytest.warns(UserWarning, match="a device's training") as caught:
+        for _ in range(2):
+            trainer.export_library(tmp_path)
+    (kept,) = tmp_path.glob("model.*.state")
+    assert len(caught) == 1 and kept.read_bytes() == saved.tobytes() != path.read_bytes()

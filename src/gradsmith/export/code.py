@@ -67,13 +67,16 @@ def _shared_part(model: Model, module: ModuleText, name: str, culprits: Sequence
         items = ", ".join(f"{type_} {{{row}}}" for row in spelled)
         return f"{symbol} = private constant [{len(rows)} x {type_}] [{items}]"
 
+    header, former_header = map(state_file.header, (model.state, model.former))
+    former = {} if former_header == header else dict(sorted(model.former.arrays.items()))
+    former_rows = [(numbers[n], 0) if n in numbers else (-1, a.nbytes) for n, a in former.items()]
     tables = [
         table("@slots", "%Slot", slots),
         table("@axes", "%Pair", axes),
         table("@names", "%Pair", names),
         table("@culprits", "%Start", [(starts[each],) for each in culprits]),
+        table("@former", "%Pair", former_rows),
     ]
-    header = state_file.header(model.state)
     return Template(files(__package__).joinpath("library.ll").read_text()).substitute(
         {status.name: status.value for status in Status},
         name=name,
@@ -90,6 +93,12 @@ def _shared_part(model: Model, module: ModuleText, name: str, culprits: Sequence
         header=module.add_constant(header),
         header_bytes=len(header),
         file_bytes=model.file_bytes,
+        former_header=module.add_constant(former_header if former else b"\0"),
+        former_header_bytes=len(former_header),
+        former_count=len(former),
+        former_file_bytes=len(former_header) + sum(a.nbytes for a in former.values())
+        if former
+        else 0,
         crc_table=module.add_constant(_CRC_TABLE),
         state_bytes=model.state_bytes,
         frozen_bytes=model.frozen_bytes,

@@ -4,6 +4,7 @@
 ;   @axes   for each slot, the size and the stride in bytes of its axes outside the contiguous run
 ;   @names  where a weight's name starts in the text of names, and its slot; the listed ones first
 ;   @culprits  where each name that a failure can blame starts in that text
+;   @former for each array of a file in the former layout, its slot and 0, or -1 and its bytes
 
 ; state, its bytes, frozen, its bytes, scratch, its bytes, workers, then the host table
 %Context = type {ptr, $size, ptr, $size, ptr, $size, $size, ptr, ptr}
@@ -15,6 +16,7 @@
 $tables
 
 declare ptr @memcpy(ptr, ptr, $size)
+declare ptr @memset(ptr, i32, $size)
 
 define internal ptr @state_of(ptr %context) #2 {
   %state = load ptr, ptr %context
@@ -257,6 +259,44 @@ done:
   ret i32 %sum
 }
 
+; Loads an intact file if it has the former layout. The slots that it lacks start as zeros.
+define internal zeroext i1 @load_former(ptr %context, ptr %file, $size %bytes) #2 {
+start:
+  %fits = icmp eq $size %bytes, $former_file_bytes
+  br i1 %fits, label %description, label %other
+description:
+  %is_ours = call zeroext i1 @same_bytes(
+      ptr %file, ptr $former_header, $size 16, $size $former_header_bytes)
+  br i1 %is_ours, label %clear, label %other
+clear:
+  %state = load ptr, ptr %context
+  call ptr @memset(ptr %state, i32 0, $size $tag_offset)
+  %arrays = getelementptr i8, ptr %file, $size $former_header_bytes
+  br label %each
+each:
+  %index = phi $size [0, %clear], [%index.next, %next]
+  %at = phi ptr [%arrays, %clear], [%at.next, %next]
+  %row.at = getelementptr %Pair, ptr @former, $size %index
+  %row = load %Pair, ptr %row.at
+  %number = extractvalue %Pair %row, 0
+  %skipped = extractvalue %Pair %row, 1
+  %kept = icmp sge $size %number, 0
+  br i1 %kept, label %copy, label %next
+copy:
+  %copied = call ptr @copy_slot(ptr %context, $size %number, ptr %at, i1 zeroext false)
+  br label %next
+next:
+  %end = phi ptr [%at, %each], [%copied, %copy]
+  %at.next = getelementptr i8, ptr %end, $size %skipped
+  %index.next = add $size %index, 1
+  %more = icmp ult $size %index.next, $former_count
+  br i1 %more, label %each, label %done
+done:
+  ret i1 true
+other:
+  ret i1 false
+}
+
 define i32 @${name}_check_frozen(ptr %block, $size %bytes) #2 {
 start:
   %of_buffer = call i32 @check_buffer(ptr %block, $size %bytes, $size $frozen_bytes, $size 1)
@@ -318,12 +358,17 @@ sum:
   br i1 %intact, label %size, label %done
 size:
   %fits = icmp eq $size %bytes, $file_bytes
-  br i1 %fits, label %description, label %done
+  br i1 %fits, label %description, label %former
 description:
   %is_ours = call zeroext i1 @same_bytes(ptr %file, ptr $header, $size 16, $size $header_bytes)
-  br i1 %is_ours, label %copy, label %done
+  br i1 %is_ours, label %copy, label %former
+former:
+  %was_ours = call zeroext i1 @load_former(ptr %context, ptr %file, $size %bytes)
+  br i1 %was_ours, label %loaded, label %done
 copy:
   call void @copy_state(ptr %context, ptr %file, i1 zeroext false)
+  br label %loaded
+loaded:
   %state = load ptr, ptr %context
   %tag.at = getelementptr i8, ptr %state, $size $tag_offset
   store i64 $tag, ptr %tag.at
@@ -331,7 +376,7 @@ copy:
 done:
   %status = phi i32 [%of_memory, %start], [$BAD_ARGUMENT, %pointer], [$CORRUPT, %length],
                     [$CORRUPT, %magic], [$OTHER_VERSION, %version], [$CORRUPT, %sum],
-                    [$OTHER_MODEL, %size], [$OTHER_MODEL, %description], [$OK, %copy]
+                    [$OTHER_MODEL, %former], [$OK, %loaded]
   ret i32 %status
 }
 

@@ -33,6 +33,7 @@ class Model:
     optimizer: str
     weights: Mapping[str, Sequence[str]]  # the slots that are weights, with their other names
     lr: str  # the float64 slot of the learning rate
+    former: state_file.State  # another layout of its state file that it must load
 
     @cached_property
     def state(self) -> state_file.State:

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+import zlib
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 from gradsmith.errors import InvalidValueError, UnsupportedError
 from gradsmith.export.library import library_files
 from gradsmith.export.model import Model, frozen_digest
-from gradsmith.export.stamps import is_as_stamped
+from gradsmith.export.stamps import is_as_stamped, state_stamp
 from gradsmith.files import FileError, PathLike, as_path, make_folder, reading, replacing
 from gradsmith.ir import Graph, apply_graph
 from gradsmith.ir.graph import field
@@ -20,6 +21,7 @@ from gradsmith.target import Target, resolve_target
 from gradsmith.training.checkpoint import Checkpoint, read_checkpoint, read_device_state
 from gradsmith.training.engine import Engine
 from gradsmith.training.mesh_engine import MeshEngine
+from gradsmith.training.migration import first_digest, first_state, migrated
 from gradsmith.training.position import Position
 from gradsmith.training.step import LR, WEIGHTS, Role
 
@@ -49,6 +51,7 @@ def export_library(
             engine.step.optimizer,
             {entry.name: entry.aliases for entry in engine.having(WEIGHTS)},
             LR,
+            first_state(engine, engine.step.optimizer),
         )
         contents = library_files(model, machine, name, max_dims, engine.memory_limit)
     if not overwrite and (present := [f for f in contents if os.path.lexists(place / f)]):
@@ -57,10 +60,26 @@ def export_library(
     if kept := [f for f, data in contents.items() if is_as_stamped(data) and _is_users(place / f)]:
         message = f"kept your own {listed(kept)} in {folder}; delete a file to get the example's"
         warnings.warn(message, stacklevel=3)
+    _keep_trained_state(place, name)
     with ExitStack() as pending:
         for file, data in contents.items():
             if file not in kept:
                 pending.enter_context(replacing(place / file)).write_bytes(data)
+
+
+def _keep_trained_state(folder: Path, name: str) -> None:
+    """Copy the state file aside if a device has saved over the one that was exported."""
+    path, header = folder / f"{name}.state", folder / f"{name}.h"
+    if not (os.path.isfile(path) and os.path.isfile(header)):
+        return
+    with reading(path):
+        state = path.read_bytes()
+    with reading(header):
+        if state_stamp(state).encode() in header.read_bytes():
+            return
+    with replacing(copy := folder / f"{name}.{zlib.crc32(state):08x}.state") as draft:
+        draft.write_bytes(state)
+    warnings.warn(f"{path} may hold a device's training, so it is kept as {copy}", stacklevel=4)
 
 
 def _is_users(path: Path) -> bool:
@@ -79,6 +98,10 @@ def _loss_of_one_batch(evaluate: Source) -> Source:
     return evaluate._replace(graph=Graph(params, field(apply_graph(graph, args), 1)))
 
 
+def _has_frozen(engine: Engine, digest: str) -> bool:
+    return digest == frozen_digest(engine.memory) or digest == first_digest(engine)
+
+
 def read_saved(engine: Engine, path: PathLike) -> Checkpoint:
     """A checkpoint, or a library's state with the frozen weights that `engine` has."""
     if (state := read_device_state(path)) is None:
@@ -87,12 +110,13 @@ def read_saved(engine: Engine, path: PathLike) -> Checkpoint:
     with engine.lock:
         if frozen:
             engine.require_weights(frozen)
-        same_slots = engine.entries.keys() - frozen == state.arrays.keys()
+        arrays = migrated(state.arrays, engine.entries, path)
+        same_slots = engine.entries.keys() - frozen == arrays.keys()
         # Any other difference is one that `restore` can name.
-        if same_slots and state.frozen_digest != frozen_digest(engine.memory):
+        if same_slots and not _has_frozen(engine, state.frozen_digest):
             raise InvalidValueError(
                 f"{path} was trained with other frozen weights than this trainer's",
                 hint="a library's state leaves them out: give them first, with load_params",
             )
-        arrays = {name: engine.memory.view(name) for name in frozen} | dict(state.arrays)
+        arrays = {name: engine.memory.view(name) for name in frozen} | arrays
     return Checkpoint(arrays, state.optimizer, Position())

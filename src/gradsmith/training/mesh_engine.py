@@ -53,7 +53,7 @@ class MeshEngine(Engine):
         self.world, self.rank = self.ranks.world, self.ranks.world.rank
         with self.failing_together():
             self._batch = batch_of(step.train.arguments) if config.data_parallel > 1 else None
-            super().__init__(step, target, memory_limit)
+            super().__init__(step, self.world.common_target(target), memory_limit)
             described = [(entry.name, entry.type, entry.role) for entry in step.entries]
             self.world.vote(f"create the trainer {digest(described):08x}")
             settings = self.having([Role.HYPERPARAMETER, Role.RANDOM])
