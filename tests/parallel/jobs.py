@@ -139,6 +139,21 @@ class Rank:
         error = error_of(trainer.update, np.ones((1, 1)), np.full((1, 8192), 2))
         return error, trainer.export_params()["w"][-2:].tolist()
 
+    def masters(self):
+        """A half-precision weight, whose master the ranks divide, its view and an unused one."""
+        x, unused = var("x", ("n", 1)), var("unused", (8192,))
+        w, view = var("w", (2, 4096), "float16"), var("view", (4096,), "float16")
+        module = backbone([x], [w, view, unused], x * gs.op.sum(w + view, 0).astype("float32"))
+        module = module.with_attr("views", [("view", "w", (0, 1), 4096, (4096,), (1,))])
+        trainer = gs.Trainer.create(
+            module, gs.loss.MSELoss("sum"), OPTIMIZERS.AdamW(1e-4), parallel_config=self.config()
+        )
+        trainer.load_params({"w": np.ones((2, 4096)), "unused": np.ones(8192)})
+        trainer.load_params({"view": np.full(4096, 0.75)})
+        for _ in range(10):
+            trainer.update(np.ones((1, 1)), np.zeros((1, 4096)))
+        return {name: np.unique(value).tolist() for name, value in trainer.export_params().items()}
+
     def vanish(self, how):
         trainer, arrays = self.trainer("mlp"), self.own(batch("mlp", 0))
         trainer.update(*arrays)

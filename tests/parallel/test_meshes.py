@@ -23,7 +23,7 @@ TRAINED = {
     (1, 3): ["mlp", "cnn", "tied"],
 }
 MORE = {
-    (2, 1): ["losses", "faults", "skipping", "collectives:mlp"],
+    (2, 1): ["losses", "faults", "skipping", "masters", "collectives:mlp"],
     (1, 2): ["losses", "faults", "collectives:tied", "collectives:mlp"],
     (2, 2): ["losses", "faults", "fit"],
     (1, 3): ["losses"],
@@ -147,6 +147,12 @@ def test_an_update_that_one_rank_skips_raises_on_all(jobs):
         (kind, message), ends = results["skipping"]
         assert kind == "SkippedUpdateError" and "elements of w would" in message
         assert ends == pytest.approx([1.25, 0])
+
+
+def test_small_updates_add_up_in_a_master_that_ranks_divide(jobs):
+    moved = np.float16([0.75 - 1e-3, 1 - 1e-3]).tolist()  # Adam's ten steps of 1e-4
+    for results in jobs.on((2, 1))[0]:
+        assert results["masters"] == {"w": moved, "view": moved[:1], "unused": [1]}
 
 
 def test_fit_divides_the_data_and_only_rank_0_shows_progress(jobs):
