@@ -121,3 +121,12 @@ def test_dropout_of_a_weight_is_not_lost():
     backbone = gs.Function([x, w], x @ gs.op.nn.dropout(w)[0])
     with pytest.raises(gs.Error, match=r"used in nn\.dropout"):
         LoRA("w")(gs.IRModule({"backbone": backbone}, {"param_num": 1, "state_num": 0}))
+
+
+def test_a_weight_that_shares_memory_is_refused():
+    model = nn.Sequential(nn.Linear(6, 4), nn.Linear(4, 6))
+    model[1].weight = nn.Parameter(model[0].weight.t())
+    module = gs.from_torch(model, torch.randn(3, 6))
+    for layer in "01":
+        with pytest.raises(gs.Error, match="shares memory"):
+            LoRA(layer)(module)

@@ -244,6 +244,14 @@ def test_only_the_same_data_carry_a_run_on(fresh, given):
         assert steps(X, (Y + 1) % 3) == 2
 
 
+def test_a_fit_that_fails_at_once_leaves_the_open_run(fresh):
+    trainer = fresh()
+    trainer.fit(X, Y, batch_size=8, callbacks=lambda event: True)
+    with pytest.raises(IndexError):
+        trainer.fit(X, Y + 3, resume=False)
+    assert len(trainer.fit(X, Y, batch_size=8).batch_losses) == 2
+
+
 def test_a_lone_row_joins_the_batch_before_only_for_batch_norm(fresh):
     trainer = noisy_trainer()
     whole, given = copy.deepcopy(trainer), copy.deepcopy(trainer)

@@ -69,7 +69,7 @@ def stored_rates(path: Path) -> Rates | None:
     schedule: object = notes.schedule if notes else None
     warmup = 0
     if isinstance(schedule, Warmup):
-        schedule, warmup = schedule.lr, schedule.steps
+        warmup, schedule = schedule.steps, schedule.lr
     if isinstance(schedule, Linear):
         return Rates(schedule.lr, "cosine" if isinstance(schedule, Cosine) else "linear", warmup)
     return Rates(schedule, warmup=warmup) if isinstance(schedule, float) else None

@@ -71,7 +71,7 @@ class LoRA:
             )
         if not isinstance(alpha, numbers.Real) or not 0 < float(alpha) < math.inf:
             raise InvalidValueError(f"alpha must be a positive number, not {alpha!r}")
-        self._alpha = float(alpha)
+        self._alpha: float = float(alpha)
         self._scale: float = self._alpha / self._rank
 
     def __call__(self, mod: IRModule) -> IRModule:

@@ -153,9 +153,9 @@ class GivenBatches:
     def fingerprint(self) -> str:
         """As much as can be told without an extra pass. An iterator's first batch is read ahead."""
         items, some = self._items, []
-        if isinstance(dataset := getattr(items, "dataset", None), Sized):
+        if isinstance(getattr(items, "dataset", None), Sized):
             with suppress(TypeError, NotImplementedError):  # `len` may refuse
-                return fingerprints.of_dataset(dataset)
+                return fingerprints.of_loader(items)
         if isinstance(items, list | tuple):
             some = list(fingerprints.spread(items))
         elif self.is_single_use:

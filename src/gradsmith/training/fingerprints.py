@@ -15,6 +15,7 @@ from gradsmith.runtime.arrays import as_array
 # a batch, which is read at every step, next to nothing.
 SET_VALUES, BATCH_VALUES = 1 << 18, 1 << 10
 _SAMPLED_ITEMS = 64
+_SAMPLED_ROWS = 4096  # each may cost a read from the disk
 
 
 def checksum(values: Iterable[Any], most: int) -> int:
@@ -29,7 +30,9 @@ def checksum(values: Iterable[Any], most: int) -> int:
 
 def _sample(array: Array, most: int) -> Array:
     """Whole rows, so that few pages of a memory-mapped array are touched."""
-    return array[:: max(array.size // most, 1)]
+    if array.size <= most:
+        return array
+    return array[:: max(array.size // most, len(array) // _SAMPLED_ROWS)]
 
 
 def of_arrays(rows: int, arrays: Iterable[Any]) -> str:
@@ -45,15 +48,18 @@ def spread(items: Sequence[Any]) -> Sequence[Any]:
     return items[:: max(len(items) // _SAMPLED_ITEMS, 1)]
 
 
-def of_dataset(dataset: Any) -> str:
-    """A DataLoader's. No item is asked for, since that may draw random numbers or take long."""
-    rows, chosen = len(dataset), []
+def of_loader(loader: Any) -> str:
+    """A DataLoader's data. No item is asked for, which may draw random numbers or take long."""
+    dataset, sampler = loader.dataset, getattr(loader, "sampler", None)
+    rows, chosen = len(dataset), [np.sort(as_array(getattr(sampler, "indices", ())))]
     while hasattr(dataset, "indices") and hasattr(dataset, "dataset"):  # a Subset
         chosen.append(np.sort(as_array(dataset.indices)))
         dataset = dataset.dataset
     held = dataset if isinstance(dataset, list | tuple) or hasattr(dataset, "shape") else None
     attributes = getattr(dataset, "__dict__", {})
-    return of_arrays(rows, [*chosen, *_arrays_in(attributes if held is None else held, depth=3)])
+    return of_arrays(
+        rows, [*filter(len, chosen), *_arrays_in(attributes if held is None else held, depth=3)]
+    )
 
 
 def _arrays_in(value: Any, depth: int) -> Iterator[Array]:

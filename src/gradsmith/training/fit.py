@@ -100,6 +100,7 @@ class Fit:
 
     def run(self, progress: bool) -> History:
         self.training = self.data.for_training(self.engine.step.train)
+        earlier = self.host.position
         self.position = self.host.position = self._starting_position()
         display = Display(self.epochs, self.training.count, progress and self.engine.rank == 0)
         with self.interruption.deferring(endings=self.checkpoint is not None):
@@ -107,7 +108,11 @@ class Fit:
                 with closing(display), self.engine.failing_together():
                     paused = self._epochs(display)
             except BaseException as error:
+                if not self.position.batch and not self.position.records:
+                    self.host.position = earlier  # a run that never began ends no other
                 self._save_after(error)
+                if self.interruption.number and isinstance(error, Exception):
+                    self.interruption.end()  # the signal may have ended a loader's workers too
                 raise
             if paused:
                 self._save()
