@@ -45,7 +45,23 @@ def migrated(
                 _fold(result, view, source)
         if entry.name not in result and (start := _made_up(entry, entries, arrays)) is not None:
             result[entry.name] = start
+    if COUNT in entries and entries[COUNT].unused and np.any(arrays.get(COUNT, 0)):
+        _reweigh_pending(result, entries)
     return result
+
+
+def _reweigh_pending(arrays: dict[str, Array], entries: Mapping[str, Entry]) -> None:
+    """Convert calls that were accumulated as a mean over rows, for a loss that is not one.
+
+    A sum gets back its calls' gradients. Any other loss needs totals that were not kept, so its
+    unfinished step starts again.
+    """
+    kept = [entry for entry in entries.values() if entry.role == Role.ACCUMULATOR]
+    is_sum = not any(map(_is_newer, kept))
+    factor = arrays.get(PENDING, 0) / arrays[COUNT] if is_sum else 0
+    for name in (entry.name for entry in kept if entry.name in arrays):
+        scale = {PENDING: int(is_sum), COUNT: 0}.get(name, factor)
+        arrays[name] = np.asarray(arrays[name] * scale, arrays[name].dtype)
 
 
 def _made_up(
