@@ -18,9 +18,9 @@ def master_entry(weight: Var) -> Entry:
 
 def precise(weight: Expr, master: Expr) -> Expr:
     """`master` where it rounds to `weight`. Elsewhere the weight has been set, as a device may."""
-    return op.where(
-        op.equal(op.astype(master, weight.dtype), weight), master, op.astype(weight, "float32")
-    )
+    is_current = op.equal(op.astype(master, weight.dtype), weight)
+    value: Expr = op.where(is_current, master, op.astype(weight, "float32"))
+    return value
 
 
 def running_statistics(backbone: Backbone) -> dict[Var, TupleItem]:
@@ -35,7 +35,8 @@ def running_statistics(backbone: Backbone) -> dict[Var, TupleItem]:
 def _old_statistic(new: TupleItem) -> Expr | None:
     call, index = new.args[0], new.index
     if isinstance(call, Call) and call.op is op.nn.batch_norm and index in _STATISTICS:
-        return call.operands()[_STATISTICS[index]]
+        old: Expr = call.operands()[_STATISTICS[index]]
+        return old
     return None
 
 

@@ -50,7 +50,7 @@ def overlapping(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
 
 def as_view(name: str, tensor: torch.Tensor, base_name: str, base: torch.Tensor) -> View | None:
     """`tensor` as a view of `base`, if that has no gaps or repeats and holds all of it."""
-    order = sorted(range(base.ndim), key=lambda axis: -base.stride(axis))
+    order = sorted(range(base.ndim), key=lambda axis: -base.stride()[axis])
     offset, rest = divmod(tensor.data_ptr() - base.data_ptr(), base.element_size())
     if rest or tensor.dtype != base.dtype or not base.detach().permute(order).is_contiguous():
         return None

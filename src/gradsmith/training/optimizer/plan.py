@@ -162,7 +162,8 @@ class Plan:
 
 def _unflushed(x: Expr) -> Expr:
     """`x`, raised if it is positive and float32 would flush it to zero, so that it still guards."""
-    return op.where(x > 0, op.maximum(x, 2.0**-126), x)
+    raised: Expr = op.where(x > 0, op.maximum(x, 2.0**-126), x)
+    return raised
 
 
 def _within(pattern: str | None, name: str) -> str:
