@@ -14,7 +14,7 @@ from gradsmith.frontends.torch.converters.registry import nn
 from gradsmith.frontends.torch.examples import BATCH, Dynamic, Example, checked_dynamic
 from gradsmith.frontends.torch.trace import Converted, Trace
 from gradsmith.frontends.torch.weights import Weights
-from gradsmith.ir import Expr, Function, IRModule, TensorType, Tuple, Var, rewrite
+from gradsmith.ir import Expr, Function, IRModule, TensorType, Tuple, TupleItem, Var, rewrite
 from gradsmith.ir.equality import structural_equal
 from gradsmith.ir.types import same_type
 
@@ -64,6 +64,8 @@ def _from_program(program: ExportedProgram, dynamic: Dynamic) -> IRModule:
     types = trace.bind_sizes(names)
     inputs = [backbone.add_input(*pair) for pair in zip(trace.inputs, types, strict=True)]
     converted = trace.convert(inputs, Weights(backbone, trace.state_dict()))
+    if any(map(_is_statistic, converted.updates.values())):  # exported in train mode
+        converted = converted._replace(updates=_updates_by_mode(converted.updates, {}))
     checked = {x: required(x, trace.sizes.conditions) for x in inputs}
     return _module(backbone, converted, checked)
 
@@ -85,7 +87,8 @@ def _from_model(model: torch.nn.Module, example: Example) -> IRModule:
     second, second_types = _traced(model, example, evaluating=True)
     if second_types != types:
         raise UnsupportedError(f"the model takes {types} in train mode but {second_types} in eval")
-    predicted = second.convert(inputs, weights).outputs
+    predicted, predicted_updates = second.convert(inputs, weights)
+    converted = converted._replace(updates=_updates_by_mode(converted.updates, predicted_updates))
     allow_small_sizes(second, model, example, evaluating=True)
     params = [*inputs, *dict.fromkeys(weights.vars.values())]
     implied = trace.convert(inputs, weights, training=False).outputs
@@ -123,6 +126,20 @@ def _by_mode(training: Sequence[Expr], inference: Sequence[Expr]) -> list[Expr]:
             hint="wrap it in a module that returns the same kinds of result in both",
         )
     return [nn.by_mode(*pair) for pair in zip(training, inference, strict=True)]
+
+
+def _is_statistic(value: Expr) -> bool:
+    return isinstance(value, TupleItem) and getattr(value.args[0], "op", None) is nn.batch_norm
+
+
+def _updates_by_mode(training: dict[Var, Expr], inference: dict[Var, Expr]) -> dict[Var, Expr]:
+    """Each buffer's new value in either mode. Batch norm's results know the mode themselves."""
+    updates = {}
+    for var in training | inference:
+        new = training.get(var, var)
+        knows_mode = _is_statistic(new) and var not in inference
+        updates[var] = new if knows_mode else nn.by_mode(new, inference.get(var, var))
+    return updates
 
 
 def _module(backbone: Backbone, converted: Converted, checked: dict[Var, Expr]) -> IRModule:
