@@ -237,3 +237,10 @@ def test_the_class_axis_is_found_or_asked_for(run):
     square = line((4, 4), logits.argmax(1))
     assert "--class-axis" in run(square, status=1)
     assert run(f"{square} --class-axis 1")["accuracy"] == 1
+
+
+def test_predict_draws_fresh_noise_for_each_batch(run):
+    x = var("x", ("n", 4))
+    save_module(backbone([x], [], gs.op.nn.uniform(x.shape)), "noise.py")
+    rows = run("predict noise.py data.npz --batch-size 8 --json")["predictions"]
+    assert len(np.unique(rows, axis=0)) == len(X)

@@ -5,6 +5,7 @@ import gradsmith as gs
 from gradsmith.ir import Weight
 from gradsmith.training.backbone import read_backbone
 from gradsmith.training.inference import predict_routine
+from tests.export.devices import train_there
 from tests.training.models import assert_close, backbone, everything, mlp, noisy_net, var
 
 X = np.ones((2, 3), "float32")
@@ -48,6 +49,29 @@ def test_dropout_and_batch_norm_cost_predict_no_writes(module):
     assert not predict_routine(read_backbone(module())).writes
 
 
+def test_imported_models_keep_only_the_updates_of_eval_mode():
+    import torch
+
+    class Counting(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = torch.nn.BatchNorm1d(3)
+            for name in ("always", "trained", "evaluated"):
+                self.register_buffer(name, torch.zeros(()))
+
+        def forward(self, x):
+            self.always += 1
+            (self.trained if self.training else self.evaluated).add_(1)
+            return self.norm(x)
+
+    def written(module):
+        return set(predict_routine(read_backbone(module)).writes)
+
+    x, norm = torch.randn(4, 3), torch.nn.BatchNorm1d(3)
+    assert written(gs.from_torch(Counting(), (x,))) == {"always", "evaluated"}
+    assert not written(gs.from_torch(torch.export.export(norm, (x,))))
+
+
 def test_an_onnx_batch_norm_in_training_mode_is_left_alone_by_predict():
     from onnx import TensorProto, helper, numpy_helper
 
@@ -57,3 +81,15 @@ def test_an_onnx_batch_norm_in_training_mode_is_left_alone_by_predict():
     arrays = [numpy_helper.from_array(X[0], name) for name in names]
     model = helper.make_model(helper.make_graph([node], "norm", [x], [y], arrays))
     assert not predict_routine(read_backbone(gs.from_onnx(model))).writes
+
+
+def test_an_exported_predict_carries_on_the_noise_and_the_states(tmp_path):
+    trainer, other = restless(), restless()
+    trainer.predict(X)
+    trainer.export_library(tmp_path)
+    there = train_there(tmp_path, "native", trainer, [(X, X)], X)
+    trainer.update(X, X)
+    np.testing.assert_array_equal(there.output, trainer.predict(X))
+    other.load(tmp_path / "trained.state")
+    assert other.export_states()["total"].tolist() == [6, 6, 6]
+    np.testing.assert_array_equal(other.predict(X), trainer.predict(X))

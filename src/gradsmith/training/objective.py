@@ -32,7 +32,7 @@ class Objective:
         """What the loss is applied to. One that takes logits gets them, not probabilities."""
         first, *others = predictions[: self.prediction_num]
         if isinstance(self.loss, Loss):
-            first = self.loss.logits(first)
+            first = self.loss._logits(first)
         return (first, *others, *self.targets)
 
     def value(self, predictions: Sequence[Expr]) -> Expr:
@@ -45,7 +45,7 @@ class Objective:
 
     def pooled(self, backbone: Backbone, training: bool) -> Pooled:
         """The loss of a batch that comes in parts."""
-        if not isinstance(self.loss, Loss) or not self.loss.declares_terms():
+        if not isinstance(self.loss, Loss) or not self.loss._declares_terms():
             arguments = (*backbone.inputs, *self.targets)
             value = self.value(backbone.predictions)
             return pool_loss(value, arguments, backbone.params, backbone.trainable, training)

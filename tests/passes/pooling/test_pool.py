@@ -36,6 +36,11 @@ class Batch:
     def nll(self, **options):
         return op.nn.nll_loss(op.nn.log_softmax(self.p), self.y, **options)
 
+    def shares(self):
+        """How often each column is the largest, as a mixture of experts counts its routes."""
+        zeros, ones = op.zeros((5,), "float64"), op.ones(self.y.shape, "float64")
+        return op.scatter(zeros, [op.argmax(self.p, 1)], ones) / self.n
+
     def run(self, root, rows=slice(None), known=()):
         arrays = dict(zip(self.arguments, (X[rows], T[rows], MASK[rows], Y[rows]), strict=True))
         sizes = dict.fromkeys(symbols_of(self.x.shape), len(X[rows]))
@@ -74,7 +79,7 @@ EXACT = {
 # Evaluation is exact for these too, but their gradients are weighted by the labels.
 SEVERAL_COUNTS = {
     "labels and rows": lambda b: b.nll() + op.mean(b.e),
-    "balance": lambda b: b.nll() + op.sum(op.square(op.mean(op.nn.softmax(b.p), 0))),
+    "balance": lambda b: b.nll() + op.sum(b.shares() * op.mean(op.nn.softmax(b.p), 0)),
 }
 NO_SUMS = {"maximum": lambda b: op.max(b.e) * b.nll()}
 

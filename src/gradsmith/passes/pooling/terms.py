@@ -194,6 +194,12 @@ class Reader:
             )
             holds = found > 0 if call.op is op.any else op.equal(found, 0)
             return [Term(Sort.POOLED, holds.astype(WIDE))]
+        if call.op is op.scatter and call.attrs.reduction == "add":  # a histogram
+            base, *rest = call.args
+            if self.dependence.is_proportional(rest[-1].tensor_type.size):
+                added = call.with_args([op.zeros(base.shape, base.dtype), *rest])
+                terms = [*self._terms[base], Term(Sort.SUM, as_dtype_of(added, WIDE))]
+                return list(self._merged(terms).values())
         sizes = [x.tensor_type.size for x in call.args if x in self.dependence.with_rows]
         if call.op not in (op.sum, op.contract) or not all(
             map(self.dependence.is_proportional, sizes)

@@ -70,12 +70,12 @@ class Loss:
         """The axis, counted from 0, along which the loss takes a softmax, if it takes one."""
         return None
 
-    def logits(self, predictions: Expr) -> Expr:
+    def _logits(self, predictions: Expr) -> Expr:
         """What a trainer gives the loss: `predictions`, less a final op that it would repeat."""
         axis = self.class_axis(predictions) if predictions.ndim else None
         return predictions if axis is None else before_softmax(predictions, axis)
 
-    def declares_terms(self) -> bool:
+    def _declares_terms(self) -> bool:
         """Whether `terms` keeps the sum and the count apart, or only gives a function's value."""
         return not self._builds_itself() or type(self).terms is not Loss.terms
 

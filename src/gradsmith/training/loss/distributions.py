@@ -104,7 +104,7 @@ class BCEWithLogitsLoss(Loss):
         self.weight: Constant | None = option("weight", factors, weight)
         self.pos_weight: Constant | None = option("pos_weight", factors, pos_weight)
 
-    def logits(self, predictions: Expr) -> Expr:
+    def _logits(self, predictions: Expr) -> Expr:
         return before_sigmoid(predictions)
 
     def unreduced(self, predictions: Expr, targets: Expr) -> Expr:
