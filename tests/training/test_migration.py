@@ -1,5 +1,7 @@
 """What the first release stored loads whole, and trains on as it did there."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -51,8 +53,18 @@ def test_checkpoints_and_device_states_train_on(name, module):
         assert_as_next(trainer, name)
 
 
-def test_views_that_trained_apart_are_not_merged():
+@pytest.mark.parametrize("kind", ["checkpoint", "state"])
+def test_views_that_trained_apart_stay_apart(kind):
     trainer = trainer_of(imported(tied()))
+    trainer.update(X, X)
+    with pytest.warns(UserWarning, match="2.weight and 0.weight have trained apart"):
+        trainer.load(HERE / f"tied.{kind}")
+    trainer.update(X, X)
+    assert_as_next(trainer, "tied")
+
+
+def test_a_trainer_that_cannot_untie_views_does_not_merge_them():
+    trainer = copy.copy(trainer_of(imported(tied())))
     with pytest.raises(gs.Error, match=r'trained apart(.|\n)*with_attr\("views", \(\)\)'):
         trainer.load(HERE / "tied.checkpoint")
     assert trainer.steps == 0

@@ -17,7 +17,6 @@ from gradsmith.files import PathLike, reading
 from gradsmith.ir import Array
 from gradsmith.passes.names import listed
 from gradsmith.training.engine import Engine
-from gradsmith.training.migration import migrated
 from gradsmith.training.notes import Notes
 from gradsmith.training.position import Position
 from gradsmith.training.settings import as_count, as_hyperparameter
@@ -47,7 +46,6 @@ def require_alpha(notes: Notes, alpha: float | None, source: PathLike) -> None:
 
 def restore(engine: Engine, checkpoint: Checkpoint, source: PathLike) -> None:
     """Give `engine` the checkpoint's arrays, if every one of them fits."""
-    checkpoint = checkpoint._replace(arrays=migrated(checkpoint.arrays, engine.entries, source))
     weights = {k: v for k, v in checkpoint.arrays.items() if not k.startswith(PREFIX)}
     if fault := _difference(weights, {entry.name: entry for entry in engine.having(WEIGHTS)}):
         raise InvalidValueError(f"{source} is another model's checkpoint: {fault}")

@@ -105,7 +105,8 @@ def _has_frozen(engine: Engine, digest: str) -> bool:
 def read_saved(engine: Engine, path: PathLike) -> Checkpoint:
     """A checkpoint, or a library's state with the frozen weights that `engine` has."""
     if (state := read_device_state(path)) is None:
-        return read_checkpoint(path)
+        checkpoint = read_checkpoint(path)
+        return checkpoint._replace(arrays=migrated(checkpoint.arrays, engine.entries, path))
     frozen = [entry.name for entry in engine.having([Role.FROZEN])]
     with engine.lock:
         if frozen:

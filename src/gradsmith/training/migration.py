@@ -9,7 +9,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from gradsmith.errors import InvalidValueError
 from gradsmith.export import state_file
 from gradsmith.files import PathLike
 from gradsmith.ir import Array
@@ -27,7 +26,7 @@ from gradsmith.training.step import (
     Role,
 )
 from gradsmith.training.store import Store
-from gradsmith.training.ties import UNTIE
+from gradsmith.training.ties import UNTIE, TrainedApartError
 
 
 def migrated(
@@ -111,7 +110,7 @@ def _fold(arrays: dict[str, Array], view: View, source: PathLike) -> None:
     """Leave out a view that agrees with its base. One that does not is work that would be lost."""
     is_pending = np.any(arrays.get(SUMS + view.name, 0))
     if is_pending or not view.agrees(arrays.pop(view.name), arrays[view.base]):
-        raise InvalidValueError(
+        raise TrainedApartError(
             f"in {source}, {view.name} and {view.base} have trained apart, but in this model they "
             "share memory",
             hint=UNTIE,

@@ -14,6 +14,10 @@ from gradsmith.passes.names import listed
 UNTIE = f'to keep them apart, make the trainer from module.with_attr("{VIEWS}", ())'
 
 
+class TrainedApartError(InvalidValueError):
+    """A stored run has separate values for weights that the model ties."""
+
+
 def read_views(module: IRModule, params: Mapping[str, Var]) -> list[View]:
     """The module's views, having checked that each lies inside a parameter that is no view."""
     rows = module.attrs.get(VIEWS, ())

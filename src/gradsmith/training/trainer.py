@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, Self, TypeVar, cast
 
 from numpy import ndarray
@@ -14,6 +15,7 @@ from numpy import ndarray
 from gradsmith.errors import InvalidTypeError, InvalidValueError
 from gradsmith.files import PathLike
 from gradsmith.ir import Array, IRModule, Type, Var
+from gradsmith.ops.strided import VIEWS
 from gradsmith.passes.mesh import ParallelConfig
 from gradsmith.passes.names import suggestion
 from gradsmith.runtime.locks import LongLock
@@ -22,7 +24,7 @@ from gradsmith.runtime.program import Program
 from gradsmith.target import Target, resolve_target
 from gradsmith.training.arguments import counted, in_order
 from gradsmith.training.assemble import Options, assemble_step, plan_optimizer
-from gradsmith.training.backbone import read_backbone
+from gradsmith.training.backbone import Backbone, read_backbone
 from gradsmith.training.batches import (
     EVALUATION_ROWS,
     TRAINING_ROWS,
@@ -47,7 +49,8 @@ from gradsmith.training.schedule import Schedule
 from gradsmith.training.settings import as_count, as_hyperparameter
 from gradsmith.training.setup import read_step
 from gradsmith.training.step import HYPER, LR, PARAMETERS, STEP, Role
-from gradsmith.training.weights import export_weights, load_weights, load_weights_file
+from gradsmith.training.ties import TrainedApartError
+from gradsmith.training.weights import copy_frozen, export_weights, load_weights, load_weights_file
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -70,6 +73,9 @@ class Trainer:
     must be set before the first call. `inputs` and `targets` are the variables that `update` takes,
     with their names and types. A copy or a pickle of a trainer shares no state with it.
     """
+
+    # Makes the engine of a model with views as if it had none, for a run that kept them apart.
+    _untied: Callable[[], Engine] | None = None
 
     def __init__(
         self,
@@ -117,11 +123,20 @@ class Trainer:
             memory_limit = as_count("memory_limit", memory_limit)
         splits_classes = mesh is not None and mesh.model_parallel > 1
         options = Options(clip_norm, accumulate, precision, seed, splits_classes)
+        if isinstance(trainable, Iterator):
+            trainable = list(trainable)
+
+        def engine_for(parts: Backbone) -> Engine:
+            objective = make_objective(parts, loss, loss_args)
+            step = assemble_step(parts, objective, plan_optimizer(parts, optimizer), options)
+            return make_engine(step, resolve_target(target), memory_limit, mesh)
+
         parts = read_backbone(backbone, trainable)
-        objective = make_objective(parts, loss, loss_args)
-        step = assemble_step(parts, objective, plan_optimizer(parts, optimizer), options)
-        engine = make_engine(step, resolve_target(target), memory_limit, mesh)
+        engine = engine_for(parts)
         trainer = cls.__new__(cls)
+        if parts.views:
+            apart = read_backbone(backbone.with_attr(VIEWS, ()), trainable)
+            trainer._untied = partial(engine_for, apart)
         trainer._start(engine, backbone)
         trainer._host.schedule = optimizer.schedule
         if engine.unset:
@@ -372,10 +387,22 @@ class Trainer:
         """
         from gradsmith.training.device import read_saved
 
-        checkpoint = read_saved(self._engine, path)
+        engine, apart = self._engine, None
+        try:
+            checkpoint = read_saved(engine, path)
+        except TrainedApartError as error:
+            if self._untied is None:
+                raise
+            engine, apart = self._untied(), error.message
+            copy_frozen(self._engine, engine)  # a device's state leaves them out
+            checkpoint = read_saved(engine, path)
         with self._engine.lock:
             self._direct = None  # it would bypass a schedule
-            self._host.load(self._engine, checkpoint, path, keep_schedule)
+            self._host.load(engine, checkpoint, path, keep_schedule)
+            if apart:
+                self._attach(engine, self._host)
+                self._untied = None
+                warnings.warn(f"{apart}; this trainer keeps them apart too", stacklevel=3)
 
     def export_library(
         self,

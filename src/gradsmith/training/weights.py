@@ -12,7 +12,7 @@ from gradsmith.ops.strided import View
 from gradsmith.passes.names import listed, suggestion
 from gradsmith.runtime.arrays import Result
 from gradsmith.training.checkpoint import read_weights
-from gradsmith.training.step import WEIGHTS, Entry, Role
+from gradsmith.training.step import PARAMETERS, WEIGHTS, Entry, Role
 from gradsmith.training.store import Store
 from gradsmith.training.ties import UNTIE
 
@@ -99,6 +99,12 @@ def _with_views(
                 hint=UNTIE,
             )
     return bases
+
+
+def copy_frozen(source: Store, destination: Store) -> None:
+    """Give `destination` its frozen weights, of which `source` may keep some as views."""
+    weights = export_weights(source, PARAMETERS)
+    destination.write({each.name: weights[each.name] for each in destination.having([Role.FROZEN])})
 
 
 def load_weights_file(store: Store, path: PathLike) -> None:
