@@ -29,6 +29,15 @@ def _half_exp(x: Expr) -> Any:
     return root * 0.5 * root
 
 
+_sinh = _odd(lambda x: -_half_exp(x) * op.expm1(x * -2))
+
+
+def _cosh(x: Expr) -> Any:
+    """Not the mean of two exponentials, whose slopes cancel near 0."""
+    half = _sinh(x * 0.5)
+    return 1 + 2 * half * half
+
+
 _LARGE = 1e9  # from here on, 1 + x * x is x * x in any precision
 
 
@@ -56,8 +65,8 @@ def _angle(sine: Expr, cosine: Any) -> Any:
 REAL_FUNCTIONS: dict[str, Callable[[Expr], Any]] = {
     "reciprocal": lambda x: 1 / x,
     "tan": lambda x: op.sin(x) / op.cos(x),
-    "sinh": _odd(lambda x: -_half_exp(x) * op.expm1(x * -2)),
-    "cosh": lambda x: _half_exp(x) + _half_exp(-x),
+    "sinh": _sinh,
+    "cosh": _cosh,
     "asinh": _odd(_log_of_double(lambda x: op.log1p(x + x * x / (1 + op.sqrt(1 + x * x))))),
     "acosh": _log_of_double(lambda x: op.log1p(x - 1 + op.sqrt(x - 1) * op.sqrt(x + 1))),
     "atanh": lambda x: (op.log1p(x) - op.log1p(-x)) * 0.5,

@@ -1,57 +1,70 @@
 """Tracing a model with torch.export, without changing it."""
 
 import dataclasses
-import inspect
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.autograd.function import BackwardCFunction
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental import _config as symbolic_config
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 from gradsmith.errors import Error, InvalidTypeError, UnsupportedError
+from gradsmith.frontends.torch.dataflow import backed_up, undoing_writes
+from gradsmith.frontends.torch.draws import DrawError, refusing_draws
 from gradsmith.frontends.torch.examples import Example
+from gradsmith.frontends.torch.frames import line_of
+from gradsmith.frontends.torch.gradients import BackwardRules, refuse_tensor_hooks
+from gradsmith.frontends.torch.snapshot import Snapshot
+from gradsmith.frontends.torch.state import refuse_state
 
 PREFIX = "model."  # what `Flattened` adds to the names of weights and layers
-_PLAIN_OPS = "say what it does with plain ops and detach(), or remove it"
 
 
 class Flattened(torch.nn.Module):
-    """`model` as a function from tensors to a list of tensors."""
+    """`model` as a function from tensors to a list of tensors. `returned` is called after it, while
+    its changes still show, with whether it replaced a buffer by something of another shape."""
 
-    def __init__(self, model: torch.nn.Module, example: Example, reassigned: set[str]) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        example: Example,
+        returned: Callable[[bool], None] = lambda reshaped: None,
+    ) -> None:
         super().__init__()
-        self.model, self.arguments = model, example.arguments
-        # Not the set itself, because export undoes changes to the attributes that it can see.
-        self.note_reassigned = reassigned.add
+        self.model, self.arguments, self.returned = model, example.arguments, returned
+
+    def results(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        args, kwargs = self.arguments(tensors)
+        return list(_tensors_in(self.model(*args, **kwargs)))
 
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        args, kwargs = self.arguments(tensors)
         held = [
-            (f"{path}.{name}", module, name, tensor)
-            for path, module in self.model.named_modules(prefix=PREFIX[:-1])
-            for name, tensor in (*module._buffers.items(), *vars(module).items())
-            if isinstance(tensor, torch.Tensor)
+            (module._buffers, name, buffer)
+            for module in self.model.modules()
+            for name, buffer in module._buffers.items()
+            if buffer is not None
         ]
-        with _ExplicitGradients(), _ImpossibleDraws():
-            outputs = list(_tensors_in(self.model(*args, **kwargs)))
-        _refuse_custom_gradients(outputs)
+        rules = BackwardRules(self.model)
+        with rules.watching(), _ExplicitGradients(), _ImpossibleDraws():
+            outputs = self.results(tensors)
+        rules.check(outputs)
 
         # torch.export drops an assignment such as `self.mean = ...` in any module but the root.
-        updates = []
-        for path, module, name, old in held:
-            if (new := getattr(module, name, None)) is old:
+        updates, reshaped = [], False
+        for buffers, name, old in held:
+            if (new := buffers.get(name)) is old:
                 continue
-            if name in module._buffers and torch.is_tensor(new) and new.shape == old.shape:
+            if new is not None and new.shape == old.shape:
                 updates.append((old, new.detach().clone()))
-                module._buffers[name] = old
             else:
-                self.note_reassigned(path)
+                reshaped = True
+            buffers[name] = old
+        self.returned(reshaped)
         outputs = [output.clone() for output in outputs] if updates else outputs
         for old, new in updates:
             old.copy_(new)
@@ -65,8 +78,6 @@ class _ExplicitGradients(TorchFunctionMode):
         if getattr(func, "__self__", None) is torch.Tensor.data:
             data = args[0].detach()
             return data if func.__name__ == "__get__" else data.copy_(args[1].detach())
-        if func is torch.Tensor.register_hook:
-            raise UnsupportedError("the model hooks a tensor's gradient", hint=_PLAIN_OPS)
         if torch.is_inference_mode_enabled():
             args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
         return func(*args, **kwargs or {})
@@ -111,35 +122,16 @@ def _is_generation_cache(output: Any) -> bool:
     return any(kind.__module__ == "transformers.cache_utils" for kind in type(output).__mro__)
 
 
-def _refuse_custom_gradients(outputs: list[torch.Tensor]) -> None:
-    """A trace has only the forward of an autograd.Function, whose gradient may well differ."""
-    pending: list[Any] = [output.grad_fn for output in outputs]
-    seen, custom = {None}, set()
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            pending += [source for source, _ in node.next_functions]
-            if isinstance(node, BackwardCFunction):
-                custom.add(type(node).__name__.removesuffix("Backward"))
-    if "CheckpointFunction" in custom:
-        raise UnsupportedError("the model uses reentrant checkpoints", hint="use_reentrant=False")
-    if custom:
-        raise UnsupportedError(
-            f"the model has its own backward rules, in {', '.join(sorted(custom))}",
-            hint=_PLAIN_OPS,
-        )
-
-
 @contextmanager
-def borrowed(model: torch.nn.Module, evaluating: bool = False) -> Iterator[None]:
-    """Let `model` run, and then put back its attributes, modes and PyTorch's random state."""
-    modules = list(model.modules())
-    tables = [vars(module) for module in modules]
-    tables += [table for module in modules for table in (module._parameters, module._buffers)]
-    saved = [dict(table) for table in tables]
+def borrowed(
+    model: torch.nn.Module, example: Example, evaluating: bool = False
+) -> Iterator[Snapshot]:
+    """Let `model` run, and then put back its objects and the random generators. To put back the
+    elements of its tensors too, use `undoing_writes` or `backed_up`."""
+    found = Snapshot(model, *example.constants)
     try:
         # Not model.eval(), which some models override to fold their weights.
-        for module in modules if evaluating else ():
+        for module in model.modules() if evaluating else ():
             module.training = False
         with (
             torch.random.fork_rng(devices=[]),
@@ -147,11 +139,9 @@ def borrowed(model: torch.nn.Module, evaluating: bool = False) -> Iterator[None]
             torch.enable_grad(),
             warnings.catch_warnings(action="ignore"),
         ):
-            yield
+            yield found
     finally:
-        for table, entries in zip(tables, saved, strict=True):
-            table.clear()
-            table.update(entries)
+        found.restore()
 
 
 @contextmanager
@@ -163,38 +153,58 @@ def sizes_may_be_one() -> Iterator[None]:
 
 def capture(model: torch.nn.Module, example: Example, evaluating: bool = False) -> ExportedProgram:
     """The trace of `model`, in its own mode or as it is when `evaluating`."""
+    try:
+        program, keeps_state = _exported(model, example, evaluating)
+    except DrawError as error:
+        if error.where:
+            raise
+        program, keeps_state = _exported(model, example, evaluating, locate=True)
+    if keeps_state and not any(weight.is_meta for weight in model.parameters()):
+        with (
+            borrowed(model, example, evaluating) as found,
+            undoing_writes(tensor for _, tensor in found.tensors),
+        ):
+            run = Flattened(model, example).results
+            refuse_state(model, run, example.tensors(), lambda: Snapshot(model, *example.constants))
+    return program
+
+
+def _exported(
+    model: torch.nn.Module, example: Example, evaluating: bool, locate: bool = False
+) -> tuple[ExportedProgram, bool]:
+    """The trace, and whether the model may keep anything from a call outside its weights."""
     dynamic = tuple(dict.fromkeys(each.axes, Dim.AUTO) for each in example.inputs)
-    reassigned: set[str] = set()
-    flattened = Flattened(model, example, reassigned)
-    with borrowed(model, evaluating):
-        try:
-            program = torch.export.export(
-                flattened, example.tensors(), dynamic_shapes=(dynamic,), strict=False
+    weights = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    with borrowed(model, example, evaluating) as found:
+        refuse_tensor_hooks(found.tensors)
+        plain = [x for name, x in found.tensors if id(x) not in weights and name[-5:] != ".grad"]
+        # The tracer hides some writes to such a tensor, and carries out others.
+        keeps_state = bool(plain)
+
+        def returned(reshaped: bool) -> None:
+            nonlocal keeps_state
+            with torch._C.DisableTorchFunction(), _disable_current_modes():
+                changes = found.changes()
+            # The tracer has replaced the weights, and we have set the mode.
+            keeps_state |= reshaped or any(
+                id(holder.saved.get(key)) not in weights and not (evaluating and key == "training")
+                for holder, key in changes
             )
+
+        flattened = Flattened(model, example, returned)
+        try:
+            with backed_up(plain), refusing_draws(locate):
+                program = torch.export.export(
+                    flattened, example.tensors(), dynamic_shapes=(dynamic,), strict=False
+                )
         except Error:
             raise
         except Exception as error:
             reason = next(iter(str(error).strip().splitlines()), "")
             raise UnsupportedError(
                 f"torch.export cannot trace the model: {type(error).__name__}: {reason}",
-                where=_place_in_model(error),
+                where=line_of(error),
                 hint="the model must run on the example, at any batch size, and its control flow "
                 "must not depend on the values of tensors",
             ) from error
-    placeholders = (node for node in program.graph.nodes if node.op == "placeholder")
-    for spec, node in zip(program.graph_signature.input_specs, placeholders, strict=True):
-        if node.users and spec.target in reassigned:
-            raise UnsupportedError(
-                f"the model carries {spec.target.removeprefix(PREFIX)} from one call to the next",
-                hint="make it a buffer of a fixed shape, or an input",
-            )
-    return program
-
-
-def _place_in_model(error: Exception) -> str | None:
-    assert error.__traceback__
-    for frame in reversed(inspect.getinnerframes(error.__traceback__, context=0)):
-        package = frame.frame.f_globals.get("__name__", "torch").partition(".")[0]
-        if package not in ("torch", "gradsmith", "contextlib"):
-            return f"{frame.filename}:{frame.lineno}"
-    return None
+    return program, keeps_state

@@ -10,6 +10,7 @@ from functools import cache, reduce
 import torch
 
 from gradsmith.frontends.torch.capture import Flattened, borrowed
+from gradsmith.frontends.torch.dataflow import undoing_writes
 from gradsmith.frontends.torch.examples import BATCH, Example
 from gradsmith.frontends.torch.sizes import holds
 from gradsmith.frontends.torch.trace import Trace
@@ -29,8 +30,9 @@ def allow_small_sizes(
     @cache
     def agrees(names: tuple[Symbol, ...], size: int) -> bool:
         inputs = example.tensors({str(name): size for name in names})
-        with borrowed(model, evaluating):
-            return _same_results(trace, Flattened(model, example, set()), inputs)
+        with borrowed(model, example, evaluating) as found:
+            held = [tensor for _, tensor in found.tensors]
+            return _same_results(trace, Flattened(model, example), inputs, held)
 
     conditions = trace.sizes.conditions
     for text, margin in list(conditions.items()):
@@ -55,16 +57,19 @@ def allow_small_sizes(
             conditions[text] = dim_max(conditions[text], reduce(dim_min, distances))
 
 
-def _same_results(trace: Trace, model: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> bool:
+def _same_results(
+    trace: Trace, model: torch.nn.Module, inputs: tuple[torch.Tensor, ...], held: list[torch.Tensor]
+) -> bool:
     noise = torch.Generator().manual_seed(0)
     for x in inputs:
         if x.is_floating_point() and not x.any():  # zeros would hide most differences
             x.uniform_(generator=noise)
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     try:
-        with torch.random.fork_rng(devices=[]):
-            traced = trace.run(inputs)
-        expected = torch.func.functional_call(model, buffers, inputs)
+        with torch.random.fork_rng(devices=[]), undoing_writes(held):
+            traced = [y.clone() for y in trace.run(inputs)]
+        with undoing_writes(held):
+            expected = [y.clone() for y in torch.func.functional_call(model, buffers, inputs)]
         # Flattened, because an axis that squeeze() drops only at size 1 is better kept.
         torch.testing.assert_close(
             [y.flatten() for y in traced], [y.flatten() for y in expected], rtol=1e-4, atol=1e-5

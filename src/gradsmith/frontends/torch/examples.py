@@ -62,6 +62,10 @@ class Example:
             raise InvalidValueError("example_inputs holds no tensor")
         self.inputs = _inputs(tensors, dynamic)
 
+    @property
+    def constants(self) -> list[Any]:
+        return [leaf for leaf in self._leaves if not isinstance(leaf, torch.Tensor)]
+
     def arguments(self, tensors: Sequence[torch.Tensor]) -> tuple[list[Any], dict[str, Any]]:
         """The positional and keyword arguments, with `tensors` for the inputs."""
         given = iter(tensors)

@@ -12,6 +12,11 @@ from gradsmith.frontends.torch.capture import PREFIX, capture, sizes_may_be_one
 from gradsmith.frontends.torch.conditions import allow_small_sizes, required
 from gradsmith.frontends.torch.converters.registry import nn
 from gradsmith.frontends.torch.examples import BATCH, Dynamic, Example, checked_dynamic
+from gradsmith.frontends.torch.gradients import (
+    refuse_exported_rules,
+    refuse_module_hooks,
+    refuse_tensor_hooks,
+)
 from gradsmith.frontends.torch.trace import Converted, Trace
 from gradsmith.frontends.torch.weights import Weights
 from gradsmith.ir import Expr, Function, IRModule, TensorType, Tuple, TupleItem, Var, rewrite
@@ -32,19 +37,15 @@ def import_model(model: Any, example_inputs: Any, dynamic: Dynamic | None) -> IR
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if torch.nn.parameter.is_lazy(tensor):
             raise InvalidValueError(f"{name} is not initialized", hint="run the model once first")
-        if tensor._backward_hooks:
-            raise UnsupportedError(f"the gradient of {name} has a hook, which cannot be imported")
-    for name, module in model.named_modules():
-        if module._backward_hooks or module._backward_pre_hooks:
-            raise UnsupportedError(
-                f"{name or 'the model'} has a backward hook, which cannot be imported"
-            )
+    refuse_module_hooks(model)
     example = Example(model, example_inputs, dynamic)
     with sizes_may_be_one():
         return _from_model(model, example)
 
 
 def _from_program(program: ExportedProgram, dynamic: Dynamic) -> IRModule:
+    refuse_tensor_hooks(program.state_dict.items())
+    refuse_exported_rules(program)
     trace, backbone = Trace(program), Backbone()
     for name in dynamic.keys() - trace.inputs.keys():
         raise InvalidValueError(f"dynamic names {name!r}, but the inputs are {list(trace.inputs)}")
@@ -105,7 +106,8 @@ def _from_model(model: torch.nn.Module, example: Example) -> IRModule:
 def _traced(
     model: torch.nn.Module, example: Example, evaluating: bool = False
 ) -> tuple[Trace, list[TensorType]]:
-    trace = Trace(capture(model, example, evaluating), PREFIX)
+    in_eval_mode = evaluating or not any(module.training for module in model.modules())
+    trace = Trace(capture(model, example, evaluating), PREFIX, in_eval_mode)
     types = trace.bind_sizes([each.axes for each in example.inputs])
     for (name, _, axes), type_ in zip(example.inputs, types, strict=True):
         for axis, dim in axes.items():

@@ -33,7 +33,10 @@ class Converted(NamedTuple):
 class Trace:
     """`program`, whose weights and layers have `prefix` before the user's names for them."""
 
-    def __init__(self, program: ExportedProgram, prefix: str = "") -> None:
+    def __init__(
+        self, program: ExportedProgram, prefix: str = "", in_eval_mode: bool = False
+    ) -> None:
+        self.in_eval_mode = in_eval_mode
         self.program, self.prefix, self.sizes = program, prefix, Sizes()
         nodes = [node for node in program.graph.nodes if node.op == "placeholder"]
         self._parameters = list(zip(program.graph_signature.input_specs, nodes, strict=True))
@@ -108,7 +111,9 @@ class Trace:
             args.append(tensors.setdefault(sources[name], Tensor(sources[name])))
 
         missing = MissingOps()
-        walk = Walk(self.sizes, weights.trainable, missing, self.prefix, training)
+        walk = Walk(
+            self.sizes, weights.trainable, missing, self.prefix, training, self.in_eval_mode
+        )
         results = walk.run(self.program.graph_module, args)
         missing.check()
         for name, var in given.items():
@@ -135,7 +140,7 @@ class Trace:
             elif self._is_buffer(name):  # not persistent, and so taken for a constant until now
                 weights.add(name, self.stored(self.prefix + name))
                 return self.convert(inputs, weights, training)
-            else:
+            elif not self.prefix:  # of a model, `capture` has shown that no later call reads it
                 raise UnsupportedError(
                     f"the model's forward changes the tensor {name}", hint="register it as a buffer"
                 )

@@ -40,10 +40,16 @@ class Walk:
     """One conversion of a trace. Whatever cannot be converted is noted in `missing`."""
 
     def __init__(
-        self, sizes: Sizes, trainable: set[Var], missing: MissingOps, prefix: str, training: bool
+        self,
+        sizes: Sizes,
+        trainable: set[Var],
+        missing: MissingOps,
+        prefix: str,
+        training: bool,
+        in_eval_mode: bool = False,
     ) -> None:
         self.sizes, self.trainable, self.missing = sizes, trainable, missing
-        self.prefix, self.training = prefix, training
+        self.prefix, self.training, self.in_eval_mode = prefix, training, in_eval_mode
 
     def run(self, module: Any, args: Sequence[Any], tracked: bool = True) -> Any:
         """The outputs of a graph module. Unless `tracked`, it runs under `torch.no_grad()`."""
@@ -116,7 +122,14 @@ class Walk:
             if (parts := decompose(node)) is None:
                 raise
             # A gap is reported under the name of the op that the user's model calls.
-            inner = Walk(self.sizes, self.trainable, MissingOps(), self.prefix, self.training)
+            inner = Walk(
+                self.sizes,
+                self.trainable,
+                MissingOps(),
+                self.prefix,
+                self.training,
+                self.in_eval_mode,
+            )
             leaves = pytree.tree_leaves((args, kwargs))
             outputs = inner.run(parts.module, [leaves[index] for index in parts.positions])
             for guard in parts.guards:
@@ -149,7 +162,7 @@ class Walk:
         def write(position: int, value: Expr) -> None:
             positional[position].write(value, self.trainable)
 
-        site = Site(types, self.sizes, self.training, write)
+        site = Site(types, self.sizes, self.training, write, self.in_eval_mode)
         operands, options = pytree.tree_map_only(Tensor, Tensor.read, (positional, keywords))
         try:
             inspect.signature(converter).bind(site, *operands, **options)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -51,11 +52,11 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "fmod": truncated_remainder,
     "maximum max.other": lambda x, y: x | y if x.dtype == "bool" else op.maximum(x, y),
     "minimum min.other": lambda x, y: x & y if x.dtype == "bool" else op.minimum(x, y),
-    "fmax": lambda x, y: op.where((x < y) | op.not_equal(x, x), y, x),
-    "fmin": lambda x, y: op.where((x > y) | op.not_equal(x, x), y, x),
+    "fmax": lambda x, y: _ignoring_nan(x, y, "fmax"),
+    "fmin": lambda x, y: _ignoring_nan(x, y, "fmin"),
     "xlogy": lambda x, y: x * op.log(op.where(_vanishes(x, y), 1, y)),
     "special_xlog1py": lambda x, y: x * op.log1p(op.where(_vanishes(x, y + 1), 0, y)),
-    "lerp": lambda x, y, weight: x + weight * (y - x),
+    "lerp": lambda x, y, weight: _interpolated(x, y, weight),
     "hardtanh": lambda x, low, high: _clamped_open(x, low, high),
 }
 _COMPARISONS = {
@@ -77,6 +78,36 @@ def _sinc(x: Expr) -> Expr:
 def _vanishes(x: Expr, y: Expr) -> Expr:
     """Where `x * log(y)` is 0 although the logarithm is not finite."""
     return op.equal(x, 0) & ((y <= 0) | op.isinf(y))
+
+
+def _interpolated(x: Expr, y: Expr, weight: Expr) -> Expr:
+    """From the nearer end, so that a weight of 1 gives `y` however large `x` is."""
+    near = op.abs(weight) < 0.5
+    return op.where(near, x, y) + op.where(near, weight, weight - 1) * (y - x)
+
+
+@cache
+def slope_at_tie(name: str, tensor_bound: bool) -> float:
+    """The slope in `x` of `torch.<name>(x, bound)` where they are equal. Versions differ."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros(1, dtype=torch.float32, device="cpu", requires_grad=True)
+        y = getattr(torch, name)(x, x.detach() if tensor_bound else 0)
+        return float(torch.autograd.grad(y, x)[0])
+
+
+def _bounded(x: Expr, bound: Expr, below: bool, slope: float) -> Expr:
+    """`x`, or `bound` where `x` is beyond it. At a tie `x` gets the share `slope` of a gradient."""
+    if slope == 0.5:
+        return (op.maximum if below else op.minimum)(x, bound)
+    small, large = (x, bound) if below else (bound, x)
+    return op.where(small < large if slope else small <= large, bound, x)
+
+
+def _ignoring_nan(x: Expr, y: Expr, name: str) -> Expr:
+    if not is_float(x.dtype):
+        return _bounded(x, y, name == "fmax", 1)
+    chosen = _bounded(x, y, name == "fmax", slope_at_tie(name, True))
+    return op.where(op.isnan(y), x, op.where(op.isnan(x), y, chosen))
 
 
 def _clamped_open(x: Expr, low: Any, high: Any) -> Expr:
@@ -165,23 +196,30 @@ def power(site: Site, x: Any, exponent: Any) -> Expr:
     return base ** site.widened(exponent)
 
 
-@converts("clamp", "clip", "clamp_min")
-def clamp(site: Site, x: Expr, low: Any = None, high: Any = None) -> Expr:
-    # Not maximum and minimum: at a bound the whole gradient goes to x.
+def _clamped(site: Site, x: Expr, bound: Any, name: str, below: bool) -> Expr:
     x = site.operand(x)
-    for bound, beyond in ((low, op.less), (high, op.greater)):
-        if bound is not None:
-            limit = site.operand(bound)
-            outside = beyond(x, limit)
-            if isinstance(bound, Expr) and is_float(limit.dtype):
-                outside = outside | op.isnan(limit)
-            x = op.where(outside, limit, x)
-    return x
+    if bound is None:
+        return x
+    limit, is_tensor = site.operand(bound), isinstance(bound, Expr)
+    if not is_float(x.dtype):
+        return _bounded(x, limit, below, 1)
+    y = _bounded(x, limit, below, slope_at_tie(name, is_tensor))
+    return op.where(op.isnan(limit), limit, y) if is_tensor else y
+
+
+@converts("clamp", "clip")
+def clamp(site: Site, x: Expr, low: Any = None, high: Any = None) -> Expr:
+    return _clamped(site, _clamped(site, x, low, "clamp", True), high, "clamp", False)
+
+
+@converts("clamp_min")
+def clamp_below(site: Site, x: Expr, low: Any) -> Expr:
+    return _clamped(site, x, low, "clamp_min", True)
 
 
 @converts("clamp_max")
 def clamp_above(site: Site, x: Expr, high: Any) -> Expr:
-    return clamp(site, x, None, high)
+    return _clamped(site, x, high, "clamp_max", False)
 
 
 @converts("where.self", "where.Scalar", "where.ScalarSelf", "where.ScalarOther")

@@ -125,13 +125,21 @@ def instance_norm(site: Site, x: Expr, *rest: Any) -> Expr:
     if mean is not None:
         seen = op.mean(x, axes), op.variance(x, axes, correction=1)
         for place, old, new in zip((_MEAN, _VARIANCE), (mean, variance), seen, strict=True):
-            site.write(place, old + (as_tensor(op.mean(new, 0), old.dtype) - old) * momentum)
+            site.write(
+                place, old * (1 - momentum) + as_tensor(op.mean(new, 0), old.dtype) * momentum
+            )
     return _normalized(x, axes, gamma, beta, epsilon)
 
 
 @converts("dropout")
 def dropout(site: Site, x: Expr, rate: float, training: bool) -> Expr:
-    return nn.dropout(x, rate)[0] if training and rate and site.training else x
+    if not (training and rate and site.training):
+        return x
+    if site.in_eval_mode:
+        return x * op.where(
+            nn.uniform(x.shape) < rate, 0, as_tensor(1 / ((1 - rate) or 1), x.dtype)
+        )
+    return nn.dropout(x, rate)[0]
 
 
 @converts("native_dropout")

@@ -36,6 +36,7 @@ class Site:
     sizes: Sizes
     training: bool  # if false, dropout and batch norm are wanted as they run for inference
     write: Callable[[int, Expr], None]  # changes the argument at that position in place
+    in_eval_mode: bool = False  # if the model was, dropout that is on stays on for inference
 
     @property
     def type(self) -> TensorType:

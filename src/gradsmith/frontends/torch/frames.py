@@ -1,0 +1,56 @@
+"""Finding the user's line among the frames of the libraries that run a model."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from traceback import walk_stack, walk_tb
+from types import FrameType
+from typing import Any
+
+_LIBRARIES = {"torch", "gradsmith", "numpy", "sympy", "mpmath", *sys.stdlib_module_names}
+
+
+def package_of(frame: FrameType) -> str:
+    name = str(frame.f_globals.get("__name__", "builtins"))
+    return "collections" if name.startswith("namedtuple_") else name.partition(".")[0]
+
+
+def _first_in_model(frames: Iterator[tuple[FrameType, int]]) -> str | None:
+    for frame, line in frames:
+        if package_of(frame) not in _LIBRARIES:
+            return f"{frame.f_code.co_filename}:{line}"
+    return None
+
+
+def current_line() -> str | None:
+    """The innermost line of the user's that is running."""
+    return _first_in_model(walk_stack(sys._getframe()))
+
+
+def line_of(error: BaseException) -> str | None:
+    """The innermost line of the user's that `error` passed through."""
+    return _first_in_model(reversed(list(walk_tb(error.__traceback__))))
+
+
+@contextmanager
+def line_that_makes(true: Callable[[], Any]) -> Iterator[list[str]]:
+    """A list that gets the user's line after which `true()` first holds. This is slow."""
+    found: list[str] = []
+    last: str | None = None
+
+    def step(frame: FrameType, event: str, _: Any) -> Any:
+        nonlocal last
+        if found or package_of(frame) in _LIBRARIES:
+            return None
+        if last and true():
+            found.append(last)
+        running = walk_stack(frame.f_back if event == "return" else frame)
+        last = _first_in_model(running)
+        return step
+
+    previous = sys.gettrace()
+    sys.settrace(step)
+    try:
+        yield found
+    finally:
+        sys.settrace(previous)
