@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import random
 from collections import deque
 from random import random as imported_by_name
@@ -198,6 +199,16 @@ def test_a_backward_rule_is_refused_where_a_weight_lies_behind_it(exported):
     layer = nn.Linear(4, 4)
     (y,) = run(imported(Lambda(rounded), layer), X)
     np.testing.assert_allclose(y, layer(X.round()), atol=1e-5)
+
+
+def test_a_hook_on_a_node_of_autograd_is_refused():
+    assert_refused(lambda m, x: (x.grad_fn.register_prehook(print), x)[1], "hooks")
+
+
+def test_an_iterator_is_state():
+    steps = itertools.count()
+    with pytest.raises(gs.Error, match="from one call to the next"):
+        gs.from_torch(Lambda(lambda x: x * next(steps)), X)
 
 
 def test_a_hook_after_accumulation_is_refused():

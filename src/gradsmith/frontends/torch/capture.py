@@ -179,7 +179,7 @@ def _exported(
         refuse_tensor_hooks(found.tensors)
         plain = [x for name, x in found.tensors if id(x) not in weights and name[-5:] != ".grad"]
         # The tracer hides some writes to such a tensor, and carries out others.
-        keeps_state = bool(plain)
+        keeps_state = bool(plain) or found.has_iterator
 
         def returned(reshaped: bool) -> None:
             nonlocal keeps_state

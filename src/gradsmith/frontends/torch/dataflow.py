@@ -98,7 +98,7 @@ class Dataflow(TorchDispatchMode):
 
     def fingerprint(self, x: Any) -> Hashable:
         if not isinstance(x, torch.Tensor):
-            return type(x) if isinstance(x, torch.Generator) else repr(x)
+            return "a generator" if isinstance(x, torch.Generator) else repr(x)
         if x.layout != torch.strided:
             return x.shape
         if source := self._sources.get(x.untyped_storage()):

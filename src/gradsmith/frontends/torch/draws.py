@@ -10,7 +10,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from itertools import compress
 from traceback import walk_stack
 from typing import Any, NoReturn
@@ -23,7 +23,7 @@ from gradsmith.frontends.torch.frames import current_line, line_that_makes, pack
 from gradsmith.frontends.torch.unknown import Unknown
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator)
-_PYTHON: Any = random._inst  # type: ignore[attr-defined]
+_PYTHON: Any = random._inst
 _NUMPY: Any = np.random.mtrand._rand
 GLOBAL_GENERATORS = (_PYTHON, _NUMPY)
 _UNIFORM = ("random", "rand", "random_sample", "ranf", "sample", "uniform")
@@ -70,10 +70,9 @@ def refusing_draws(locate: bool = False) -> Iterator[None]:
     watch = _Watch()
     lines: list[str] = []
     try:
-        with (
-            watch.installed(),
-            line_that_makes(watch.moved) if locate else nullcontext([]) as lines,
-        ):
+        with watch.installed(), ExitStack() as tracing:
+            if locate:
+                lines = tracing.enter_context(line_that_makes(watch.moved))
             yield
     except Exception:
         if not watch.error and not watch.moved():  # else the draw is the likely cause

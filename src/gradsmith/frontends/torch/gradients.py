@@ -6,9 +6,11 @@ A frozen weight counts as one that trains, since it can be thawed or adapted aft
 import ast
 import linecache
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from traceback import walk_stack
+from typing import Any, NoReturn
 from unittest.mock import patch
 
 import torch
@@ -21,7 +23,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradsmith.errors import UnsupportedError
-from gradsmith.frontends.torch.frames import current_line
+from gradsmith.frontends.torch.frames import current_line, package_of
 
 _PLAIN_OPS = "say what it does with plain ops and detach(), or remove it"
 _FRAME = re.compile(r'File "(.*)", line (\d+), in \w+\n?(.*)')
@@ -63,6 +65,29 @@ def _refuse(rules: Mapping[str, str | None]) -> None:
         )
 
 
+def _refuse_hook(*_: Any) -> NoReturn:
+    raise UnsupportedError(
+        "the model hooks a tensor's gradient", where=current_line(), hint=_PLAIN_OPS
+    )
+
+
+def _asked_by_model() -> bool:
+    packages = (package_of(frame) for frame, _ in walk_stack(sys._getframe()))
+    return next(package for package in packages if package != "gradsmith") != "torch"
+
+
+class _Unhookable:
+    """A tensor's `grad_fn`, as the model sees it."""
+
+    register_hook = register_prehook = _refuse_hook
+
+    def __init__(self, node: Any) -> None:
+        self._node = node
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._node, name)
+
+
 def _tensors(*values: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, torch.Tensor)]
 
@@ -73,7 +98,7 @@ class BackwardRules(TorchFunctionMode):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
         self._rules: Any = WeakIdKeyDictionary()
-        weights = list(model.parameters())
+        weights: list[torch.Tensor] = list(model.parameters())
         for module in model.modules():
             stored = module._buffers.keys() - module._non_persistent_buffers_set
             weights += _tensors([module._buffers[name] for name in stored])
@@ -94,10 +119,10 @@ class BackwardRules(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.register_hook:
-            raise UnsupportedError(
-                "the model hooks a tensor's gradient", where=current_line(), hint=_PLAIN_OPS
-            )
+            _refuse_hook()
         result = func(*args, **kwargs or {})
+        if getattr(func, "__self__", None) is torch.Tensor.grad_fn and result and _asked_by_model():
+            return _Unhookable(result)
         name = getattr(func, "__name__", "")
         cuts = name == "detach" or name.startswith("new_") or name.endswith("_like")
         sources = args[:1] if name == "to" or name.endswith("_as") else (args, kwargs)

@@ -80,6 +80,7 @@ class Snapshot:
     def __init__(self, *roots: Any) -> None:
         self._holders: list[_Holder] = []
         self.tensors: list[tuple[str, torch.Tensor]] = []
+        self.has_iterator = False  # whose place can be neither seen nor put back
         seen: dict[int, Any] = {}
         pending = deque(("", root) for root in (*roots, *GLOBAL_GENERATORS))
         while pending:
@@ -89,6 +90,7 @@ class Snapshot:
             seen[id(value)] = value
             if isinstance(value, torch.Tensor):
                 self.tensors.append((path, value))
+            self.has_iterator |= isinstance(value, Iterator)
             pending += _fixed_parts(path, value)
             for holder in _holders(path, value):
                 self._holders.append(holder)

@@ -35,7 +35,7 @@ class Unknown:
         self._low, self._high, self._spread = low, high, spread
 
     def __bool__(self) -> bool:
-        return bool(self != 0)
+        return self._compared(operator.ne, 0)
 
     def __neg__(self) -> Any:
         return self._combined(operator.mul, -1)
