@@ -279,7 +279,7 @@ class Expressions:
         return result
 
     @contextmanager
-    def _only_where(self, condition: Value) -> Iterator[None]:
+    def _only_where(self, condition: Value, rarely: bool = False) -> Iterator[None]:
         text, outer, memo = self.text, self.mask, self.memo
         self.memo = dict(memo)
         if condition.lanes > 1:
@@ -287,14 +287,17 @@ class Expressions:
             bits = f"i{condition.lanes}"
             packed = text.compute(f"bitcast {self.mask} to {bits}", bits, 1, self.mask)
             condition = text.binary("icmp ne", packed, literal(0, bits))
-        with text.branch(condition):
+        with text.branch(condition, rarely=rarely):
             yield
         self.mask, self.memo = outer, memo
 
-    def _report(self, ok: Scalar, flag: Scalar) -> Value:
+    def _report(self, ok: Scalar, matters: Scalar, flag: Scalar) -> Value:
         assert isinstance(flag, Load)
         text, value = self.text, self.scalar(ok)
-        with self._only_where(text.binary("xor", value, literal(1, "i1"))):
+        with (
+            self._only_where(text.binary("xor", value, literal(1, "i1")), rarely=True),
+            self._only_where(self.scalar(matters)),
+        ):
             # Several threads may store at once, and all of them store the same.
             text.line(f"store volatile i8 1, {self.address(flag.buffer, flag.index)}")
         return value

@@ -258,9 +258,9 @@ def guarded(condition: Scalar, a: Scalar | float, b: Scalar | float) -> Scalar:
     return select(condition, a, b, "guarded")
 
 
-def reported(ok: Scalar, flag: Buffer) -> Scalar:
-    """`ok`. Where it is false, evaluating this sets the byte `flag`; repeating that is harmless."""
-    return Apply("report", "bool", (ok, flag[0]))
+def reported(ok: Scalar, matters: Scalar, flag: Buffer) -> Scalar:
+    """`ok`. Only where it is false is `matters` evaluated, and where that holds `flag` is set."""
+    return Apply("report", "bool", (ok, matters, flag[0]))
 
 
 def cast(x: Scalar, dtype: str) -> Scalar:

@@ -30,7 +30,7 @@ from gradsmith.lower.nests import Axis, Nest, by_stride, merge, refine
 from gradsmith.lower.storing import is_map, stored_values
 from gradsmith.lower.tensors import Tensor, counters_for, strides_in_order, typical
 from gradsmith.ops.definition import Kind, Op, op_of
-from gradsmith.ops.primitive import Reader, rules_of
+from gradsmith.ops.primitive import Reader, broadcast_index, rules_of
 from gradsmith.ops.primitives.guards import report
 from gradsmith.ops.primitives.views import permute_dims
 from gradsmith.target import Target
@@ -135,14 +135,17 @@ class Stages:
     def _computed(self, call: Call, at: Index) -> Scalar:
         rules = rules_of(call)
         over = [(0,) * len(rules.reduced())] if rules.kind is Kind.REDUCE else []
+        if call.op is report:
+            ok, matters = (self.element(x, broadcast_index(at, x.shape)) for x in call.args)
+            return self.reported(ok, matters, rules.name)
         value: Scalar = rules.lower(at, *over, *self.readers(call))
-        return self.reported(value, rules.name) if call.op is report else value
+        return value
 
-    def reported(self, ok: Scalar, name: str) -> Scalar:
-        """`ok`, which makes the call fail at its end, naming `name`, wherever it is false."""
+    def reported(self, ok: Scalar, matters: Scalar, name: str) -> Scalar:
+        """`ok`. If it is false where it `matters`, the call fails at its end, naming `name`."""
         flag = self.flags.setdefault(name, Buffer(f"flag{len(self.flags)}", "uint8"))
         self.sizes[flag] = 1
-        return reported(ok, flag)
+        return reported(ok, matters, flag)
 
     def reader(self, node: Expr) -> Reader:
         return partial(self.element, node)

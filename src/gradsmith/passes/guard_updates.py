@@ -7,17 +7,20 @@ keeps its old value, and the call fails once it has finished.
 
 import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
 from gradsmith.ir import Call, Expr, Shape, located, postorder
-from gradsmith.ir.dtypes import HALVES, compute_dtype, is_float
-from gradsmith.ir.graph import users_of
+from gradsmith.ir.dtypes import HALVES, compute_dtype, is_float, itemsize
+from gradsmith.ir.graph import substituted
 from gradsmith.ops import op
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
-from gradsmith.ops.primitives.guards import finite_scatter, report
+from gradsmith.ops.primitives.guards import finite_scatter, multiply_add, report
 from gradsmith.ops.primitives.indexed import scatter
+
+_FUSED = ("float32", "float64")
 
 
 class Update(NamedTuple):
@@ -32,10 +35,7 @@ class Update(NamedTuple):
 def guard_updates(updates: Sequence[Update], results: Iterable[Expr]) -> dict[str, Expr]:
     """The value to write for each of `updates`, in a graph that also gives `results`."""
     roots = [*results, *(update.new for update in updates)]
-    users = users_of(postorder(roots))
-    uses = {node: len(each) for node, each in users.items()}
-    for root in roots:
-        uses[root] += 1
+    uses = _uses(roots)
     groups: dict[tuple[str, Shape], list[Update]] = {}
     for update in updates:
         if is_float(update.new.dtype) and update.new is not update.old:
@@ -46,29 +46,49 @@ def guard_updates(updates: Sequence[Update], results: Iterable[Expr]) -> dict[st
             if len(group) == 1 and (sparse := _guarded_scatters(group[0], uses)) is not None:
                 written[group[0].name] = sparse
                 continue
-            ok = report(_acceptable(group), group[0].owner)
-            written |= {each.name: op.where(ok, each.new, each.old) for each in group}
+            written |= _guarded(group)
     return written
 
 
-def _acceptable(group: Sequence[Update]) -> Expr:
-    tests: list[Expr] = []
-    sums: dict[str, Expr] = {}
-    # A weight that is its master copy rounded is finite only if that is.
-    masters = {each.new.args[0] for each in group if _is_rounded_copy(each)}
-    for name, owner, old, new in group:
-        if name == owner:  # a weight may hold -inf on purpose, as a forbidden transition does
-            tests.append((op.abs(new) < math.inf) | op.equal(new, old))
-        elif new not in masters:  # a sum is finite only if its terms are, and takes one test
-            term = as_dtype_of(new, dtype := compute_dtype(new.dtype))
-            sums[dtype] = sums[dtype] + term if dtype in sums else term
-    tests += [op.abs(total) < math.inf for total in sums.values()]
-    return reduce(operator.and_, tests)
+def contract_updates(root: Expr, updates: Collection[Expr]) -> Expr:
+    """`root` with each of `updates` that ends in a product and a sum as one multiply-add.
+
+    An update is bound by its count of instructions, and this repays those that the guard adds.
+    """
+    order, uses = postorder([root]), _uses([root])
+    answers: dict[Expr, Expr] = {}
+    for new in updates:
+        if (
+            not isinstance(new, Call)
+            or new.op not in (op.add, op.subtract)
+            or new.dtype not in _FUSED
+        ):
+            continue
+        for side in (1, 0) if new.op is op.add else (1,):
+            term = new.args[side]
+            if isinstance(term, Call) and term.op is op.multiply and uses[term] == 1:
+                small, large = sorted(term.args, key=lambda factor: factor.ndim)
+                with located(new.origin):
+                    factor = small if new.op is op.add else -small
+                    answers[new] = multiply_add(factor, large, new.args[1 - side])
+                break
+    return substituted(order, answers) if answers else root
 
 
-def _is_rounded_copy(update: Update) -> bool:
-    new = update.new
-    return update.name == update.owner and isinstance(new, Call) and new.op is op.astype
+def _uses(roots: Sequence[Expr]) -> Counter[Expr]:
+    return Counter([*roots, *(arg for node in postorder(roots) for arg in set(node.args))])
+
+
+def _guarded(group: Sequence[Update]) -> dict[str, Expr]:
+    first, *rest = sorted(group, key=lambda each: each.name != each.owner)
+    # A sum is finite only if its terms are, and takes one test. The weight is ready last.
+    dtype = max((compute_dtype(each.new.dtype) for each in group), key=itemsize)
+    total = reduce(operator.add, (as_dtype_of(each.new, dtype) for each in (*rest, first)))
+    ok = op.abs(total) < math.inf
+    # A weight may hold -inf on purpose, as a forbidden transition does, and then simply stays.
+    reported = report(ok, op.abs(first.old) < math.inf, first.owner)
+    written = {each.name: op.where(ok, each.new, each.old) for each in rest}
+    return written | {first.name: op.where(reported, first.new, first.old)}
 
 
 def _guarded_scatters(update: Update, uses: Mapping[Expr, int]) -> Expr | None:

@@ -18,7 +18,7 @@ from gradsmith.ops.composite import expand
 from gradsmith.ops.definition import Requirement
 from gradsmith.ops.primitive import Primitive, rules_of
 from gradsmith.passes.chains import share_forward_passes
-from gradsmith.passes.guard_updates import Update, guard_updates
+from gradsmith.passes.guard_updates import Update, contract_updates, guard_updates
 from gradsmith.passes.recompute import not_worth_keeping, recompute
 from gradsmith.passes.simplify import simplify
 from gradsmith.target import Target
@@ -86,6 +86,7 @@ def simplified(source: Source, observe: Observer = _unobserved) -> Simplified:
 
 
 def _guarded(source: Source, values: Expr) -> Expr:
+    values = contract_updates(values, values.args[-len(source.writes) :])
     results = values.args[: -len(source.writes)]
     old = {name: var for var, name in source.reads.items()}
     updates = [

@@ -39,7 +39,8 @@ _COSTS = {
     "div": 4, "sqrt": 5, "exp": 12, "expm1": 16, "log": 16, "log1p": 20, "tanh": 20, "erf": 20,
     "sin": 30, "cos": 30, "pow": 80, "fmod": 100,
 }  # fmt: skip
-_POLYNOMIALS = frozenset({"exp", "expm1", "log", "log1p", "tanh", "erf"})
+# Ops that end a long line of dependent instructions, or a branch that two vectors can share.
+_LATENT = frozenset({"exp", "expm1", "log", "log1p", "tanh", "erf", "report"})
 _MOST_LANES = 32
 _FLAT_BLOCK = 64  # elements: tasks on a flat loop start on a vector and on a cache line
 _TALLEST = 40  # a taller expression is passed on in a register, which bounds recursion
@@ -62,7 +63,7 @@ def lanes_for(context: Context, nests: Sequence[Nest], extent: Dim) -> int:
     lanes = context.lanes("float64" if any(n.dtype == "float64" for n in nodes) else "float32")
     if lanes == 1 or any(each.reduces for each in nests):
         return lanes
-    most = 2 if any(isinstance(node, Apply) and node.op in _POLYNOMIALS for node in nodes) else 1
+    most = 2 if any(isinstance(node, Apply) and node.op in _LATENT for node in nodes) else 1
     if any(each.terms for each in nests) and cost_of(*(each.value for each in nests)) <= 16:
         most = _ACCUMULATORS
     widths = (lanes * count for count in (4, 2) if count <= most and lanes * count <= _MOST_LANES)

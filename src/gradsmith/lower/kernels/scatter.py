@@ -55,8 +55,8 @@ def _scatter(call: Call, stages: Stages) -> Tensor:
         place = tensor.place(where)
         update = apply(rules.reduction, place, value)
         if call.op is finite_scatter:
-            ok = (apply("abs", update) < math.inf) | update.eq(place)
-            update = select(stages.reported(ok, rules.name), update, place)
+            ok, was_finite = (apply("abs", x) < math.inf for x in (update, place))
+            update = select(stages.reported(ok, was_finite, rules.name), update, place)
         recipe = Scatter(
             place,
             update,
@@ -95,6 +95,8 @@ class Scatter(NamedTuple):
         if in_rows:
             last = outer.pop()
             lanes = context.lanes(self.place.dtype)
+            # Rows are short, so a loop's branches count: take two vectors at a time if they fit.
+            lanes *= 2 if lanes > 1 and last.extent % (2 * lanes) == 0 else 1
             body = vector_loop("column", last.extent, lanes, lambda n: store({last: n}))
         owned = next((counter for counter in outer if counter.dim == position), None)
         if owned is None and not in_rows:

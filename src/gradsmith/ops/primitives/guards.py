@@ -7,7 +7,7 @@ import numpy as np
 
 from gradsmith.errors import Error, NonFiniteError
 from gradsmith.ir import Array, Expr, TensorType
-from gradsmith.loops.scalars import Scalar
+from gradsmith.loops.scalars import Scalar, apply
 from gradsmith.ops.attributes import Text
 from gradsmith.ops.primitive import Elementwise, Primitive, common_dtype
 from gradsmith.ops.primitives.indexed import Scatter
@@ -15,21 +15,38 @@ from gradsmith.ops.primitives.markers import Check
 
 
 class Report(Elementwise):
-    """`ok`. If an element is false, the call runs to its end and then fails, naming `name`."""
+    """`ok`. If it is false where `matters`, the call runs to its end and fails, naming `name`."""
 
     ok: Expr
+    matters: Expr
     name: Text
 
     accepts = ("bool",)
 
-    def reference(self, ok: Array) -> Array:
-        return ok
-
-    def compute(self, ok: Scalar) -> Scalar:
+    def reference(self, ok: Array, matters: Array) -> Array:
         return ok
 
 
 report = Primitive("internal.report", Report)
+
+
+class MultiplyAdd(Elementwise):
+    """`a * b + c`, rounded once where the processor can."""
+
+    a: Expr
+    b: Expr
+    c: Expr
+
+    accepts = ("float32", "float64")
+
+    def reference(self, a: Array, b: Array, c: Array) -> Any:
+        return a * b + c
+
+    def compute(self, a: Scalar, b: Scalar, c: Scalar) -> Scalar:
+        return apply("fma", a, b, c)
+
+
+multiply_add = Primitive("internal.multiply_add", MultiplyAdd)
 
 
 class FiniteScatter(Scatter):
