@@ -18,7 +18,7 @@ import numpy as np
 
 import gradsmith as gs
 from gradsmith.ops.composite import expand
-from gradsmith.passes.gradient import gradients
+from gradsmith.passes.autodiff.reverse import gradients
 from gradsmith.passes.simplify import simplify
 
 op = gs.op

@@ -24,7 +24,7 @@ from gradsmith.loops.nests import in_lanes, loop
 from gradsmith.loops.scalars import Buffer, Local, apply
 from gradsmith.loops.statements import Assign, Call, LoopFunction, Pointer, Store
 from gradsmith.runtime.loader import load
-from gradsmith.runtime.resources import available_cpus
+from gradsmith.runtime.platform.resources import available_cpus
 from gradsmith.target import host_target
 
 UNROLL = 4  # some processors decode a short loop at half speed

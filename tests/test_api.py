@@ -17,8 +17,8 @@ from gradsmith.cli.commands import app
 from gradsmith.ir import Call, Weight
 from gradsmith.ops.definition import public_ops
 from gradsmith.runtime.arrays import Result
-from gradsmith.training.history import History
-from gradsmith.training.reports import Profile, Summary
+from gradsmith.training.engine.reports import Profile, Summary
+from gradsmith.training.fit.history import History
 
 LISTING = Path(__file__).parent / "data" / "api.txt"
 # Users are handed these, but never name them: their members are public, their constructors not.

@@ -14,28 +14,28 @@ if TYPE_CHECKING:
     from gradsmith import testing as testing
     from gradsmith import training as training
     from gradsmith import transform as transform
+    from gradsmith.distributed.config import ParallelConfig as ParallelConfig
     from gradsmith.frontends.onnx import from_onnx as from_onnx
     from gradsmith.frontends.onnx import save_onnx as save_onnx
     from gradsmith.frontends.torch import from_torch as from_torch
-    from gradsmith.ir.builder import BlockBuilder as BlockBuilder
-    from gradsmith.ir.equality import assert_structural_equal as assert_structural_equal
-    from gradsmith.ir.equality import structural_equal as structural_equal
-    from gradsmith.ir.verifier import well_formed as well_formed
-    from gradsmith.passes.append_loss import AppendLoss as AppendLoss
-    from gradsmith.passes.mesh import ParallelConfig as ParallelConfig
+    from gradsmith.ir.module.builder import BlockBuilder as BlockBuilder
+    from gradsmith.ir.module.equality import assert_structural_equal as assert_structural_equal
+    from gradsmith.ir.module.equality import structural_equal as structural_equal
+    from gradsmith.ir.module.verifier import well_formed as well_formed
+    from gradsmith.relax.append_loss import AppendLoss as AppendLoss
+    from gradsmith.relax.setup_trainer import SetupTrainer as SetupTrainer
+    from gradsmith.relax.vm import VirtualMachine as VirtualMachine
+    from gradsmith.relax.vm import compile as compile
+    from gradsmith.relax.vm import cpu as cpu
     from gradsmith.runtime.arrays import array as array
-    from gradsmith.runtime.machine import VirtualMachine as VirtualMachine
-    from gradsmith.runtime.machine import compile as compile
-    from gradsmith.runtime.machine import cpu as cpu
-    from gradsmith.runtime.threads import set_num_threads as set_num_threads
+    from gradsmith.runtime.threads.pool import set_num_threads as set_num_threads
     from gradsmith.script import parse as parse
     from gradsmith.script.graphviz import to_graphviz as to_graphviz
     from gradsmith.training import loss as loss
     from gradsmith.training import optimizer as optimizer
     from gradsmith.training import schedule as schedule
-    from gradsmith.training.module_files import load_module as load_module
-    from gradsmith.training.module_files import save_module as save_module
-    from gradsmith.training.setup import SetupTrainer as SetupTrainer
+    from gradsmith.training.files.modules import load_module as load_module
+    from gradsmith.training.files.modules import save_module as save_module
     from gradsmith.training.trainer import Trainer as Trainer
 
 __version__ = "0.1.0"
@@ -44,26 +44,26 @@ TensorStructInfo = TensorType
 
 # Loaded on first use, so that importing gradsmith does not load LLVM.
 _LAZY = {
-    "AppendLoss": "passes.append_loss",
-    "BlockBuilder": "ir.builder",
-    "ParallelConfig": "passes.mesh",
-    "SetupTrainer": "training.setup",
+    "AppendLoss": "relax.append_loss",
+    "BlockBuilder": "ir.module.builder",
+    "ParallelConfig": "distributed.config",
+    "SetupTrainer": "relax.setup_trainer",
     "Trainer": "training.trainer",
-    "VirtualMachine": "runtime.machine",
+    "VirtualMachine": "relax.vm",
     "array": "runtime.arrays",
-    "assert_structural_equal": "ir.equality",
-    "compile": "runtime.machine",
-    "cpu": "runtime.machine",
+    "assert_structural_equal": "ir.module.equality",
+    "compile": "relax.vm",
+    "cpu": "relax.vm",
     "from_onnx": "frontends.onnx",
     "from_torch": "frontends.torch",
-    "load_module": "training.module_files",
+    "load_module": "training.files.modules",
     "parse": "script",
-    "save_module": "training.module_files",
+    "save_module": "training.files.modules",
     "save_onnx": "frontends.onnx",
-    "set_num_threads": "runtime.threads",
-    "structural_equal": "ir.equality",
+    "set_num_threads": "runtime.threads.pool",
+    "structural_equal": "ir.module.equality",
     "to_graphviz": "script.graphviz",
-    "well_formed": "ir.verifier",
+    "well_formed": "ir.module.verifier",
 }
 _LAZY_MODULES = {
     "loss": "training.loss",

@@ -12,7 +12,7 @@ import gradsmith as gs
 from gradsmith.cli import main
 from gradsmith.cli.data import read_arguments
 from gradsmith.ir import Weight
-from gradsmith.training.module_files import save_module
+from gradsmith.training.files.modules import save_module
 from tests.training.models import (
     assert_close,
     backbone,

@@ -11,7 +11,7 @@ from torch import nn
 import gradsmith as gs
 from benchmarks.workloads import GPT, WORKLOADS
 from gradsmith.target import resolve_target, runs_here
-from gradsmith.training.tensor_files import read_tensors
+from gradsmith.training.files.tensors import read_tensors
 from tests.export.devices import EMULATED, make, require, run, train_here, train_there
 from tests.training.models import backbone, data, mlp, noisy_net, var
 

@@ -10,7 +10,7 @@ from gradsmith.ir import postorder
 from gradsmith.ops.composite import expand
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.passes.simplify import simplify
-from gradsmith.runtime.threads import set_num_threads
+from gradsmith.runtime.threads.pool import set_num_threads
 from gradsmith.target import host_target, resolve_target, runs_here
 from tests.fuzz.bounds import values_and_bounds
 from tests.fuzz.graphs import data

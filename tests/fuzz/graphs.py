@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 import gradsmith as gs
+from gradsmith.driver.pipeline import Source
 from gradsmith.ir import Graph, Tuple, postorder
 from gradsmith.ir.dims import product, substitute, symbol, symbols_of
 from gradsmith.ir.dtypes import is_float, numpy_dtype
-from gradsmith.lower.state import Slot, plan_state
-from gradsmith.passes.gradient import gradients
-from gradsmith.runtime.pipeline import Source
+from gradsmith.lower.memory.state import Slot, plan_state
+from gradsmith.passes.autodiff.reverse import gradients
 from tests.fuzz.moves import MOVES, binary
 
 op = gs.op

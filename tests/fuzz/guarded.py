@@ -6,13 +6,13 @@ import mmap
 import numpy as np
 
 from gradsmith.codegen.objects import emit_object
+from gradsmith.driver.pipeline import lower, module_text
 from gradsmith.ir.dims import substitute
 from gradsmith.ir.dtypes import numpy_dtype
 from gradsmith.lower.plan import Skipped
 from gradsmith.runtime.loader import load
 from gradsmith.runtime.memory import Memory
-from gradsmith.runtime.pipeline import lower, module_text
-from gradsmith.runtime.threads import current_pool
+from gradsmith.runtime.threads.pool import current_pool
 
 GUARD = 16 * mmap.PAGESIZE
 _libc = ctypes.CDLL(None)

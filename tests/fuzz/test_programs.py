@@ -12,8 +12,8 @@ from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
 
 import gradsmith as gs
+from gradsmith.backends.cpu import rows
 from gradsmith.ir import Tuple, postorder
-from gradsmith.lower.kernels import rows
 from gradsmith.ops.composite import expand
 from gradsmith.ops.definition import Kind, kind_of
 from tests.fuzz.bounds import values_and_bounds

@@ -7,7 +7,7 @@ import pytest
 
 import gradsmith as gs
 from gradsmith.ir import Graph, postorder
-from gradsmith.ir.module import Weight
+from gradsmith.ir.module.module import Weight
 
 each_way = pytest.mark.parametrize(
     "clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["deepcopy", "pickle"]

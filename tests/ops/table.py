@@ -18,11 +18,11 @@ import numpy as np
 
 import gradsmith as gs
 from gradsmith.ir import Expr, Poly, postorder
-from gradsmith.ir.dim_text import as_dim
 from gradsmith.ir.dims import substitute, symbols_of
+from gradsmith.ir.dims.text import as_dim
 from gradsmith.ir.dtypes import is_float, numpy_dtype
 from gradsmith.ir.graph import flatten
-from gradsmith.passes.gradient import gradients
+from gradsmith.passes.autodiff.reverse import gradients
 
 DTYPES = {
     "f32": "float32", "f64": "float64", "f16": "float16", "bf16": "bfloat16", "bool": "bool",

@@ -3,7 +3,7 @@ import pytest
 
 import gradsmith as gs
 from gradsmith.ir.nodes import as_expr
-from gradsmith.passes.gradient import gradients
+from gradsmith.passes.autodiff.reverse import gradients
 from gradsmith.passes.mode import set_mode
 from tests.ops.nn.against_torch import normal, run, variables
 

@@ -6,9 +6,9 @@ import pytest
 
 from gradsmith import op
 from gradsmith.ir import Graph, Tuple, Weight
-from gradsmith.lower.stages import FAMILIES
+from gradsmith.lower.nests.stages import FAMILIES
 from gradsmith.ops.composite import Composite
-from gradsmith.passes.gradient import gradients
+from gradsmith.passes.autodiff.reverse import gradients
 from gradsmith.passes.precision import TILED, use_bfloat16
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.program import Program

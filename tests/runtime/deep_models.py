@@ -4,10 +4,10 @@ import numpy as np
 
 import gradsmith as gs
 from gradsmith import op
+from gradsmith.driver.pipeline import lower
 from gradsmith.ir import Weight
 from gradsmith.ir.dims import substitute
 from gradsmith.lower.kernel import WORKERS
-from gradsmith.runtime.pipeline import lower
 from tests.training.models import backbone, var
 
 

@@ -5,9 +5,9 @@ import pytest
 
 import gradsmith as gs
 from gradsmith.codegen.objects import emit_object
-from gradsmith.lower.state import StateLayout
-from gradsmith.runtime.pipeline import Source, lower, module_text
-from gradsmith.runtime.threads import pool_text
+from gradsmith.driver.pipeline import Source, lower, module_text
+from gradsmith.lower.memory.state import StateLayout
+from gradsmith.runtime.threads.pool import pool_text
 from gradsmith.target import resolve_target
 from tests.export.devices import run
 from tests.ops.running import tensor

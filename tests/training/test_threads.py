@@ -10,7 +10,7 @@ import torch
 from safetensors.numpy import load_file
 
 import gradsmith as gs
-from gradsmith.training.checkpoint import read_checkpoint
+from gradsmith.training.files.checkpoint import read_checkpoint
 from tests.training.models import assert_close, data, everything, mlp
 
 ROWS, STEPS = 256, 12

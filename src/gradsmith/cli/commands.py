@@ -310,7 +310,7 @@ def _check_folder(path: Path, replace: bool) -> None:
 def _check_output(
     path: Path, replace: bool, model: Path, sources: Sequence[Path | None], other: str = ""
 ) -> None:
-    from gradsmith.training.module_files import weights_beside
+    from gradsmith.training.files.modules import weights_beside
 
     writable(path)
     inputs = [each for each in (model, weights_beside(model), *sources) if each and each.exists()]

@@ -13,8 +13,8 @@ import numpy as np
 from gradsmith.errors import InvalidValueError
 from gradsmith.files import reading, replacing
 from gradsmith.ir import Array, Var
-from gradsmith.passes.names import listed, suggestion
-from gradsmith.training.tensor_files import read_tensors, write_tensors
+from gradsmith.names import listed, suggestion
+from gradsmith.training.files.tensors import read_tensors, write_tensors
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
 _USUAL_INPUTS, _USUAL_TARGETS = ("x", "inputs", "input"), ("y", "targets", "target", "labels")

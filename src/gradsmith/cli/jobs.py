@@ -15,22 +15,22 @@ from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Array, Expr, IRModule, TensorType, Var
 from gradsmith.ir.dims import symbols_of
 from gradsmith.ir.dtypes import HALVES
-from gradsmith.passes.lora import alpha_of
-from gradsmith.passes.names import listed
+from gradsmith.names import listed
 from gradsmith.target import resolve_target
 from gradsmith.training import optimizer as optimizers
 from gradsmith.training import schedule as schedules
-from gradsmith.training.assemble import weight_entries
-from gradsmith.training.backbone import Backbone, read_backbone
-from gradsmith.training.batches import EVALUATION_ROWS, TRAINING_ROWS, ArrayBatches
-from gradsmith.training.checkpoint import read_notes, read_weights, require_alpha
-from gradsmith.training.host import ScheduleError
-from gradsmith.training.inference import predict_routine, with_noise_entries
-from gradsmith.training.reports import describe_weights, weights_table
+from gradsmith.training.data.batches import EVALUATION_ROWS, TRAINING_ROWS, ArrayBatches
+from gradsmith.training.engine.reports import describe_weights, weights_table
+from gradsmith.training.engine.store import Store
+from gradsmith.training.engine.weights import load_weights_file
+from gradsmith.training.files.checkpoint import read_notes, read_weights, require_alpha
+from gradsmith.training.files.host import ScheduleError
+from gradsmith.training.lora import alpha_of
 from gradsmith.training.schedule_types import Cosine, Linear, Schedule, Warmup
-from gradsmith.training.store import Store
+from gradsmith.training.step.backbone import Backbone, read_backbone
+from gradsmith.training.step.builder import weight_entries
+from gradsmith.training.step.inference import predict_routine, with_noise_entries
 from gradsmith.training.trainer import Trainer
-from gradsmith.training.weights import load_weights_file
 
 Arrays: TypeAlias = tuple[list[Array], list[Array]]  # inputs and targets
 

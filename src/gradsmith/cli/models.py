@@ -10,7 +10,7 @@ from gradsmith.errors import InvalidValueError, UnsupportedError
 from gradsmith.files import reading
 from gradsmith.ir import IRModule, Shape
 from gradsmith.training import loss as losses
-from gradsmith.training.module_files import load_module
+from gradsmith.training.files.modules import load_module
 
 _LOSSES: dict[str, dict[str, Any]] = {
     "cross_entropy": {"type": "CrossEntropyLoss"},

@@ -20,8 +20,8 @@ from gradsmith.ir.dims import (
     split_linear,
     variables_of,
 )
+from gradsmith.ir.dims.polynomial import terms_of
 from gradsmith.ir.dtypes import HALVES, is_subnormal, itemsize
-from gradsmith.ir.polynomial import terms_of
 from gradsmith.loops.scalars import (
     Apply,
     Buffer,

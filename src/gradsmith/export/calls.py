@@ -9,8 +9,8 @@ from gradsmith.codegen.text import FunctionText, Value, literal
 from gradsmith.export.model import Call
 from gradsmith.export.status import Status, culprits_of, status_of
 from gradsmith.ir.dims import Atom, Dim, Extremum, Quotient, Symbol
+from gradsmith.ir.dims.polynomial import terms_of
 from gradsmith.ir.dtypes import itemsize
-from gradsmith.ir.polynomial import terms_of
 from gradsmith.loops.scalars import Buffer, cast
 from gradsmith.lower.kernel import WORKERS
 

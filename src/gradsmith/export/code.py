@@ -14,7 +14,7 @@ from gradsmith.export.calls import CallWriter, scratch_function
 from gradsmith.export.model import Call, Model
 from gradsmith.export.status import Status
 from gradsmith.ir.dtypes import itemsize
-from gradsmith.lower.state import Placement
+from gradsmith.lower.memory.state import Placement
 from gradsmith.lower.tensors import ALIGNMENT
 from gradsmith.target import Target
 

@@ -4,6 +4,9 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gradsmith.backends.cpu.collectives import HOST_ENTRIES
+from gradsmith.driver.pipeline import Source, lower
+from gradsmith.driver.plan_search import Variants
 from gradsmith.errors import InvalidTypeError, InvalidValueError, OutOfMemoryError, UnsupportedError
 from gradsmith.export import state_file
 from gradsmith.export.code import object_code
@@ -12,9 +15,6 @@ from gradsmith.export.names import check_library_name
 from gradsmith.export.sizes import at_point, example_dims, most_scratch
 from gradsmith.export.sources import Sources
 from gradsmith.ir.dims import Atom, Dim, Symbol
-from gradsmith.lower.kernels.collectives import HOST_ENTRIES
-from gradsmith.runtime.pipeline import Source, lower
-from gradsmith.runtime.variants import Variants
 from gradsmith.target import Target
 
 

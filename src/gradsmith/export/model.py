@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from gradsmith.driver.pipeline import Source
 from gradsmith.export import state_file
 from gradsmith.ir import Dim, TensorType, postorder
 from gradsmith.ir.dims import Symbol
@@ -17,7 +18,6 @@ from gradsmith.lower.tensors import ALIGNMENT
 from gradsmith.ops.composite import expand
 from gradsmith.ops.definition import Requirement
 from gradsmith.runtime.memory import Memory
-from gradsmith.runtime.pipeline import Source
 
 TAG_BYTES = 8
 

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from gradsmith.export.model import Call
 from gradsmith.ir.dims import Atom, Dim, Extremum, Quotient, Symbol
-from gradsmith.ir.polynomial import terms_of
+from gradsmith.ir.dims.polynomial import terms_of
 from gradsmith.lower.kernel import WORKERS
 
 Range: TypeAlias = tuple[int, int]  # both ends included

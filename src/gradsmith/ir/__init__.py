@@ -2,9 +2,9 @@
 
 from gradsmith.ir import pickling  # noqa: F401 - registers how nodes are pickled
 from gradsmith.ir.dims import Dim, Poly, symbol
-from gradsmith.ir.function import Binding, Block, Function
 from gradsmith.ir.graph import Graph, postorder, rewrite
-from gradsmith.ir.module import IRModule, Weight, apply_graph
+from gradsmith.ir.module.function import Binding, Block, Function
+from gradsmith.ir.module.module import IRModule, Weight, apply_graph
 from gradsmith.ir.nodes import Array, Call, Constant, Expr, Invoke, Tuple, TupleItem, Var, const
 from gradsmith.ir.origin import Origin, located
 from gradsmith.ir.types import Shape, TensorType, TupleType, Type

@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gradsmith.ir.polynomial import Dim
+    from gradsmith.ir.dims.polynomial import Dim
 
 # ir.dims: `a // b` on dimensions, which needs the atoms that are built on polynomials.
 floor_divide: Callable[["Dim", "Dim"], "Dim"]

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from gradsmith.errors import InvalidTypeError, ShapeError
-from gradsmith.ir.dim_text import as_dim
 from gradsmith.ir.dims import Atom, Dim, product, provably_equal, substitute
+from gradsmith.ir.dims.text import as_dim
 from gradsmith.ir.dtypes import as_dtype, itemsize
 
 Shape: TypeAlias = tuple[Dim, ...]

@@ -11,8 +11,8 @@ import numpy as np
 
 from gradsmith.ir import Array, Dim
 from gradsmith.ir.dims import Atom, Extremum, Quotient
+from gradsmith.ir.dims.polynomial import terms_of
 from gradsmith.ir.dtypes import is_float, is_integer, numpy_dtype, truncated
-from gradsmith.ir.polynomial import terms_of
 from gradsmith.loops.guards import Guard
 from gradsmith.loops.nests import nest
 from gradsmith.loops.scalars import Apply, Buffer, Computed, Const, IndexValue, Load, Local, Scalar

@@ -10,9 +10,9 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 import numpy as np
 
 from gradsmith.ir.dims import Atom, Dim, Extremum, Quotient
+from gradsmith.ir.dims.polynomial import render, terms_of
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.identifiers import Identifiers
-from gradsmith.ir.polynomial import render, terms_of
 from gradsmith.loops import statements as loops
 from gradsmith.loops.scalars import (
     Apply,

@@ -23,8 +23,8 @@ from gradsmith.ir.dims import (
     substitute,
     variables_of,
 )
+from gradsmith.ir.dims.polynomial import CACHE_SIZE, Interned
 from gradsmith.ir.dtypes import compute_dtype, is_float
-from gradsmith.ir.polynomial import CACHE_SIZE, Interned
 
 Index: TypeAlias = tuple[Dim, ...]
 

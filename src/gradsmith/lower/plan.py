@@ -25,14 +25,11 @@ from gradsmith.ir.dims import (
     round_up,
     variables_of,
 )
-from gradsmith.ir.polynomial import terms_of
+from gradsmith.ir.dims.polynomial import terms_of
 from gradsmith.loops import statements as loops
 from gradsmith.loops.nests import loop, when
 from gradsmith.loops.scalars import Buffer, Computed, Scalar, index_value, nonnegative, number
 from gradsmith.loops.statements import Let, LoopFunction, Pointer, Return, Statement, Store, View
-from gradsmith.lower import kernels as _registers_families  # noqa: F401
-from gradsmith.lower.arena import Lifetime, plan_arena
-from gradsmith.lower.fusion import fuse
 from gradsmith.lower.kernel import (
     FAILURE,
     HOST,
@@ -45,10 +42,12 @@ from gradsmith.lower.kernel import (
     Recipe,
     anonymous,
 )
-from gradsmith.lower.order import dependencies, schedule
-from gradsmith.lower.overwriting import overwritten
-from gradsmith.lower.stages import Stage, Stages
-from gradsmith.lower.state import StateLayout
+from gradsmith.lower.memory.arena import Lifetime, plan_arena
+from gradsmith.lower.memory.in_place import overwritten
+from gradsmith.lower.memory.state import StateLayout
+from gradsmith.lower.nests.stages import Stage, Stages
+from gradsmith.lower.schedule.fusion import fuse
+from gradsmith.lower.schedule.order import dependencies, schedule
 from gradsmith.lower.tensors import ALIGNMENT, Tensor, strides_in_order
 from gradsmith.ops.definition import Requirement
 from gradsmith.target import Target

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gradsmith.ir import Dim, Shape
 from gradsmith.ir.dims import Atom, Counter, Symbol, substitute, variables_of
-from gradsmith.ir.polynomial import CACHE_SIZE
+from gradsmith.ir.dims.polynomial import CACHE_SIZE
 from gradsmith.loops.scalars import Buffer, Computed, Index, Load, Scalar, cast, loads_of
 
 ALIGNMENT = 64

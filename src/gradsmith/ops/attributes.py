@@ -9,7 +9,7 @@ import numpy as np
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError, ShapeError
 from gradsmith.ir import Dim, Expr, Poly, Shape
-from gradsmith.ir.dim_text import as_dim
+from gradsmith.ir.dims.text import as_dim
 from gradsmith.ir.dtypes import as_dtype
 from gradsmith.ir.types import ShapeType, as_shape
 

@@ -10,9 +10,9 @@ from typing import Any, ClassVar, TypeAlias, get_origin, get_type_hints
 from gradsmith.errors import InvalidTypeError, ShapeError
 from gradsmith.ir import Call, Expr, Shape, TensorType, Type
 from gradsmith.ir.dims import provably_nonnegative
+from gradsmith.ir.dims.polynomial import CACHE_SIZE
 from gradsmith.ir.dtypes import DTYPES, FLOATS, INTEGERS
 from gradsmith.ir.nodes import Attrs
-from gradsmith.ir.polynomial import CACHE_SIZE
 from gradsmith.ir.types import broadcast_shapes
 from gradsmith.loops.scalars import Index, Scalar, cast
 from gradsmith.ops.definition import Kind, Op, Requirement, flat_operands, parameter

@@ -9,9 +9,9 @@ import numpy as np
 from gradsmith.errors import OutOfMemoryError
 from gradsmith.ir import Array
 from gradsmith.ir.dtypes import numpy_dtype
-from gradsmith.lower.state import StateLayout
-from gradsmith.runtime.locks import Lock
-from gradsmith.runtime.resources import machine_bytes
+from gradsmith.lower.memory.state import StateLayout
+from gradsmith.runtime.platform.locks import Lock
+from gradsmith.runtime.platform.resources import machine_bytes
 
 _HUGE_PAGE = 2 << 20
 

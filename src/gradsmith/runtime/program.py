@@ -13,7 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradsmith.backends.cpu.collectives import HOST_ENTRIES
 from gradsmith.codegen.objects import emit_assembly
+from gradsmith.driver.binary import Binary, build
+from gradsmith.driver.pipeline import Source, lower, module_text
+from gradsmith.driver.plan_search import Variants
 from gradsmith.errors import (
     InvalidTypeError,
     OutOfMemoryError,
@@ -28,16 +32,12 @@ from gradsmith.ir.types import tensor_types
 from gradsmith.ir.unify import Match, solve_dims
 from gradsmith.loops.printer import to_text
 from gradsmith.lower.kernel import WORKERS
-from gradsmith.lower.kernels.collectives import HOST_ENTRIES
-from gradsmith.lower.state import StateLayout
+from gradsmith.lower.memory.state import StateLayout
 from gradsmith.runtime.arrays import Result, address_of, as_argument
-from gradsmith.runtime.binary import Binary, build
 from gradsmith.runtime.loader import load
-from gradsmith.runtime.locks import Lock
 from gradsmith.runtime.memory import Memory
-from gradsmith.runtime.pipeline import Source, lower, module_text
-from gradsmith.runtime.threads import current_pool
-from gradsmith.runtime.variants import Variants
+from gradsmith.runtime.platform.locks import Lock
+from gradsmith.runtime.threads.pool import current_pool
 from gradsmith.target import Target, resolve_target, runs_here
 
 _STAGED_BYTES = 8192  # up to here, copying an array costs less than asking for its address

@@ -9,7 +9,7 @@ from gradsmith import ir
 from gradsmith.errors import InvalidValueError
 from gradsmith.ir import Array, Constant, TensorType
 from gradsmith.ir.dtypes import as_dtype, is_float, numpy_dtype
-from gradsmith.ir.equality import bits_of, without_repeats
+from gradsmith.ir.module.equality import bits_of, without_repeats
 from gradsmith.script.literals import spell
 
 MOST_LISTED = 16  # elements that are written out as numbers

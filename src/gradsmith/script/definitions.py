@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from gradsmith.errors import InvalidTypeError, ScriptError
 from gradsmith.ir import Function, IRModule
-from gradsmith.ir.callee import Callee
+from gradsmith.ir.module.callee import Callee
 from gradsmith.loops.tensor_function import TensorFunction
 from gradsmith.script import forms, limits
 from gradsmith.script.expressions import Evaluator
 from gradsmith.script.functions import FunctionReader, is_remark, read_attrs
-from gradsmith.script.loop_functions import LoopReader
+from gradsmith.script.loops.parser import LoopReader
 from gradsmith.script.scope import Context, Members
 from gradsmith.script.source import Definition
 

@@ -18,8 +18,8 @@ import numpy as np
 from gradsmith import ir
 from gradsmith.errors import InvalidTypeError, OutOfRangeError, ScriptError
 from gradsmith.ir import Dim, Expr, Function, IRModule, Poly, TensorType, TupleType, apply_graph
-from gradsmith.ir.callee import Callee
 from gradsmith.ir.dims import dim_max, dim_min
+from gradsmith.ir.module.callee import Callee
 from gradsmith.ir.nodes import as_expr
 from gradsmith.ops.definition import Op, find_op
 from gradsmith.script import constants, forms, limits, types

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from gradsmith.errors import ScriptError
 from gradsmith.ir import Dim, Shape
-from gradsmith.ir.dim_text import as_dim
+from gradsmith.ir.dims.text import as_dim
 from gradsmith.ir.types import as_shape
 from gradsmith.ops.definition import Op, find_op
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from gradsmith.errors import InvalidTypeError, ScriptError
 from gradsmith.ir import Constant, Dim, Expr, Function, Type, Var, located, symbol
-from gradsmith.ir.builder import Body
 from gradsmith.ir.dims import Atom, Symbol
+from gradsmith.ir.module.builder import Body
+from gradsmith.ir.module.verifier import parameter_symbols, verify_function, verify_symbols
 from gradsmith.ir.nodes import as_expr
 from gradsmith.ir.types import substitute_type
-from gradsmith.ir.verifier import parameter_symbols, verify_function, verify_symbols
 from gradsmith.script import forms
 from gradsmith.script.expressions import Evaluator
 from gradsmith.script.scope import BUILTINS, AttributeArray, Context

@@ -30,16 +30,16 @@ from gradsmith.ir import (
 )
 from gradsmith.ir.dims import Atom, Symbol, substitute, symbols_of
 from gradsmith.ir.identifiers import Identifiers, is_identifier
+from gradsmith.ir.module.verifier import parameter_symbols
 from gradsmith.ir.nodes import Attrs
 from gradsmith.ir.types import ShapeType
-from gradsmith.ir.verifier import parameter_symbols
 from gradsmith.loops.printer import RESERVED, indented
 from gradsmith.loops.tensor_function import TensorFunction
 from gradsmith.ops.definition import Op, op_of, registered_ops
 from gradsmith.script import relax
 from gradsmith.script.constants import MOST_LISTED, spell_array
 from gradsmith.script.literals import listed, parenthesize, quote, spell
-from gradsmith.script.loop_printer import loop_function_lines
+from gradsmith.script.loops.printer import loop_function_lines
 
 
 def to_script(node: IRModule | Function | TensorFunction) -> str:

@@ -15,7 +15,7 @@ from gradsmith.ops.composite import expand
 from gradsmith.ops.interpreter import evaluate
 from gradsmith.ops.primitives.arithmetic import as_dtype_of, astype
 from gradsmith.ops.primitives.reductions import reduce_sum
-from gradsmith.passes.gradient import gradients
+from gradsmith.passes.autodiff.reverse import gradients
 from gradsmith.testing.reference import bind, graph_of, nest
 
 _FIRST_DRAWN_SIZE = 3
@@ -53,7 +53,7 @@ def check_grad(
 
     adjoint = IRModule({"adjoint": Function(values, gradients(target, wanted))})
     # Imported here so that the other checks do not load LLVM.
-    from gradsmith.runtime import machine
+    from gradsmith.relax import vm as machine
 
     vm = machine.VirtualMachine(machine.compile(adjoint), machine.cpu())
     compiled = vm["adjoint"](*values.values())

@@ -7,8 +7,8 @@ __all__ = ["AppendLoss", "SetupTrainer", "Trainer", "loss", "optimizer", "schedu
 
 # Loaded on first use, so that writing a loss or an optimizer does not load LLVM.
 _HOMES = {
-    "AppendLoss": "gradsmith.passes.append_loss",
-    "SetupTrainer": "gradsmith.training.setup",
+    "AppendLoss": "gradsmith.relax.append_loss",
+    "SetupTrainer": "gradsmith.relax.setup_trainer",
     "Trainer": "gradsmith.training.trainer",
 }
 

@@ -12,20 +12,19 @@ from typing import Any, Self, TypeVar, cast
 
 from numpy import ndarray
 
+from gradsmith.distributed.config import ParallelConfig
 from gradsmith.errors import InvalidTypeError, InvalidValueError
 from gradsmith.files import PathLike
 from gradsmith.ir import Array, IRModule, Type, Var
+from gradsmith.names import suggestion
 from gradsmith.ops.strided import VIEWS
-from gradsmith.passes.mesh import ParallelConfig
-from gradsmith.passes.names import suggestion
-from gradsmith.runtime.locks import LongLock
-from gradsmith.runtime.machine import VirtualMachine
+from gradsmith.relax.setup_trainer import read_step
+from gradsmith.relax.vm import VirtualMachine
+from gradsmith.runtime.platform.locks import LongLock
 from gradsmith.runtime.program import Program
 from gradsmith.target import Target, resolve_target
-from gradsmith.training.arguments import counted, in_order
-from gradsmith.training.assemble import Options, assemble_step, plan_optimizer
-from gradsmith.training.backbone import Backbone, read_backbone
-from gradsmith.training.batches import (
+from gradsmith.training.data.arguments import counted, in_order
+from gradsmith.training.data.batches import (
     EVALUATION_ROWS,
     TRAINING_ROWS,
     ArrayBatches,
@@ -33,24 +32,41 @@ from gradsmith.training.batches import (
     as_validation,
     flat_arguments,
 )
-from gradsmith.training.copies import Snapshot
-from gradsmith.training.engine import Engine
-from gradsmith.training.evaluation import evaluate
-from gradsmith.training.fit import Callback, Fit
-from gradsmith.training.history import History
-from gradsmith.training.host import Host
-from gradsmith.training.initial import draw_xavier_uniform, starting_values, to_initialize, zero
-from gradsmith.training.mesh_engine import choose_mesh, make_engine
-from gradsmith.training.metrics import Metrics, as_metrics
-from gradsmith.training.objective import LossLike, make_objective
+from gradsmith.training.engine.copies import Snapshot
+from gradsmith.training.engine.engine import Engine
+from gradsmith.training.engine.initial import (
+    draw_xavier_uniform,
+    starting_values,
+    to_initialize,
+    zero,
+)
+from gradsmith.training.engine.mesh import choose_mesh, make_engine
+from gradsmith.training.engine.reports import (
+    Profile,
+    Summary,
+    profile_step,
+    summarize,
+    write_stages,
+)
+from gradsmith.training.engine.weights import (
+    copy_frozen,
+    export_weights,
+    load_weights,
+    load_weights_file,
+)
+from gradsmith.training.files.host import Host
+from gradsmith.training.fit.evaluation import evaluate
+from gradsmith.training.fit.history import History
+from gradsmith.training.fit.loop import Callback, Fit
+from gradsmith.training.fit.metrics import Metrics, as_metrics
 from gradsmith.training.optimizer import Optimizer
-from gradsmith.training.reports import Profile, Summary, profile_step, summarize, write_stages
 from gradsmith.training.schedule import Schedule
 from gradsmith.training.settings import as_count, as_hyperparameter
-from gradsmith.training.setup import read_step
-from gradsmith.training.step import HYPER, LR, PARAMETERS, STEP, Role
-from gradsmith.training.ties import TrainedApartError
-from gradsmith.training.weights import copy_frozen, export_weights, load_weights, load_weights_file
+from gradsmith.training.step.backbone import Backbone, read_backbone
+from gradsmith.training.step.builder import Options, assemble_step, plan_optimizer
+from gradsmith.training.step.objective import LossLike, make_objective
+from gradsmith.training.step.routines import HYPER, LR, PARAMETERS, STEP, Role
+from gradsmith.training.step.ties import TrainedApartError
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -385,7 +401,7 @@ class Trainer:
 
         With `keep_schedule`, the trainer's own schedule, or lack of one, replaces the run's.
         """
-        from gradsmith.training.device import read_saved
+        from gradsmith.training.files.export import read_saved
 
         engine, apart = self._engine, None
         try:
@@ -414,7 +430,7 @@ class Trainer:
         overwrite: bool = True,
     ) -> None:
         """Write the step as a C library: an object file, its header, the state and an example."""
-        from gradsmith.training.device import export_library
+        from gradsmith.training.files.export import export_library
 
         with self._engine.lock:
             self._engine.fill(LR, self.lr)  # the library starts from the next step's rate

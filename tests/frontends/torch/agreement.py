@@ -12,7 +12,7 @@ from gradsmith.ir import Function, Tuple
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.graph import flatten
 from gradsmith.ops.primitives.random import fold_in
-from gradsmith.passes.gradient import gradients
+from gradsmith.passes.autodiff.reverse import gradients
 from gradsmith.passes.mode import set_mode
 
 

@@ -4,7 +4,7 @@ import torch
 
 import gradsmith as gs
 from gradsmith.frontends.torch.converters import elementwise
-from gradsmith.passes.gradient import gradients
+from gradsmith.passes.autodiff.reverse import gradients
 from tests.frontends.torch.agreement import Lambda, in_mode, interpreted
 
 

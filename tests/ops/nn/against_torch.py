@@ -6,7 +6,7 @@ import torch
 import gradsmith as gs
 from gradsmith.ir.graph import flatten
 from gradsmith.ir.nodes import as_expr
-from gradsmith.passes.gradient import gradients
+from gradsmith.passes.autodiff.reverse import gradients
 from tests.ops.running import compiled, function_of
 
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 import gradsmith as gs
-from gradsmith.passes.gradient import gradients
+from gradsmith.passes.autodiff.reverse import gradients
 from tests.ops.nn.against_torch import assert_matches_torch, run
 
 nn = gs.op.nn

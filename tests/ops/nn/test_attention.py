@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 import gradsmith as gs
-from gradsmith.passes.gradient import gradients
+from gradsmith.passes.autodiff.reverse import gradients
 from gradsmith.passes.mode import set_mode
 from tests.ops.nn.against_torch import assert_matches_torch, normal, run, variables
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 import gradsmith as gs
 from gradsmith.ir import Call, Tuple, postorder
 from gradsmith.ops.composite import expand
-from gradsmith.passes.gradient import gradients
+from gradsmith.passes.autodiff.reverse import gradients
 from tests.ops.nn.against_torch import assert_matches_torch, normal, run, variables
 
 nn = gs.op.nn

@@ -3,7 +3,7 @@ import pytest
 import torch.nn.functional as F
 
 import gradsmith as gs
-from gradsmith.passes.gradient import gradients
+from gradsmith.passes.autodiff.reverse import gradients
 from tests.ops.nn.against_torch import assert_matches_torch, normal, run
 
 nn = gs.op.nn

@@ -4,7 +4,7 @@ import pytest
 import gradsmith as gs
 from gradsmith import op
 from gradsmith.ir import Call, postorder
-from gradsmith.passes.gradient import gradients
+from gradsmith.passes.autodiff.reverse import gradients
 from gradsmith.testing import assert_allclose
 from tests.ops.running import both_runners, function_of, slopes, tensor, value
 

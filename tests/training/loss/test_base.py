@@ -4,7 +4,7 @@ import pytest
 import gradsmith as gs
 from gradsmith.ir import Call, postorder
 from gradsmith.ops.composite import expand
-from gradsmith.passes.gradient import gradients
+from gradsmith.passes.autodiff.reverse import gradients
 from tests.ops.nn.against_torch import run
 
 ROWS, LABELS = gs.TensorType(("n", 5)), gs.TensorType(("n",), "int64")

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import gradsmith as gs
 from gradsmith.ir import apply_graph
-from gradsmith.passes.gradient import gradients
+from gradsmith.passes.autodiff.reverse import gradients
 from tests.ops.nn.against_torch import assert_matches_torch, normal, run
 
 REFERENCE = json.loads((Path(__file__).parents[2] / "data" / "losses.json").read_text())["cases"]

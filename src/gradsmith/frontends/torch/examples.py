@@ -9,7 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError, ShapeError
-from gradsmith.ir.dim_text import as_dim
+from gradsmith.ir.dims.text import as_dim
 from gradsmith.ops.attributes import wrap_axis
 
 BATCH = "batch"

@@ -20,7 +20,7 @@ from gradsmith.frontends.torch.gradients import (
 from gradsmith.frontends.torch.trace import Converted, Trace
 from gradsmith.frontends.torch.weights import Weights
 from gradsmith.ir import Expr, Function, IRModule, TensorType, Tuple, TupleItem, Var, rewrite
-from gradsmith.ir.equality import structural_equal
+from gradsmith.ir.module.equality import structural_equal
 from gradsmith.ir.types import same_type
 
 

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 from gradsmith.errors import ShapeError
 from gradsmith.ir import Call, Dim, Expr, const
-from gradsmith.ir.dim_text import as_dim
 from gradsmith.ir.dims import provably_equal
+from gradsmith.ir.dims.text import as_dim
 from gradsmith.ir.graph import field
 from gradsmith.ir.types import same_shape
 from gradsmith.ops.attributes import Real, one_of, optional, real

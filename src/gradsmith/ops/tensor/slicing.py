@@ -7,7 +7,6 @@ from typing import Annotated, Any, NamedTuple
 
 from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Dim, Expr, Poly, Shape, Tuple
-from gradsmith.ir.dim_text import as_dim
 from gradsmith.ir.dims import (
     ceil_divide,
     dim_max,
@@ -16,6 +15,7 @@ from gradsmith.ir.dims import (
     substitute,
     symbols_of,
 )
+from gradsmith.ir.dims.text import as_dim
 from gradsmith.ops.attributes import (
     Axis,
     AxisList,

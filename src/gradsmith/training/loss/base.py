@@ -5,18 +5,18 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+from gradsmith.distributed.config import as_mesh
 from gradsmith.errors import InvalidTypeError, InvalidValueError, ShapeError
 from gradsmith.ir import Expr, Function, IRModule, TensorType, Var, apply_graph
 from gradsmith.ir.dtypes import compute_dtype, is_float
-from gradsmith.ir.equality import structural_equal
+from gradsmith.ir.module.equality import structural_equal
 from gradsmith.ir.types import broadcast_shapes, same_shape
 from gradsmith.ops.nn.common import size_as, widened
 from gradsmith.ops.nn.likelihood import REDUCTIONS, mean_of
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.ops.primitives.reductions import reduce_sum
 from gradsmith.ops.tensor.statistics import mean
-from gradsmith.passes.logits import before_softmax
-from gradsmith.passes.mesh import as_mesh
+from gradsmith.passes.patterns.final_activation import before_softmax
 
 
 class Loss:
@@ -108,8 +108,8 @@ class Loss:
                 f"but got ({found})"
             )
         # Imported here so that describing a loss does not load LLVM.
+        from gradsmith.distributed.mpi import is_alone
         from gradsmith.runtime.arrays import array
-        from gradsmith.runtime.mpi import is_alone
         from gradsmith.training.loss.spread import spread_value
 
         arrays = {name: array(value) for name, value in given.items()}
@@ -201,7 +201,7 @@ _recent: deque[tuple[Function, Callable[..., Any]]] = deque(maxlen=16)
 
 def _compiled(function: Function) -> Callable[..., Any]:
     """`function` as native code. A loop that scores batch after batch compiles only once."""
-    from gradsmith.runtime.machine import VirtualMachine, compile, cpu
+    from gradsmith.relax.vm import VirtualMachine, compile, cpu
 
     for known, run in tuple(_recent):
         if structural_equal(known, function):

@@ -6,14 +6,14 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from gradsmith.distributed.config import ParallelConfig
+from gradsmith.distributed.mpi import digest, join
+from gradsmith.distributed.program import MeshProgram
 from gradsmith.errors import ShapeError
 from gradsmith.ir import Array, Function, TensorType
 from gradsmith.ir.dims import Atom, Dim, Symbol, substitute
-from gradsmith.ir.equality import structural_equal
-from gradsmith.passes.mesh import ParallelConfig
+from gradsmith.ir.module.equality import structural_equal
 from gradsmith.runtime.memory import Memory
-from gradsmith.runtime.mesh_program import MeshProgram
-from gradsmith.runtime.mpi import digest, join
 
 if TYPE_CHECKING:
     from gradsmith.training.loss.base import Loss

@@ -10,7 +10,7 @@ import numpy as np
 from gradsmith.errors import InvalidTypeError, InvalidValueError
 from gradsmith.ir import Array, Expr, Function, TensorType, Tuple, TupleType, Var, const
 from gradsmith.ir.dtypes import is_float, numpy_dtype
-from gradsmith.passes.names import suggestion
+from gradsmith.names import suggestion
 from gradsmith.runtime.arrays import Result
 from gradsmith.training.optimizer.plan import Hyper, Plan, Values
 from gradsmith.training.schedule import Schedule

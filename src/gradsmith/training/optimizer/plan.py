@@ -9,9 +9,9 @@ from gradsmith.errors import InvalidTypeError, InvalidValueError
 from gradsmith.ir import Expr, Origin, TensorType, Var, located
 from gradsmith.ir.dtypes import compute_dtype
 from gradsmith.ir.types import same_type
+from gradsmith.names import listed, matching, suggestion
 from gradsmith.ops import op
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
-from gradsmith.passes.names import listed, matching, suggestion
 
 if TYPE_CHECKING:
     from gradsmith.training.optimizer.base import Optimizer

@@ -1,0 +1,189 @@
+"""The backward pass of tiled attention. See `attention`."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from gradsmith.backends.cpu.attention.heads import Head, Inputs
+from gradsmith.backends.cpu.gemm.packing import Strip, Sums
+from gradsmith.backends.cpu.operands import Operand
+from gradsmith.ir import Dim
+from gradsmith.ir.dims import ceil_divide, dim_min, round_up
+from gradsmith.loops.nests import across_lanes, bind, loop, padded_loop, vector_loop
+from gradsmith.loops.scalars import (
+    Buffer,
+    Local,
+    apply,
+    guarded,
+    nonnegative,
+    number,
+)
+from gradsmith.loops.statements import Assign, Pointer, Statement, Store
+from gradsmith.lower.kernel import Context, Kernel
+
+_BLOCK_STRIPS = 8  # of queries, summed at a time into the gradients of keys and values
+
+
+class Backward(NamedTuple):
+    inputs: Inputs
+    dout: Operand
+    out: Operand
+    stats: Operand
+    dq: Operand
+    dk: Operand
+    dv: Operand
+
+    def generate(self, context: Context) -> Kernel:
+        return _Backward(self, context).generate()
+
+
+class _Backward(Head):
+    """A task takes a key head, with all the query heads that share it."""
+
+    def __init__(self, recipe: Backward, context: Context) -> None:
+        super().__init__(recipe.inputs, context, recipe.dq.value.dtype)
+        self.recipe = recipe
+        self.block = block = self.tiles.rows * _BLOCK_STRIPS
+        self.dout_offsets = self.table("dout_offsets", self.values, recipe.dout.last_offset)
+        self.by_query = self.table("by_query", block, lambda i: i * self.score_row)
+        self.keys_across = self.panels("keys_across", self.features, self.keys)
+        self.values_across = self.panels("values_across", self.values, self.keys)
+        self.keys_down = self.panels("keys_down", self.keys, self.features)
+        self.q_block = self.panels("q_block", block, self.features)
+        self.dout_block = self.panels("dout_block", block, self.values)
+        self.weights = context.workspace("weights", self.dtype, block * self.score_row)
+        self.slopes = context.workspace("slopes", self.dtype, block * self.score_row)
+        self.dq = self.matrix("dq", 1, self.features)
+        self.dk = self.matrix("dk", self.keys, self.features)
+        self.dv = self.matrix("dv", self.keys, self.values)
+        self.batch, self.key_head = self.position(self.key_heads)
+
+    def generate(self) -> Kernel:
+        recipe, (_, k, v, *_), batch, head = self.recipe, self.inputs, self.batch, self.key_head
+        lanes, zero = self.tiles.lanes, number(0, self.dtype)
+        body = [
+            *self.pack(self.keys_across, self.features, lambda d, j: k(batch, j, head, d)),
+            *self.pack(self.values_across, self.values, lambda d, j: v(batch, j, head, d)),
+            *self.pack(self.keys_down, self.keys, lambda j, d: k(batch, j, head, d)),
+        ]
+
+        def clear(buffer: Buffer, row: Dim) -> list[Statement]:
+            size = round_up(self.keys, self.tiles.rows) * row
+            return vector_loop("n", size, lanes, lambda n: [Store(buffer, n, zero)])
+
+        def each_head(member: Dim) -> list[Statement]:
+            blocks, own = ceil_divide(self.queries, self.block), head * self.group + member
+            return loop("block", blocks, lambda n: self.queries_from(n * self.block, own))
+
+        body += [*clear(*self.dk), *clear(*self.dv), *loop("member", self.group, each_head)]
+        body += self.copy_out(self.dk, recipe.dk, 0, self.keys, head)
+        body += self.copy_out(self.dv, recipe.dv, 0, self.keys, head)
+        products = 3 * self.features + 2 * self.values
+        return self.kernel("attention_backward", body, self.batches * self.key_heads, products)
+
+    def copy_out(
+        self, source: tuple[Buffer, Dim], into: Operand, first: Dim, count: Dim, head: Dim
+    ) -> list[Statement]:
+        buffer, row = source
+
+        def each(r: Dim) -> list[Statement]:
+            def copy(d: Dim) -> list[Statement]:
+                return [into.store(buffer[r * row + d], self.batch, first + r, head, d)]
+
+            return vector_loop("d", into.shape[3], self.tiles.lanes, copy)
+
+        return loop("r", count, each)
+
+    def queries_from(self, start: Dim, head: Dim) -> list[Statement]:
+        q, dout, batch, tiles = self.inputs.q, self.recipe.dout, self.batch, self.tiles
+        body: list[Statement] = []
+        count = bind(body, "count", dim_min(self.queries - start, self.block), self.block + 1)
+        key_strips = ceil_divide(self.seen(body, "block_limit", start + count - 1), tiles.rows)
+
+        def query_strip(number_: Dim) -> list[Statement]:
+            offset, body = number_ * tiles.rows, list[Statement]()
+            first, height = start + offset, dim_min(count - offset, tiles.rows)
+            corner = offset * self.score_row
+            limit = self.seen(body, "limit", first + height - 1)
+            for x, offsets, across, into in (
+                (q, self.q_offsets, self.keys_across, self.weights),
+                (dout, self.dout_offsets, self.values_across, self.slopes),
+            ):
+                rows = [
+                    x.address(batch, dim_min(first + r, self.queries - 1), head, 0)
+                    for r in range(tiles.rows)
+                ]
+                scores = Sums(Pointer(into, corner), self.score_row)
+                body.append(self.multiply(Strip(rows, offsets, x.shape[3]), across, scores, limit))
+
+            def each(r: Dim) -> list[Statement]:
+                row = corner + r * self.score_row
+                return self.one_query(first + r, head, row, limit, key_strips * tiles.rows)
+
+            slopes = Strip(self.strip_of(self.slopes, corner, self.score_row), self.in_order, limit)
+            return [
+                *body,
+                *loop("r", height, each),
+                self.multiply(slopes, self.keys_down, Sums(Pointer(self.dq[0]), self.dq[1])),
+                *self.copy_out(self.dq, self.recipe.dq, first, height, head),
+            ]
+
+        def key_strip(number_: Dim) -> list[Statement]:
+            first, body = number_ * tiles.rows, list[Statement]()
+            for factors, b, (c, row) in (
+                (self.weights, self.dout_block, self.dv),
+                (self.slopes, self.q_block, self.dk),
+            ):
+                a = Strip(self.strip_of(factors, first, 1), self.by_query, count)
+                body.append(
+                    self.multiply(a, b, Sums(Pointer(c, first * row), row), accumulate=True)
+                )
+            return body
+
+        return [
+            *body,
+            *self.pack(self.q_block, count, lambda i, d: q(batch, start + i, head, d)),
+            *self.pack(self.dout_block, count, lambda i, d: dout(batch, start + i, head, d)),
+            *loop("strip", ceil_divide(count, tiles.rows), query_strip),
+            *loop("strip", key_strips, key_strip),
+        ]
+
+    def one_query(
+        self, query: Dim, head: Dim, row: Dim, limit: Dim, filled: Dim
+    ) -> list[Statement]:
+        """Turn a row of products into probabilities and slopes, then zeros up to `filled`."""
+        recipe, batch, lanes = self.recipe, self.batch, self.tiles.lanes
+        zero = number(0, self.dtype)
+        dot, weight, slope = (Local(name, self.dtype, lanes) for name in ("dot", "weight", "slope"))
+        expected = Local("expected", self.dtype, 1)
+        body: list[Statement] = [Assign(dot, zero)]
+        seen = self.seen(body, "seen", query)
+
+        def add_product(d: Dim) -> list[Statement]:
+            at = (batch, query, head, d)
+            return [Assign(dot, apply("fma", recipe.dout(*at), recipe.out(*at), dot))]
+
+        def each(j: Dim) -> list[Statement]:
+            at = (batch, head, query, j)
+            peak, inverse = (recipe.stats(batch, head, query, n) for n in (0, 1))
+            score = self.score(self.weights[row + j], at, seen)
+            change = self.dropped(self.slopes[row + j], at) - expected
+            dscore = weight * change * self.inputs.scale
+            if self.inputs.floor not in (None, -math.inf):  # a replaced score can have weight
+                dscore = guarded(nonnegative(seen - 1 - j), self.unless_replaced(dscore, at), 0)
+            return [
+                Assign(weight, apply("exp", score - peak) * inverse),
+                Assign(slope, dscore),
+                Store(self.weights, row + j, self.dropped(weight, at)),
+                Store(self.slopes, row + j, slope),
+            ]
+
+        def fill(j: Dim) -> list[Statement]:
+            return [Store(self.weights, row + j, zero), Store(self.slopes, row + j, zero)]
+
+        body += vector_loop("d", self.values, lanes, add_product)
+        body += [Assign(expected, across_lanes("add", dot)), *padded_loop("j", limit, lanes, each)]
+        return body + vector_loop(
+            "j", round_up(filled, lanes), lanes, fill, ceil_divide(limit, lanes)
+        )

@@ -1,0 +1,132 @@
+"""Tiled attention. A task takes one head and a few queries at a time, so memory is linear in the
+sequence, and keys that a causal mask hides from all of those queries are never touched."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from gradsmith.backends.cpu.attention.backward import Backward
+from gradsmith.backends.cpu.attention.heads import Head, Inputs
+from gradsmith.backends.cpu.gemm.packing import Strip, Sums
+from gradsmith.backends.cpu.operands import Operand, addressed, operand, stored
+from gradsmith.ir import Call, Dim
+from gradsmith.ir.dims import ceil_divide, dim_max, dim_min
+from gradsmith.ir.types import tensor_types
+from gradsmith.loops.nests import across_lanes, loop, padded_loop, vector_loop
+from gradsmith.loops.scalars import (
+    Local,
+    apply,
+    number,
+    select,
+)
+from gradsmith.loops.statements import Assign, Pointer, Statement, Store
+from gradsmith.lower.kernel import Context, Kernel
+from gradsmith.lower.nests.stages import Stages, family
+from gradsmith.lower.tensors import Tensor
+from gradsmith.ops.nn.attention import attention_backward, attention_forward
+
+
+@family(attention_backward)
+@family(attention_forward)
+def _attention(call: Call, stages: Stages) -> list[Tensor]:
+    nodes = call.operands()
+    given = {
+        name: None
+        if node is None
+        else (addressed if name in ("q", "dout") else operand)(stages, node)
+        for name, node in nodes.items()
+    }
+    inputs = Inputs(*(given[name] for name in Inputs._fields[:5]), **call.attrs)  # type: ignore[arg-type]
+    types = list(tensor_types(call.type))
+    results = [stages.allocate(each.shape, each.dtype) for each in types]
+    outputs = [stored(tensor, each.shape) for tensor, each in zip(results, types, strict=True)]
+    recipe: Forward | Backward
+    if call.op is attention_forward:
+        recipe = Forward(inputs, *outputs)
+    else:
+        recipe = Backward(inputs, given["dout"], given["out"], given["stats"], *outputs)  # type: ignore[arg-type]
+    stages.add(recipe, [tensor.buffer for tensor in results])
+    return results
+
+
+class Forward(NamedTuple):
+    inputs: Inputs
+    out: Operand
+    stats: Operand
+
+    def generate(self, context: Context) -> Kernel:
+        (q, k, v, *_), dtype = self.inputs, self.out.value.dtype
+        h = Head(self.inputs, context, dtype)
+        tiles, lanes = h.tiles, h.tiles.lanes
+        keys, values = h.panels("keys", h.features, h.keys), h.panels("values", h.keys, h.values)
+        scores = context.workspace("scores", dtype, tiles.rows * h.score_row)
+        sums, sums_row = h.matrix("sums", 1, h.values)
+        batch, head = h.position(h.heads)
+        key_head = head // dim_max(h.group, 1)
+        best, total, value = (Local(name, dtype, lanes) for name in ("best", "total", "value"))
+        row_value = Local("row_value", dtype, 1)
+
+        def strip(number_: Dim) -> list[Statement]:
+            first, body = number_ * tiles.rows, list[Statement]()
+            height = dim_min(h.queries - first, tiles.rows)
+            limit = h.seen(body, "limit", first + height - 1)
+
+            def find_peak(r: Dim) -> list[Statement]:
+                row = list[Statement]()
+                seen = h.seen(row, "seen", first + r)
+
+                def each(j: Dim) -> list[Statement]:
+                    score = h.score(scores[r * h.score_row + j], (batch, head, first + r, j), seen)
+                    # A NaN need not win here: it reaches the sum of powers anyway.
+                    higher = Assign(best, select(value > best, value, best))
+                    return [Assign(value, score), higher, Store(scores, r * h.score_row + j, value)]
+
+                row += [
+                    Assign(best, number(-math.inf, dtype)),
+                    *padded_loop("j", limit, lanes, each),
+                ]
+                peak = across_lanes("max", best)
+                finite = select(peak.eq(-math.inf), 0, peak)
+                return [*row, self.stats.store(finite, batch, head, first + r, 0)]
+
+            def exponentiate(r: Dim) -> list[Statement]:
+                def each(j: Dim) -> list[Statement]:
+                    at = r * h.score_row + j
+                    kept = h.dropped(value, (batch, head, first + r, j))
+                    power = Assign(value, apply("exp", scores[at] - row_value))
+                    return [power, Assign(total, total + value), Store(scores, at, kept)]
+
+                whole = across_lanes("add", total)
+                return [
+                    Assign(row_value, self.stats(batch, head, first + r, 0)),
+                    Assign(total, number(0, dtype)),
+                    *padded_loop("j", limit, lanes, each),
+                    self.stats.store(select(whole.eq(0), 0, 1 / whole), batch, head, first + r, 1),
+                ]
+
+            def finish(r: Dim) -> list[Statement]:
+                def each(d: Dim) -> list[Statement]:
+                    mean = sums[r * sums_row + d] * self.stats(batch, head, first + r, 1)
+                    return [self.out.store(mean, batch, first + r, head, d)]
+
+                return vector_loop("d", h.values, lanes, each)
+
+            rows = tiles.strip(first, h.queries, lambda i: q.address(batch, i, head, 0))
+            queries = Strip(rows, h.q_offsets, h.features)
+            weights = Strip(h.strip_of(scores, 0, h.score_row), h.in_order, limit)
+            return [
+                *body,
+                h.multiply(queries, keys, Sums(Pointer(scores), h.score_row), limit),
+                *loop("r", height, find_peak),
+                *loop("r", height, exponentiate),
+                h.multiply(weights, values, Sums(Pointer(sums), sums_row)),
+                *loop("r", height, finish),
+            ]
+
+        body = [
+            *h.pack(keys, h.features, lambda d, j: k(batch, j, key_head, d)),
+            *h.pack(values, h.keys, lambda j, d: v(batch, j, key_head, d)),
+            *loop("strip", ceil_divide(h.queries, tiles.rows), strip),
+        ]
+        return h.kernel("attention", body, h.batches * h.heads, h.features + h.values)

@@ -1,0 +1,132 @@
+"""What both passes of tiled attention share. See `attention`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gradsmith.backends.cpu.gemm.packing import Matrix, Panels, Strip, Sums, Tiles
+from gradsmith.backends.cpu.operands import Operand
+from gradsmith.ir import Dim
+from gradsmith.ir.dims import ceil_divide, dim_max, round_up
+from gradsmith.loops.indexing import linearize
+from gradsmith.loops.nests import bind
+from gradsmith.loops.scalars import (
+    Buffer,
+    Scalar,
+    guarded,
+    index_value,
+    nonnegative,
+    select,
+)
+from gradsmith.loops.statements import Pointer, Statement
+from gradsmith.lower.kernel import TASK, Context, Kernel, clamp
+from gradsmith.ops.primitive import broadcast_index
+from gradsmith.ops.primitives.random import uniform
+
+
+class Inputs(NamedTuple):
+    q: Operand
+    k: Operand
+    v: Operand
+    bias: Operand | None
+    key: Operand | None
+    scale: float
+    diagonal: Dim | None
+    rate: float
+    floor: float | None
+
+
+class Packed(NamedTuple):
+    """A packed right-hand operand."""
+
+    buffer: Buffer
+    step: Dim
+    width: Dim
+
+
+class Head:
+    """The sizes, the packed operands and the scores of one head."""
+
+    def __init__(self, inputs: Inputs, context: Context, dtype: str) -> None:
+        self.inputs, self.context, self.dtype = inputs, context, dtype
+        self.batches, self.queries, self.heads, self.features = inputs.q.shape
+        _, self.keys, self.key_heads, self.values = inputs.v.shape
+        self.tiles = tiles = Tiles(context, dtype, result=(None, self.features))
+        self.group = self.heads // dim_max(self.key_heads, 1)
+        # Room for whole strips of keys, and rows that are no power of two apart.
+        self.score_row = round_up(self.keys + tiles.rows, 2 * tiles.columns) + tiles.lanes
+        self.start: list[Statement] = []
+        self.in_order = self.table("in_order", self.keys, lambda j: j)
+        self.q_offsets = self.table("q_offsets", self.features, inputs.q.last_offset)
+
+    def table(self, name: str, count: Dim, offset: Callable[[Dim], Dim]) -> Pointer:
+        buffer = self.context.workspace(name, "int64", count)
+        self.start += self.tiles.fill_offsets(buffer, count, offset)
+        return Pointer(buffer)
+
+    def panels(self, name: str, depth: Dim, width: Dim) -> Packed:
+        step = (round_up(depth, 8) + 1) * self.tiles.columns
+        size = step * ceil_divide(width, self.tiles.columns)
+        return Packed(self.context.workspace(name, self.dtype, size), step, width)
+
+    def matrix(self, name: str, rows: Dim, columns: Dim) -> tuple[Buffer, Dim]:
+        """A row-major buffer with room for whole tiles, and the distance between its rows."""
+        row = round_up(columns, self.tiles.columns)
+        return self.context.workspace(name, self.dtype, round_up(rows, self.tiles.rows) * row), row
+
+    def pack(self, into: Packed, depth: Dim, read: Matrix) -> list[Statement]:
+        return self.tiles.pack(Pointer(into.buffer), into.step, depth, into.width, read)
+
+    def multiply(
+        self, a: Strip, b: Packed, c: Sums, width: Dim | None = None, accumulate: bool = False
+    ) -> Statement:
+        panels = ceil_divide(b.width if width is None else width, self.tiles.columns)
+        return self.tiles.multiply(a, Panels(Pointer(b.buffer), b.step, panels), c, int(accumulate))
+
+    def strip_of(self, buffer: Buffer, start: Dim, step: Dim) -> list[Pointer]:
+        return [Pointer(buffer, start + r * step) for r in range(self.tiles.rows)]
+
+    def seen(self, body: list[Statement], name: str, query: Dim) -> Dim:
+        """How many keys `query` sees."""
+        if self.inputs.diagonal is None:
+            return self.keys
+        return bind(
+            body, name, clamp(query + self.inputs.diagonal + 1, 0, self.keys), self.keys + 1
+        )
+
+    def score(self, product: Scalar, at: tuple[Dim, Dim, Dim, Dim], seen: Dim) -> Scalar:
+        """The score at (batch, head, query, key), which is -inf from key `seen` on."""
+        bias, visible = self.inputs.bias, nonnegative(seen - 1 - at[3])
+        scaled = product * self.inputs.scale
+        if bias is None:
+            return select(visible, scaled, -math.inf)
+        added = bias(*broadcast_index(at, bias.shape))
+        return guarded(visible, self.unless_replaced(scaled, at) + added, -math.inf)
+
+    def unless_replaced(self, value: Scalar, at: tuple[Dim, Dim, Dim, Dim]) -> Scalar:
+        """`value`, or 0 where the bias stands in the product's place. The key must exist."""
+        bias, floor = self.inputs.bias, self.inputs.floor
+        if bias is None or floor is None:
+            return value
+        return select(bias(*broadcast_index(at, bias.shape)) <= floor, 0, value)
+
+    def dropped(self, value: Scalar, at: tuple[Dim, Dim, Dim, Dim]) -> Scalar:
+        key, rate = self.inputs.key, self.inputs.rate
+        if key is None or rate == 0:
+            return value
+        position = linearize(at, (self.batches, self.heads, self.queries, self.keys))
+        kept = uniform(key(), index_value(position)) >= rate
+        return select(kept, value * (1 / (1 - rate) if rate < 1 else 0), 0)
+
+    def position(self, heads: Dim) -> tuple[Dim, Dim]:
+        """The batch and the head of this task."""
+        count = dim_max(heads, 1)
+        batch = bind(self.start, "batch", TASK.dim // count, self.batches)
+        return batch, bind(self.start, "head", TASK.dim % count, heads)
+
+    def kernel(self, name: str, body: list[Statement], tasks: Dim, products: Dim) -> Kernel:
+        pairs = self.batches * self.heads * self.queries * self.keys
+        flops = (2 if self.inputs.diagonal is None else 1) * pairs * products
+        return Kernel(name, self.start + body, tasks, flops // 16 + pairs, flops)

@@ -1,0 +1,77 @@
+"""The kernel that validates values, before anything is changed."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from gradsmith.ir import Call, Dim
+from gradsmith.ir.dims import Counter
+from gradsmith.ir.dtypes import is_float
+from gradsmith.loops.indexing import delinearize
+from gradsmith.loops.nests import across_lanes, nest, vector_loop, when
+from gradsmith.loops.scalars import Buffer, Local, Rewriter, Scalar, cast, index_value, number
+from gradsmith.loops.statements import Assign, Pointer, Return, Statement, Store, View
+from gradsmith.lower.kernel import FAILURE, STATUS, Context, Kernel
+from gradsmith.lower.nests.stages import Stages, family
+from gradsmith.lower.tensors import Tensor
+from gradsmith.ops.definition import Kind
+from gradsmith.ops.primitive import rules_of
+
+
+@family(Kind.CHECK)
+def _check(call: Call, stages: Stages) -> Tensor:
+    rules, (read,) = rules_of(call), stages.readers(call)
+    position = Counter("position", call.tensor_type.size)
+    at = delinearize(position.dim, call.shape)
+    tensor = stages.allocate(call.shape, call.dtype)
+    recipe = Check(
+        tensor.buffer,
+        rules.lower(at, read),
+        read(at),
+        rules.passes(read(at)),
+        rules.bound(),
+        position,
+    )
+    stages.add(recipe, [tensor.buffer], is_check=True)
+    return tensor
+
+
+class Check(NamedTuple):
+    """Stores `value` for each `position`, and fails at the first `subject` that does not pass.
+
+    The scratch memory then starts with that subject, as a float64 or an int64, and the int64 bound.
+    """
+
+    result: Buffer
+    value: Scalar
+    subject: Scalar
+    passes: Scalar
+    bound: Dim
+    position: Counter
+
+    def generate(self, context: Context) -> Kernel:
+        size = self.position.extent
+        lanes = 1 if size == 1 else context.lanes("float32")
+        failed = Local("failed", "int32", lanes)
+
+        def copy(index: Dim) -> list[Statement]:
+            at = Rewriter({self.position: index})
+            flag = Assign(failed, failed | cast(~at(self.passes), "int32"))
+            return [flag, Store(self.result, index, at(self.value))]
+
+        value = Buffer("value", "float64" if is_float(self.subject.dtype) else "int64")
+        bound = Buffer("bound", "int64")
+        report: list[Statement] = [
+            View(value, Pointer(FAILURE)),
+            View(bound, Pointer(FAILURE, 8)),
+            Store(value, 0, cast(self.subject, value.dtype)),
+            Store(bound, 0, index_value(self.bound)),
+            Return(STATUS.dim),
+        ]
+        search = nest([self.position], when(~self.passes, report))
+        body = [
+            Assign(failed, number(0, "int32")),
+            *vector_loop("index", size, lanes, copy),
+            *when(across_lanes("or", failed).ne(0), search),
+        ]
+        return Kernel("check", body)

@@ -1,0 +1,115 @@
+"""The kernels that exchange tensors between ranks: one starts the exchange, and one waits for it.
+
+They call these entries of the host table, where `group`, `type` and `reduction` are positions in
+GROUPS, WIRE_TYPES and REDUCTIONS, and each of `counts` and `starts` holds an int32 for each rank:
+
+    3 all_reduce(request, source, result, count, group, type, reduction)
+    4 all_gather(request, source, result, count, group, type, counts, starts)
+    5 reduce_scatter(the same, own_counts, own_starts)
+    6 wait(request)
+
+A reduce-scatter only deals the parts out, and each rank sums what it gets. MPI's own allocates and
+adds far more slowly, and in an order that depends on the library.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from gradsmith.errors import UnsupportedError
+from gradsmith.ir import Call, Dim
+from gradsmith.ir.dims import Counter, product
+from gradsmith.ir.dtypes import itemsize
+from gradsmith.loops.nests import nest
+from gradsmith.loops.scalars import Buffer, cast, index_value
+from gradsmith.loops.statements import HostCall, Pointer, Statement, Store
+from gradsmith.lower.kernel import HOST, Context, Kernel
+from gradsmith.lower.nests.stages import Stages, family
+from gradsmith.lower.tensors import Tensor
+from gradsmith.ops.collectives import COLLECTIVES, GROUPS, REDUCTIONS, SUMMABLE, reduce_scatter
+
+HOST_ENTRIES = ("all_reduce", "all_gather", "reduce_scatter", "wait")
+_FIRST_ENTRY = 3
+WIRE_TYPES = (*SUMMABLE, "int8", "int16")
+_REQUEST = 2  # the int32s that MPI's handle takes; the counts and starts follow it
+
+
+def _exchange(call: Call, stages: Stages) -> Tensor:
+    if not call.attrs.turn:
+        raise UnsupportedError(
+            f"{call.op.name} among several ranks is for the sharding pass to insert",
+            hint="say how tensors are split with shard, and give the trainer a parallel_config",
+            where=str(call.origin),
+        )
+    x = call.args[0]
+    source, *bounds = (stages.dense(arg).buffer for arg in call.args)
+    ranks = int(call.args[1].shape[0]) - 1 if bounds else 0
+    result, size = stages.allocate(call.shape, call.dtype), call.tensor_type.size
+    sums = call.op is reduce_scatter
+    received = stages.allocate((ranks, size), call.dtype).buffer if sums else result.buffer
+    request = stages.allocate((_REQUEST + 4 * ranks,), "int32").buffer
+    start = Start(
+        call.op.name,
+        (request, source, received),
+        x.tensor_type.size,
+        call.attrs.over,
+        call.attrs.get("reduction", "add"),
+        bounds[0] if bounds else None,
+        ranks,
+        product(x.shape[1:]),
+        size if sums else None,
+    )
+    stages.add(start, [request])
+    stages.add(Wait(start.buffers), [received])
+    if sums:
+        stages.combine_parts(result.buffer, received, ranks, "add")
+    return result
+
+
+for _op in COLLECTIVES:
+    family(_op)(_exchange)
+
+
+def _call(name: str, *args: Pointer | Dim) -> Statement:
+    return HostCall(HOST, _FIRST_ENTRY + HOST_ENTRIES.index(name), args)
+
+
+class Start(NamedTuple):
+    name: str
+    buffers: tuple[Buffer, Buffer, Buffer]  # the request, the source and the result
+    size: Dim  # of the source
+    group: str
+    reduction: str
+    bounds: Buffer | None
+    ranks: int
+    row_size: Dim
+    own_size: Dim | None  # of each part that this rank gets, if they are dealt out
+
+    def generate(self, context: Context) -> Kernel:
+        request, source, _ = self.buffers
+        dtype = source.dtype if source.dtype in SUMMABLE else f"int{8 * itemsize(source.dtype)}"
+        group, type_ = GROUPS.index(self.group), WIRE_TYPES.index(dtype)
+        args = (*map(Pointer, self.buffers), self.size, group, type_)
+        if self.bounds is None:
+            return Kernel(self.name, [_call(self.name, *args, REDUCTIONS.index(self.reduction))])
+        rank = Counter("rank", self.ranks)
+        low, high = (self.bounds[rank.dim + n] * index_value(self.row_size) for n in (0, 1))
+        entries = [high - low, low]
+        if self.own_size is not None:
+            entries += [index_value(self.own_size), index_value(rank.dim * self.own_size)]
+        tables = [Pointer(request, _REQUEST + n * self.ranks) for n in range(len(entries))]
+        stores = [
+            Store(request, table.index + rank.dim, cast(entry, "int32"))
+            for table, entry in zip(tables, entries, strict=True)
+        ]
+        body = nest([rank], stores)
+        return Kernel(self.name, [*body, _call(self.name, *args, *tables)])
+
+
+class Wait(NamedTuple):
+    """It names the source too, which must stay as it is until the exchange is over."""
+
+    buffers: tuple[Buffer, Buffer, Buffer]
+
+    def generate(self, context: Context) -> Kernel:
+        return Kernel("wait", [_call("wait", Pointer(self.buffers[0]))])

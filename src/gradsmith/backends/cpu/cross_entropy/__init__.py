@@ -1,0 +1,1 @@
+"""A linear layer fused with its cross entropy."""

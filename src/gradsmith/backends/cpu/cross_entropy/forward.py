@@ -1,0 +1,280 @@
+"""A chunk of logits in blocks of classes, and its logsumexp. See `logits`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gradsmith.backends.cpu.gemm.packing import Panels, Strip, Sums, Tiles
+from gradsmith.backends.cpu.gemm.prefetch import Span, Wishlist
+from gradsmith.backends.cpu.operands import Operand
+from gradsmith.ir import Dim
+from gradsmith.ir.dims import Symbol, ceil_divide, dim_max, dim_min, round_up
+from gradsmith.ir.dtypes import itemsize
+from gradsmith.loops.nests import bind, in_lanes, loop, vector_loop, when
+from gradsmith.loops.scalars import (
+    Buffer,
+    Local,
+    Scalar,
+    apply,
+    nonnegative,
+    number,
+    select,
+)
+from gradsmith.loops.statements import Assign, Pointer, Statement, Store
+from gradsmith.lower.kernel import TASK, Context, clamp
+from gradsmith.lower.tensors import typical
+from gradsmith.target import Target
+
+FIRST_ROW, ROWS = Symbol("$first_row"), Symbol("$rows")
+_PARTS = 16  # shares of the classes, each with its own sum for dx; fixed, so that results repeat
+
+
+class Sizes:
+    def __init__(self, target: Target, dtype: str, rows: Dim, classes: Dim, features: Dim) -> None:
+        tiles = Tiles(Context(target, (), {}), dtype)
+        unit, wide = math.lcm(tiles.rows, tiles.columns), typical(features) > 256
+        # A wider layer has more weights to stream for each chunk, and can afford longer chunks.
+        chunk = (384 if wide else 192) if target.hosted else 16
+        # Even without rows there is one chunk, which zeroes the gradients.
+        self.chunks = dim_max(ceil_divide(rows, round_up(chunk, unit)), 1)
+        self.chunk = dim_max(ceil_divide(rows, self.chunks * tiles.columns), 1) * tiles.columns
+        self.block = int(round_up(192 if target.hosted else 16, tiles.rows))
+        self.blocks = ceil_divide(classes, self.block)
+        self.parts = clamp(self.blocks, 1, _PARTS if target.hosted else 1)
+        self.padded_classes = round_up(classes, tiles.rows)
+        self.padded_features = round_up(features, tiles.columns)
+        self.across_step = round_up(features, tiles.grain) * tiles.columns
+        self.down_step = round_up(self.chunk, tiles.grain) * tiles.columns
+        self.panel_step = (self.block + 1) * tiles.columns  # odd, to spread over the cache's sets
+        self.block_size = self.chunk // tiles.columns * self.panel_step
+        self.part_size = round_up(self.chunk, tiles.rows) * self.padded_features
+        self.temporaries = {
+            "across": self.chunk // tiles.columns * self.across_step,
+            "down": self.padded_features // tiles.columns * self.down_step,
+            "powers": self.blocks * self.block_size,
+            "statistics": 2 * (self.blocks + 1) * self.chunk,
+            "partial_dx": self.parts * self.part_size,
+        }
+
+
+class Buffers(NamedTuple):
+    """The operands, results and temporaries. Results that are None are not computed."""
+
+    x: Operand
+    weight: Operand
+    bias: Operand | None
+    dy: Operand | None
+    y: Buffer
+    dx: Buffer | None
+    dweight: Buffer | None
+    dbias: Buffer | None
+    across: Buffer  # the chunk of x, packed with its rows as columns
+    down: Buffer | None  # the same, packed as it stands
+    powers: Buffer | None
+    statistics: Buffer  # each block's peaks and sums, then the chunk's peaks and factors
+    partial_dx: Buffer | None
+
+
+def _finite(peak: Scalar) -> Scalar:
+    return select(apply("abs", peak).eq(math.inf), 0, peak)
+
+
+class Blocks:
+    """The phases that compute the logsumexp of one chunk of rows."""
+
+    def __init__(self, recipe: Buffers, context: Context, rounded: bool) -> None:
+        self.recipe, self.context, self.dtype = recipe, context, recipe.y.dtype
+        self.rounded = rounded
+        self.tiles = tiles = Tiles(context, self.dtype, rounded and context.target.dots_bfloat16)
+        (self.all_rows, self.features), self.classes = recipe.x.shape, recipe.weight.shape[0]
+        self.sizes = sizes = Sizes(
+            context.target, self.dtype, self.all_rows, self.classes, self.features
+        )
+        self.first, self.rows = FIRST_ROW.dim, ROWS.dim
+        self.row_panels = ceil_divide(self.rows, tiles.columns)
+        self.budget = context.target.l2_bytes * 3 // 8 // itemsize(self.dtype) // tiles.columns
+        self.group = max(self.budget // max(typical(sizes.chunk) * 4, 2 * sizes.block), 1)
+        self.weight_step = int(round_up(sizes.block, tiles.grain) + 1) * tiles.columns
+        self.depth = tiles.word_count(self.features)
+        self.copy_row = round_up(self.depth, tiles.lanes) + tiles.lanes
+        self.copied = context.workspace("strip", self.dtype, rounded * tiles.rows * self.copy_row)
+        self.wishes = Wishlist(context)
+        self.local = context.workspace("block", self.dtype, sizes.block_size)
+        self.packed = context.workspace("weights", self.dtype, self.group * self.weight_step)
+        self.by_feature = context.workspace("by_feature", "int64", self.depth)
+        self.by_row = context.workspace("by_row", "int64", sizes.chunk)
+        self.by_class = context.workspace("by_class", "int64", sizes.block)
+
+    def pack(self) -> list[Statement]:
+        recipe, sizes, tiles, x = self.recipe, self.sizes, self.tiles, self.recipe.x
+        across = tiles.pack(
+            Pointer(recipe.across),
+            sizes.across_step,
+            self.depth,
+            self.rows,
+            lambda k, r: tiles.words(lambda d: x(self.first + r, d), self.features, k),
+        )
+        down: list[Statement] = []
+        if recipe.down is not None:
+            down = tiles.pack(
+                Pointer(recipe.down),
+                sizes.down_step,
+                tiles.word_count(self.rows),
+                self.features,
+                lambda k, d: tiles.words(lambda r: x(self.first + r, d), self.rows, k),
+            )
+        return when(nonnegative(-TASK.dim), across, down)
+
+    def peaks(self, block: Dim) -> Dim:
+        """Where a block's peaks are in `statistics`. Its sums follow, a chunk later."""
+        return 2 * block * self.sizes.chunk
+
+    def height(self, body: list[Statement], block: Dim) -> Dim:
+        size = self.sizes.block
+        return bind(body, "height", dim_min(self.classes - block * size, size), size + 1)
+
+    def each_vector(
+        self, panel: Dim, body: Callable[[list[Dim], list[Dim]], list[Statement]]
+    ) -> list[Statement]:
+        """`body(rows, places)` for a panel's vectors: their rows, and their offsets in a block."""
+        tiles = self.tiles
+
+        def lanes(lane: Dim) -> list[Statement]:
+            columns = [v * tiles.lanes + lane for v in range(tiles.vectors)]
+            return body(
+                [panel * tiles.columns + c for c in columns],
+                [panel * self.sizes.panel_step + c for c in columns],
+            )
+
+        return in_lanes(tiles.lanes, lanes)
+
+    def locals(self, name: str) -> list[Local]:
+        return [
+            Local(f"{name}{v}", self.dtype, self.tiles.lanes) for v in range(self.tiles.vectors)
+        ]
+
+    def weight_strip(self, start: Dim) -> tuple[list[Statement], list[Pointer]]:
+        """The statements that prepare the weights of a strip of classes, and their rows."""
+        tiles, weight = self.tiles, self.recipe.weight
+        if not self.rounded:
+            return [], tiles.strip(start, self.classes, lambda c: weight.address(c, 0))
+
+        def word(c: Dim, k: Dim) -> Scalar:
+            return tiles.words(lambda d: weight(c, d), self.features, k)
+
+        into = Pointer(self.copied)
+        return tiles.copy_strip(into, self.copy_row, start, self.classes, self.depth, word)
+
+    def wish_weights(self, start: Dim, count: Dim) -> list[Statement]:
+        """Wish for the weights of `count` classes, if each one's lie together."""
+        c, d = self.recipe.weight.counters
+        rows, run = Span(c, start, count), Span(d, 0, self.features)
+        return self.wishes.add_block(self.recipe.weight.value, rows, run)
+
+    def logits(self) -> list[Statement]:
+        recipe, sizes, tiles, block = self.recipe, self.sizes, self.tiles, TASK.dim
+        into, base = (recipe.powers, block * sizes.block_size) if recipe.powers else (self.local, 0)
+        offset = (lambda k: k) if self.rounded else recipe.weight.last_offset
+        body = tiles.fill_offsets(self.by_feature, self.depth, offset)
+        first_class, height = block * sizes.block, self.height(body, block)
+        group, step = max(self.budget // max(typical(self.depth), 1), 1), sizes.across_step
+        best, total = self.locals("best"), self.locals("total")
+
+        def exponentiate(rows: list[Dim], places: list[Dim]) -> list[Statement]:
+            def logit(c: Dim, place: Dim) -> Scalar:
+                product = into[base + place + c * tiles.columns]
+                return product if recipe.bias is None else product + recipe.bias(first_class + c)
+
+            def compare(c: Dim) -> list[Statement]:
+                # A NaN need not win here: it reaches the sum of powers anyway.
+                return [
+                    Assign(b, select(logit(c, p) > b, logit(c, p), b))
+                    for b, p in zip(best, places, strict=True)
+                ]
+
+            def add(c: Dim) -> list[Statement]:
+                body: list[Statement] = []
+                for power, peak, sum_, place in zip(
+                    self.locals("power"), best, total, places, strict=True
+                ):
+                    body += [
+                        Assign(power, apply("exp", logit(c, place) - _finite(peak))),
+                        Assign(sum_, sum_ + power),
+                    ]
+                    body.append(Store(into, base + place + c * tiles.columns, power))
+                return body
+
+            def save(at: Dim, values: list[Local]) -> list[Statement]:
+                pairs = zip(rows, values, strict=True)
+                return [Store(recipe.statistics, at + r, value) for r, value in pairs]
+
+            return [
+                *(Assign(each, number(-math.inf, self.dtype)) for each in best),
+                *(Assign(each, number(0, self.dtype)) for each in total),
+                *loop("class", height, compare),
+                *loop("class", height, add),
+                *save(self.peaks(block), best),
+                *save(self.peaks(block) + sizes.chunk, total),
+            ]
+
+        def panels(index: Dim) -> list[Statement]:
+            first, count = index * group, dim_min(self.row_panels - index * group, group)
+
+            def strip(n: Dim) -> list[Statement]:
+                start = first_class + n * tiles.rows
+                prepare, rows = self.weight_strip(start)
+                a = Strip(rows, Pointer(self.by_feature), self.depth)
+                b = Panels(Pointer(recipe.across, first * step), step, count)
+                corner = base + first * sizes.panel_step + n * tiles.rows * tiles.columns
+                c = Sums(Pointer(into, corner), tiles.columns, sizes.panel_step)
+                wishes = [self.wishes.clear(), *self.wish_weights(start + tiles.rows, tiles.rows)]
+                if recipe.powers:
+                    size = tiles.rows * tiles.columns
+                    wishes += self.wishes.add(
+                        Pointer(into, corner + size), size, count, sizes.panel_step
+                    )
+                return [*prepare, *wishes, tiles.multiply(a, b, c, 0, self.wishes)]
+
+            body = loop("strip", ceil_divide(height, tiles.rows), strip)
+            return body + loop("panel", count, lambda p: self.each_vector(first + p, exponentiate))
+
+        return body + loop("group", ceil_divide(self.row_panels, group), panels)
+
+    def combine(self) -> list[Statement]:
+        """Each row's logsumexp from its blocks, and the factor that makes powers gradients."""
+        recipe, sizes, lanes = self.recipe, self.sizes, self.tiles.lanes
+        statistics = recipe.statistics
+        best, total = (Local(name, self.dtype, lanes) for name in ("best", "total"))
+        first, whole = TASK.dim * self.tiles.columns, self.peaks(sizes.blocks)
+
+        def rows(index: Dim) -> list[Statement]:
+            r = first + index
+
+            def compare(block: Dim) -> list[Statement]:
+                peak = statistics[self.peaks(block) + r]
+                return [Assign(best, apply("max", best, peak), whole=True)]
+
+            def add(block: Dim) -> list[Statement]:
+                at = self.peaks(block) + r
+                term = apply("exp", statistics[at] - best) * statistics[at + sizes.chunk]
+                return [Assign(total, total + term, whole=True)]
+
+            body: list[Statement] = [
+                Assign(best, number(-math.inf, self.dtype), whole=True),
+                Assign(total, number(0, self.dtype), whole=True),
+                *loop("block", sizes.blocks, compare),
+                Assign(best, _finite(best), whole=True),
+                *loop("block", sizes.blocks, add),
+                Store(recipe.y, self.first + r, apply("log", total) + best),
+            ]
+            if recipe.dy is not None:
+                factor = select(total.eq(0), 0, recipe.dy(self.first + r) / total)
+                body += [
+                    Store(statistics, whole + r, best),
+                    Store(statistics, whole + sizes.chunk + r, factor),
+                ]
+            return body
+
+        return vector_loop("row", dim_min(self.rows - first, self.tiles.columns), lanes, rows)

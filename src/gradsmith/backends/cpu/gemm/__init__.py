@@ -1,0 +1,1 @@
+"""Matrix products, and all that is computed as one."""

@@ -1,0 +1,102 @@
+"""A `contract` as batched matrices: which axes are rows, columns and terms of the sum."""
+
+from __future__ import annotations
+
+import operator
+from functools import partial
+
+from gradsmith.backends.cpu.gemm.kernel import Contraction, index_of
+from gradsmith.backends.cpu.gemm.packing import Tiles
+from gradsmith.ir import Call, Dim, Expr
+from gradsmith.ir.dims import (
+    Atom,
+    Counter,
+    product,
+    split_linear,
+)
+from gradsmith.ir.dtypes import compute_dtype, is_float
+from gradsmith.loops.scalars import Apply, Load, Rewriter, Scalar
+from gradsmith.lower.kernel import Context, clamp
+from gradsmith.lower.nests.nest import Axis, by_stride, spread
+from gradsmith.lower.nests.stages import Stages, family
+from gradsmith.lower.tensors import Tensor, counters_for, typical
+from gradsmith.ops.definition import Kind
+from gradsmith.ops.primitive import Reader, rules_of
+from gradsmith.ops.primitives.views import reshape
+
+_SMALL_RESULT = 70_000  # elements: too few to share out, so the sum is shared out instead
+
+
+@family(Kind.CONTRACT)
+def _contract(call: Call, stages: Stages) -> Tensor:
+    rules, readers = rules_of(call), [_reader(stages, arg) for arg in call.args]
+    first, second, result = rules.terms()
+    extents = tuple(rules.sizes()[letter] for letter in rules.summed())
+    (kept, at), (summed, over) = counters_for("a", call.shape), counters_for("r", extents)
+    letters = [letter for letter, size in zip(result, call.shape, strict=True) if size != 1]
+    owners = dict(zip(kept, [(c in first, c in second) for c in letters], strict=True))
+    m, n, batch = (
+        [c for c in kept if owners[c] == o] for o in ((True, False), (False, True), (True, True))
+    )
+    if not (m and n and summed and is_float(call.dtype)) or 0 in (*extents, *call.shape):
+        return stages.reduction(
+            call.shape,
+            call.dtype,
+            "add",
+            extents,
+            lambda at, over: operator.mul(*rules.factors(at, over, *readers)),
+        )
+    a, b = rules.factors(at, over, *readers)
+    if kept.index(m[-1]) > kept.index(n[-1]):  # vectors run along the result's rows
+        a, b, m, n = b, a, n, m
+    # The sum follows B in memory, so that packing reads it in runs.
+    depth = [each.counter for each in by_stride(list(map(Axis, summed)), index_of(b))]
+    matrix, row, column, term = flat = [
+        Counter(name, product(counter.extent for counter in group))
+        for name, group in (("batch", batch), ("m", m), ("n", n), ("k", depth))
+    ]
+    values: dict[Atom, Dim] = {}
+    for counter, group in zip(flat, (batch, m, n, depth), strict=True):
+        values |= spread(counter.dim, group)
+    rewrite = Rewriter(values)
+    a, b = rewrite(a), rewrite(b)
+    tiles = Tiles(Context(stages.target, (), {}), "float32", paired=True)
+    is_long = typical(term.extent) > tiles.grain
+    paired = stages.target.dots_bfloat16 and is_long and _is_bfloat16(a) and _is_bfloat16(b)
+    if paired:
+        word = Counter("k", tiles.word_count(term.extent))
+        a, b = (tiles.words(partial(_at_term, x, term), term.extent, word.dim) for x in (a, b))
+        term = word
+
+    tensor = stages.allocate(call.shape, compute_dtype(call.dtype))
+    place, size = tensor.buffer[rewrite.index(tensor.place(at).index)], call.tensor_type.size
+    small = isinstance(size, int) and size <= _SMALL_RESULT and stages.target.vector_bytes > 0
+    parts = clamp(term.extent // 256, 1, 8) if small else 1
+    if parts != 1:
+        place = stages.allocate((parts, size), place.dtype).buffer[place.index]
+    recipe = Contraction(a, b, place, matrix, row, column, term, parts, paired)
+    stages.add(recipe, [place.buffer])
+    if parts != 1:
+        stages.combine_parts(tensor.buffer, place.buffer, parts, "add")
+    return tensor._replace(dtype=call.dtype)
+
+
+def _is_bfloat16(x: Scalar) -> bool:
+    if isinstance(x, Load):
+        return x.buffer.dtype == "bfloat16"
+    return isinstance(x, Apply) and x.op == "round_bfloat16"
+
+
+def _at_term(x: Scalar, term: Counter, index: Dim) -> Scalar:
+    return Rewriter({term: index})(x)
+
+
+def _reader(stages: Stages, operand: Expr) -> Reader:
+    """Read in place, unless a reshape has left no axis contiguous, as flattening images does."""
+    read, (counters, at) = stages.reader(operand), counters_for("a", operand.shape)
+    if not isinstance(operand, Call) or operand.op is not reshape or not counters:
+        return read
+    strides = (split_linear(index_of(read(at)), counter) for counter in counters)
+    if any(parts is not None and parts[0] == 1 for parts in strides):
+        return read
+    return stages.dense(operand).read

@@ -1,0 +1,276 @@
+"""Products in register tiles: calling the micro-kernel, and the packing that feeds it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from gradsmith.backends.cpu.gemm.micro_kernel import micro_kernel, tile_shape
+from gradsmith.backends.cpu.gemm.prefetch import Wishlist
+from gradsmith.ir import Dim
+from gradsmith.ir.dims import (
+    Counter,
+    ceil_divide,
+    dim_min,
+    split_linear,
+    variables_of,
+)
+from gradsmith.loops.nests import bind, in_lanes, loop, vector_loop, when
+from gradsmith.loops.scalars import (
+    Buffer,
+    Local,
+    Rewriter,
+    Scalar,
+    apply,
+    bitcast,
+    guarded,
+    index_value,
+    loads_of,
+    nonnegative,
+    number,
+)
+from gradsmith.loops.statements import (
+    Assign,
+    Call,
+    Pointer,
+    Statement,
+    Store,
+    Transpose,
+)
+from gradsmith.lower.kernel import Context
+
+Matrix: TypeAlias = Callable[[Dim, Dim], Scalar]  # the element at a row and a column
+
+
+class Strip(NamedTuple):
+    """Rows of A. The element (r, k) is `rows[r][offsets[k]]`, for `k` below `depth`."""
+
+    rows: Sequence[Pointer]
+    offsets: Pointer
+    depth: Dim
+
+
+class Panels(NamedTuple):
+    """A packed B: so many row-major `panels`, `step` apart."""
+
+    start: Pointer
+    step: Dim
+    panels: Dim
+
+
+class Sums(NamedTuple):
+    """A strip of C, whose rows are `row` apart and whose tiles are `step` apart or side by side."""
+
+    start: Pointer
+    row: Dim
+    step: Dim | None = None
+
+
+def is_contiguous(read: Callable[[Dim], Scalar], width: int) -> bool:
+    """Whether every aligned run of `width` indices of `read` is one run in memory."""
+    block, lane = Counter("block", 1 << 40), Counter("probe", width)
+    loads = loads_of(read(block.dim * width + lane.dim))
+    parts = [split_linear(load.index, lane) for load in loads if lane in variables_of(load.index)]
+    return bool(parts) and all(part is not None and part[0] == 1 for part in parts)
+
+
+class Tiles:
+    """Products `C = A @ B` in tiles of `rows` by `columns`, which live in registers.
+
+    A is never required to be packed: any operand whose address is a row's part plus a column's is
+    read in place, convolution windows included. B is packed in panels of `columns`. C is written
+    in whole tiles, so it needs room for them; what lies past the real edge is of no use.
+
+    With `paired`, each element of A and B is a word of two bfloat16 terms, made by `words`.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        dtype: str,
+        paired: bool = False,
+        result: tuple[Dim | None, Dim | None] = (None, None),
+    ) -> None:
+        self.context, self.dtype, self.paired = context, dtype, paired
+        self.lanes = context.lanes(dtype)
+        self.grain = max(self.lanes, 8)  # a sum that is cut at its multiples keeps vectors whole
+        self.rows, self.vectors = tile_shape(context.target, dtype, *result)
+        self.columns = self.vectors * self.lanes
+
+    def word_count(self, terms: Dim) -> Dim:
+        """The depth of a sum of `terms` products."""
+        return ceil_divide(terms, 2 * self.grain) * self.grain if self.paired else terms
+
+    def words(self, read: Callable[[Dim], Scalar], terms: Dim, index: Dim) -> Scalar:
+        """Element `index` of an operand whose `terms` values are exact in bfloat16, if paired.
+
+        A term is paired with the one half a sum later, not with its neighbour, so that what lies
+        contiguous in memory is still read in whole vectors.
+        """
+        if not self.paired:
+            return read(index)
+        low, high = (
+            bitcast(guarded(nonnegative(terms - 1 - at), read(at), 0), "int32")
+            for at in (index, index + self.word_count(terms))
+        )
+        return bitcast(apply("shr", low, 16) | high, "float32")
+
+    def multiply(
+        self,
+        a: Strip,
+        b: Panels,
+        c: Sums,
+        accumulate: Dim = 0,
+        wishes: Wishlist | None = None,
+    ) -> Statement:
+        """One strip of C, which has a tile for each of B's panels.
+
+        The products are added to C where `accumulate` is above zero, and otherwise C is not read.
+        """
+        key = ("multiply", self.dtype, self.paired, self.rows, self.vectors)
+        if key not in self.context.shared:
+            self.context.shared[key] = micro_kernel(self.context.target, *key[1:])
+        steps = (c.row, self.columns if c.step is None else c.step, b.step)
+        args = (b.start, a.offsets, c.start, a.depth, b.panels, accumulate, *steps, *a.rows)
+        wished = (Pointer(wishes.table), wishes.count) if wishes else (a.offsets, 0)
+        return Call(self.context.shared[key], (*args, *wished))
+
+    def strip(self, start: Dim, count: Dim, address: Callable[[Dim], Pointer]) -> list[Pointer]:
+        """The rows of A from `start`. Those from `count` on repeat the last, to stay in bounds."""
+        return [address(dim_min(start + r, count - 1)) for r in range(self.rows)]
+
+    def copy_strip(
+        self, into: Pointer, step: Dim, start: Dim, count: Dim, depth: Dim, read: Matrix
+    ) -> tuple[list[Statement], list[Pointer]]:
+        """`strip` for an A that cannot be read in place: a copy whose rows are `step` apart."""
+
+        def copy(r: Dim) -> list[Statement]:
+            row, at = dim_min(start + r, count - 1), into.index + r * step
+            return vector_loop(
+                "k", depth, self.lanes, lambda k: [Store(into.buffer, at + k, read(row, k))]
+            )
+
+        rows = [Pointer(into.buffer, into.index + r * step) for r in range(self.rows)]
+        return loop("r", self.rows, copy), rows
+
+    def fill_offsets(
+        self, table: Buffer, count: Dim, offset: Callable[[Dim], Dim]
+    ) -> list[Statement]:
+        return loop("entry", count, lambda k: [Store(table, k, index_value(offset(k)))])
+
+    def pack(
+        self, into: Pointer, step: Dim, depth: Dim, width: Dim, read: Matrix
+    ) -> list[Statement]:
+        """Copy `read(k, n)` into panels `step` apart, with zeros past `width`.
+
+        Panels need room for `depth` rounded up to whole vectors.
+        """
+        anywhere = Counter("anywhere", 1 << 40).dim
+        along_rows = is_contiguous(lambda n: read(anywhere, n), self.lanes)
+        if (
+            self.lanes > 1
+            and not along_rows
+            and is_contiguous(lambda k: read(k, anywhere), self.lanes)
+        ):
+            return self._pack_transposed(into, step, depth, width, read)
+        lanes, columns = self.lanes, self.columns
+        row = [Local(f"packed{v}", self.dtype, lanes) for v in range(self.vectors)]
+
+        def copy(k: Dim, panel: Dim, whole: bool) -> list[Statement]:
+            body: list[Statement] = []
+            for v, local in enumerate(row):
+                start = panel * columns + v * lanes
+                body += self._fetch(local, lambda n: read(k, n), start, None if whole else width)
+            at = into.index + panel * step + k * columns
+            return body + self._put(into.buffer, [at + v * lanes for v in range(len(row))], row)
+
+        def each_row(k: Dim) -> list[Statement]:
+            body = loop("panel", width // columns, lambda panel: copy(k, panel, True))
+            return body + when(nonnegative(width % columns - 1), copy(k, width // columns, False))
+
+        return loop("k", depth, each_row)
+
+    def _pack_transposed(
+        self, into: Pointer, step: Dim, depth: Dim, width: Dim, read: Matrix
+    ) -> list[Statement]:
+        lanes = min(self.lanes, 8)
+        per_panel = self.columns // lanes
+        square = tuple(Local(f"square{n}", self.dtype, lanes) for n in range(lanes))
+
+        def band(number_: Dim) -> list[Statement]:
+            body: list[Statement] = []
+            # Columns past the edge repeat the last, which costs less than masking them.
+            columns = [
+                bind(body, f"column{n}", dim_min(number_ * lanes + n, width - 1), width)
+                for n in range(lanes)
+            ]
+            at = into.index + number_ // per_panel * step + number_ % per_panel * lanes
+
+            def block(index: Dim, limit: Dim | None) -> list[Statement]:
+                loads = [
+                    each
+                    for local, n in zip(square, columns, strict=True)
+                    for each in self._fetch(local, lambda k, n=n: read(k, n), index * lanes, limit)  # type: ignore[misc]
+                ]
+                places = [at + (index * lanes + k) * self.columns for k in range(lanes)]
+                return [*loads, Transpose(square), *self._put(into.buffer, places, square)]
+
+            body += loop("block", depth // lanes, lambda index: block(index, None))
+            return body + when(nonnegative(depth % lanes - 1), block(depth // lanes, depth))
+
+        return loop("band", ceil_divide(width, self.columns) * per_panel, band)
+
+    def _fetch(
+        self, local: Local, read: Callable[[Dim], Scalar], start: Dim, limit: Dim | None
+    ) -> list[Statement]:
+        """Set `local` to `read` from `start` on, and to zero from `limit` on."""
+
+        def load(lane: Dim) -> list[Statement]:
+            return [Assign(local, read(start + lane))]
+
+        if limit is None:
+            return in_lanes(local.lanes, load)
+        some = when(nonnegative(limit - start - 1), in_lanes(local.lanes, load, limit - start))
+        return [Assign(local, number(0, self.dtype)), *some]
+
+    def _put(self, into: Buffer, places: Sequence[Dim], values: Sequence[Local]) -> list[Statement]:
+        pairs = list(zip(places, values, strict=True))
+        return in_lanes(
+            values[0].lanes, lambda lane: [Store(into, at + lane, v) for at, v in pairs]
+        )
+
+    def pack_strips(
+        self,
+        into: Pointer,
+        step: Dim,
+        strips: int,
+        start: Dim,
+        count: Dim,
+        depth: Dim,
+        read: Matrix,
+    ) -> list[Statement]:
+        """Copy strips of an A whose columns are contiguous, `step` apart and column by column.
+
+        Read in place, each of its columns would take a cache line, often all in one set. Whole
+        vectors are stored, so a strip needs room for one more after its last column.
+        """
+        lanes, within = min(self.lanes, 8), Counter("within", self.rows)
+        pieces = [(s, offset) for s in range(strips) for offset in range(0, self.rows, lanes)]
+        values = [Local(f"strip{n}", self.dtype, lanes) for n in range(len(pieces))]
+
+        def column(k: Dim) -> list[Statement]:
+            body: list[Statement] = []
+            for (strip, offset), local in zip(pieces, values, strict=True):
+                first = start + strip * self.rows
+                value = read(first + within.dim, k)
+
+                def load(
+                    lane: Dim, local: Local = local, value: Scalar = value, offset: int = offset
+                ) -> list[Statement]:
+                    return [Assign(local, Rewriter({within: offset + lane})(value), whole=True)]
+
+                body += in_lanes(lanes, load, dim_min(count - first, self.rows) - offset)
+            places = [into.index + s * step + k * self.rows + offset for s, offset in pieces]
+            return body + self._put(into.buffer, places, values)
+
+        return loop("k", depth, column)

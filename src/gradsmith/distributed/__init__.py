@@ -1,0 +1,1 @@
+"""Running a step on the ranks of an MPI job."""

@@ -1,0 +1,1 @@
+"""The pipeline from a routine to object code, and its cache."""

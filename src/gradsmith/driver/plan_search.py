@@ -1,0 +1,96 @@
+"""Choosing what to recompute, so that a call fits in a limit on memory."""
+
+import json
+from collections.abc import Mapping
+from functools import cached_property
+
+from gradsmith.driver.cache import cached
+from gradsmith.driver.fingerprint import fingerprint
+from gradsmith.driver.pipeline import Simplified, Source, plan_source, simplified
+from gradsmith.errors import OutOfMemoryError
+from gradsmith.ir.dims import Atom, Dim, substitute
+from gradsmith.loops.statements import Let
+from gradsmith.lower.kernel import WORKERS
+from gradsmith.passes.rematerialize import choices
+from gradsmith.target import Target
+
+_MOST_TRIALS = 4  # each is a whole lowering
+_KEPT_ANSWERS = 4096
+
+Dropped = tuple[int, ...]
+
+
+class Variants:
+    """The ways to run `source` with its state, frozen weights and arena within `limit` bytes."""
+
+    def __init__(self, source: Source, target: Target, limit: int | None) -> None:
+        self.source, self.target, self.limit = source, target, limit
+        self._arenas: dict[Dropped, tuple[list[Let], Dim]] = {}
+        self._answers: dict[tuple[Dim, ...], tuple[Dropped, int]] = {}
+
+    def fitting(self, sizes: Mapping[Atom, Dim], workers: int) -> Source:
+        """The variant that fits at `sizes` with the least recomputation. Nothing is compiled."""
+        if self.limit is None:
+            return self.source
+        fixed = self.source.layout.state_bytes + self.source.layout.frozen_bytes
+        dropped, arena = self._answer({**sizes, WORKERS: workers}, self.limit - fixed)
+        if fixed + arena > self.limit:
+            given = ", ".join(f"{symbol} = {sizes[symbol]}" for symbol in self.source.symbols)
+            raise OutOfMemoryError(
+                f"this step needs at least {fixed + arena} bytes{given and f' when {given}'}, "
+                f"but memory_limit is {self.limit}",
+                hint=f"weights and optimizer state take {fixed} of them; "
+                "raise the limit, or use a smaller batch",
+            )
+        return self.source._replace(dropped=dropped)
+
+    def _answer(self, sizes: Mapping[Atom, Dim], room: int) -> tuple[Dropped, int]:
+        question = (room, *(sizes[symbol] for symbol in (WORKERS, *self.source.symbols)))
+        if question not in self._answers:
+            # Once there are plans to consult, more sizes are not worth an entry on disk each.
+            key = None if self._arenas else fingerprint(self.source, self.target, question).key
+            text = cached(key, lambda: json.dumps(self._search(sizes, room)).encode())
+            dropped, arena = json.loads(text)
+            if len(self._answers) >= _KEPT_ANSWERS:
+                self._answers.clear()
+            self._answers[question] = (tuple(dropped), arena)
+        return self._answers[question]
+
+    def _search(self, sizes: Mapping[Atom, Dim], room: int) -> tuple[Dropped, int]:
+        """A variant and its arena: the cheapest found within `room`, or else the smallest.
+
+        The pass's estimates only say where to look. Each verdict is that of a real plan.
+        """
+        if (whole := self._arena((), sizes)) <= room:
+            return (), whole
+        graph = self._graph
+        ladder = choices(graph.values, graph.stored(), lambda dim: int(substitute(dim, sizes)))
+
+        def arena(rung: int) -> int:
+            return self._arena(ladder[rung].dropped, sizes)
+
+        over, within = 0, len(ladder) - 1
+        if arena(within) > room:
+            return ladder[within].dropped, min(whole, arena(within))
+        for _ in range(_MOST_TRIALS):
+            low, high = ladder[within].nbytes, ladder[over].nbytes
+            aim = low + (high - low) * (room - arena(within)) // (arena(over) - arena(within))
+            rung = next(n for n in range(over + 1, within + 1) if ladder[n].nbytes <= aim)
+            if rung == within:
+                break
+            over, within = (over, rung) if arena(rung) <= room else (rung, within)
+        return ladder[within].dropped, arena(within)
+
+    @cached_property
+    def _graph(self) -> Simplified:
+        return simplified(self.source)
+
+    def _arena(self, dropped: Dropped, sizes: Mapping[Atom, Dim]) -> int:
+        if dropped not in self._arenas:
+            plan = plan_source(self.source._replace(dropped=dropped), self._graph, self.target)
+            self._arenas[dropped] = (plan.sizing, plan.total)
+        sizing, total = self._arenas[dropped]
+        known = dict(sizes)
+        for each in sizing:
+            known[each.name] = substitute(each.value, known)
+        return int(substitute(total, known))

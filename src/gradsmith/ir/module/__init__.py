@@ -1,0 +1,1 @@
+"""Functions and modules: the graph as it is printed, built, verified and compared."""

@@ -1,0 +1,158 @@
+"""Which values get a buffer. Every other one is computed inside the loops that use it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from gradsmith.ir import Call, Constant, Expr, Shape
+from gradsmith.ir.dims import product, provably_at_most
+from gradsmith.ir.dims.polynomial import CACHE_SIZE
+from gradsmith.ir.dtypes import HALVES, is_integer
+from gradsmith.ops.definition import Kind, kind_of
+from gradsmith.ops.primitive import Primitive, rules_of
+from gradsmith.ops.primitives.views import reshape
+
+_CHEAP = 8  # additions for each element: below this, computing again beats a trip through memory
+_DEEPEST = 20  # ops fused in a line; it bounds the size of a kernel and the depth of recursion
+_MOST_ACCESSES = 6
+_MOST_REGROUPINGS = 4  # reshapes in a line: each may multiply the length of an index
+
+
+def is_map(node: Expr) -> bool:
+    """Whether an element of `node` is a plain expression, with no loop of its own."""
+    kind = kind_of(node)
+    if kind is Kind.REDUCE:
+        assert isinstance(node, Call)
+        return set(rules_of(node).reduced()) <= {1}
+    return kind in (Kind.ELEMENTWISE, Kind.REINDEX, Kind.GATHER)
+
+
+def _cost(node: Expr) -> int:
+    assert isinstance(node, Call) and isinstance(node.op, Primitive)
+    return 1 if node.op.kind is Kind.REDUCE else node.op.rules.cost
+
+
+def _is_view(node: Expr) -> bool:
+    return kind_of(node) is Kind.REINDEX and _cost(node) == 0 and bool(node.args)
+
+
+def _regroups(node: Expr) -> bool:
+    """Whether `node` is a view that finds an element by dividing its index."""
+    if not isinstance(node, Call) or node.op is not reshape:
+        return False
+    before, after = ([size for size in x.shape if size != 1] for x in (node.args[0], node))
+    return len(before) > 1 and before != after
+
+
+def _is_widening(node: Expr) -> bool:
+    unary = kind_of(node) is Kind.ELEMENTWISE and len(node.args) == 1 and _cost(node) == 1
+    return unary and node.args[0].dtype in HALVES and node.dtype == "float32"
+
+
+def _rereads(user: Expr, arg: Expr) -> bool:
+    """Whether a map reads elements of `arg` many times over."""
+    if not _is_view(user) and kind_of(user) in (Kind.REINDEX, Kind.REDUCE):
+        return False  # padding, joining and folding read each element once
+    return _may_be_larger(user.shape, arg.shape)
+
+
+@lru_cache(CACHE_SIZE)
+def _may_be_larger(shape: Shape, other: Shape) -> bool:
+    return shape != other and not provably_at_most(product(shape), product(other))
+
+
+class _Price(NamedTuple):
+    """What computing a value again takes: ops, and reads of tensors as large as it is."""
+
+    ops: frozenset[Expr]
+    reads: frozenset[Expr]
+
+
+def _prices(order: Sequence[Expr], maps: set[Expr]) -> dict[Expr, _Price]:
+    """The price of each map that is cheap."""
+    prices: dict[Expr, _Price] = {}
+    for node in order:
+        if node not in maps or kind_of(node) is Kind.GATHER:
+            continue
+        ops, reads = frozenset([node] if _cost(node) else []), frozenset[Expr]()
+        for arg in dict.fromkeys(node.args):
+            if _is_view(node) or not _rereads(node, arg):
+                price = prices.get(arg) or _Price(frozenset(), frozenset([arg]))
+                ops, reads = ops | price.ops, reads | price.reads
+        if _is_view(node) and _rereads(node, node.args[0]):
+            ops = reads = frozenset()
+        if sum(map(_cost, ops)) <= _CHEAP and len(reads) <= 1:
+            prices[node] = _Price(ops, reads)
+    return prices
+
+
+def _data_free(order: Sequence[Expr], maps: set[Expr]) -> set[Expr]:
+    """The nodes made of nothing but indices and scalar constants."""
+    free: set[Expr] = set()
+    for node in order:
+        scalar_constant = isinstance(node, Constant) and node.tensor_type.size == 1
+        if scalar_constant or (node in maps and all(arg in free for arg in node.args)):
+            free.add(node)
+    return free
+
+
+class _Demand:
+    """How the consumers of a value read it."""
+
+    __slots__ = ("accesses", "addressed", "depth", "regroupings", "repeated")
+
+    def __init__(self) -> None:
+        self.accesses: set[Any] = set()  # one token for each distinct index that it is read at
+        self.repeated = False
+        self.addressed = False  # a consumer wants it to be a plain load
+        self.depth = 0
+        self.regroupings = 0
+
+
+def stored_values(
+    order: Sequence[Expr], results: Iterable[Expr], addresses: Callable[[Expr], bool]
+) -> set[Expr]:
+    """The calls of a postorder to store. `addresses` tells the kernels that want plain loads."""
+    maps = set(filter(is_map, order))
+    prices, data_free = _prices(order, maps), _data_free(order, maps)
+    demands = {node: _Demand() for node in order}
+    for number, result in enumerate(results):
+        demands[result].accesses.add(number)
+    stored: set[Expr] = set()
+    for node in reversed(order):
+        if not isinstance(node, Call):
+            continue
+        demand = demands[node]
+        if node not in maps or _needs_buffer(node, demand, node in prices, node in data_free):
+            stored.add(node)
+            demand = _Demand()
+            demand.accesses.add(node)
+            demand.addressed = node not in maps and addresses(node)
+        moves = kind_of(node) is not Kind.ELEMENTWISE
+        # Costly integer ops are written out as long lines of cheap ones.
+        height = 1 + (_cost(node) // 4 if node in maps and is_integer(node.dtype) else 0)
+        regroupings = demand.regroupings + _regroups(node)
+        for position, arg in enumerate(node.args):
+            theirs = demands[arg]
+            theirs.accesses |= (
+                {(node, position, each) for each in demand.accesses} if moves else demand.accesses
+            )
+            theirs.repeated |= demand.repeated or (node in maps and _rereads(node, arg))
+            theirs.addressed |= demand.addressed
+            theirs.depth = max(theirs.depth, demand.depth + height)
+            theirs.regroupings = max(theirs.regroupings, regroupings)
+    return stored
+
+
+def _needs_buffer(node: Expr, demand: _Demand, cheap: bool, data_free: bool) -> bool:
+    if not node.args and not demand.addressed:
+        return False
+    if demand.regroupings >= _MOST_REGROUPINGS and _regroups(node):
+        return True
+    if _is_view(node) or _is_widening(node):
+        return demand.depth > 2 * _DEEPEST or len(demand.accesses) > 64
+    if demand.addressed or demand.depth > _DEEPEST or len(demand.accesses) > _MOST_ACCESSES:
+        return True
+    if demand.repeated:
+        return not (cheap and data_free)
+    return len(demand.accesses) > 1 and not cheap

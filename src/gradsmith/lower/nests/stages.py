@@ -1,0 +1,334 @@
+"""A graph of primitives as stages: one loop nest or one kernel for each stored value."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any, TypeAlias
+
+from gradsmith.errors import UnsupportedError
+from gradsmith.ir import Call, Constant, Dim, Expr, Shape, TupleItem, postorder
+from gradsmith.ir.dims import Counter, dim_max, dim_min, product, variables_of
+from gradsmith.ir.dtypes import compute_dtype, itemsize
+from gradsmith.ir.graph import users_of
+from gradsmith.loops.scalars import (
+    Buffer,
+    Index,
+    Load,
+    Rewriter,
+    Scalar,
+    apply,
+    cast,
+    loads_of,
+    number,
+    reported,
+)
+from gradsmith.lower.kernel import Recipe, buffers_in, clamp
+from gradsmith.lower.nests.materialization import is_map, stored_values
+from gradsmith.lower.nests.nest import Axis, Nest, by_stride, merge, refine
+from gradsmith.lower.tensors import Tensor, counters_for, strides_in_order, typical
+from gradsmith.ops.definition import Kind, Op, op_of
+from gradsmith.ops.primitive import Reader, broadcast_index, rules_of
+from gradsmith.ops.primitives.guards import report
+from gradsmith.ops.primitives.views import permute_dims
+from gradsmith.target import Target
+
+_UNROLLED_TERMS = 9  # a reduction this short is written out, and then fuses like any map
+_SERIAL_TERMS = 64
+_SHARE = 16_384  # the least work worth a partial sum of its own
+_ACCURATE_TERMS = 4096  # added one by one in float32, this many are off by 5e-5 at worst
+
+
+@dataclass(eq=False)
+class Stage:
+    work: Nest | Recipe
+    writes: tuple[Buffer, ...]
+    reads: tuple[Buffer, ...]
+    source: Expr
+    is_check: bool = False
+
+
+# Adds the stages for a call and returns its result: a tensor, or one for each field.
+Family: TypeAlias = Callable[[Call, "Stages"], Any]
+FAMILIES: dict[Op | Kind, Family] = {}
+
+
+def family(key: Op | Kind) -> Callable[[Family], Family]:
+    """Decorate the lowering of a kind of op, or of one op. A composite that has one stays whole."""
+    return lambda lowering: FAMILIES.setdefault(key, lowering)
+
+
+class Stages:
+    """Turns the nodes that `sinks` need into stages, which `FAMILIES` build with its methods.
+
+    `given` holds the tensors of the parameters. Each sink is a value and the tensor to put it in,
+    which may be a parameter's: everything else still reads the parameter's old value.
+    """
+
+    def __init__(
+        self, target: Target, given: dict[Expr, Tensor], sinks: Sequence[tuple[Expr, Tensor]]
+    ) -> None:
+        self.target = target
+        self.stages: list[Stage] = []
+        self.sizes: dict[Buffer, Dim] = {t.buffer: x.tensor_type.size for x, t in given.items()}
+        self.temporaries: set[Buffer] = set()
+        self.constants: dict[Buffer, bytes] = {}
+        self.tensors: dict[Expr, Any] = dict(given)
+        self.sinks = [(x, tensor) for x, tensor in sinks if given.get(x) != tensor]
+        self.sizes |= {tensor.buffer: x.tensor_type.size for x, tensor in sinks}
+        self.overwritten = {tensor.buffer for _, tensor in self.sinks}
+        self.kept: dict[Expr, tuple[Buffer, ...]] = {}  # by a forward kernel, for its backward one
+        self.flags: dict[str, Buffer] = {}  # a byte for each name that may be reported
+        self._copies: dict[Expr, Tensor] = {}
+        self._elements: dict[tuple[Expr, Index], Scalar] = {}
+
+        values = [value for value, _ in self.sinks]
+        order = postorder(values)
+        self.users = users_of(order)
+        self._sinks_of: dict[Expr, list[Tensor]] = {}
+        for value, tensor in self.sinks:
+            self._sinks_of.setdefault(value, []).append(tensor)
+        stored = stored_values(order, values, wants_plain_loads)
+        for node in order:
+            self.source = node
+            if node in stored:
+                assert isinstance(node, Call)
+                self.tensors[node] = self._lower(node)
+            elif isinstance(node, TupleItem):
+                self.tensors[node] = self.tensors[node.args[0]][node.index]
+            elif isinstance(node, Constant) and node.data.size != 1:
+                buffer = Buffer(f"constant{len(self.constants)}", node.dtype)
+                self.constants[buffer], self.sizes[buffer] = node.data.tobytes(), node.data.size
+                self.tensors[node] = Tensor(buffer, strides_in_order(node.shape), node.dtype)
+        for value, tensor in self.sinks:
+            self.source = value
+            self._sink(value, tensor)
+        self._drop_unread()
+
+    def _drop_unread(self) -> None:
+        """Elements may simplify so far that nothing reads a stored operand, as in `x[:0]`."""
+        read: set[Buffer] = set()
+        kept = []
+        for stage in reversed(self.stages):
+            if stage.is_check or any(b in read or b not in self.temporaries for b in stage.writes):
+                kept.append(stage)
+                read.update(stage.reads)
+        self.stages = kept[::-1]
+
+    # Reading
+
+    def element(self, node: Expr, at: Index) -> Scalar:
+        if node.tensor_type.size == 0:
+            return number(0, node.dtype)
+        if node in self.tensors:
+            stored: Scalar = self.tensors[node].read(at)
+            return stored
+        if isinstance(node, Constant):
+            return number(node.data.item(), node.dtype)
+        if (node, at) not in self._elements:
+            assert isinstance(node, Call), f"{node!r} is not a parameter"
+            self._elements[node, at] = self._computed(node, at)
+        return self._elements[node, at]
+
+    def _computed(self, call: Call, at: Index) -> Scalar:
+        rules = rules_of(call)
+        over = [(0,) * len(rules.reduced())] if rules.kind is Kind.REDUCE else []
+        if call.op is report:
+            ok, matters = (self.element(x, broadcast_index(at, x.shape)) for x in call.args)
+            return self.reported(ok, matters, rules.name)
+        value: Scalar = rules.lower(at, *over, *self.readers(call))
+        return value
+
+    def reported(self, ok: Scalar, matters: Scalar, name: str) -> Scalar:
+        """`ok`. If it is false where it `matters`, the call fails at its end, naming `name`."""
+        flag = self.flags.setdefault(name, Buffer(f"flag{len(self.flags)}", "uint8"))
+        self.sizes[flag] = 1
+        return reported(ok, matters, flag)
+
+    def reader(self, node: Expr) -> Reader:
+        return partial(self.element, node)
+
+    def readers(self, call: Call) -> list[Reader]:
+        return [self.reader(arg) for arg in call.args]
+
+    def dense(self, node: Expr) -> Tensor:
+        """`node` in row-major order, copied if it is not stored so."""
+        tensor: Tensor | None = self._copies.get(node) or self.tensors.get(node)
+        strides = strides_in_order(node.shape)
+        if tensor is None or tensor.strides != strides or tensor.buffer.dtype != node.dtype:
+            tensor = self._copies[node] = self.allocate(node.shape, node.dtype)
+            self.map(node.shape, self.reader(node), into=tensor)
+        return tensor
+
+    def only_sink(self, node: Expr) -> Tensor | None:
+        """Where `node` is put, if that is its one use."""
+        sinks = self._sinks_of.get(node, [])
+        return sinks[0] if len(sinks) == 1 and not self.users[node] else None
+
+    def is_spent_by(self, node: Expr, user: Expr) -> bool:
+        """Whether `user` may overwrite the buffer of `node`."""
+        tensor = self.tensors.get(node)
+        return (
+            tensor is not None
+            and tensor.buffer in self.temporaries
+            and self.users[node] == [user]
+            and user.args.count(node) == 1
+            and node not in self._sinks_of
+        )
+
+    # Writing
+
+    def allocate(self, shape: Shape, dtype: str, order: Sequence[int] | None = None) -> Tensor:
+        buffer = Buffer(f"t{len(self.sizes)}", dtype)
+        self.sizes[buffer] = product(shape)
+        self.temporaries.add(buffer)
+        return Tensor(buffer, strides_in_order(shape, order), dtype)
+
+    def nbytes(self, buffer: Buffer) -> Dim:
+        return self.sizes[buffer] * itemsize(buffer.dtype)
+
+    def add(
+        self,
+        work: Nest | Recipe,
+        writes: Iterable[Buffer],
+        also_reads: Iterable[Buffer] = (),
+        is_check: bool = False,
+    ) -> None:
+        """Add a stage. It reads every buffer that it mentions and does not write."""
+        writes = tuple(writes)
+        reads = [buffer for buffer in buffers_in(work) if buffer not in writes]
+        reads = list(dict.fromkeys([*reads, *also_reads]))
+        self.stages.append(Stage(work, writes, tuple(reads), self.source, is_check))
+
+    def _add_nest(self, nest: Nest) -> None:
+        if product(axis.extent for axis in nest.axes if not axis.reduced) != 0:
+            self.add(merge(nest), [nest.place.buffer], buffers_in(nest.value))
+
+    def _leading_index(self, value: Scalar, counters: Sequence[Counter]) -> Dim:
+        """The index of the load that matters most, which the order of loops should follow."""
+
+        def weight(load: Load) -> tuple[int, int]:
+            covered = product(c.extent for c in counters if c in variables_of(load.index))
+            return typical(covered), typical(self.sizes[load.buffer])
+
+        loads = loads_of(value)
+        return max(loads, key=weight).index if loads else 0
+
+    def _allocate_like(self, shape: Shape, dtype: str, index: Dim) -> Tensor:
+        """A tensor whose axes lie in the order that `index` walks them.
+
+        An axis that `index` has no say on, such as the new one of a stack, goes where a user that
+        permutes the value would have it.
+        """
+        axes = [Axis(Counter(f"a{axis}", size)) for axis, size in enumerate(shape)]
+        wanted = axes
+        match self.users[self.source]:
+            case [Call() as user] if user.op is permute_dims and self.source.shape == shape:
+                wanted = [axes[axis] for axis in user.attrs.axes]
+        return self.allocate(shape, dtype, [axes.index(axis) for axis in by_stride(wanted, index)])
+
+    def map(
+        self, shape: Shape, read: Reader, dtype: str = "", into: Tensor | None = None
+    ) -> Tensor:
+        """Store every element of `read`, in `into` or else in a new tensor of `dtype`."""
+        counters, at = counters_for("a", shape)
+        value = read(at)
+        tensor = into or self._allocate_like(shape, dtype, self._leading_index(value, counters))
+        nest = refine(Nest(tensor.place(at), value, tuple(map(Axis, counters))))
+        self._add_nest(nest._replace(axes=tuple(by_stride(nest.axes, nest.place.index))))
+        return tensor
+
+    def reduction(
+        self,
+        shape: Shape,
+        dtype: str,
+        reducer: str,
+        extents: Shape,
+        term: Callable[[Index, Index], Scalar],
+    ) -> Tensor:
+        """Store `term(at, over)` combined over all `over` within `extents`."""
+        (kept, at), (summed, over) = counters_for("a", shape), counters_for("r", extents)
+        value, count = term(at, over), product(extents)
+        if isinstance(count, int) and 0 < count <= _UNROLLED_TERMS:
+            turns = itertools.product(*(range(int(c.extent)) for c in summed))
+            terms = [Rewriter(dict(zip(summed, turn, strict=True)))(value) for turn in turns]
+            total = cast(reduce(partial(apply, reducer), terms), dtype)
+            return self.map(shape, lambda _: total, dtype)
+        index = self._leading_index(value, kept + summed)
+        tensor = self._allocate_like(shape, compute_dtype(dtype), index)
+        axes = (*map(Axis, kept), *(Axis(c, reduced=True) for c in summed))
+        nest = refine(Nest(tensor.place(at), value, axes, reducer))
+        index = self._leading_index(nest.value, [axis.counter for axis in nest.axes])
+        self._add_reduction(nest._replace(axes=tuple(by_stride(nest.axes, index))))
+        return tensor._replace(dtype=dtype)
+
+    def _add_reduction(self, nest: Nest) -> None:
+        """Choose the form of a reduction whose loops are in the order of its input."""
+        summed = [axis for axis in nest.axes if axis.reduced]
+        kept = by_stride([axis for axis in nest.axes if not axis.reduced], nest.place.index)
+        count, width = (product(axis.extent for axis in axes) for axes in (summed, kept))
+        if kept and nest.axes[-1].reduced:  # along rows
+            return self._add_nest(nest._replace(axes=(*kept, *summed)))
+        short = isinstance(count, int) and count <= _SERIAL_TERMS
+        leading = nest.axes.index(summed[0])
+        if kept and (short or (not leading and isinstance(width, int) and width >= _SHARE)):
+            terms = tuple(axis.counter for axis in summed)
+            return self._add_nest(nest._replace(axes=tuple(kept), terms=terms))
+        if isinstance(count, int) and count > 32 * _ACCURATE_TERMS:
+            leading = 0  # only leading axes are cut into shares
+        nest = nest._replace(axes=(*kept[:leading], *summed, *kept[leading:]))
+        # Shares are cut by shape alone, so that the sum is the same on any number of threads.
+        parts = clamp(count // 32, 1, 32)
+        # A long sum stays accurate in many short pieces.
+        parts = dim_max(parts, dim_min(count // (_ACCURATE_TERMS if kept else _SHARE), 4096))
+        if leading or parts == 1:
+            return self._add_nest(nest)
+        part, result = Counter("part", parts), nest.place
+        partials = self.allocate((parts, width), result.buffer.dtype).buffer
+        self._add_nest(nest._replace(place=partials[part.dim * width + result.index], part=part))
+        self.combine_parts(result.buffer, partials, parts, nest.reducer)
+
+    def combine_parts(self, result: Buffer, partials: Buffer, parts: Dim, reducer: str) -> None:
+        """Combine `parts` partial results, which lie one after another."""
+        width, part = self.sizes[result], Counter("r0", parts)
+        counters, (at,) = counters_for("a", (width,))
+        term = partials[part.dim * width + at]
+        self._add_nest(Nest(result[at], term, tuple(map(Axis, counters)), reducer, (part,)))
+
+    def _lower(self, call: Call) -> Any:
+        definition = op_of(call)
+        if is_map(call):
+            return self.map(call.shape, partial(self._computed, call), call.dtype)
+        lowering = FAMILIES.get(definition) or FAMILIES.get(definition.kind)
+        if lowering is None:
+            raise UnsupportedError(f"{definition.name} cannot be compiled", where=str(call.origin))
+        return lowering(call, self)
+
+    def _sink(self, node: Expr, tensor: Tensor) -> None:
+        if self.tensors.get(node) == tensor:
+            return
+        read, (_, at) = self.reader(node), counters_for("a", node.shape)
+        # Reading what another sink overwrites could make each wait for the other.
+        changing = [load for load in loads_of(read(at)) if load.buffer in self.overwritten]
+        if any(load is not tensor.place(at) for load in changing):
+            read = self.map(node.shape, read, node.dtype).read
+        self.map(node.shape, read, into=tensor)
+
+
+def wants_plain_loads(node: Expr) -> bool:
+    assert isinstance(node, Call)
+    return op_of(node).kind in (Kind.CONTRACT, Kind.COMPOSITE, Kind.OPAQUE)
+
+
+@family(Kind.REDUCE)
+def _reduce(call: Call, stages: Stages) -> Tensor:
+    rules, readers = rules_of(call), stages.readers(call)
+    return stages.reduction(
+        call.shape,
+        call.dtype,
+        rules.reducer(),
+        rules.reduced(),
+        lambda at, over: rules.lower(at, over, *readers),
+    )

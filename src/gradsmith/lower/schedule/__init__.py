@@ -1,0 +1,1 @@
+"""The order of stages, and their fusion into kernels."""

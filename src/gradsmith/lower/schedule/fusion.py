@@ -1,0 +1,197 @@
+"""Gathering ordered stages into kernels.
+
+Loop nests share a kernel when they can be cut into the same rows and each row reads only what that
+row wrote. A map joins a contraction when it reads each element of the product in place.
+"""
+
+from __future__ import annotations
+
+from collections import Counter as Tally
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from gradsmith.backends.cpu.gemm.kernel import Contraction
+from gradsmith.backends.cpu.rows import Rows
+from gradsmith.ir import Dim
+from gradsmith.ir.dims import exact_quotient, split_linear, substitute, variables_of
+from gradsmith.loops.indexing import linearize
+from gradsmith.loops.scalars import TRUE, Apply, Buffer, Scalar, loads_of, walk, within
+from gradsmith.lower.kernel import Recipe
+from gradsmith.lower.nests.nest import Nest, natural_rows, per_row, row_counter, spread
+from gradsmith.lower.nests.stages import Stage, Stages
+from gradsmith.lower.schedule.order import Needs
+from gradsmith.lower.tensors import typical
+
+_REACH = 12  # kernels that a stage may move past; further would undo the order's savings in memory
+_MOST_STAGES = 16
+_TINY = 1024  # elements of a nest that is not worth fusing for the sake of a shared read
+
+
+@dataclass(eq=False)
+class Group:
+    position: int
+    rows: Dim
+    stages: list[Stage] = field(default_factory=list)
+    epilogue: list[Nest] = field(default_factory=list)
+    awaited: bool = False  # whether another group needs it
+    reads: set[Buffer] = field(default_factory=set)
+    writes: set[Buffer] = field(default_factory=set)
+
+    def add(self, stage: Stage) -> None:
+        self.stages.append(stage)
+        self.reads.update(stage.reads)
+        self.writes.update(stage.writes)
+
+
+def fuse(stages: Stages, order: Sequence[Stage], needs: Needs) -> list[tuple[Recipe, list[Stage]]]:
+    """The recipe of each kernel and the stages in it, in the order that they run."""
+    groups: list[Group] = []
+    home: dict[Stage, Group] = {}
+    for position, stage in enumerate(order):
+        before = {home[each] for each in needs[stage]}
+        latest = max((group.position for group in before), default=-1)
+        nearby = groups[: -_REACH - 1 : -1] if isinstance(stage.work, Nest) else []
+        # Producers first. Either the stage moves up to the group, or the group waits for it.
+        for group in sorted(nearby, key=lambda group: group not in before):
+            moves_up = group.position >= latest
+            if (moves_up or not group.awaited) and _makes_room(group, stage, stages):
+                if not moves_up:
+                    index = len(groups) - 1 - nearby.index(group)
+                    groups.append(groups.pop(index))
+                    group.position = position
+                break
+        else:
+            rows = natural_rows(stage.work) if isinstance(stage.work, Nest) else 1
+            groups.append(group := Group(position, rows))
+        group.add(stage)
+        home[stage] = group
+        for other in before - {group}:
+            other.awaited = True
+    readers = Tally(buffer for stage in order for buffer in stage.reads)
+    return [(_recipe(group, stages, readers), group.stages) for group in groups]
+
+
+def _makes_room(group: Group, stage: Stage, stages: Stages) -> bool:
+    """Whether `stage` can join `group`, whose rows or epilogue are then ready for it."""
+    first, nest = group.stages[0].work, stage.work
+    assert isinstance(nest, Nest)
+    if len(group.stages) >= _MOST_STAGES:
+        return False
+    if isinstance(first, Contraction):
+        joined = _as_epilogue(group, first, stage, stages)
+        if joined is None:
+            return False
+        group.epilogue.append(joined)
+    elif isinstance(first, Nest) and (rows := _shared_rows(group, stage, stages)) is not None:
+        group.rows = rows
+    else:
+        return False
+    return True
+
+
+def _shared_rows(group: Group, stage: Stage, stages: Stages) -> Dim | None:
+    nests = [each.work for each in (*group.stages, stage) if isinstance(each.work, Nest)]
+    if not any(nest.axes or nest.part for nest in nests):
+        return 1  # scalars, related or not
+    # Small nests that merely could share a kernel stay apart, so that layers have equal kernels.
+    if group.writes.isdisjoint(stage.reads) and not any(
+        _TINY < typical(nests[-1].size) < 2 * typical(stages.sizes[buffer])
+        for buffer in group.reads.intersection(stage.reads)
+    ):
+        return None
+    if len({nest.part for nest in nests} - {None}) > 1:
+        return None
+    # Partial sums fix the number of tasks, which must not hold back much larger work.
+    for summing in (nest for nest in nests if nest.part and typical(nest.part.extent) < 8):
+        if max(typical(nest.work) for nest in nests) > max(4 * typical(summing.work), 4 * _TINY):
+            return None
+    own = natural_rows(nests[-1])
+    # The fewer rows first: with more, the other nest would lose its inner loop.
+    for rows in sorted(dict.fromkeys([group.rows, own]), key=typical):
+        starves = typical(rows) < min(8, max(typical(group.rows), typical(own)))
+        if not starves and _rows_stand_alone(nests, rows, stages):
+            return rows
+    return None
+
+
+def _rows_stand_alone(nests: Sequence[Nest], rows: Dim, stages: Stages) -> bool:
+    """Whether each row touches only its own stretch of every buffer that the nests write."""
+    cuts = [cut for nest in nests if (cut := per_row(nest, rows))]
+    if len(cuts) < len(nests):
+        return False
+    pairs = list(zip(nests, cuts, strict=True))
+    written = {nest.place.buffer: (nest, cut) for nest, cut in pairs}
+    row, flat = row_counter(rows), not any(cut.axes for cut in cuts)
+    for nest, cut in reversed(pairs):  # the newcomer fails soonest
+        # Left with no loop, a nest has vectors only if the whole kernel is one flat loop.
+        needs_vectors = nest.size != rows or (nest.axes and nest.terms)
+        if not cut.axes and (len(nest.axes) > 1 or (needs_vectors and not flat)):
+            return False
+        for load in (load for load in loads_of(nest.value) if load.buffer in written):
+            writer, own = written[load.buffer]
+            stretch = exact_quotient(stages.sizes[load.buffer], rows)
+            if writer.part is not None or stretch is None:
+                return False
+            for place, loops in ((load, cut), (writer.place, own)) if rows != 1 else ():
+                offset = substitute(place.index, loops.values) - row.dim * stretch
+                # Unguarded, it is in bounds for the first row and the last, so within its own.
+                if row in variables_of(offset) or (
+                    _has_guards(nest.value) and within(offset, stretch) is not TRUE
+                ):
+                    return False
+    return True
+
+
+@lru_cache(64)
+def _has_guards(value: Scalar) -> bool:
+    return any(isinstance(node, Apply) and node.op == "guarded" for node in walk([value]))
+
+
+def _as_epilogue(group: Group, product: Contraction, stage: Stage, stages: Stages) -> Nest | None:
+    """The stage's nest over the counters of the contraction, if it can follow each tile."""
+    nest = stage.work
+    assert isinstance(nest, Nest)
+    if (
+        nest.reducer
+        or product.parts != 1
+        or nest.size != stages.sizes[product.place.buffer]
+        or group.writes.isdisjoint(stage.reads)
+        or nest.place.buffer in group.stages[0].reads
+    ):
+        return None
+    counters = [axis.counter for axis in nest.axes]
+    flat = linearize([counter.dim for counter in counters], [c.extent for c in counters])
+    if nest.place.index != flat:
+        return None
+    joined = nest.over((), spread(product.place.index, counters))
+    written = group.writes | {nest.place.buffer}
+    for each in (*group.epilogue, joined):
+        touched = [load for load in loads_of(each.value) if load.buffer in written]
+        if any(load.index != product.place.index for load in touched):
+            return None
+    vectorizes = all(split_linear(index, product.n) for index in joined.indices())
+    return joined if vectorizes else None
+
+
+def _recipe(group: Group, stages: Stages, readers: Tally[Buffer]) -> Recipe:
+    first = group.stages[0].work
+    inside = Tally(buffer for stage in group.stages for buffer in stage.reads)
+    private = tuple(
+        buffer
+        for stage in group.stages
+        for buffer in stage.writes
+        if buffer in stages.temporaries and readers[buffer] == inside[buffer]
+    )
+    if isinstance(first, Contraction):
+        return first._replace(epilogue=tuple(group.epilogue), private=private)
+    if not isinstance(first, Nest):
+        return first
+    whole = (stage.work for stage in group.stages if isinstance(stage.work, Nest))
+    nests = tuple(nest.over(*cut) for nest in whole if (cut := per_row(nest, group.rows)))
+    # Only a buffer that the cut nests still load is known to lie in a stretch for each row.
+    loaded = {load.buffer for nest in nests for load in loads_of(nest.value)}
+    stretches = tuple(
+        (b, exact_quotient(stages.sizes[b], group.rows) or 0) for b in private if b in loaded
+    )
+    return Rows(group.rows, nests, stretches)

@@ -1,0 +1,118 @@
+"""The order of stages: every check before any update, and buffers alive as briefly as may be."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterator
+from itertools import pairwise
+
+from gradsmith.backends.cpu.collectives import Start, Wait
+from gradsmith.ir import Call
+from gradsmith.loops.scalars import Buffer
+from gradsmith.lower.nests.stages import Stage, Stages
+from gradsmith.lower.tensors import typical
+
+Needs = dict[Stage, list[Stage]]
+
+
+def dependencies(stages: Stages, state: Container[Buffer]) -> Needs:
+    """What must run before each stage.
+
+    A stage that overwrites `state` waits for every check and for every reader of the old value.
+    """
+    needs: Needs = {}
+    writer: dict[Buffer, Stage] = {}
+    readers: defaultdict[Buffer, list[Stage]] = defaultdict(list)
+    last_check: list[Stage] = []
+    for stage in stages.stages:
+        needs[stage] = [writer[buffer] for buffer in stage.reads if buffer in writer]
+        for buffer in stage.reads:
+            readers[buffer].append(stage)
+        writer |= {buffer: stage for buffer in stage.writes if buffer not in state}
+        if stage.is_check:
+            needs[stage] += last_check
+            last_check = [stage]
+    for stage in stages.stages:
+        for buffer in stage.writes:
+            if buffer in state:
+                needs[stage] += last_check + [r for r in readers[buffer] if r is not stage]
+    _order_exchanges(stages.stages, needs, last_check)
+    return {stage: list(dict.fromkeys(before)) for stage, before in needs.items()}
+
+
+def _starts(stages: list[Stage]) -> list[Stage]:
+    starts = [stage for stage in stages if isinstance(stage.work, Start)]
+    return sorted(starts, key=lambda stage: _attribute(stage, "turn"))
+
+
+def _attribute(stage: Stage, name: str) -> int:
+    assert isinstance(stage.source, Call)
+    return int(stage.source.attrs.get(name, 0))
+
+
+def _order_exchanges(stages: list[Stage], needs: Needs, last_check: list[Stage]) -> None:
+    """Exchanges start in turn, and none is under way when a check may end the call."""
+    starts = _starts(stages)
+    for earlier, later in pairwise(starts):
+        needs[later].append(earlier)
+    for stage in starts:
+        needs[stage] += last_check if _attribute(stage, "commits") else []
+    waits = [s for s in stages if isinstance(s.work, Wait) and not _attribute(s, "commits")]
+    for stage in stages:
+        needs[stage] += waits if stage.is_check else []
+
+
+def _depth_first(roots: list[Stage], needs: Needs, done: set[Stage]) -> Iterator[Stage]:
+    """Stages after what they need. The caller adds each to `done`, and may add others."""
+    stack: list[tuple[Stage | None, Iterator[Stage]]] = [(None, iter(roots))]
+    while stack:
+        stage, pending = stack[-1]
+        following = next((each for each in pending if each not in done), None)
+        if following is not None:
+            stack.append((following, iter(needs[following])))
+        elif stack.pop() and stage is not None and stage not in done:
+            yield stage
+
+
+def schedule(stages: Stages, needs: Needs) -> list[Stage]:
+    """Finish results shallowest first, computing what each needs only when it is needed.
+
+    So a layer's update follows its gradient at once, and a recomputed value comes just in time.
+    """
+    depth: dict[Stage, int] = {}
+    done: set[Stage] = set()
+    for stage in _depth_first(stages.stages, needs, done):
+        done.add(stage)
+        depth[stage] = 1 + max((depth[each] for each in needs[stage]), default=0)
+    deepest_first = {s: sorted(before, key=lambda b: -depth[b]) for s, before in needs.items()}
+    waiting: defaultdict[Buffer, dict[Stage, None]] = defaultdict(dict)
+    for stage in stages.stages:
+        for buffer in stages.temporaries.intersection(stage.reads):
+            waiting[buffer][stage] = None
+
+    def size(buffer: Buffer) -> int:
+        return typical(stages.nbytes(buffer)) if buffer in stages.temporaries else 0
+
+    def last_readers(buffer: Buffer) -> list[Stage]:
+        """The stages that `buffer` is kept for, if running them now would free memory."""
+        left = list(waiting[buffer]) if len(waiting[buffer]) <= 4 else []
+        ready = all(done.issuperset(needs[s]) and not isinstance(s.work, Wait) for s in left)
+        made = sum(size(written) for stage in left for written in stage.writes)
+        return left if ready and 2 * made <= size(buffer) else []
+
+    order: list[Stage] = []
+    done.clear()
+    ends = [s for s in stages.stages if not stages.temporaries.issuperset(s.writes) or s.is_check]
+    # An exchange starts as soon as it can, and is waited for only when its result is needed.
+    early = [s for s in _starts(stages.stages) if not _attribute(s, "commits")]
+    waits = [s for s in stages.stages if isinstance(s.work, Wait)]
+    roots = [*early, *sorted(ends, key=depth.__getitem__), *waits]
+    for needed in _depth_first(roots, deepest_first, done):
+        queue = [needed]
+        for stage in queue:
+            if stage in done:
+                continue
+            done.add(stage)
+            order.append(stage)
+            for buffer in stage.reads:
+                waiting[buffer].pop(stage, None)
+                queue += last_readers(buffer)
+    return order

@@ -1,0 +1,1 @@
+"""Relax's ways in, as adapters over the compiler."""

@@ -1,0 +1,1 @@
+"""LegalizeOps: ops as loop functions that a module holds."""

@@ -1,0 +1,140 @@
+"""The process's thread pool, and the host table through which compiled code reaches it."""
+
+import ctypes
+import operator
+import os
+import re
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from gradsmith.driver.binary import build_text
+from gradsmith.errors import InvalidValueError
+from gradsmith.runtime.loader import load
+from gradsmith.runtime.platform.locks import Lock
+from gradsmith.runtime.platform.resources import available_cpus
+from gradsmith.target import Target, host_target
+
+_MOST_THREADS = 1024
+# Places in a pool, and the system's functions that it holds pointers to: see pool.ll.
+_WORKERS, _QUIT, _SYSTEM, _MUTEX, _CONDITION, _RUNS = 144, 152, 208, 256, 384, 512
+_SYSTEM_FUNCTIONS = (
+    "pthread_mutex_lock", "pthread_mutex_unlock", "pthread_cond_wait", "pthread_cond_broadcast",
+    "sched_yield",
+)  # fmt: skip
+_PAUSES = {
+    "x86_64": "call void @llvm.x86.sse2.pause()",
+    "aarch64": "call void @llvm.aarch64.hint(i32 1)",
+}
+
+
+def pool_text(target: Target) -> str:
+    text = files(__package__).joinpath("pool.ll").read_text()
+    pause = _PAUSES.get(target.architecture, "")
+    return f'target triple = "{target.triple}"\n' + text.replace("PAUSE", pause)
+
+
+@cache
+def _library() -> dict[str, int]:
+    target, names = host_target(), ("parallel_for", "worker", "wake")
+    library = load(build_text(pool_text(target), target), names)
+    addresses = {name: library[name] for name in names}
+    library.detach()  # never unloaded: workers may still be spinning when Python shuts down
+    return addresses
+
+
+class Pool:
+    """`workers - 1` native threads, and `host`, the table that names them to compiled code."""
+
+    def __init__(self, workers: int) -> None:
+        self.workers = workers
+        self.retired = False
+        self.host = (ctypes.c_void_p * 2)()
+        self._threads: list[ctypes.c_void_p] = []
+        if workers == 1:
+            return
+        libc = ctypes.CDLL(None)
+        self._memory = ctypes.create_string_buffer(_RUNS + 128 * (workers + 1))
+        self._base = base = -(-ctypes.addressof(self._memory) // 128) * 128
+        ctypes.c_int64.from_address(base + _WORKERS).value = workers
+        system = (ctypes.c_void_p * len(_SYSTEM_FUNCTIONS)).from_address(base + _SYSTEM)
+        system[:] = [ctypes.cast(libc[name], ctypes.c_void_p) for name in _SYSTEM_FUNCTIONS]
+        libc.pthread_mutex_init(ctypes.c_void_p(base + _MUTEX), None)
+        libc.pthread_cond_init(ctypes.c_void_p(base + _CONDITION), None)
+        self.host[:] = [base, _library()["parallel_for"]]
+        routine = ctypes.c_void_p(_library()["worker"])
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._memory))  # outlives Python's shutdown
+        for _ in range(workers - 1):
+            thread = ctypes.c_void_p()
+            # A thread that cannot start is no error: the others take its tiles.
+            if libc.pthread_create(ctypes.byref(thread), None, routine, ctypes.c_void_p(base)) == 0:
+                self._threads.append(thread)
+
+    def retire(self) -> None:
+        """End the threads. A call that still holds this pool finishes alone."""
+        self.retired = True
+        if self._threads:
+            ctypes.c_int64.from_address(self._base + _QUIT).value = 1
+            ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_library()["wake"])(self._base)
+            while self._threads:
+                ctypes.CDLL(None).pthread_join(self._threads.pop(), None)
+            ctypes.pythonapi.Py_DecRef(ctypes.py_object(self._memory))
+
+
+_pool: Pool | None = None
+_wanted: int | None = None
+_sharers = 1
+_lock = Lock()
+
+
+def current_pool() -> Pool:
+    global _pool
+    with _lock:
+        if _pool is None:
+            _pool = Pool(num_threads())
+        return _pool
+
+
+def requested_threads() -> int | None:
+    """The number that the user chose, by `set_num_threads` or else by OMP_NUM_THREADS."""
+    # OpenMP takes a list, outermost level first, and ignores a value that it cannot read.
+    given = re.fullmatch(r"\s*\+?([0-9]{1,9})\s*(,.*)?", os.environ.get("OMP_NUM_THREADS", ""))
+    return _wanted or (min(int(given[1]), _MOST_THREADS) if given else 0) or None
+
+
+def num_threads() -> int:
+    return requested_threads() or max(available_cpus() // _sharers, 1)
+
+
+def share_cpus(processes: int) -> None:
+    """By default, take only a fair part of the CPUs, which so many `processes` run on."""
+    global _sharers
+    _sharers = processes
+    set_num_threads(_wanted)
+
+
+def set_num_threads(count: Any) -> None:
+    """Run compiled code on `count` threads.
+
+    None means as many as OMP_NUM_THREADS says, or else one for every CPU available.
+    Results are the same, bit for bit, on any number.
+    """
+    global _pool, _wanted
+    if count is not None and not (hasattr(count, "__index__") and 1 <= count <= _MOST_THREADS):
+        raise InvalidValueError(f"the number of threads is 1 to {_MOST_THREADS}, not {count!r}")
+    with _lock:
+        _wanted = None if count is None else operator.index(count)
+        if _pool is not None and _pool.workers != num_threads():
+            _pool.retire()
+            _pool = None
+
+
+def _forget_threads() -> None:
+    """Threads do not survive a fork, so the child starts its own when it needs them."""
+    global _pool
+    if _pool is not None:
+        _pool.retired = True
+    _pool = None
+
+
+os.register_at_fork(after_in_child=_forget_threads)

@@ -1,0 +1,1 @@
+"""Loop functions in the script."""

@@ -1,0 +1,1 @@
+"""A step with memory to run in."""

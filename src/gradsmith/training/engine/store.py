@@ -1,0 +1,112 @@
+"""Entries in native memory, read and written by name in their logical layout."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from gradsmith.errors import InvalidValueError, ShapeError
+from gradsmith.ir import Array, IRModule, TensorType
+from gradsmith.lower.memory.state import Slot, StateLayout, plan_state
+from gradsmith.names import listed
+from gradsmith.ops.strided import View
+from gradsmith.runtime.arrays import Result, as_argument
+from gradsmith.runtime.memory import Memory
+from gradsmith.runtime.program import Program
+from gradsmith.target import Target
+from gradsmith.training.step.routines import MASTER, WEIGHTS, Entry, Role, Routine
+from gradsmith.training.step.ties import UNTIE
+
+
+class Store:
+    """Memory for `entries`, laid out to suit `forward`. Weights are `unset` until written."""
+
+    def __init__(self, entries: Sequence[Entry], forward: Routine, target: Target) -> None:
+        self.entries, self.target = {entry.name: entry for entry in entries}, target
+        self.layout = self._plan(entries, forward)
+        self.memory = Memory(self.layout)
+        self.lock = self.memory.lock
+        self.unset = {entry.name for entry in self.having(WEIGHTS)}
+        for entry in entries:
+            if entry.start:
+                self.fill(entry.name, entry.start)
+
+    def _plan(self, entries: Sequence[Entry], forward: Routine) -> StateLayout:
+        slots = [
+            Slot(e.name, e.type, e.role == Role.FROZEN, e.like, e.role == Role.ACCUMULATOR)
+            for e in entries
+        ]
+        return plan_state(slots, forward.graph, forward.reads)
+
+    def program(self, routine: Routine, memory_limit: int | None = None) -> Program:
+        graph, reads, writes = routine
+        return Program(graph, self.target, self.layout, reads, writes, memory_limit)
+
+    def take_weights(self, module: IRModule) -> None:
+        """Copy the module's weights in, one at a time so that no conversion needs much memory."""
+        views = {view.name: view for entry in self.entries.values() for view in entry.views}
+        for name, weight in module.weights.items():
+            if name not in views:
+                self.write({name: weight.array})
+            elif (base := module.weights.get(views[name].base)) is not None:
+                whole = self.checked(views[name].base, base.array, views[name].base)
+                if not views[name].agrees(self.checked_view(views[name], weight.array), whole):
+                    raise InvalidValueError(
+                        f"{name} is a view of {views[name].base}, but their values differ",
+                        hint=UNTIE,
+                    )
+
+    def require_weights(self, names: Collection[str] | None = None) -> None:
+        """Raise unless the weights `names`, by default all, have values."""
+        if self.unset and (unset := [name for name in names or self.entries if name in self.unset]):
+            raise InvalidValueError(
+                f"these weights are not set: {listed(unset)}",
+                hint="use load_params and load_states, or the zero_init and xavier_uniform_init "
+                "methods",
+            )
+
+    def having(self, roles: Collection[Role]) -> list[Entry]:
+        return [entry for entry in self.entries.values() if entry.role in roles]
+
+    def scalar(self, name: str) -> Any:
+        with self.lock:
+            return self.memory.view(name).item()
+
+    def read(self, name: str) -> Array:
+        """A copy of an entry."""
+        with self.lock:
+            return self.memory.view(name).copy(order="C").view(Result)
+
+    def fill(self, name: str, value: float) -> None:
+        with self.lock:
+            self.memory.view(name)[...] = value
+            if MASTER + name in self.entries:
+                self.memory.view(MASTER + name)[...] = self.memory.view(name)
+            self.unset.discard(name)
+
+    def write(self, values: Mapping[str, Any]) -> None:
+        """Set entries by name: all of them or, if one does not fit, none."""
+        arrays = self._to_write(values)
+        with self.lock:
+            for name, array in arrays.items():
+                self.memory.view(name)[...] = array
+            self.unset -= arrays.keys()
+
+    def _to_write(self, values: Mapping[str, Any]) -> dict[str, Array]:
+        """`values` checked, in order of name. A weight's master copy is set too, unless given."""
+        arrays = {name: self.checked(name, values[name], name) for name in sorted(values)}
+        masters = [name for name in arrays if MASTER + name in self.entries]
+        return {MASTER + name: arrays[name].astype("float32") for name in masters} | arrays
+
+    def checked(self, name: str, value: Any, label: str) -> Array:
+        """`value`, which its user calls `label`, as an array of the type of the entry `name`."""
+        return _checked(value, self.entries[name].type, label)
+
+    def checked_view(self, view: View, value: Any) -> Array:
+        type_ = TensorType(view.shape, self.entries[view.base].type.dtype)
+        return _checked(value, type_, view.name)
+
+
+def _checked(value: Any, type_: TensorType, label: str) -> Array:
+    array = as_argument(value, type_, label)
+    if array.shape != type_.shape:
+        raise ShapeError(f"{label} must have the shape {type_.shape}, but has {array.shape}")
+    return array

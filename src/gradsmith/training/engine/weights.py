@@ -1,0 +1,119 @@
+"""Moving weights in and out of a store under their users' names."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradsmith.errors import Error, InvalidTypeError, InvalidValueError
+from gradsmith.files import PathLike
+from gradsmith.ir import Array
+from gradsmith.names import listed, suggestion
+from gradsmith.ops.strided import View
+from gradsmith.runtime.arrays import Result
+from gradsmith.training.engine.store import Store
+from gradsmith.training.files.checkpoint import read_weights
+from gradsmith.training.step.routines import PARAMETERS, WEIGHTS, Entry, Role
+from gradsmith.training.step.ties import UNTIE
+
+
+def export_weights(store: Store, roles: Collection[Role]) -> dict[str, Array]:
+    """Copies by name. A tied weight is one array under each of its names, but for views."""
+    exported: dict[str, Array] = {}
+    with store.lock:
+        for entry in store.having(roles):
+            store.require_weights([entry.name])
+            exported |= dict.fromkeys((entry.name, *entry.aliases), store.read(entry.name))
+    for view in _views(store.having(roles)):
+        exported[view.name] = view.of(exported[view.base]).copy().view(Result)
+    # The backbone's order, in which a list of these can be loaded.
+    aliases = {entry.name: entry.aliases for entry in store.having(roles)}
+    names = (
+        each for name in _in_order(store.having(roles)) for each in (name, *aliases.get(name, ()))
+    )
+    return {name: exported[name] for name in names} | exported
+
+
+def _views(entries: Sequence[Entry]) -> list[View]:
+    return [view for entry in entries for view in entry.views]
+
+
+def _in_order(entries: Sequence[Entry]) -> list[str]:
+    """The names by which the backbone takes these weights and their views."""
+    names = [entry.name for entry in entries]
+    for place, name in sorted((v.place, v.name) for v in _views(entries) if v.place is not None):
+        names.insert(place, name)
+    return names
+
+
+def load_weights(store: Store, roles: Collection[Role], given: Any, what: str) -> None:
+    """Set the entries of `roles`, each a `what`, from a full list or from some of them by name."""
+    entries = store.having(roles)
+    if isinstance(given, list | tuple):
+        names = _in_order(entries)
+        if len(given) != len(names):
+            raise InvalidValueError(
+                f"expected {len(names)} {what}s ({listed(names)}), but got {len(given)}"
+            )
+        given = dict(zip(names, given, strict=True))
+    if not isinstance(given, Mapping):
+        raise InvalidTypeError(f"{what}s come in a list or a dict, not a {type(given).__name__}")
+    owners = {name: entry.name for entry in entries for name in (entry.name, *entry.aliases)}
+    views = {view.name: view for view in _views(entries)}
+    if unknown := [name for name in given if name not in owners and name not in views]:
+        raise InvalidValueError(
+            f"the model has no {what} named {listed(unknown)}",
+            hint=suggestion(unknown[0], [*owners, *views]),
+        )
+    arrays: dict[str, Array] = {}
+    spelled: dict[str, str] = {}
+    for name, value in given.items():
+        if name in views:
+            continue
+        owner = owners[name]
+        array = store.checked(owner, value, name)
+        if owner in arrays and not np.array_equal(arrays[owner], array, equal_nan=True):
+            raise InvalidValueError(
+                f"{spelled[owner]} and {name} are one tied weight, but were given different values"
+            )
+        arrays[owner], spelled[owner] = array, name
+    parts = {views[n]: store.checked_view(views[n], given[n]) for n in given if n in views}
+    with store.lock:
+        store.write(_with_views(store, arrays, parts))
+
+
+def _with_views(
+    store: Store, arrays: Mapping[str, Array], parts: Mapping[View, Array]
+) -> dict[str, Array]:
+    """`arrays`, and each base that is not among them with the values of its views put in."""
+    bases = dict(arrays)
+    for view, part in parts.items():
+        if view.base not in bases:
+            bases[view.base] = view.laid_out(store.read(view.base))
+        if view.base not in arrays:
+            view.of(bases[view.base])[...] = part
+    for view, part in parts.items():
+        if not view.agrees(part, bases[view.base]):
+            raise InvalidValueError(
+                f"{view.name} shares memory with {view.base}, but was given values that disagree",
+                hint=UNTIE,
+            )
+    return bases
+
+
+def copy_frozen(source: Store, destination: Store) -> None:
+    """Give `destination` its frozen weights, of which `source` may keep some as views."""
+    weights = export_weights(source, PARAMETERS)
+    destination.write({each.name: weights[each.name] for each in destination.having([Role.FROZEN])})
+
+
+def load_weights_file(store: Store, path: PathLike) -> None:
+    """Set the parameters and states that the file holds."""
+    weights = read_weights(path)
+    if not weights:
+        raise InvalidValueError(f"{path} holds no weights")
+    try:
+        load_weights(store, WEIGHTS, weights, "weight")
+    except Error as error:
+        error.where = str(path)
+        raise

@@ -1,0 +1,1 @@
+"""Checkpoints, modules and exported libraries on disk."""

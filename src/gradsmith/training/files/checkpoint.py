@@ -1,0 +1,165 @@
+"""Checkpoints: a trainer as named logical arrays plus metadata, and that as one file.
+
+docs/checkpoints.md describes the format.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradsmith.errors import InvalidValueError, UnsupportedError
+from gradsmith.export import state_file
+from gradsmith.files import PathLike, reading
+from gradsmith.ir import Array
+from gradsmith.names import listed
+from gradsmith.training.engine.engine import Engine
+from gradsmith.training.files.notes import Notes
+from gradsmith.training.files.tensors import read_metadata, read_tensors, write_tensors
+from gradsmith.training.fit.position import Position
+from gradsmith.training.settings import as_count, as_hyperparameter
+from gradsmith.training.step.routines import HYPER, PREFIX, WEIGHTS, Entry, Role
+
+VERSION = 2
+_VERSION_KEY, _RUN_KEY, _DIGEST_KEY = "gradsmith.version", "gradsmith.run", "gradsmith.sha256"
+
+
+class Checkpoint(NamedTuple):
+    arrays: Mapping[str, Array]
+    optimizer: str
+    position: Position
+    notes: Notes | None = None  # version 1 and a library's state have none
+
+
+def require_alpha(notes: Notes, alpha: float | None, source: PathLike) -> None:
+    """Refuse adapters that were trained under another scale than the model's, `alpha`."""
+    if alpha is not None and notes.lora_alpha not in (None, alpha):
+        raise InvalidValueError(
+            f"the adapters in {source} were trained with alpha={notes.lora_alpha}, but this "
+            f"model has alpha={alpha}",
+            hint=f"make it with LoRA(..., alpha={notes.lora_alpha})",
+        )
+
+
+def restore(engine: Engine, checkpoint: Checkpoint, source: PathLike) -> None:
+    """Give `engine` the checkpoint's arrays, if every one of them fits."""
+    weights = {k: v for k, v in checkpoint.arrays.items() if not k.startswith(PREFIX)}
+    if fault := _difference(weights, {entry.name: entry for entry in engine.having(WEIGHTS)}):
+        raise InvalidValueError(f"{source} is another model's checkpoint: {fault}")
+    fault = _difference(checkpoint.arrays, engine.entries)
+    if checkpoint.optimizer != engine.step.optimizer:
+        fault = f"it used {checkpoint.optimizer:.80}, and this trainer uses {engine.step.optimizer}"
+    if fault:
+        raise InvalidValueError(
+            f"{source} is from a trainer that was set up differently: {fault}",
+            hint="use the same optimizer, groups, trainable, clip_norm and accumulate, or take "
+            "only the weights with load_params",
+        )
+    for name, array in checkpoint.arrays.items():
+        entry = engine.entries[name]
+        if entry.role == Role.HYPERPARAMETER:
+            as_hyperparameter(name.removeprefix(HYPER), array)
+        elif entry.role not in WEIGHTS and entry.type.dtype == "int64":
+            as_count(name, array, least=0)
+    engine.write(checkpoint.arrays)
+
+
+def _difference(arrays: Mapping[str, Array], entries: Mapping[str, Entry]) -> str | None:
+    if missing := [name for name in entries if name not in arrays]:
+        return f"it lacks {listed(missing, 3)}"
+    if extra := [name for name in arrays if name not in entries]:
+        return f"it also has {listed(extra, 3)}"
+    for name, entry in entries.items():
+        shape, dtype = arrays[name].shape, arrays[name].dtype.name
+        if (shape, dtype) != (entry.type.shape, entry.type.dtype):
+            return f"its {name} is {dtype}{list(shape)}, not {entry.type}"
+    return None
+
+
+def write_checkpoint(path: PathLike, checkpoint: Checkpoint) -> None:
+    assert checkpoint.notes is not None
+    fields = checkpoint.position.to_json() | checkpoint.notes.to_json()
+    run = json.dumps({"optimizer": checkpoint.optimizer, **fields})
+    digest = _digest(checkpoint.arrays, run)
+    metadata = {_VERSION_KEY: str(VERSION), _RUN_KEY: run, _DIGEST_KEY: digest}
+    write_tensors(path, checkpoint.arrays, metadata)
+
+
+def read_checkpoint(path: PathLike) -> Checkpoint:
+    arrays, metadata = read_tensors(path)
+    if _VERSION_KEY not in metadata:
+        raise InvalidValueError(
+            f"{path} is not a gradsmith checkpoint", hint="load plain weights with load_params"
+        )
+    return _verified(path, arrays, metadata)
+
+
+def read_device_state(path: PathLike) -> state_file.State | None:
+    """An exported library's state, or None if the file is of another kind."""
+    with reading(path) as source, source.open("rb") as file:
+        if file.read(len(state_file.MAGIC)) != state_file.MAGIC:
+            return None
+        file.seek(0)
+        return state_file.decode(file.read(), str(path))
+
+
+def read_weights(path: PathLike) -> dict[str, Array]:
+    """The weights of a checkpoint or a library's state, or a plain safetensors file's arrays."""
+    if state := read_device_state(path):
+        arrays = dict(state.arrays)
+    else:
+        arrays, metadata = read_tensors(path)
+        if _VERSION_KEY not in metadata:
+            return arrays
+        _verified(path, arrays, metadata)
+    return {name: array for name, array in arrays.items() if not name.startswith(PREFIX)}
+
+
+def read_notes(path: PathLike) -> Notes | None:
+    """The notes of any file that `read_weights` takes, without reading a checkpoint's arrays."""
+    metadata = {} if read_device_state(path) else read_metadata(path)
+    return _parsed(path, metadata).notes if _VERSION_KEY in metadata else None
+
+
+def _verified(path: PathLike, arrays: dict[str, Array], metadata: Mapping[str, str]) -> Checkpoint:
+    checkpoint = _parsed(path, metadata)
+    if metadata.get(_DIGEST_KEY) != _digest(arrays, metadata[_RUN_KEY]):
+        raise InvalidValueError(f"{path} is corrupt: its contents do not match its checksum")
+    return checkpoint._replace(arrays=arrays)
+
+
+def _parsed(path: PathLike, metadata: Mapping[str, str]) -> Checkpoint:
+    """A checkpoint with no arrays yet."""
+    version = metadata[_VERSION_KEY]
+    if version not in ("1", str(VERSION)):
+        raise UnsupportedError(
+            f"{path} has the checkpoint format version {version:.20}, and this gradsmith reads "
+            f"only versions 1 and {VERSION}",
+            hint="a newer format needs a newer gradsmith",
+        )
+    try:
+        run = json.loads(metadata.get(_RUN_KEY, ""))
+        notes = None if version == "1" else Notes.from_json(run)
+        position = Position.from_json(run if notes else _with_data(run))
+    except (ValueError, TypeError, RecursionError):
+        raise InvalidValueError(f"{path} is corrupt: {_RUN_KEY} is malformed") from None
+    return Checkpoint({}, str(run.get("optimizer")), position, notes)
+
+
+def _with_data(run: Any) -> dict[str, Any]:
+    """Version 1 tells of its data only the number of rows, with which a fingerprint begins."""
+    fields = {**run}
+    rows = re.match(r"\d+ rows", str(fields.get("batching")))
+    return fields | {"data": rows[0] if rows else ""}
+
+
+def _digest(arrays: Mapping[str, Array], run: str) -> str:
+    digest = hashlib.sha256(run.encode())
+    for name in sorted(arrays):
+        array = arrays[name]
+        digest.update(f"\0{name}\0{array.dtype.name}\0{list(array.shape)}\0".encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

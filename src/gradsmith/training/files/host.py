@@ -1,0 +1,152 @@
+"""What a trainer keeps in Python, beside the step's arrays, and how both are saved and loaded."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import os
+import warnings
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gradsmith.errors import InvalidValueError, NonFiniteError
+from gradsmith.files import FileError, PathLike, reading, writable
+from gradsmith.ir import Array, IRModule
+from gradsmith.ir.dtypes import is_float
+from gradsmith.names import listed
+from gradsmith.training.data.columns import Columns
+from gradsmith.training.engine.engine import Engine
+from gradsmith.training.files.checkpoint import (
+    Checkpoint,
+    read_notes,
+    require_alpha,
+    restore,
+    write_checkpoint,
+)
+from gradsmith.training.files.notes import Notes
+from gradsmith.training.fit.position import Position
+from gradsmith.training.lora import alpha_of
+from gradsmith.training.schedule_types import Sampled, Schedule, is_built_in
+from gradsmith.training.step.routines import STEP, Entry, Role
+
+_MARKED_BYTES = 1 << 20  # enough to hold a file's header, and with it the checksum of the rest
+_CALLER = 4  # frames from a warning up to the line that called `Trainer.load`
+
+
+class ScheduleError(InvalidValueError):
+    """A run's schedule was code, which the trainer that resumes it does not have."""
+
+
+@dataclass
+class Host:
+    lora_alpha: float | None = None
+    unbounded: Collection[str] = ()  # the states that start infinite, as a running minimum does
+    schedule: Schedule | None = None
+    position: Position = field(default_factory=Position)
+    columns: Columns = field(default_factory=Columns)
+    draws: int = 0  # of `xavier_uniform_init_params`
+    own_files: dict[str, bytes] = field(default_factory=dict)  # as last loaded or written
+
+    @staticmethod
+    def of(engine: Engine, module: IRModule) -> Host:
+        states = [each.name for each in engine.having([Role.STATE]) if each.name in module.weights]
+        unbounded = [name for name in states if np.isinf(module.weights[name].array).any()]
+        return Host(alpha_of(module), unbounded)
+
+    def save(self, engine: Engine, path: PathLike, overwrite: bool) -> None:
+        """Write a checkpoint. Every rank brings its parts, and the first one writes the file."""
+        with engine.failing_together():
+            checkpoint = self._capture(engine)
+            if damaged := self._damaged(engine.entries, checkpoint.arrays):
+                raise NonFiniteError(
+                    f"{path} was not written, because of NaN or infinity in {listed(damaged, 3)}",
+                    hint="load the last checkpoint, or set those values with load_params or "
+                    "load_states",
+                )
+            if engine.rank == 0:
+                if not overwrite:
+                    self.require_own(path)
+                write_checkpoint(path, checkpoint)
+                self._own(path)
+            engine.from_every_rank("finish saving", None)
+
+    def _capture(self, engine: Engine) -> Checkpoint:
+        with engine.lock:
+            engine.require_weights()
+            arrays = {name: engine.read(name) for name in engine.entries}
+            schedule: Schedule | Sampled | None = self.schedule
+            if self.schedule is not None and not is_built_in(self.schedule):
+                schedule = Sampled.of(self.schedule, int(arrays[STEP]))
+            notes = Notes(schedule, self.lora_alpha, dict(self.columns.names))
+            return Checkpoint(arrays, engine.step.optimizer, copy.deepcopy(self.position), notes)
+
+    def _damaged(self, entries: Mapping[str, Entry], arrays: Mapping[str, Array]) -> list[str]:
+        def is_sound(entry: Entry) -> bool:
+            # A frozen weight may be a mask of -inf.
+            if entry.role == Role.FROZEN or entry.name in self.unbounded or np.isinf(entry.start):
+                return not np.isnan(arrays[entry.name]).any()
+            return bool(np.isfinite(arrays[entry.name]).all())
+
+        floating = (entry for entry in entries.values() if is_float(entry.type.dtype))
+        return [entry.name for entry in floating if not is_sound(entry)]
+
+    def load(
+        self, engine: Engine, checkpoint: Checkpoint, path: PathLike, keep_schedule: bool
+    ) -> None:
+        """Take the whole of `checkpoint`, which was read from `path`, or raise and take none."""
+        notes, schedule = checkpoint.notes, self.schedule
+        if notes is not None:
+            require_alpha(notes, self.lora_alpha, path)
+            if not keep_schedule:
+                schedule = self._schedule_for(notes.schedule, path)
+        with engine.lock:
+            restore(engine, checkpoint, path)
+            replaced = self.schedule is not None and self.schedule != schedule
+            self.position, self.schedule = checkpoint.position, schedule
+            self.columns.names |= notes.columns if notes else {}
+        self._own(path)
+        if replaced:
+            warnings.warn(
+                f"the run in {path} has {schedule or 'a constant rate'}, which replaces this "
+                "trainer's schedule; pass keep_schedule=True to change the run's",
+                stacklevel=_CALLER,
+            )
+
+    def _schedule_for(self, stored: Schedule | Sampled | None, path: PathLike) -> Schedule | None:
+        if not isinstance(stored, Sampled):
+            return stored
+        if self.schedule is not None and stored.agrees_with(self.schedule):
+            return self.schedule
+        found = "has no schedule" if self.schedule is None else "has one that gives other rates"
+        raise ScheduleError(
+            f"the run in {path} has a function as its schedule, and this trainer {found}",
+            hint="set trainer.lr to that function first, or pass keep_schedule=True to go on "
+            "without it",
+        )
+
+    def notes_for_weights(self, path: PathLike) -> Notes:
+        """What a file says about how to use its weights, which must suit this trainer."""
+        notes = read_notes(path) or Notes()
+        require_alpha(notes, self.lora_alpha, path)
+        return notes
+
+    def require_own(self, path: PathLike) -> None:
+        """Raise if writing `path` would lose a file that this trainer neither loaded nor wrote."""
+        target = writable(path)
+        is_free = not target.exists() or not target.stat().st_size
+        if not is_free and self.own_files.get(str(target)) != _mark(target):
+            raise FileError(
+                f"{path} exists, and this trainer has neither loaded nor written what it holds",
+                hint="load it to carry on its run, choose another file, or pass overwrite=True",
+            )
+
+    def _own(self, path: PathLike) -> None:
+        self.own_files[os.path.realpath(path)] = _mark(path)
+
+
+def _mark(path: PathLike) -> bytes:
+    """What a file holds, in short. Its times would change with a mere backup."""
+    with reading(path) as source, source.open("rb") as file:
+        return hashlib.sha256(file.read(_MARKED_BYTES)).digest()

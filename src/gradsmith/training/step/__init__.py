@@ -1,0 +1,1 @@
+"""Building a trainer's routines from a backbone, a loss and an optimizer."""

@@ -1,0 +1,81 @@
+"""Accumulating calls into the gradient that one large batch would have.
+
+With the loss written as `F(totals, parameters)`, that gradient is the sum over the totals of
+`dF/d(total)` times the calls' summed gradients of their shares, plus `dF/d(parameters)`.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+
+from gradsmith.ir import Expr, TensorType, Tuple, Var, const, postorder, rewrite
+from gradsmith.ir.dtypes import compute_dtype
+from gradsmith.ops import op
+from gradsmith.ops.primitives.arithmetic import as_dtype_of
+from gradsmith.passes.autodiff.reverse import gradients, reaching_gradients
+from gradsmith.passes.loss_terms.pool import Pooled
+from gradsmith.training.step.routines import ACCUMULATED, COUNT, PENDING, SUMS, Entry, Role
+
+
+class Accumulation:
+    """The sums that are kept between the calls of a step, by the names of their entries.
+
+    `shares` are those of `pooled`, made ready to differentiate. `added` is what one call adds to
+    the sums, and `learning` the parameters that have a gradient.
+    """
+
+    def __init__(self, pooled: Pooled, shares: Sequence[Expr], trainable: Sequence[Var]) -> None:
+        own = dict(zip(pooled.shares, shares, strict=True))
+        passes = {total: reaching_gradients(x, trainable) for total, x in own.items() if not x.ndim}
+        passes = {total: slopes for total, slopes in passes.items() if slopes}
+        self._penalties = reaching_gradients(pooled.loss, trainable)
+        self._factors = gradients(pooled.loss, list(passes))
+        self._reached = [set(slopes) for slopes in passes.values()]
+        reached = set(self._penalties).union(*self._reached)
+        self.learning = [var for var in trainable if var in reached]
+
+        needed = set(postorder([*self._factors, *self._penalties.values()]))
+        kept = [total for total in own if total in needed]
+        is_mean = len(kept) == len(passes) == 1 and kept[0] not in passes and not kept[0].ndim
+        names = [COUNT] if is_mean else [f"{ACCUMULATED}total_{n}" for n in range(len(kept))]
+        self._kept = dict(zip(kept, names, strict=True))
+
+        self.added: dict[str, Expr] = {PENDING: const(1)}
+        self.added |= {name: own[total] for total, name in self._kept.items()}
+        for number, slopes in enumerate(passes.values()):
+            self.added |= {_sum_of(var, number): slope for var, slope in slopes.items()}
+
+    def entries(self) -> Iterator[Entry]:
+        """Every accumulating trainer has a count, and one sum for each parameter that learns."""
+        yield Entry(PENDING, TensorType((), "int64"), Role.ACCUMULATOR)
+        yield Entry(
+            COUNT, TensorType((), "float64"), Role.ACCUMULATOR, unused=COUNT not in self.added
+        )
+        for total, name in self._kept.items():
+            if name != COUNT:
+                yield Entry(name, total.tensor_type, Role.ACCUMULATOR)
+        for number, reached in enumerate([set(self.learning), *self._reached[1:]]):
+            for var in filter(reached.__contains__, self.learning):
+                type_ = TensorType(var.shape, compute_dtype(var.dtype))
+                yield Entry(_sum_of(var, number), type_, Role.ACCUMULATOR, like=var.name_hint)
+
+    def gradients(self, sums: Mapping[str, Expr]) -> list[Expr]:
+        """The gradient of each parameter that learns, over the calls that `sums` hold."""
+        totals: dict[Expr, Expr] = {total: sums[name] for total, name in self._kept.items()}
+        both = Tuple([Tuple(self._factors), Tuple(self._penalties.values())])
+        factors, direct = (each.args for each in rewrite(both, replace=totals).args)
+        penalties = dict(zip(self._penalties, direct, strict=True))
+        found = []
+        for var in self.learning:
+            dtype = compute_dtype(var.dtype)
+            parts = [
+                sums[_sum_of(var, number)] * as_dtype_of(factor, dtype)
+                for number, factor in enumerate(factors)
+                if var in self._reached[number]
+            ]
+            parts += [as_dtype_of(penalties[var], dtype)] if var in penalties else []
+            found.append(reduce(op.add, parts))
+        return found
+
+
+def _sum_of(param: Var, number: int) -> str:
+    return (f"{ACCUMULATED}gradient_{number}/" if number else SUMS) + param.name_hint

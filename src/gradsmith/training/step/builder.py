@@ -1,0 +1,282 @@
+"""Building a step's graphs from a backbone, a loss and an optimizer."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+
+from gradsmith.errors import InvalidTypeError, InvalidValueError
+from gradsmith.ir import Expr, Graph, Origin, TensorType, Tuple, Var, const, located
+from gradsmith.ir.dtypes import HALVES, compute_dtype
+from gradsmith.ir.garbage import young_collections_only
+from gradsmith.ir.graph import field
+from gradsmith.names import listed
+from gradsmith.ops import op
+from gradsmith.ops.primitives.arithmetic import as_dtype_of
+from gradsmith.ops.primitives.guards import check_gradients
+from gradsmith.passes.autodiff.reverse import reaching_gradients
+from gradsmith.passes.mode import set_mode
+from gradsmith.passes.patterns.attention import recognise_attention
+from gradsmith.passes.patterns.cross_entropy import recognise_chains
+from gradsmith.training.optimizer.base import Optimizer
+from gradsmith.training.optimizer.plan import Plan
+from gradsmith.training.settings import as_count, as_hyperparameter
+from gradsmith.training.step.accumulation import Accumulation
+from gradsmith.training.step.backbone import Backbone
+from gradsmith.training.step.inference import (
+    evaluate_routine,
+    infer_routine,
+    predict_routine,
+    with_noise_entries,
+)
+from gradsmith.training.step.masters import master_entry, new_states, precise, running_statistics
+from gradsmith.training.step.objective import Objective
+from gradsmith.training.step.routines import (
+    CALLS,
+    HYPER,
+    MASTER,
+    OPTIMIZER,
+    PENDING,
+    SEED,
+    SUMS,
+    Entry,
+    Role,
+    Routine,
+    Step,
+)
+
+_INTEGER, _REAL = TensorType((), "int64"), TensorType((), "float64")
+_CLIP_NORM = HYPER + "clip_norm"
+_IN_LOSS = Origin(layer="loss")
+
+
+@dataclass(frozen=True)
+class Options:
+    clip_norm: float | None = None
+    accumulate: int = 1
+    precision: str = "float32"
+    seed: int = 0
+    splits_classes: bool = False  # then even a narrow head is a chain, which needs one exchange
+
+    def __post_init__(self) -> None:
+        if self.clip_norm is not None:
+            as_hyperparameter("clip_norm", self.clip_norm)
+        as_count("accumulate", self.accumulate)
+        as_count("seed", self.seed, least=0)
+        if self.precision not in ("float32", "bfloat16"):
+            raise InvalidValueError(
+                f'precision must be "float32" or "bfloat16", not {self.precision!r}'
+            )
+
+
+def plan_optimizer(backbone: Backbone, optimizer: Optimizer) -> Plan:
+    if not isinstance(optimizer, Optimizer):
+        raise InvalidTypeError(
+            f"expected an optimizer, not {optimizer!r:.80}",
+            hint="make one from gs.optimizer, as in gs.optimizer.Adam(1e-3)",
+        )
+    if not backbone.trainable:
+        raise InvalidValueError("the backbone has no parameter to train")
+    return Plan(optimizer, backbone.trainable, backbone.other_names)
+
+
+@young_collections_only()
+def assemble_step(backbone: Backbone, objective: Objective, plan: Plan, options: Options) -> Step:
+    builder = _Builder(backbone, objective, plan, options)
+    predict = predict_routine(backbone)
+    return Step(
+        plan.name,
+        with_noise_entries(builder.entries, predict),
+        builder.train(),
+        predict,
+        partial(infer_routine, backbone),
+        partial(evaluate_routine, backbone, objective),
+        builder.flush() if options.accumulate > 1 else None,
+    )
+
+
+def weight_entries(backbone: Backbone) -> list[Entry]:
+    roles = dict.fromkeys(backbone.params, Role.FROZEN)
+    roles |= dict.fromkeys(backbone.trainable, Role.PARAMETER)
+    roles |= dict.fromkeys(backbone.states, Role.STATE)
+    return [
+        Entry(
+            var.name_hint,
+            var.tensor_type,
+            role,
+            aliases=backbone.aliases[var.name_hint],
+            views=backbone.views_of(var.name_hint),
+            copy_of=backbone.copies.get(var.name_hint),
+            is_mask=var.name_hint in backbone.masks,
+        )
+        for var, role in roles.items()
+    ]
+
+
+class _Builder:
+    """The routines that change the state."""
+
+    def __init__(
+        self, backbone: Backbone, objective: Objective, plan: Plan, options: Options
+    ) -> None:
+        self.backbone, self.objective, self.options = backbone, objective, options
+        self.vars = {var.name_hint: var for var in (*backbone.params, *backbone.states)}
+        self.accumulation: Accumulation | None = None
+        # The parameters that learn. The other trainable ones have no gradient, and are left alone.
+        self.learning: list[Var] = []
+        self.loss, self.states, self.slopes = self._differentiate()
+        self.plan = plan.sparing(set(backbone.trainable).difference(self.learning))
+        self.entries = tuple(self._entries())
+        names = Counter(name for entry in self.entries for name in (entry.name, *entry.aliases))
+        if clashes := [name for name, count in names.items() if count > 1]:
+            raise InvalidValueError(f"a trainer keeps these names for itself: {listed(clashes)}")
+        self.vars = {entry.name: self._var(entry.name, entry.type) for entry in self.entries}
+
+    def _var(self, name: str, type_: TensorType) -> Var:
+        """An entry's variable. The forward pass needs some before all entries are known."""
+        return self.vars.setdefault(name, Var(name, type_))
+
+    def _entries(self) -> Iterator[Entry]:
+        backbone, options = self.backbone, self.options
+        for entry in weight_entries(backbone):
+            yield entry._replace(spared=self._spared(entry.name))
+        halves = [var for var in self.learning if var.dtype in HALVES]
+        yield from map(master_entry, (*halves, *running_statistics(backbone)))
+        for kept in self.plan.state:
+            yield Entry(OPTIMIZER + kept.name, kept.type, Role.OPTIMIZER, kept.start, kept.like)
+        for name, value in self.plan.settings.items():
+            yield Entry(HYPER + name, _REAL, Role.HYPERPARAMETER, value)
+        if options.clip_norm is not None:
+            yield Entry(_CLIP_NORM, _REAL, Role.HYPERPARAMETER, float(options.clip_norm))
+        yield Entry(SEED, _INTEGER, Role.RANDOM, int(options.seed))
+        yield Entry(CALLS, _INTEGER, Role.RANDOM)
+        if self.accumulation is not None:
+            yield from self.accumulation.entries()
+
+    def _spared(self, name: str) -> tuple[str, ...]:
+        if name not in self.plan.spared:
+            return ()
+        sums = [SUMS + name] if self.options.accumulate > 1 else []
+        return (*(OPTIMIZER + slot for slot in self.plan.spared[name]), *sums)
+
+    def _forward(self, terms: Sequence[Expr]) -> tuple[list[Expr], list[Expr]]:
+        """The loss's `terms` and the new states, in training mode and ready to differentiate."""
+        backbone = self.backbone
+        masters = {var: self._var(*master_entry(var)[:2]) for var in running_statistics(backbone)}
+        key = op.random.fold_in(self._var(SEED, _INTEGER), self._var(CALLS, _INTEGER))
+        forward = set_mode(Tuple([*terms, *new_states(backbone, masters)]), True, key)
+        forward = recognise_attention(forward, backbone.trainable)
+        if self.options.splits_classes:  # in float32, where its label's term needs no exchange
+            forward = recognise_chains(forward, least_classes=2)
+        else:
+            forward = recognise_chains(forward, rounded=self.options.precision == "bfloat16")
+        fields = _fields(forward)
+        return fields[: len(terms)], fields[len(terms) :]
+
+    def _differentiate(self) -> tuple[Expr, list[Expr], list[Expr]]:
+        """One call's loss, the new states, and the gradients or what is added to their sums."""
+        backbone, objective = self.backbone, self.objective
+        with located(_IN_LOSS):
+            pooled = objective.pooled(backbone, True) if self.options.accumulate > 1 else None
+            terms = pooled.shares.values() if pooled else [objective.value(backbone.predictions)]
+        shares, states = self._forward(list(terms))
+        with located(_IN_LOSS):
+            if pooled is None:
+                # A finished loss leaves each gradient one consumer, its update, to be fused with.
+                (loss,) = shares
+                reached = reaching_gradients(loss, backbone.trainable)
+                self.learning, slopes = list(reached), list(reached.values())
+            else:
+                loss = as_dtype_of(pooled.of(shares), pooled.dtype)
+                self.accumulation = sums = Accumulation(pooled, shares, backbone.trainable)
+                self.learning, slopes = sums.learning, list(sums.added.values())
+        if self.options.precision == "bfloat16":
+            from gradsmith.passes.precision import use_bfloat16
+
+            loss, *groups = _fields(use_bfloat16(Tuple([loss, Tuple(states), Tuple(slopes)])))
+            states, slopes = map(_fields, groups)
+        return loss, states, slopes
+
+    def train(self) -> Routine:
+        backbone, loss = self.backbone, self.loss
+        if self.accumulation is None:
+            writes = self._update(self.slopes)
+        else:
+            writes = self._accumulate(self.accumulation)
+        writes |= self._stored(backbone.states, self.states)
+        writes[CALLS] = self.vars[CALLS] + 1
+        if self.objective.rows != 1:
+            loss = op.require(loss, self.objective.rows - 1, "cannot train on an empty batch")
+        arguments = (*backbone.inputs, *self.objective.targets)
+        return self._routine(arguments, op.check_finite(loss, "the loss"), writes)
+
+    def flush(self) -> Routine:
+        assert self.accumulation is not None
+        writes = self._update(self.accumulation.gradients(self.vars))
+        for entry in self.entries:
+            if entry.role == Role.ACCUMULATOR:
+                writes[entry.name] = op.zeros(entry.type.shape, entry.type.dtype)
+        return self._routine((), self.vars[PENDING], writes)
+
+    def _routine(self, arguments: Sequence[Var], result: Expr, writes: dict[str, Expr]) -> Routine:
+        reads = {var: name for name, var in self.vars.items()}
+        changed = {name: new for name, new in writes.items() if new is not self.vars[name]}
+        return Routine(Graph((*arguments, *reads), result), reads, changed)
+
+    def _accumulate(self, accumulation: Accumulation) -> dict[str, Expr]:
+        """Add this call to the sums and, if it is the last of its group, spend and clear them."""
+        sums = {
+            name: self.vars[name] + as_dtype_of(term, self.vars[name].dtype)
+            for name, term in zip(accumulation.added, self.slopes, strict=True)
+        }
+        is_last = sums[PENDING] >= int(self.options.accumulate)
+        stepped = self._update(accumulation.gradients(sums))
+        writes = {name: op.where(is_last, new, self.vars[name]) for name, new in stepped.items()}
+        return writes | {name: op.where(is_last, 0, total) for name, total in sums.items()}
+
+    def _update(self, slopes: Sequence[Expr]) -> dict[str, Expr]:
+        if self.options.clip_norm is not None and slopes:
+            names = [param.name_hint for param in self.learning]
+            slopes = _clipped(slopes, names, self.vars[_CLIP_NORM])
+        state = [self.vars[OPTIMIZER + kept.name] for kept in self.plan.state]
+        settings = {name: self.vars[HYPER + name] for name in self.plan.settings}
+        params = [self._precise(var) for var in self.learning]
+        new_params, new_state = self.plan.apply(params, slopes, state, settings)
+        return self._stored((*self.learning, *state), (*new_params, *new_state))
+
+    def _precise(self, weight: Var) -> Expr:
+        master = self.vars.get(MASTER + weight.name_hint)
+        return weight if master is None else precise(weight, master)
+
+    def _stored(self, variables: Sequence[Var], values: Sequence[Expr]) -> dict[str, Expr]:
+        """The writes of new values: whole to a master copy, and rounded to its weight."""
+        writes = {}
+        for var, value in zip(variables, values, strict=True):
+            writes[var.name_hint] = as_dtype_of(value, var.dtype)
+            if MASTER + var.name_hint in self.vars:
+                writes[MASTER + var.name_hint] = value
+        return writes
+
+
+def _fields(value: Expr) -> list[Expr]:
+    return [field(value, index) for index, _ in enumerate(value)]
+
+
+def _widened(x: Expr) -> Expr:
+    return as_dtype_of(x, compute_dtype(x.dtype))
+
+
+def _scaled(values: Sequence[Expr], factor: Expr) -> list[Expr]:
+    wide = [_widened(value) for value in values]
+    factors = {dtype: as_dtype_of(factor, dtype) for dtype in {value.dtype for value in wide}}
+    return [value * factors[value.dtype] for value in wide]
+
+
+def _clipped(slopes: Sequence[Expr], names: Sequence[str], limit: Expr) -> list[Expr]:
+    """`slopes`, scaled together so that their joint norm is within `limit`, as PyTorch does it."""
+    squares = [as_dtype_of(op.sum(g * g), "float64") for g in map(_widened, slopes)]
+    culprit: Expr = const(0, "int64")
+    for number, square in reversed(list(enumerate(squares, 1))):
+        culprit = op.where(square < float("inf"), culprit, number)
+    norm = op.sqrt(reduce(op.add, squares)) + check_gradients(culprit, names).astype("float64")
+    return _scaled(slopes, op.minimum(limit / (norm + 1e-6), 1))

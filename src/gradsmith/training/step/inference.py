@@ -1,0 +1,145 @@
+"""The routines that run a backbone in inference mode: prediction and evaluation."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradsmith.ir import (
+    Array,
+    Call,
+    Expr,
+    Graph,
+    Origin,
+    TensorType,
+    Tuple,
+    TupleItem,
+    Var,
+    const,
+    located,
+    postorder,
+)
+from gradsmith.ir.dtypes import is_float
+from gradsmith.ir.graph import field
+from gradsmith.ops import op
+from gradsmith.ops.composite import Composite, body_of, expand
+from gradsmith.ops.primitives.arithmetic import as_dtype_of
+from gradsmith.passes.mode import set_mode
+from gradsmith.passes.patterns.attention import recognise_attention
+from gradsmith.passes.patterns.cross_entropy import recognise_chains
+from gradsmith.passes.simplify import simplify
+from gradsmith.runtime.program import Program
+from gradsmith.training.step.accuracy import count_correct
+from gradsmith.training.step.backbone import Backbone
+from gradsmith.training.step.objective import Objective
+from gradsmith.training.step.routines import PREDICTIONS, SEED, TOTALS, Entry, Role, Routine
+
+_IN_LOSS = Origin(layer="loss")
+_INTEGER = TensorType((), "int64")
+# Training folds the number of its call into the seed, so a negative one starts another stream.
+_PREDICTION_STREAM = -1
+_EVALUATION_KEY = 0
+_TOTALS = "totals"
+
+
+def predict_routine(backbone: Backbone) -> Routine:
+    """The predictions. It writes only if the model draws noise or changes a state in inference."""
+    seed, calls = Var(SEED, _INTEGER), Var(PREDICTIONS, _INTEGER)
+    key = op.random.fold_in(op.random.fold_in(seed, _PREDICTION_STREAM), calls)
+    result, *states = set_mode(Tuple([_result(backbone), *backbone.new_states]), False, key).args
+    changed = _changed(backbone.states, states)
+    reads = _weights(backbone)
+    writes = {var.name_hint: _kept_finite(var, new) for var, new in changed.items()}
+    if key in postorder([result, *writes.values()]):
+        reads |= {seed: SEED, calls: PREDICTIONS}
+        writes[PREDICTIONS] = calls + 1
+    if writes:
+        result, *written = _recognised(Tuple([result, *writes.values()])).args
+        writes = dict(zip(writes, written, strict=True))
+    else:
+        result = _recognised(result)
+    return Routine(Graph((*backbone.inputs, *reads), result), reads, writes)
+
+
+def with_noise_entries(entries: Sequence[Entry], predict: Routine) -> tuple[Entry, ...]:
+    """`entries`, and those that `predict` draws its noise from."""
+    names = {entry.name for entry in entries}
+    added = [x for x in (SEED, PREDICTIONS) if PREDICTIONS in predict.writes and x not in names]
+    return (*entries, *(Entry(name, _INTEGER, Role.RANDOM) for name in added))
+
+
+def infer_routine(backbone: Backbone) -> Routine:
+    """The predictions as evaluation sees them: with one fixed draw of noise, changing nothing."""
+    weights = _weights(backbone)
+    return Routine(Graph((*backbone.inputs, *weights), _evaluated(_result(backbone))), weights, {})
+
+
+def evaluate_routine(backbone: Backbone, objective: Objective) -> Routine:
+    """The loss's totals take the places in TOTALS that accuracy leaves, and then further ones."""
+    with located(_IN_LOSS):
+        pooled = objective.pooled(backbone, training=False)
+        sizes = [int(var.tensor_type.size) for var in pooled.shares]
+        shares = [op.reshape(as_dtype_of(x, "float64"), (-1,)) for x in pooled.shares.values()]
+        at = TOTALS.index("correct")
+        own = op.concat([*shares, op.zeros((max(at - sum(sizes), 0),), "float64")])
+        verdicts = op.stack([x.astype("float64") for x in count_correct(objective, backbone)])
+        added = op.concat([_cut(own, 0, at), verdicts, _cut(own, at)])
+        totals = Var(_TOTALS, added.type)
+        sums = totals + added
+        own = op.concat([_cut(sums, 0, at), _cut(sums, len(TOTALS))])
+        ends = np.cumsum(sizes).tolist()
+        places = zip(pooled.shares, sizes, ends, strict=True)
+        loss = pooled.of([op.reshape(_cut(own, end - n, end), x.shape) for x, n, end in places])
+    weights = _weights(backbone)
+    params = (*backbone.inputs, *objective.targets, totals, *weights)
+    return Routine(Graph(params, _evaluated(Tuple([sums, loss]))), weights, {})
+
+
+def zero_totals(evaluate: Program) -> Array:
+    """The totals of no batches, for the compiled `evaluate_routine`."""
+    totals = next(x for x in reversed(evaluate.source.arguments) if x.name_hint == _TOTALS)
+    return np.zeros(int(totals.shape[0]))
+
+
+def _cut(vector: Expr, start: int, stop: int | None = None) -> Expr:
+    size = (vector.shape[0] if stop is None else stop) - start
+    return op.slice(vector, [start], [size], [1])  # type: ignore[no-any-return]
+
+
+def _weights(backbone: Backbone) -> dict[Var, str]:
+    return {var: var.name_hint for var in (*backbone.params, *backbone.states)}
+
+
+def _result(backbone: Backbone) -> Expr:
+    predictions = backbone.predictions
+    return predictions[0] if len(predictions) == 1 else Tuple(predictions)
+
+
+def _recognised(result: Expr) -> Expr:
+    return recognise_chains(recognise_attention(result))
+
+
+def _evaluated(result: Expr) -> Expr:
+    return _recognised(set_mode(result, False, const(_EVALUATION_KEY, "int64")))
+
+
+def _changed(states: Sequence[Var], values: Sequence[Expr]) -> dict[Var, Expr]:
+    """The new values of those `states` that they may differ from."""
+    # Most come straight out of a batch norm, which shows without expanding the model.
+    rest = {var: x for var, x in zip(states, values, strict=True) if _passed_on(x) is not var}
+    simple = simplify(expand(Tuple(rest.values()))).args
+    return {var: rest[var] for var, x in zip(rest, simple, strict=True) if x is not var}
+
+
+def _passed_on(x: Expr) -> Expr:
+    if isinstance(x, TupleItem) and isinstance(call := x.args[0], Call):
+        return field(body_of(call), x.index) if isinstance(call.op, Composite) else x
+    return x
+
+
+def _kept_finite(state: Var, new: Expr) -> Expr:
+    """`new`, checked where it differs: a running minimum may start as infinity, and stay so."""
+    if not is_float(state.dtype):
+        return new
+    is_same = op.equal(new, state)
+    checked = op.check_finite(op.where(is_same, 0, new), f"the new value of {state}")
+    return op.where(is_same, state, checked)  # type: ignore[no-any-return]

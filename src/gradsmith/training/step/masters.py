@@ -1,0 +1,50 @@
+"""Float32 master copies, in which small changes to half-precision weights add up."""
+
+from collections.abc import Mapping
+
+from gradsmith.ir import Call, Expr, TensorType, TupleItem, Var
+from gradsmith.ir.dtypes import HALVES
+from gradsmith.ops import op
+from gradsmith.training.step.backbone import Backbone
+from gradsmith.training.step.routines import MASTER, Entry, Role
+
+_STATISTICS = {1: "moving_mean", 2: "moving_var"}  # by their place among batch norm's results
+
+
+def master_entry(weight: Var) -> Entry:
+    name = weight.name_hint
+    return Entry(MASTER + name, TensorType(weight.shape, "float32"), Role.OPTIMIZER, like=name)
+
+
+def precise(weight: Expr, master: Expr) -> Expr:
+    """`master` where it rounds to `weight`. Elsewhere the weight has been set, as a device may."""
+    is_current = op.equal(op.astype(master, weight.dtype), weight)
+    value: Expr = op.where(is_current, master, op.astype(weight, "float32"))
+    return value
+
+
+def running_statistics(backbone: Backbone) -> dict[Var, TupleItem]:
+    """The half-precision states that a batch norm updates, with their new values."""
+    found = {}
+    for state, new in zip(backbone.states, backbone.new_states, strict=True):
+        if state.dtype in HALVES and isinstance(new, TupleItem) and _old_statistic(new) is state:
+            found[state] = new
+    return found
+
+
+def _old_statistic(new: TupleItem) -> Expr | None:
+    call, index = new.args[0], new.index
+    if isinstance(call, Call) and call.op is op.nn.batch_norm and index in _STATISTICS:
+        old: Expr = call.operands()[_STATISTICS[index]]
+        return old
+    return None
+
+
+def new_states(backbone: Backbone, masters: Mapping[Var, Expr]) -> list[Expr]:
+    """The backbone's new states, in float32 for the `running_statistics`."""
+    states = dict(zip(backbone.states, backbone.new_states, strict=True))
+    for state, new in running_statistics(backbone).items():
+        call = new.args[0]
+        args = [precise(state, masters[state]) if arg is state else arg for arg in call.args]
+        states[state] = call.with_args(args)[new.index]
+    return list(states.values())

@@ -1,0 +1,165 @@
+"""One view of every kind of loss: its targets, and its value on one batch or on several."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from gradsmith.errors import Error, InvalidTypeError, InvalidValueError, ShapeError
+from gradsmith.ir import Dim, Expr, Function, TensorType, Type, Var, apply_graph
+from gradsmith.ir.dtypes import is_float
+from gradsmith.ir.types import substitute_type
+from gradsmith.ir.unify import unify
+from gradsmith.ops import op
+from gradsmith.passes.loss_terms.dependence import rows_of
+from gradsmith.passes.loss_terms.pool import Pooled, pool_loss
+from gradsmith.training.loss import Loss
+from gradsmith.training.step.backbone import Backbone
+
+LossLike: TypeAlias = Loss | Function | Callable[..., Expr] | None
+
+
+@dataclass(frozen=True)
+class Objective:
+    """`loss` applied to the first `prediction_num` predictions and then `targets`."""
+
+    loss: Loss | Callable[..., Expr]
+    prediction_num: int
+    targets: tuple[Var, ...]
+    rows: Dim
+
+    def arguments(self, predictions: Sequence[Expr]) -> tuple[Expr, ...]:
+        """What the loss is applied to. One that takes logits gets them, not probabilities."""
+        first, *others = predictions[: self.prediction_num]
+        if isinstance(self.loss, Loss):
+            first = self.loss._logits(first)
+        return (first, *others, *self.targets)
+
+    def value(self, predictions: Sequence[Expr]) -> Expr:
+        """The loss of one batch."""
+        args = self.arguments(predictions)
+        if not isinstance(self.loss, Loss):
+            return _scalar(self.loss(*args))
+        numerator, count = self.loss.terms(*args)
+        return self.loss.finish(_scalar(numerator), count)
+
+    def pooled(self, backbone: Backbone, training: bool) -> Pooled:
+        """The loss of a batch that comes in parts."""
+        if not isinstance(self.loss, Loss) or not self.loss._declares_terms():
+            arguments = (*backbone.inputs, *self.targets)
+            value = self.value(backbone.predictions)
+            return pool_loss(value, arguments, backbone.params, backbone.trainable, training)
+        numerator, count = self.loss.terms(*self.arguments(backbone.predictions))
+        total, counted = (Var(name, TensorType((), "float64")) for name in ("total", "count"))
+        dtype = _scalar(numerator).dtype
+        if count is None:
+            return Pooled({total: numerator}, self.loss.finish(total, None), dtype)
+        shares = {total: numerator, counted: op.stop_gradient(count)}
+        return Pooled(shares, self.loss.finish(total, counted), dtype)
+
+
+def make_objective(
+    backbone: Backbone, loss: LossLike, loss_args: Sequence[Type | Var] | None = None
+) -> Objective:
+    """`loss_args` has the types of the predictions and the targets. By default we infer them."""
+    predictions = backbone.predictions
+    rows = rows_of(backbone.inputs)
+    if loss is None:
+        return Objective(lambda value: value, 1, (), rows)
+    if isinstance(loss, type) or not (isinstance(loss, Function) or callable(loss)):
+        raise InvalidTypeError(
+            f"a loss is a Loss, a function or None, not {loss!r:.80}",
+            hint="make an instance, as in gs.loss.CrossEntropyLoss()",
+        )
+    count = loss.num_backbone_outputs if isinstance(loss, Loss) else len(predictions)
+    if count > len(predictions):
+        raise InvalidValueError(
+            f"the loss takes {count} predictions, but backbone returns {len(predictions)}"
+        )
+    predictions = predictions[:count]
+    if isinstance(loss, Function):
+        graph = loss.graph()
+        targets = _declared_targets(predictions, graph.params, ())
+        return Objective(lambda *args: apply_graph(graph, args), count, targets, rows)
+    if loss_args is None:
+        return Objective(loss, count, _inferred_targets(loss, predictions), rows)
+    if not isinstance(loss_args, list | tuple):
+        raise InvalidTypeError(f"loss_args must be a list of types, not {loss_args!r:.80}")
+    if isinstance(loss, Loss):
+        names = [param.name_hint for param in loss(*loss_args).params]
+    else:
+        names = [parameter.name for parameter in _parameters(loss)]
+    return Objective(loss, count, _declared_targets(predictions, loss_args, names), rows)
+
+
+def _scalar(value: Any) -> Expr:
+    if not isinstance(value, Expr) or not isinstance(value.type, TensorType):
+        raise InvalidTypeError(f"a loss must give one tensor made by ops, not {value!r:.80}")
+    if value.ndim or not is_float(value.dtype):
+        raise ShapeError(
+            f"a loss to train on must be a floating scalar, but this one is {value.type}",
+            hint="reduce it by a mean or a sum",
+        )
+    return value
+
+
+def _declared_targets(
+    predictions: Sequence[Expr], declared: Sequence[Type | Var], names: Sequence[str]
+) -> tuple[Var, ...]:
+    """The arguments after the predictions, in the backbone's names for dimensions."""
+    count = len(predictions)
+    if len(declared) < count:
+        raise InvalidValueError(
+            f"the loss has {len(declared)} arguments, too few for {count} predictions"
+        )
+    args = [
+        each if isinstance(each, Var) else Var(names[i] if i < len(names) else f"arg{i}", each)
+        for i, each in enumerate(declared)
+    ]
+    sizes = unify(
+        [f"backbone's result for the loss's {arg}" for arg in args[:count]],
+        [arg.type for arg in args[:count]],
+        [prediction.type for prediction in predictions],
+    )
+    return tuple(Var(arg.name_hint, substitute_type(arg.type, sizes)) for arg in args[count:])
+
+
+def _parameters(function: Callable[..., Expr]) -> list[inspect.Parameter]:
+    parameters = inspect.signature(function).parameters.values()
+    return [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def _inferred_targets(
+    loss: Loss | Callable[..., Expr], predictions: Sequence[Expr]
+) -> tuple[Var, ...]:
+    types = [prediction.tensor_type for prediction in predictions]
+    if isinstance(loss, Loss):
+        return tuple(Var(name, type_) for name, type_ in loss.target_types(*types).items())
+    parameters = _parameters(loss)
+    if len(parameters) < len(types):
+        raise InvalidTypeError(
+            f"the loss must take backbone's {len(types)} predictions and then its targets, but "
+            f"has {len(parameters)} parameters"
+        )
+    wanted = [each for each in parameters[len(types) :] if each.default is each.empty]
+    # A target without an annotation is like its prediction or, failing that, a label for it.
+    like = [types[min(index, len(types) - 1)] for index in range(len(wanted))]
+    guesses = [
+        like,
+        [TensorType(each.shape[:-1], "int64") for each in like],
+        [TensorType(each.shape[:1] + each.shape[2:], "int64") for each in like],
+    ]
+    failures = []
+    for guess in guesses:
+        targets = tuple(
+            Var(each.name, each.annotation if isinstance(each.annotation, TensorType) else type_)
+            for each, type_ in zip(wanted, guess, strict=True)
+        )
+        try:
+            loss(*predictions, *targets)
+        except Error as error:
+            failures.append(error)
+        else:
+            return targets
+    failures[0].hint = "give the types of the loss's arguments as loss_args"
+    raise failures[0]
