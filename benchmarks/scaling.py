@@ -22,7 +22,7 @@ from gradsmith.codegen.functions import ModuleText
 from gradsmith.codegen.objects import emit_object
 from gradsmith.loops.nests import in_lanes, loop
 from gradsmith.loops.scalars import Buffer, Local, apply
-from gradsmith.loops.statements import Assign, Call, LoopFunction, Pointer, Store
+from gradsmith.loops.statements import Assign, CallFunction, LoopFunction, Pointer, Store
 from gradsmith.runtime.loader import load
 from gradsmith.runtime.platform.resources import available_cpus
 from gradsmith.target import host_target
@@ -46,7 +46,9 @@ def fma_peak(threads: int, turns: int = 5_000_000) -> float:
 
     chains = LoopFunction("chains", (data,), in_lanes(lanes, body))
     module = ModuleText(target)
-    module.add(LoopFunction("peak", (data,), [Call(chains, (Pointer(data),))]), exported=True)
+    module.add(
+        LoopFunction("peak", (data,), [CallFunction(chains, (Pointer(data),))]), exported=True
+    )
     library = load(emit_object(str(module), target), ["peak"])
     peak = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library["peak"])
     arrays = np.zeros((threads, 1024), np.float32)

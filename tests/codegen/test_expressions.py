@@ -9,7 +9,7 @@ from gradsmith.codegen.objects import emit_object
 from gradsmith.ir.dims import Symbol
 from gradsmith.loops.nests import in_lanes
 from gradsmith.loops.scalars import Buffer, Load, cast
-from gradsmith.loops.statements import Call, Let, LoopFunction, Pointer, Store
+from gradsmith.loops.statements import CallFunction, Let, LoopFunction, Pointer, Store
 from gradsmith.runtime.loader import load
 from gradsmith.target import host_target
 
@@ -35,7 +35,9 @@ def test_a_narrowed_tail_leaves_its_neighbours_alone(wide, narrow, lanes):
     module = ModuleText(host_target())
     for name, body in bodies.items():
         # Exported functions are not optimized, so the kernel is one of its own.
-        kernel = Call(LoopFunction("kernel", (source, out), body), (Pointer(source), Pointer(out)))
+        kernel = CallFunction(
+            LoopFunction("kernel", (source, out), body), (Pointer(source), Pointer(out))
+        )
         module.add(LoopFunction(name, (source, out), [kernel]), exported=True)
     library = load(emit_object(str(module), host_target()), list(bodies))
     given = np.full(lanes, 3, wide)

@@ -74,7 +74,7 @@ def test_twelve_layers_fit_in_a_third_of_their_activations():
     trainer = trainer_of(model := transformer(12))
     program, arrays = trainer._engine.train, batch(model, 256)
     room = planned_arena(trainer, arrays) // 3
-    fitted = variants.Variants(program.source, program.target, room + held(trainer))
+    fitted = variants.PlanSearch(program.source, program.target, room + held(trainer))
     program.source = fitted.fitting(program.sizes([array.shape for array in arrays]), 1)
     assert room * 0.8 < planned_arena(trainer, arrays) <= room
 

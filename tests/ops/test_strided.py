@@ -3,7 +3,7 @@ import pytest
 
 from gradsmith.ir import const
 from gradsmith.ops.interpreter import evaluate
-from gradsmith.ops.strided import View
+from gradsmith.ops.strided import StridedView
 
 VIEWS = [
     lambda a: a,
@@ -24,7 +24,7 @@ def test_a_view_shows_what_numpys_does(take, order):
     memory = np.arange(30, dtype="float32").reshape(2, 3, 5)
     base, expected = memory.transpose(np.argsort(order)).copy(), take(memory)
     strides = tuple(stride // 4 for stride in expected.strides)
-    view = View("view", "base", order, int(expected.flat[0]), expected.shape, strides)
+    view = StridedView("view", "base", order, int(expected.flat[0]), expected.shape, strides)
     assert view.fits(base.shape)
     np.testing.assert_array_equal(view.of(base), expected, strict=True)
     np.testing.assert_array_equal(evaluate(view.expression(const(base))), expected, strict=True)

@@ -7,7 +7,7 @@ from gradsmith.ir import Call, Tuple, postorder
 from gradsmith.ops.composite import expand
 from gradsmith.ops.interpreter import evaluate
 from gradsmith.passes.autodiff.reverse import gradients
-from gradsmith.passes.rematerialize import choices, recompute
+from gradsmith.passes.rematerialize import choices, rematerialize
 from gradsmith.passes.simplify import simplify
 from tests.ops.running import tensor
 
@@ -25,7 +25,7 @@ def chain(depth, layer=op.tanh):
 def test_the_backward_pass_reads_copies_built_from_what_is_kept():
     x, root, layers = chain(4)
     forward = postorder(root.args[:1])
-    lean = recompute(root, [forward.index(each) for each in layers[1:3]], set(layers))
+    lean = rematerialize(root, [forward.index(each) for each in layers[1:3]], set(layers))
     assert lean.args[0] is root.args[0]
     read = {arg for node in postorder([lean.args[1]], stop=forward) for arg in node.args}
     assert read & set(layers) == {layers[0], layers[3]}

@@ -21,7 +21,7 @@ from gradsmith.training import optimizer as optimizers
 from gradsmith.training import schedule as schedules
 from gradsmith.training.data.batches import EVALUATION_ROWS, TRAINING_ROWS, ArrayBatches
 from gradsmith.training.engine.reports import describe_weights, weights_table
-from gradsmith.training.engine.store import Store
+from gradsmith.training.engine.store import StateStore
 from gradsmith.training.engine.weights import load_weights_file
 from gradsmith.training.files.checkpoint import read_notes, read_weights, require_alpha
 from gradsmith.training.files.host import ScheduleError
@@ -169,7 +169,7 @@ def predictions(
     module = read_trained(model, weights)
     backbone = read_backbone(module)
     routine = predict_routine(backbone)
-    store = Store(
+    store = StateStore(
         with_noise_entries(weight_entries(backbone), routine), routine, resolve_target("native")
     )
     store.take_weights(module)

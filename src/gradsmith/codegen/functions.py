@@ -194,7 +194,7 @@ class _FunctionWriter:
                 hints = [literal(hint, "i32") for hint in (0, 3, 1)]  # read, keep close, data
                 pointer = values.address(*address)
                 text.line(text.call_text("llvm.prefetch.p0", "void", pointer, *hints))
-            case loops.Call(function, args):
+            case loops.CallFunction(function, args):
                 self.call(function, self.arguments(args))
             case loops.Launch():
                 self.launch(statement)

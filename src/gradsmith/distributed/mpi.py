@@ -21,7 +21,7 @@ import numpy as np
 
 from gradsmith.backends.cpu.collectives import HOST_ENTRIES
 from gradsmith.distributed.config import ParallelConfig
-from gradsmith.distributed.mpi_binding import load_shim
+from gradsmith.distributed.mpi_binding import load_binding
 from gradsmith.errors import Error, InvalidValueError, UnsupportedError
 from gradsmith.ir import Array
 from gradsmith.runtime.platform import resources
@@ -194,7 +194,7 @@ class Ranks:
         self.world = world
         data, model = divmod(world.rank, model_parallel)
         groups = world.comm.Split(model, data), world.comm.Split(data, model), world.comm.Dup()
-        self._library = load_shim(world.mpi, groups)
+        self._library = load_binding(world.mpi, groups)
         self.host: Sequence[int] = [self._library[name] for name in HOST_ENTRIES]
 
 

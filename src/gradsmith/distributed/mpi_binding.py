@@ -55,7 +55,7 @@ done:
 """
 
 
-def load_shim(mpi: Any, groups: Sequence[Any]) -> Any:
+def load_binding(mpi: Any, groups: Sequence[Any]) -> Any:
     """A library with HOST_ENTRIES. `mpi` is mpi4py.MPI, and `groups` are GROUPS' communicators."""
     # A search from mpi4py's module finds the MPI library that it is linked to.
     library, handle = ctypes.CDLL(mpi.__file__), f"i{8 * mpi._sizeof(mpi.Comm)}"

@@ -10,7 +10,7 @@ from gradsmith.ir.dims import Symbol, provably_nonnegative, symbols_of
 from gradsmith.ir.graph import flatten
 from gradsmith.ir.types import same_type
 from gradsmith.lower.memory.state import StateLayout
-from gradsmith.lower.nests.materialization import stored_values
+from gradsmith.lower.nests.materialization import materialized_values
 from gradsmith.lower.nests.stages import FAMILIES, wants_plain_loads
 from gradsmith.lower.plan import Interface, Plan, plan
 from gradsmith.lower.tensors import typical
@@ -19,7 +19,7 @@ from gradsmith.ops.definition import Requirement
 from gradsmith.ops.primitive import Primitive, rules_of
 from gradsmith.passes.guard_updates import Update, contract_updates, guard_updates
 from gradsmith.passes.patterns.cross_entropy import share_forward_passes
-from gradsmith.passes.rematerialize import not_worth_keeping, recompute
+from gradsmith.passes.rematerialize import not_worth_keeping, rematerialize
 from gradsmith.passes.simplify import simplify
 from gradsmith.target import Target
 
@@ -57,7 +57,7 @@ class Simplified(NamedTuple):
 
     def stored(self) -> set[Expr]:
         """The nodes that get a buffer when nothing is recomputed."""
-        return stored_values(postorder(self.values.args), self.values.args, wants_plain_loads)
+        return materialized_values(postorder(self.values.args), self.values.args, wants_plain_loads)
 
 
 def _unobserved(name: str, values: Expr) -> None:
@@ -107,7 +107,7 @@ def plan_source(
     values, requirements = graph
     stored = graph.stored()
     if dropped := {*source.dropped, *not_worth_keeping(values, stored, typical)}:
-        observe("recompute", values := recompute(values, dropped, stored))
+        observe("recompute", values := rematerialize(values, dropped, stored))
     results = values.args[: len(values.args) - len(source.writes)]
     writes = dict(zip(source.writes, values.args[len(results) :], strict=True))
     interface = Interface(

@@ -20,7 +20,7 @@ _KEPT_ANSWERS = 4096
 Dropped = tuple[int, ...]
 
 
-class Variants:
+class PlanSearch:
     """The ways to run `source` with its state, frozen weights and arena within `limit` bytes."""
 
     def __init__(self, source: Source, target: Target, limit: int | None) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gradsmith.codegen.expressions import Expressions
 from gradsmith.codegen.functions import ModuleText
 from gradsmith.codegen.text import FunctionText, Value, literal
-from gradsmith.export.model import Call
+from gradsmith.export.model import PublicCall
 from gradsmith.export.status import Status, culprits_of, status_of
 from gradsmith.ir.dims import Atom, Dim, Extremum, Quotient, Symbol
 from gradsmith.ir.dims.polynomial import terms_of
@@ -71,7 +71,7 @@ class CallWriter:
     """
 
     def __init__(
-        self, module: ModuleText, call: Call, dims: Sequence[Symbol], culprits: list[str]
+        self, module: ModuleText, call: PublicCall, dims: Sequence[Symbol], culprits: list[str]
     ) -> None:
         self.module, self.call, self.dims, self.culprits = module, call, dims, culprits
         self.size = f"i{module.target.pointer_bits}"

@@ -11,7 +11,7 @@ from gradsmith.codegen.objects import emit_object
 from gradsmith.errors import InvalidValueError
 from gradsmith.export import state_file
 from gradsmith.export.calls import CallWriter, scratch_function
-from gradsmith.export.model import Call, Model
+from gradsmith.export.model import Model, PublicCall
 from gradsmith.export.status import Status
 from gradsmith.ir.dtypes import itemsize
 from gradsmith.lower.memory.state import Placement
@@ -26,7 +26,7 @@ _CRC_TABLE = struct.pack(
 )
 
 
-def object_code(model: Model, calls: Sequence[Call], target: Target, name: str) -> bytes:
+def object_code(model: Model, calls: Sequence[PublicCall], target: Target, name: str) -> bytes:
     module = ModuleText(target)
     culprits: list[str] = []
     writers = [CallWriter(module, call, model.train.symbols, culprits) for call in calls]

@@ -6,11 +6,11 @@ from typing import Any
 
 from gradsmith.backends.cpu.collectives import HOST_ENTRIES
 from gradsmith.driver.pipeline import Source, lower
-from gradsmith.driver.plan_search import Variants
+from gradsmith.driver.plan_search import PlanSearch
 from gradsmith.errors import InvalidTypeError, InvalidValueError, OutOfMemoryError, UnsupportedError
 from gradsmith.export import state_file
 from gradsmith.export.code import object_code
-from gradsmith.export.model import Call, Model
+from gradsmith.export.model import Model, PublicCall
 from gradsmith.export.names import check_library_name
 from gradsmith.export.sizes import at_point, example_dims, most_scratch
 from gradsmith.export.sources import Sources
@@ -55,7 +55,7 @@ def _call(
     target: Target,
     limits: Mapping[Symbol, int],
     memory_limit: int | None,
-) -> Call:
+) -> PublicCall:
     if memory_limit is not None:
         if source.symbols and not limits:
             raise InvalidValueError(
@@ -63,11 +63,11 @@ def _call(
                 hint="give max_dims",
             )
         sizes: dict[Atom, Dim] = {symbol: limits[symbol] for symbol in source.symbols}
-        source = Variants(source, target, memory_limit).fitting(sizes, 1)
+        source = PlanSearch(source, target, memory_limit).fitting(sizes, 1)
     plan = lower(source, target)
     if any(kernel.name in HOST_ENTRIES for kernel in plan.kernels):
         raise UnsupportedError("a step with collectives cannot be exported")
-    return Call(name, source, plan, gives_loss=name != "predict")
+    return PublicCall(name, source, plan, gives_loss=name != "predict")
 
 
 def _limits(symbols: Sequence[Symbol], max_dims: Any) -> dict[Symbol, int]:
@@ -92,7 +92,7 @@ def _limits(symbols: Sequence[Symbol], max_dims: Any) -> dict[Symbol, int]:
 
 
 def _planned_scratch(
-    model: Model, calls: Sequence[Call], target: Target, limits: Mapping[Symbol, int]
+    model: Model, calls: Sequence[PublicCall], target: Target, limits: Mapping[Symbol, int]
 ) -> int | None:
     """The scratch bytes that the dimensions' limits call for, if there are limits for all.
 

@@ -92,7 +92,7 @@ class Port(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call:
+class PublicCall:
     """A function of the library that runs a graph, for a loss or else for arrays."""
 
     name: str

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
-from gradsmith.export.model import Call
+from gradsmith.export.model import PublicCall
 from gradsmith.ir.dims import Atom, Dim, Extremum, Quotient, Symbol
 from gradsmith.ir.dims.polynomial import terms_of
 from gradsmith.lower.kernel import WORKERS
@@ -20,7 +20,7 @@ _MOST_TRIES = 4000
 class Ranges:
     """Interval arithmetic on the sizes of `call`, for one worker. It is exact at a point."""
 
-    def __init__(self, call: Call, box: Mapping[Symbol, Range]) -> None:
+    def __init__(self, call: PublicCall, box: Mapping[Symbol, Range]) -> None:
         self.call = call
         self.known: dict[Atom, Range] = {WORKERS: (1, 1)}
         self.known.update(box.items())
@@ -57,11 +57,11 @@ class Ranges:
         return self.known[atom]
 
 
-def at_point(call: Call, dims: Mapping[Symbol, int]) -> Ranges:
+def at_point(call: PublicCall, dims: Mapping[Symbol, int]) -> Ranges:
     return Ranges(call, {symbol: (size, size) for symbol, size in dims.items()})
 
 
-def most_scratch(call: Call, max_dims: Mapping[Symbol, int]) -> int:
+def most_scratch(call: PublicCall, max_dims: Mapping[Symbol, int]) -> int:
     """Bytes that are enough for all dimensions up to `max_dims`.
 
     A smaller batch may be tiled so that it needs more, so the largest alone does not tell. The
@@ -88,7 +88,7 @@ def most_scratch(call: Call, max_dims: Mapping[Symbol, int]) -> int:
     return -heap[0][0] if heap else 0
 
 
-def example_dims(call: Call, max_dims: Mapping[Symbol, int]) -> dict[Symbol, int]:
+def example_dims(call: PublicCall, max_dims: Mapping[Symbol, int]) -> dict[Symbol, int]:
     """Small dimensions that suit `call` if a short search finds any, and otherwise a guess."""
     symbols = call.symbols
     alike = ((size,) * len(symbols) for size in _USUAL_SIZES)

@@ -5,7 +5,7 @@ from importlib.resources import files
 from string import Template
 
 from gradsmith.export.code import MOST_WORKERS
-from gradsmith.export.model import Call, Model
+from gradsmith.export.model import Model, PublicCall
 from gradsmith.export.names import identifiers, quoted
 from gradsmith.export.sizes import at_point, example_dims
 from gradsmith.export.stamps import stamped, state_stamp
@@ -23,7 +23,9 @@ _BOARDS = {"cortex-m4": ("mps2-an386", "fpv4-sp-d16"), "cortex-m7": ("mps2-an500
 
 
 class Sources:
-    def __init__(self, model: Model, calls: Sequence[Call], target: Target, name: str) -> None:
+    def __init__(
+        self, model: Model, calls: Sequence[PublicCall], target: Target, name: str
+    ) -> None:
         self.model, self.calls, self.target, self.name = model, calls, target, name
         symbols = model.train.symbols
         self.fields = dict(zip(symbols, identifiers(s.name for s in symbols), strict=True))
@@ -84,7 +86,7 @@ class Sources:
             **{call.name: self._prototype(call) for call in self.calls},
         )
 
-    def _prototype(self, call: Call) -> str:
+    def _prototype(self, call: PublicCall) -> str:
         own = [f"{self.name}_{kind}" for kind in ("context", "dims")]
         names = identifiers((port.name for port in call.ports), ["context", "dims", "loss", *own])
         lines = [f"    const {own[0]} *context, const {own[1]} *dims"]

@@ -6,19 +6,19 @@ from dataclasses import replace
 from gradsmith.errors import InvalidValueError, ShapeError, UnsupportedError
 from gradsmith.ir import Expr, Function, IRModule, TensorType, Tuple, Var, Weight
 from gradsmith.ir.types import same_type
-from gradsmith.ops.strided import VIEWS, View
+from gradsmith.ops.strided import VIEWS, StridedView
 
 _PLACES_SHOWN = 3
 
 
-class Backbone:
+class BackboneBuilder:
     """A model's inputs and weights, declared in any order, on their way to a module."""
 
     def __init__(self) -> None:
         self._inputs: list[Var] = []
         self._weights: dict[Var, Weight] = {}
         self._updates: dict[Var, Expr] = {}
-        self._views: list[View] = []
+        self._views: list[StridedView] = []
         self._sharing: dict[str, str] = {}
 
     def add_input(self, name: str, type_: TensorType) -> Var:
@@ -31,7 +31,7 @@ class Backbone:
         self._weights[var] = weight
         return var
 
-    def share(self, names: Sequence[str], views: Iterable[View] = ()) -> None:
+    def share(self, names: Sequence[str], views: Iterable[StridedView] = ()) -> None:
         """Note tensors that have memory in common, and the `views` that tie them."""
         self._sharing |= zip(names, [*names[1:], names[0]], strict=True)
         self._views += views

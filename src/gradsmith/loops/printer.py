@@ -52,7 +52,7 @@ def to_text(*functions: LoopFunction) -> str:
     while pending:
         function = pending.popleft()
         for each in loops.nested(function.body):
-            if isinstance(each, loops.Call | loops.Launch) and each.function not in names:
+            if isinstance(each, loops.CallFunction | loops.Launch) and each.function not in names:
                 names[each.function] = titles.fresh(each.function.name)
                 pending.append(each.function)
         printer = _DumpPrinter(names)
@@ -248,7 +248,7 @@ class _DumpPrinter(LoopPrinter):
                 yield f"T.store_address({self.listed(Pointer(buffer, index), address)})"
             case loops.Prefetch(address):
                 yield f"T.prefetch({self.listed(address)})"
-            case loops.Call(function, args):
+            case loops.CallFunction(function, args):
                 yield f"{self.functions[function]}({self.listed(*args)})"
             case loops.Launch(function, tasks, args, _, parallel):
                 options = f"tasks={self.index(tasks)}, parallel={self.scalar(parallel)}"

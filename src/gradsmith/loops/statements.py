@@ -108,7 +108,7 @@ class Prefetch:
 
 
 @dataclass(frozen=True)
-class Call:
+class CallFunction:
     function: LoopFunction
     args: tuple[Pointer | Dim, ...]
 
@@ -142,8 +142,8 @@ class Return:
 
 
 Statement: TypeAlias = (
-    For | Lanes | If | Store | StoreAddress | Assign | Let | View | Transpose | Prefetch | Call
-    | Launch | HostCall | Return
+    For | Lanes | If | Store | StoreAddress | Assign | Let | View | Transpose | Prefetch
+    | CallFunction | Launch | HostCall | Return
 )  # fmt: skip
 Body: TypeAlias = Sequence[Statement]
 
@@ -181,6 +181,6 @@ def written_by(body: Body) -> set[Buffer | Local]:
             written.add(statement.local)
         elif isinstance(statement, Transpose):
             written.update(statement.rows)
-        elif isinstance(statement, Call | Launch | HostCall):
+        elif isinstance(statement, CallFunction | Launch | HostCall):
             written.update(arg.buffer for arg in statement.args if isinstance(arg, Pointer))
     return written

@@ -17,14 +17,14 @@ from gradsmith.loops.scalars import Buffer
 from gradsmith.loops.statements import Body
 
 
-class Tensor(NamedTuple):
+class TensorBuffer(NamedTuple):
     """A buffer that holds a tensor in row-major order."""
 
     buffer: Buffer
     type: TensorType
 
 
-class Stage(NamedTuple):
+class LoopStage(NamedTuple):
     """`body` for every value of the `parallel` counters, in any order. Its locals are its own."""
 
     parallel: tuple[Counter, ...]
@@ -55,12 +55,12 @@ class TensorFunction:
     """
 
     name: str
-    inputs: tuple[Tensor, ...]
+    inputs: tuple[TensorBuffer, ...]
     sizes: tuple[Symbol, ...]  # dimensions that are passed beside the inputs
-    allocated: tuple[Tensor, ...]
+    allocated: tuple[TensorBuffer, ...]
     size_checks: tuple[SizeCheck, ...]
     value_checks: tuple[ValueCheck, ...]
-    stages: tuple[Stage, ...]
+    stages: tuple[LoopStage, ...]
     result: Any  # a buffer, or nested tuples of them
 
     @cached_property

@@ -1,6 +1,6 @@
 """What every kernel family provides.
 
-A family describes a kernel with a *recipe*: a NamedTuple of scalars, buffers, indices and further
+A family describes a kernel with a *spec*: a NamedTuple of scalars, buffers, indices and further
 tuples, with a `generate` method. Recipes are compared after their buffers are renamed by position,
 so equal kernels are generated and compiled once however many layers use them.
 """
@@ -43,8 +43,8 @@ class Kernel(NamedTuple):
 
 
 @dataclass
-class Context:
-    """What a generator knows besides its recipe, and the workspace that it has asked for."""
+class KernelContext:
+    """What a generator knows besides its spec, and the workspace that it has asked for."""
 
     target: Target
     params: tuple[Buffer | Atom, ...]  # of the kernel, after TASK and WORKER
@@ -76,8 +76,8 @@ class Context:
         return self.target.lanes(itemsize(dtype))
 
 
-class Recipe(Protocol):
-    def generate(self, context: Context) -> Kernel: ...
+class KernelSpec(Protocol):
+    def generate(self, context: KernelContext) -> Kernel: ...
 
 
 def clamp(dim: Dim, low: Dim, high: Dim) -> Dim:
@@ -85,7 +85,7 @@ def clamp(dim: Dim, low: Dim, high: Dim) -> Dim:
 
 
 def buffers_in(part: Any) -> Iterator[Buffer]:
-    """The buffers that a recipe mentions, in a fixed order and with repeats."""
+    """The buffers that a spec mentions, in a fixed order and with repeats."""
     if isinstance(part, Buffer):
         yield part
     elif isinstance(part, Scalar):
@@ -95,21 +95,21 @@ def buffers_in(part: Any) -> Iterator[Buffer]:
             yield from buffers_in(each)
 
 
-def map_recipe(part: Any, scalars: Rewriter, buffers: Callable[[Buffer], Buffer]) -> Any:
+def map_spec(part: Any, scalars: Rewriter, buffers: Callable[[Buffer], Buffer]) -> Any:
     if isinstance(part, Buffer):
         return buffers(part)
     if isinstance(part, Scalar):
         return scalars(part)
     if not isinstance(part, tuple):
         return part
-    parts = [map_recipe(each, scalars, buffers) for each in part]
+    parts = [map_spec(each, scalars, buffers) for each in part]
     return tuple(parts) if type(part) is tuple else type(part)(*parts)
 
 
-def anonymous(
-    recipe: Recipe, hosts: Mapping[Buffer, Buffer]
-) -> tuple[Recipe, dict[Buffer, Buffer]]:
-    """`recipe` with its buffers, or their `hosts`, named by position, and the new name of each."""
+def canonical_form(
+    spec: KernelSpec, hosts: Mapping[Buffer, Buffer]
+) -> tuple[KernelSpec, dict[Buffer, Buffer]]:
+    """`spec` with its buffers, or their `hosts`, named by position, and the new name of each."""
     names: dict[Buffer, Buffer] = {}
 
     def rename(buffer: Buffer) -> Buffer:
@@ -119,4 +119,4 @@ def anonymous(
         return names[buffer]
 
     scalars = Rewriter(on_load=lambda load: Load(rename(load.buffer), load.index))
-    return map_recipe(recipe, scalars, rename), names
+    return map_spec(spec, scalars, rename), names

@@ -37,13 +37,13 @@ from gradsmith.lower.kernel import (
     STATUS,
     WORKERS,
     WORKSPACE,
-    Context,
     Kernel,
-    Recipe,
-    anonymous,
+    KernelContext,
+    KernelSpec,
+    canonical_form,
 )
 from gradsmith.lower.memory.arena import Lifetime, plan_arena
-from gradsmith.lower.memory.in_place import overwritten
+from gradsmith.lower.memory.in_place import in_place_aliases
 from gradsmith.lower.memory.state import StateLayout
 from gradsmith.lower.nests.stages import Stage, Stages
 from gradsmith.lower.schedule.fusion import fuse
@@ -92,7 +92,7 @@ class KernelInfo(NamedTuple):
 class _Generated(NamedTuple):
     kernel: Kernel
     function: LoopFunction
-    buffers: tuple[Buffer, ...]  # those of the anonymous recipe that it really uses
+    buffers: tuple[Buffer, ...]  # those of the anonymous spec that it really uses
     workspace_bytes: Dim
 
 
@@ -119,7 +119,7 @@ def plan(interface: Interface, target: Target, profiled: bool = False) -> Plan:
     state = {tensor.buffer for _, tensor in sinks[len(interface.results) :]}
     needs = dependencies(stages, state)
     kernels = fuse(stages, schedule(stages, needs), needs)
-    steps = _generate(kernels, overwritten(kernels, stages), interface.symbols, target)
+    steps = _generate(kernels, in_place_aliases(kernels, stages), interface.symbols, target)
     header = int(round_up(FLAGS + len(stages.flags), ALIGNMENT))
     sizing, addresses, total = _allot(steps, stages, header)
     addresses |= {flag: Pointer(SCRATCH, n) for n, flag in enumerate(stages.flags.values(), FLAGS)}
@@ -214,16 +214,16 @@ def _bind(
 
 
 def _generate(
-    recipes: Sequence[tuple[Recipe, list[Stage]]],
+    specs: Sequence[tuple[KernelSpec, list[Stage]]],
     hosts: Mapping[Buffer, Buffer],
     symbols: Sequence[Symbol],
     target: Target,
 ) -> list[_Step]:
-    generated: dict[tuple[type, Recipe], _Generated] = {}
+    generated: dict[tuple[type, KernelSpec], _Generated] = {}
     shared: dict[object, LoopFunction] = {}
     steps = []
-    for recipe, members in recipes:
-        plain, names = anonymous(recipe, hosts)
+    for spec, members in specs:
+        plain, names = canonical_form(spec, hosts)
         key = (type(plain), plain)
         if key not in generated:
             hidden = {
@@ -232,7 +232,7 @@ def _generate(
             }
             buffers = tuple(buffer for buffer in names.values() if buffer not in hidden)
             fixed: tuple[Buffer | Atom, ...] = (WORKSPACE, FAILURE, HOST, STATUS, WORKERS, *symbols)
-            context = Context(target, (*fixed, *buffers), shared)
+            context = KernelContext(target, (*fixed, *buffers), shared)
             kernel = plain.generate(context)
             function = context.function(kernel.name, kernel.body, members[0].is_check)
             generated[key] = _Generated(kernel, function, buffers, context.workspace_bytes)
@@ -254,7 +254,7 @@ def _run(
     fixed = (Pointer(SCRATCH, header), Pointer(SCRATCH), Pointer(HOST), status)
     args: tuple[Pointer | Dim, ...] = (*fixed, *(scalar.dim for scalar in scalars), *pointers)
     if kernel.tasks is None or kernel.tasks == 1:
-        return loops.Call(generated.function, (0, 0, *args))
+        return loops.CallFunction(generated.function, (0, 0, *args))
     worthwhile = nonnegative(kernel.cycles - PARALLEL_CYCLES)
     return loops.Launch(generated.function, kernel.tasks, args, HOST, worthwhile)
 

@@ -14,7 +14,7 @@ from gradsmith.ops.tensor.indexing import take
 VIEWS = "views"  # the module attribute that lists them, each as a tuple of all but its place
 
 
-class View(NamedTuple):
+class StridedView(NamedTuple):
     """`offset` and `strides` count elements of `base`, with its axes laid out in `order`."""
 
     name: str

@@ -22,7 +22,7 @@ _NEGLIGIBLE = 16  # times less work
 _SUMMARY = 8  # a value this many times smaller than its input is cheaper to keep than to rebuild
 
 
-def recompute(root: Expr, dropped: Collection[int], stored: Collection[Expr]) -> Expr:
+def rematerialize(root: Expr, dropped: Collection[int], stored: Collection[Expr]) -> Expr:
     """Make the backward pass read copies of the `dropped` nodes, built from the others in `stored`.
 
     A copy is the same op on the same values, so dropout draws the same mask. Simplifying the result

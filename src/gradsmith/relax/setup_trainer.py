@@ -12,7 +12,7 @@ from gradsmith.relax.append_loss import AppendLoss
 from gradsmith.training.loss import Loss
 from gradsmith.training.optimizer import Optimizer
 from gradsmith.training.step.backbone import Backbone, read_backbone
-from gradsmith.training.step.builder import Options, assemble_step, plan_optimizer
+from gradsmith.training.step.builder import StepOptions, build_step, plan_optimizer
 from gradsmith.training.step.inference import infer_routine, predict_routine, with_noise_entries
 from gradsmith.training.step.objective import Objective, make_objective
 from gradsmith.training.step.routines import WEIGHTS, Entry, Role, Routine, Step
@@ -43,7 +43,7 @@ class SetupTrainer:
         backbone = read_backbone(module)
         objective = make_objective(backbone, self.loss, self.loss_args)
         plan = plan_optimizer(backbone, self.optimizer)
-        step = assemble_step(backbone, objective, plan, Options())
+        step = build_step(backbone, objective, plan, StepOptions())
         idle = {param for param in backbone.trainable if param.name_hint not in step.train.writes}
         optimizer = self.optimizer._adopt(backbone.trainable, plan.sparing(idle))
 

@@ -17,7 +17,7 @@ from gradsmith.backends.cpu.collectives import HOST_ENTRIES
 from gradsmith.codegen.objects import emit_assembly
 from gradsmith.driver.binary import Binary, build
 from gradsmith.driver.pipeline import Source, lower, module_text
-from gradsmith.driver.plan_search import Variants
+from gradsmith.driver.plan_search import PlanSearch
 from gradsmith.errors import (
     InvalidTypeError,
     OutOfMemoryError,
@@ -97,7 +97,7 @@ class Program:
         self.source = Source(graph, layout or StateLayout({}), reads or {}, writes or {})
         self.target, self.memory_limit = resolve_target(target), memory_limit
         self.arguments, self.exchanges = self.source.arguments, exchanges
-        self._variants = Variants(self.source, self.target, memory_limit)
+        self._variants = PlanSearch(self.source, self.target, memory_limit)
         self._loaded: dict[Any, _Loaded] = {}
         self._compiling = Lock()
         self._frames: dict[Any, _Frame] = {}

@@ -63,7 +63,7 @@ from gradsmith.training.optimizer import Optimizer
 from gradsmith.training.schedule import Schedule
 from gradsmith.training.settings import as_count, as_hyperparameter
 from gradsmith.training.step.backbone import Backbone, read_backbone
-from gradsmith.training.step.builder import Options, assemble_step, plan_optimizer
+from gradsmith.training.step.builder import StepOptions, build_step, plan_optimizer
 from gradsmith.training.step.objective import LossLike, make_objective
 from gradsmith.training.step.routines import HYPER, LR, PARAMETERS, STEP, Role
 from gradsmith.training.step.ties import TrainedApartError
@@ -138,13 +138,13 @@ class Trainer:
         if memory_limit is not None:
             memory_limit = as_count("memory_limit", memory_limit)
         splits_classes = mesh is not None and mesh.model_parallel > 1
-        options = Options(clip_norm, accumulate, precision, seed, splits_classes)
+        options = StepOptions(clip_norm, accumulate, precision, seed, splits_classes)
         if isinstance(trainable, Iterator):
             trainable = list(trainable)
 
         def engine_for(parts: Backbone) -> Engine:
             objective = make_objective(parts, loss, loss_args)
-            step = assemble_step(parts, objective, plan_optimizer(parts, optimizer), options)
+            step = build_step(parts, objective, plan_optimizer(parts, optimizer), options)
             return make_engine(step, resolve_target(target), memory_limit, mesh)
 
         parts = read_backbone(backbone, trainable)

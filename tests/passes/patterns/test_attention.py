@@ -10,7 +10,7 @@ from gradsmith.ir import Call, Origin, TensorType, Tuple, located, postorder, sy
 from gradsmith.passes.autodiff.reverse import gradients
 from gradsmith.passes.mode import set_mode
 from gradsmith.passes.patterns.attention import recognise_attention
-from gradsmith.passes.patterns.cross_entropy import recognise_chains
+from gradsmith.passes.patterns.cross_entropy import recognise_cross_entropy
 from tests.runtime.deep_models import planned_arena
 
 op, INF, LOWEST = gs.op, math.inf, float(np.finfo("float32").min)
@@ -274,7 +274,7 @@ def test_a_wide_head_is_still_recognised_afterwards():
     root = in_training(loss.finish(*loss.terms(logits, labels)))
     ops = {
         getattr(node, "op", None)
-        for node in postorder([recognise_chains(recognise_attention(root))])
+        for node in postorder([recognise_cross_entropy(recognise_attention(root))])
     }
     assert {op.nn.attention_forward, op.nn.linear_logsumexp} <= ops
 

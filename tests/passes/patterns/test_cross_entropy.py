@@ -5,7 +5,7 @@ import gradsmith as gs
 from gradsmith.ir import Call, TensorType, Tuple, postorder
 from gradsmith.ops.composite import expand
 from gradsmith.passes.autodiff.reverse import gradients
-from gradsmith.passes.patterns.cross_entropy import recognise_chains, share_forward_passes
+from gradsmith.passes.patterns.cross_entropy import recognise_cross_entropy, share_forward_passes
 from gradsmith.passes.simplify import simplify
 
 op, CLASSES = gs.op, 1031
@@ -56,7 +56,7 @@ def holds_logits(root):
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_the_logits_vanish_and_the_values_stay(name):
-    plain, fused = step(LOSSES[name]), step(recognise_chains(LOSSES[name]))
+    plain, fused = step(LOSSES[name]), step(recognise_cross_entropy(LOSSES[name]))
     assert holds_logits(plain)
     assert not holds_logits(fused)
     rng, params = np.random.default_rng(0), [x, weight, bias, labels]
@@ -70,10 +70,12 @@ def test_the_logits_vanish_and_the_values_stay(name):
 
 def test_logits_that_are_wanted_anyway_are_left_alone():
     both = Tuple([LOSSES["flattened"], op.argmax(logits, -1)])
-    assert recognise_chains(both) is both
+    assert recognise_cross_entropy(both) is both
 
 
 @pytest.mark.parametrize(("name", "passes"), [("flattened", 1), ("squared", 2)])
 def test_the_forward_pass_is_shared_unless_its_gradient_depends_on_it(name, passes):
-    values = share_forward_passes(simplify(expand(step(recognise_chains(LOSSES[name])), tiled)))
+    values = share_forward_passes(
+        simplify(expand(step(recognise_cross_entropy(LOSSES[name])), tiled))
+    )
     assert sum(isinstance(node, Call) and tiled(node) for node in postorder([values])) == passes

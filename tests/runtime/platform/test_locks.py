@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gradsmith as gs
-from gradsmith.driver.plan_search import Variants
+from gradsmith.driver.plan_search import PlanSearch
 from gradsmith.ir.dims.polynomial import interning
 from gradsmith.runtime.platform.locks import Lock, LongLock
 from tests.training.models import backbone, var
@@ -67,7 +67,7 @@ def test_a_child_gets_whole_steps_and_trains_on(fits):
 def test_no_lock_stays_held_in_a_child():
     first, second = Lock(), Lock()
     locks = [LongLock(), first, second, interning, llvm.ffi.lib._lock]
-    locks += [Variants._graph.lock] if hasattr(Variants._graph, "lock") else []
+    locks += [PlanSearch._graph.lock] if hasattr(PlanSearch._graph, "lock") else []
 
     def check():
         for lock in locks:

@@ -11,7 +11,7 @@ from gradsmith.loops.indexing import delinearize
 from gradsmith.loops.nests import across_lanes, nest, vector_loop, when
 from gradsmith.loops.scalars import Buffer, Local, Rewriter, Scalar, cast, index_value, number
 from gradsmith.loops.statements import Assign, Pointer, Return, Statement, Store, View
-from gradsmith.lower.kernel import FAILURE, STATUS, Context, Kernel
+from gradsmith.lower.kernel import FAILURE, STATUS, Kernel, KernelContext
 from gradsmith.lower.nests.stages import Stages, family
 from gradsmith.lower.tensors import Tensor
 from gradsmith.ops.definition import Kind
@@ -24,7 +24,7 @@ def _check(call: Call, stages: Stages) -> Tensor:
     position = Counter("position", call.tensor_type.size)
     at = delinearize(position.dim, call.shape)
     tensor = stages.allocate(call.shape, call.dtype)
-    recipe = Check(
+    spec = CheckSpec(
         tensor.buffer,
         rules.lower(at, read),
         read(at),
@@ -32,11 +32,11 @@ def _check(call: Call, stages: Stages) -> Tensor:
         rules.bound(),
         position,
     )
-    stages.add(recipe, [tensor.buffer], is_check=True)
+    stages.add(spec, [tensor.buffer], is_check=True)
     return tensor
 
 
-class Check(NamedTuple):
+class CheckSpec(NamedTuple):
     """Stores `value` for each `position`, and fails at the first `subject` that does not pass.
 
     The scratch memory then starts with that subject, as a float64 or an int64, and the int64 bound.
@@ -49,7 +49,7 @@ class Check(NamedTuple):
     bound: Dim
     position: Counter
 
-    def generate(self, context: Context) -> Kernel:
+    def generate(self, context: KernelContext) -> Kernel:
         size = self.position.extent
         lanes = 1 if size == 1 else context.lanes("float32")
         failed = Local("failed", "int32", lanes)

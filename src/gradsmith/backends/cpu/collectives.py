@@ -23,7 +23,7 @@ from gradsmith.ir.dtypes import itemsize
 from gradsmith.loops.nests import nest
 from gradsmith.loops.scalars import Buffer, cast, index_value
 from gradsmith.loops.statements import HostCall, Pointer, Statement, Store
-from gradsmith.lower.kernel import HOST, Context, Kernel
+from gradsmith.lower.kernel import HOST, Kernel, KernelContext
 from gradsmith.lower.nests.stages import Stages, family
 from gradsmith.lower.tensors import Tensor
 from gradsmith.ops.collectives import COLLECTIVES, GROUPS, REDUCTIONS, SUMMABLE, reduce_scatter
@@ -85,7 +85,7 @@ class Start(NamedTuple):
     row_size: Dim
     own_size: Dim | None  # of each part that this rank gets, if they are dealt out
 
-    def generate(self, context: Context) -> Kernel:
+    def generate(self, context: KernelContext) -> Kernel:
         request, source, _ = self.buffers
         dtype = source.dtype if source.dtype in SUMMABLE else f"int{8 * itemsize(source.dtype)}"
         group, type_ = GROUPS.index(self.group), WIRE_TYPES.index(dtype)
@@ -111,5 +111,5 @@ class Wait(NamedTuple):
 
     buffers: tuple[Buffer, Buffer, Buffer]
 
-    def generate(self, context: Context) -> Kernel:
+    def generate(self, context: KernelContext) -> Kernel:
         return Kernel("wait", [_call("wait", Pointer(self.buffers[0]))])

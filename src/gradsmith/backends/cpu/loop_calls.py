@@ -8,14 +8,14 @@ from gradsmith.loops.guards import Guard
 from gradsmith.loops.nests import nest
 from gradsmith.loops.scalars import Buffer, number
 from gradsmith.loops.statements import Body, For, LoopFunction, Store
-from gradsmith.loops.tensor_function import Stage, Tensor, TensorFunction
+from gradsmith.loops.tensor_function import LoopStage, TensorBuffer, TensorFunction
 
 _MOST_TASKS = 64
 # No identifier in a script can be one of these.
 _TASK, _WORKER, _ELEMENT = Symbol("task#"), Symbol("worker#"), "element#"
 
 
-class Step(NamedTuple):
+class LoopCallSpec(NamedTuple):
     """`function(task, worker, *inputs, *allocated, *sizes)`, for each task below `tasks`."""
 
     function: LoopFunction
@@ -28,23 +28,25 @@ def sizes_of(function: TensorFunction) -> list[Symbol]:
     return symbols_of([*(each.dim for each in function.sizes), *shapes])
 
 
-def steps_of(function: TensorFunction) -> list[Step]:
+def steps_of(function: TensorFunction) -> list[LoopCallSpec]:
     """What to launch, in order: zeros for the allocated buffers, then each stage behind guards."""
     guard = Guard(function)
     buffers = (each.buffer for each in function.inputs + function.allocated)
     params: tuple[Buffer | Atom, ...] = (_TASK, _WORKER, *buffers, *sizes_of(function))
     stages = [_zero_fill(each) for each in function.allocated]
-    stages += [Stage(parallel, guard.body(body)) for parallel, body in function.stages]
+    stages += [LoopStage(parallel, guard.body(body)) for parallel, body in function.stages]
     shared = map(_share_out, stages)
-    return [Step(LoopFunction(function.name, params, body), tasks) for body, tasks in shared]
+    return [
+        LoopCallSpec(LoopFunction(function.name, params, body), tasks) for body, tasks in shared
+    ]
 
 
-def _zero_fill(tensor: Tensor) -> Stage:
+def _zero_fill(tensor: TensorBuffer) -> LoopStage:
     element = Counter(_ELEMENT, tensor.type.size)
-    return Stage((element,), [Store(tensor.buffer, element.dim, number(0, tensor.type.dtype))])
+    return LoopStage((element,), [Store(tensor.buffer, element.dim, number(0, tensor.type.dtype))])
 
 
-def _share_out(stage: Stage) -> tuple[Body, Dim]:
+def _share_out(stage: LoopStage) -> tuple[Body, Dim]:
     """One task's share of the outermost parallel loop, and the number of tasks."""
     if not stage.parallel:
         return stage.body, 1

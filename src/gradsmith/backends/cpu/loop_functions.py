@@ -10,7 +10,7 @@ from gradsmith.ir.dims import substitute
 from gradsmith.ir.types import tensor_types
 from gradsmith.loops.scalars import TRUE, Buffer
 from gradsmith.loops.statements import Launch, LoopFunction, Pointer
-from gradsmith.lower.kernel import HOST, Context, Kernel
+from gradsmith.lower.kernel import HOST, Kernel, KernelContext
 from gradsmith.lower.nests.stages import Stages, family
 from gradsmith.lower.tensors import Tensor
 from gradsmith.ops.definition import find_op
@@ -37,6 +37,6 @@ class LoopCalls(NamedTuple):
     buffers: tuple[Buffer, ...]
     sizes: tuple[Dim, ...]
 
-    def generate(self, context: Context) -> Kernel:
+    def generate(self, context: KernelContext) -> Kernel:
         args = (*map(Pointer, self.buffers), *self.sizes)
         return Kernel("loops", [Launch(*step, args, HOST, TRUE) for step in self.steps])

@@ -14,7 +14,7 @@ from gradsmith.lower.tensors import Tensor
 
 
 class Operand(NamedTuple):
-    """A tensor in a recipe: `operand(*at)` is an element."""
+    """A tensor in a spec: `operand(*at)` is an element."""
 
     value: Scalar
     counters: tuple[Counter, ...]

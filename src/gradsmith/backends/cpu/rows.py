@@ -31,7 +31,7 @@ from gradsmith.loops.scalars import (
     walk,
 )
 from gradsmith.loops.statements import Assign, For, Statement, Store
-from gradsmith.lower.kernel import TASK, WORKERS, Context, Kernel, clamp
+from gradsmith.lower.kernel import TASK, WORKERS, Kernel, KernelContext, clamp
 from gradsmith.lower.nests.nest import Axis, Nest, row_counter
 from gradsmith.lower.tensors import typical
 
@@ -53,7 +53,7 @@ def cost_of(*values: Scalar) -> int:
     return sum(_COSTS.get(node.op, 1) if isinstance(node, Apply) else 2 for node in nodes)
 
 
-def lanes_for(context: Context, nests: Sequence[Nest], extent: Dim) -> int:
+def lanes_for(context: KernelContext, nests: Sequence[Nest], extent: Dim) -> int:
     """The elements to take at a time in a loop of `extent`.
 
     That is several vectors where one alone would wait on its own long line of instructions, or on
@@ -107,7 +107,7 @@ def one_turn(
     return computing + storing
 
 
-class Rows(NamedTuple):
+class RowsSpec(NamedTuple):
     """`nests` one after another for each of `rows` rows.
 
     `private` has the buffers that nothing else reads, each with its number of elements in a row.
@@ -117,7 +117,7 @@ class Rows(NamedTuple):
     nests: tuple[Nest, ...]
     private: tuple[tuple[Buffer, Dim], ...]
 
-    def generate(self, context: Context) -> Kernel:
+    def generate(self, context: KernelContext) -> Kernel:
         rows, row = self.rows, row_counter(self.rows)
         flat = rows != 1 and not any(each.axes for each in self.nests)
         cycles = rows * sum(each.work * (cost_of(each.value) + 2) for each in self.nests) // 16
@@ -156,7 +156,7 @@ class Rows(NamedTuple):
         flops = rows * sum(each.work * _operations(each) for each in self.nests)
         return Kernel(name, body, tasks, cycles, flops)
 
-    def _row(self, nests: list[Nest], context: Context) -> list[Statement]:
+    def _row(self, nests: list[Nest], context: KernelContext) -> list[Statement]:
         passes = _passes(nests)
         unstored, scratch = set(), {}
         for buffer, stretch in self.private:
@@ -215,7 +215,7 @@ def _in_step(writer: Nest, reader: Nest) -> bool:
     return not writer.reduces and all(load is writer.place for load in loads)
 
 
-def _clear(each: Nest, context: Context) -> list[Statement]:
+def _clear(each: Nest, context: KernelContext) -> list[Statement]:
     """Set a reduction's result to the identity, for terms to be combined into it in memory."""
     kept = tuple(axis for axis in each.axes if not axis.reduced)
     start = Nest(each.place, identity(each.reducer, each.place.dtype), kept)
@@ -228,7 +228,7 @@ def _sums_in_registers(each: Nest) -> int:
 
 
 def _pass(
-    name: str, nests: Sequence[Nest], unstored: Container[Buffer], context: Context
+    name: str, nests: Sequence[Nest], unstored: Container[Buffer], context: KernelContext
 ) -> list[Statement]:
     """The loops that `nests` share."""
     counters = [axis.counter for axis in nests[0].axes]

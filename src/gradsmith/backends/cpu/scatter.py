@@ -27,7 +27,7 @@ from gradsmith.loops.scalars import (
     within,
 )
 from gradsmith.loops.statements import Assign, For, Statement, Store
-from gradsmith.lower.kernel import TASK, WORKERS, Context, Kernel, clamp
+from gradsmith.lower.kernel import TASK, WORKERS, Kernel, KernelContext, clamp
 from gradsmith.lower.nests.nest import spread
 from gradsmith.lower.nests.stages import Stages, family
 from gradsmith.lower.tensors import Tensor, counters_for, typical
@@ -57,18 +57,18 @@ def _scatter(call: Call, stages: Stages) -> Tensor:
         if call.op is finite_scatter:
             ok, was_finite = (apply("abs", x) < math.inf for x in (update, place))
             update = select(stages.reported(ok, was_finite, rules.name), update, place)
-        recipe = Scatter(
+        spec = ScatterSpec(
             place,
             update,
             counters,
             index_value(where[axis]),
             call.shape[axis],
         )
-        stages.add(recipe, [tensor.buffer], also_reads=[tensor.buffer])
+        stages.add(spec, [tensor.buffer], also_reads=[tensor.buffer])
     return tensor._replace(dtype=call.dtype)
 
 
-class Scatter(NamedTuple):
+class ScatterSpec(NamedTuple):
     """Stores `update`, which reads the old value, in `place` over `counters`, in order.
 
     Each task owns a range of the destination's first axis, of `size`, on which the place is at
@@ -81,7 +81,7 @@ class Scatter(NamedTuple):
     position: Scalar
     size: Dim
 
-    def generate(self, context: Context) -> Kernel:
+    def generate(self, context: KernelContext) -> Kernel:
         outer, position = list(self.counters), known_index(self.position) or 0
         work = product(counter.extent for counter in outer)
 
@@ -116,7 +116,7 @@ class Scatter(NamedTuple):
             body = [For(owned, low, dim_min(high, owned.extent), inner)]
         return Kernel("scatter", start + body, tasks, work, work)
 
-    def _fetch_later_row(self, context: Context, is_own: Scalar) -> list[Statement]:
+    def _fetch_later_row(self, context: KernelContext, is_own: Scalar) -> list[Statement]:
         """Ask for the row that a later turn will change, if it is this task's."""
         *outer, last = self.counters
         width, size = typical(last.extent), itemsize(self.place.buffer.dtype)
@@ -140,11 +140,13 @@ def _scan(call: Call, stages: Stages) -> Tensor:
     at = (*at[:axis], along, *at[axis + 1 :])
     tensor, rewrite = stages.allocate(call.shape, call.dtype), Rewriter(spread(line.dim, others))
     place = tensor.buffer[rewrite.index(tensor.place(at).index)]
-    stages.add(Scan(place, rewrite(stages.element(call.args[0], at)), line, step), [tensor.buffer])
+    stages.add(
+        ScanSpec(place, rewrite(stages.element(call.args[0], at)), line, step), [tensor.buffer]
+    )
     return tensor
 
 
-class Scan(NamedTuple):
+class ScanSpec(NamedTuple):
     """The running sum of `value` along `step`, for each `line`."""
 
     place: Load
@@ -152,7 +154,7 @@ class Scan(NamedTuple):
     line: Counter
     step: Counter
 
-    def generate(self, context: Context) -> Kernel:
+    def generate(self, context: KernelContext) -> Kernel:
         # In float32, a total would soon be too coarse for its terms.
         wide = "float64" if is_float(self.value.dtype) else self.value.dtype
         lines, total = self.line.extent, Local("total", wide, 1)

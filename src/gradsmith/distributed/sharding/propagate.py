@@ -9,9 +9,9 @@ from gradsmith.distributed.sharding.rules import (
     LOGSUMEXP,
     LOGSUMEXP_BACKWARD,
     Place,
-    Way,
+    ShardingRule,
     run_locally,
-    ways,
+    sharding_rules,
 )
 from gradsmith.errors import UnsupportedError
 from gradsmith.ir import Call, Dim, Expr, TensorType, Tuple, TupleItem, located
@@ -113,16 +113,16 @@ class _Splitter:
         if placement is None and kind_of(node) in _MAPS and depth < _DEEPEST:
             assert isinstance(node, Call)
             if all(self.placements[arg] is None for arg in node.args):
-                for way in ways(node, wanted.units):
+                for way in sharding_rules(node, wanted.units):
                     if way.results[0] == wanted.axis:
                         return self._run(node, way, wanted.units, depth + 1)
         return group.cut(self.local(node, None), wanted)
 
-    def _operands(self, call: Call, way: Way, units: Dim, depth: int = 0) -> list[Expr]:
+    def _operands(self, call: Call, way: ShardingRule, units: Dim, depth: int = 0) -> list[Expr]:
         pairs = zip(call.args, way.operands, strict=True)
         return [self.local(arg, _placement(place, units), depth) for arg, place in pairs]
 
-    def _run(self, call: Call, way: Way, units: Dim, depth: int = 0) -> Expr:
+    def _run(self, call: Call, way: ShardingRule, units: Dim, depth: int = 0) -> Expr:
         return run_locally(call, way, self.group, units, self._operands(call, way, units, depth))
 
     def visit(self, node: Expr) -> None:
@@ -185,12 +185,12 @@ class _Splitter:
     def _is_term(self, x: Expr) -> bool:
         return self.placements[x] == SUM and (len(self.users[x]) == 1 or x in self.sparse)
 
-    def _choices(self, call: Call) -> Iterator[tuple[Way, Dim]]:
+    def _choices(self, call: Call) -> Iterator[tuple[ShardingRule, Dim]]:
         """The ways that leave a split operand where it is, those that keep the batch first."""
         places = [self.placements[arg] for arg in call.args]
         splits = [(at, place) for at, place in enumerate(places) if isinstance(place, Split)]
         for at, (axis, units) in sorted(splits, key=lambda each: isinstance(each[1].units, int)):
-            for way in ways(call, units):
+            for way in sharding_rules(call, units):
                 pairs = zip(call.args, way.operands, strict=True)
                 terms = [arg for arg, place in pairs if place == SUM]
                 if way.operands[at] == axis and all(
@@ -204,7 +204,9 @@ class _Splitter:
             if isinstance(self.placements[arg], Partial) and not is_table:
                 wish = self.wishes.get(arg)
                 self.record(arg, self.local(arg, wish), wish)
-        whole = Way([None] * len(call.args), [None] * len(getattr(call.type, "fields", "x")))
+        whole = ShardingRule(
+            [None] * len(call.args), [None] * len(getattr(call.type, "fields", "x"))
+        )
         way, units = next(self._choices(call), (whole, 1))
         places = [_placement(place, units) for place in way.results]
         if call.op.name in (LOGSUMEXP, LOGSUMEXP_BACKWARD) and places[0] == SUM:

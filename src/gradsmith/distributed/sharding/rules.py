@@ -24,7 +24,7 @@ Place: TypeAlias = int | Partial | None  # the axis that is split, if any
 Build: TypeAlias = Callable[[Group, Dim, Sequence[Expr]], Expr]
 
 
-class Way(NamedTuple):
+class ShardingRule(NamedTuple):
     """Where each operand and each result is split. `build(group, units, operands)` makes the local
     result, where that is more than the same op."""
 
@@ -57,7 +57,7 @@ def stays_whole(call: Call) -> bool:
     return call.op.name in _TILED and given <= _TILED[call.op.name][0].keys()
 
 
-def ways(call: Call, units: Dim) -> Iterator[Way]:
+def sharding_rules(call: Call, units: Dim) -> Iterator[ShardingRule]:
     """The ways to run `call` with axes split into `units` runs."""
     shapes = [arg.shape for arg in call.args] + [each.shape for each in tensor_types(call.type)]
     for way in _candidates(call, units):
@@ -67,13 +67,13 @@ def ways(call: Call, units: Dim) -> Iterator[Way]:
             yield way
 
 
-def _candidates(call: Call, units: Dim) -> Iterator[Way]:
+def _candidates(call: Call, units: Dim) -> Iterator[ShardingRule]:
     definition = op_of(call)
     if not isinstance(definition, Primitive):
         return _tiled(call)
     rules, kind = rules_of(call), definition.kind
     if kind is Kind.ELEMENTWISE or isinstance(rules, Identity) or call.op is op.broadcast_to:
-        return (Way(_aligned(call.args, call.ndim, a), [a]) for a in range(call.ndim))
+        return (ShardingRule(_aligned(call.args, call.ndim, a), [a]) for a in range(call.ndim))
     if kind is Kind.CONTRACT:
         *operands, result = rules.terms()
         return (_by_letter(c, operands, [result]) for c in dict.fromkeys("".join(operands)))
@@ -90,14 +90,14 @@ def _aligned(args: Sequence[Expr], ndim: int, axis: int) -> list[Place]:
     return [a if a >= 0 and arg.shape[a] != 1 else None for a, arg in zip(own, args, strict=True)]
 
 
-def _by_letter(letter: str, operands: Sequence[str], results: Sequence[str]) -> Way:
-    return Way(
+def _by_letter(letter: str, operands: Sequence[str], results: Sequence[str]) -> ShardingRule:
+    return ShardingRule(
         [term.index(letter) if letter in term else None for term in operands],
         [term.index(letter) if letter in term else SUM for term in results],
     )
 
 
-def _tiled(call: Call) -> Iterator[Way]:
+def _tiled(call: Call) -> Iterator[ShardingRule]:
     if not stays_whole(call):
         return
     named, results = _TILED[call.op.name]
@@ -111,20 +111,24 @@ def _tiled(call: Call) -> Iterator[Way]:
         yield way
 
 
-def _reindexing(call: Call, rules: Any) -> Iterator[Way]:
+def _reindexing(call: Call, rules: Any) -> Iterator[ShardingRule]:
     if call.op is op.iota:
-        yield Way([], [0], partial(_iota, call.shape[0]))
+        yield ShardingRule([], [0], partial(_iota, call.shape[0]))
     elif call.op is op.permute_dims:
-        yield from (Way([source], [axis]) for axis, source in enumerate(rules.axes))
+        yield from (ShardingRule([source], [axis]) for axis, source in enumerate(rules.axes))
     elif call.op is op.reshape:
         before, after = rules.x.shape, call.shape
         for source in range(len(before)):
             outer = product(before[:source])
             yield from (
-                Way([source], [a]) for a in range(len(after)) if product(after[:a]) == outer
+                ShardingRule([source], [a])
+                for a in range(len(after))
+                if product(after[:a]) == outer
             )
     else:
-        yield from (Way([axis] * len(call.args), [axis]) for axis in _untouched(call, rules))
+        yield from (
+            ShardingRule([axis] * len(call.args), [axis]) for axis in _untouched(call, rules)
+        )
 
 
 def _untouched(call: Call, rules: Any) -> list[int]:
@@ -143,16 +147,16 @@ def _iota(size: Dim, group: Group, units: Dim, _: Sequence[Expr]) -> Expr:
     return op.iota(count) + start  # type: ignore[no-any-return]
 
 
-def _reduction(call: Call, rules: Reduction, units: Dim) -> Iterator[Way]:
+def _reduction(call: Call, rules: Reduction, units: Dim) -> Iterator[ShardingRule]:
     reducer = rules.reducer()
     for axis in range(rules.x.ndim):
         if axis not in rules.axis:
             dropped = 0 if rules.keepdims else sum(each < axis for each in rules.axis)
-            yield Way([axis], [axis - dropped])
+            yield ShardingRule([axis], [axis - dropped])
         elif reducer == "add" or (reducer in REDUCTIONS and isinstance(units, int)):
-            yield Way([axis], [Partial(reducer)])
+            yield ShardingRule([axis], [Partial(reducer)])
         elif reducer in REDUCTIONS and is_float(call.dtype):
-            yield Way([axis], [Partial(reducer)], partial(_padded_extreme, call, axis))
+            yield ShardingRule([axis], [Partial(reducer)], partial(_padded_extreme, call, axis))
 
 
 def _padded_extreme(call: Call, axis: int, group: Group, units: Dim, args: Sequence[Expr]) -> Expr:
@@ -162,15 +166,17 @@ def _padded_extreme(call: Call, axis: int, group: Group, units: Dim, args: Seque
     return call.with_args([op.unslice(x, [0] * x.ndim, shape, [1] * x.ndim, loser)])
 
 
-def _indexed(call: Call, rules: Any, units: Dim) -> Iterator[Way]:
+def _indexed(call: Call, rules: Any, units: Dim) -> Iterator[ShardingRule]:
     x, indices, selection = rules.x, rules.indices, rules.selection()
     scatters, count = op_of(call).kind is Kind.SCATTER, len(indices)
     leading = len(selection) - (x.ndim - count)
 
-    def way(table: Place, places: Sequence[Place], chosen: Place, build: Any = None) -> Way:
+    def way(
+        table: Place, places: Sequence[Place], chosen: Place, build: Any = None
+    ) -> ShardingRule:
         if scatters:
-            return Way([table, *places, chosen], [table], build)
-        return Way([table, *places], [chosen], build)
+            return ShardingRule([table, *places, chosen], [table], build)
+        return ShardingRule([table, *places], [chosen], build)
 
     for axis in range(count, x.ndim):
         yield way(axis, [None] * count, axis - count + leading)
@@ -215,7 +221,9 @@ def _own_entries(
     return call.with_args([*args[:-1], op.where(is_own, args[-1], zero)])
 
 
-def run_locally(call: Call, way: Way, group: Group, units: Dim, args: Sequence[Expr]) -> Expr:
+def run_locally(
+    call: Call, way: ShardingRule, group: Group, units: Dim, args: Sequence[Expr]
+) -> Expr:
     """This rank's result of `call`, given its parts of the operands."""
     if way.build is not None:
         return way.build(group, units, args)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from gradsmith.distributed.sharding.placement import Group, Split
 from gradsmith.distributed.sharding.propagate import split_of
-from gradsmith.distributed.sharding.rules import LOGSUMEXP, ways
+from gradsmith.distributed.sharding.rules import LOGSUMEXP, sharding_rules
 from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Call, Expr, Var, postorder
 from gradsmith.names import matching, suggestion
@@ -75,7 +75,7 @@ def _sources(x: Expr, axis: int, products: int) -> Iterator[tuple[Var, int]]:
         if kind in (Kind.ELEMENTWISE, Kind.REINDEX) or (kind is Kind.CONTRACT and products):
             assert isinstance(node, Call)
             left = products - (kind is Kind.CONTRACT)
-            for way in ways(node, size):
+            for way in sharding_rules(node, size):
                 pairs = zip(node.args, way.operands, strict=True)
                 if way.results[0] == axis:
                     pending += [(arg, at, left) for arg, at in pairs if isinstance(at, int)]

@@ -11,14 +11,14 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 import gradsmith.frontends.onnx.converters  # noqa: F401  (fills the table)
 from gradsmith.errors import Error, InvalidValueError, UnsupportedError
-from gradsmith.frontends.backbone import Backbone, MissingOps
+from gradsmith.frontends.backbone import BackboneBuilder, MissingOps
 from gradsmith.frontends.onnx import schemas
 from gradsmith.frontends.onnx.copies import merged_in
 from gradsmith.frontends.onnx.idioms import recognised
 from gradsmith.frontends.onnx.node import CONVERTERS, Node, Unavailable, UseFunctionBody, Value
 from gradsmith.frontends.onnx.protos import array_of, initializers_of, subgraphs_of
-from gradsmith.frontends.onnx.sizes import Sizes
-from gradsmith.frontends.onnx.weights import Weights
+from gradsmith.frontends.onnx.sizes import OnnxSizes
+from gradsmith.frontends.onnx.weights import OnnxWeights
 from gradsmith.ir import Constant, Expr, IRModule, Origin, Tuple, Var, located, postorder, rewrite
 
 _DEEPEST_NESTING = 64
@@ -86,7 +86,7 @@ def import_model(model: ModelProto) -> IRModule:
 class Importer:
     def __init__(self, model: ModelProto) -> None:
         self.model = model
-        self.sizes, self.weights, self.missing = Sizes(), Weights(), MissingOps()
+        self.sizes, self.weights, self.missing = OnnxSizes(), OnnxWeights(), MissingOps()
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.named = {name: self._read(each) for name, each in initializers_of(model).items()}
         self.surveyed: set[tuple[str, str, str]] = set()
@@ -128,7 +128,7 @@ class Importer:
                 self.sizes.checked(y) if set(inputs).isdisjoint(postorder([y])) else y
                 for y in outputs
             ]
-        updates, backbone = self.weights.updates, Backbone()
+        updates, backbone = self.weights.updates, BackboneBuilder()
         everything = Tuple([*outputs, *updates.values()])
         declared = self.weights.declare(backbone, everything)
         checked: dict[Expr, Expr] = {

@@ -11,8 +11,8 @@ from onnx import GraphProto
 
 from gradsmith.errors import InvalidValueError, UnsupportedError
 from gradsmith.frontends.onnx.folding import Ratio, is_symbolic
-from gradsmith.frontends.onnx.sizes import Sizes
-from gradsmith.frontends.onnx.weights import Weights
+from gradsmith.frontends.onnx.sizes import OnnxSizes
+from gradsmith.frontends.onnx.weights import OnnxWeights
 from gradsmith.ir import Array, Dim, Expr, Poly
 from gradsmith.ops.attributes import wrap_axis
 
@@ -45,8 +45,8 @@ class Node:
     version: int  # of the op: the opset in which it last changed
     attributes: Mapping[str, Any]
     outputs: Sequence[str]  # an output that is not wanted has no name
-    sizes: Sizes
-    weights: Weights
+    sizes: OnnxSizes
+    weights: OnnxWeights
     run: Runner
 
     def __getitem__(self, name: str) -> Any:

@@ -17,7 +17,7 @@ from gradsmith.ops.definition import Requirement
 _PLACEHOLDERS = ("", "?", "*", "-1", "None")
 
 
-class Sizes:
+class OnnxSizes:
     """The dimensions of one model.
 
     ONNX compares sizes as it runs, and we must choose one graph for all of them. Where a model

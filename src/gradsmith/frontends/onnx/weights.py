@@ -3,7 +3,7 @@
 from typing import Literal, TypeAlias
 
 from gradsmith.errors import UnsupportedError
-from gradsmith.frontends.backbone import Backbone
+from gradsmith.frontends.backbone import BackboneBuilder
 from gradsmith.frontends.onnx.folding import Folder
 from gradsmith.frontends.onnx.masks import is_additive_mask, is_binary_mask
 from gradsmith.ir import Array, Call, Constant, Expr, TensorType, Var, Weight, postorder
@@ -17,7 +17,7 @@ _LARGEST_CONSTANT = 4096
 _Role: TypeAlias = Literal["parameter", "frozen", "state"]
 
 
-class Weights:
+class OnnxWeights:
     """A model's initializers. Their roles are settled once every use of them has been seen."""
 
     def __init__(self) -> None:
@@ -62,7 +62,7 @@ class Weights:
                     raise UnsupportedError(f"updating {x} a second time")
                 self.updates[x] = as_dtype_of(update, x.dtype)
 
-    def declare(self, backbone: Backbone, results: Expr) -> dict[Expr, Var]:
+    def declare(self, backbone: BackboneBuilder, results: Expr) -> dict[Expr, Var]:
         """Add the weights that `results` need to `backbone`, and return its variable for each."""
         users = users_of(postorder([results, *self.updates]))
         declared: dict[Expr, Var] = {}

@@ -19,10 +19,10 @@ class _Storage:
     value: Expr
 
 
-class Tensor:
+class MutableTensor:
     """A tensor of the traced program. Writing to it shows in every view of the same storage."""
 
-    def __init__(self, value: Expr, view_of: Tensor | None = None) -> None:
+    def __init__(self, value: Expr, view_of: MutableTensor | None = None) -> None:
         """For a view, `value` is an expression of `view_of.read()`."""
         self._storage: _Storage = view_of._storage if view_of else _Storage(value)
         self._value, self._base = value, self._storage.value
@@ -41,9 +41,9 @@ class Tensor:
             view = view.args[0]
         self._storage.value = value
 
-    def detached(self) -> Tensor:
+    def detached(self) -> MutableTensor:
         value = self.read()
-        return Tensor(stop_gradient(value), self)
+        return MutableTensor(stop_gradient(value), self)
 
 
 def _put_back(view: Expr, value: Expr, trainable: set[Var]) -> Expr:

@@ -7,7 +7,7 @@ import torch
 from torch.export import ExportedProgram
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from gradsmith.frontends.backbone import Backbone
+from gradsmith.frontends.backbone import BackboneBuilder
 from gradsmith.frontends.torch.capture import PREFIX, capture, sizes_may_be_one
 from gradsmith.frontends.torch.conditions import allow_small_sizes, required
 from gradsmith.frontends.torch.converters.registry import nn
@@ -18,7 +18,7 @@ from gradsmith.frontends.torch.gradients import (
     refuse_tensor_hooks,
 )
 from gradsmith.frontends.torch.trace import Converted, Trace
-from gradsmith.frontends.torch.weights import Weights
+from gradsmith.frontends.torch.weights import TorchWeights
 from gradsmith.ir import Expr, Function, IRModule, TensorType, Tuple, TupleItem, Var, rewrite
 from gradsmith.ir.module.equality import structural_equal
 from gradsmith.ir.types import same_type
@@ -46,7 +46,7 @@ def import_model(model: Any, example_inputs: Any, dynamic: Dynamic | None) -> IR
 def _from_program(program: ExportedProgram, dynamic: Dynamic) -> IRModule:
     refuse_tensor_hooks(program.state_dict.items())
     refuse_exported_rules(program)
-    trace, backbone = Trace(program), Backbone()
+    trace, backbone = Trace(program), BackboneBuilder()
     for name in dynamic.keys() - trace.inputs.keys():
         raise InvalidValueError(f"dynamic names {name!r}, but the inputs are {list(trace.inputs)}")
     names: list[dict[int, str]] = []
@@ -64,7 +64,7 @@ def _from_program(program: ExportedProgram, dynamic: Dynamic) -> IRModule:
         names.append(axes)
     types = trace.bind_sizes(names)
     inputs = [backbone.add_input(*pair) for pair in zip(trace.inputs, types, strict=True)]
-    converted = trace.convert(inputs, Weights(backbone, trace.state_dict()))
+    converted = trace.convert(inputs, TorchWeights(backbone, trace.state_dict()))
     if any(map(_is_statistic, converted.updates.values())):  # exported in train mode
         converted = converted._replace(updates=_updates_by_mode(converted.updates, {}))
     checked = {x: required(x, trace.sizes.conditions) for x in inputs}
@@ -73,9 +73,9 @@ def _from_program(program: ExportedProgram, dynamic: Dynamic) -> IRModule:
 
 def _from_model(model: torch.nn.Module, example: Example) -> IRModule:
     trace, types = _traced(model, example)
-    backbone = Backbone()
+    backbone = BackboneBuilder()
     inputs = [backbone.add_input(x.name, t) for x, t in zip(example.inputs, types, strict=True)]
-    weights = Weights(backbone, trace.state_dict())
+    weights = TorchWeights(backbone, trace.state_dict())
     converted = trace.convert(inputs, weights)
     allow_small_sizes(trace, model, example, evaluating=False)
     if not any(module.training for module in model.modules()):
@@ -144,7 +144,7 @@ def _updates_by_mode(training: dict[Var, Expr], inference: dict[Var, Expr]) -> d
     return updates
 
 
-def _module(backbone: Backbone, converted: Converted, checked: dict[Var, Expr]) -> IRModule:
+def _module(backbone: BackboneBuilder, converted: Converted, checked: dict[Var, Expr]) -> IRModule:
     """The module, in which each input is replaced by its `checked` self."""
     outputs, updates = converted
     replace: dict[Expr, Expr] = dict(checked.items())

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from gradsmith.frontends.torch.tensors import view_of
-from gradsmith.ops.strided import View
+from gradsmith.ops.strided import StridedView
 
 
 def has_memory(tensor: Any) -> bool:
@@ -48,11 +48,13 @@ def overlapping(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
     return [group for group in ordered.values() if len(group) > 1]
 
 
-def as_view(name: str, tensor: torch.Tensor, base_name: str, base: torch.Tensor) -> View | None:
+def as_view(
+    name: str, tensor: torch.Tensor, base_name: str, base: torch.Tensor
+) -> StridedView | None:
     """`tensor` as a view of `base`, if that has no gaps or repeats and holds all of it."""
     order = sorted(range(base.ndim), key=lambda axis: -base.stride()[axis])
     offset, rest = divmod(tensor.data_ptr() - base.data_ptr(), base.element_size())
     if rest or tensor.dtype != base.dtype or not base.detach().permute(order).is_contiguous():
         return None
-    view = View(name, base_name, tuple(order), offset, tuple(tensor.shape), tensor.stride())
+    view = StridedView(name, base_name, tuple(order), offset, tuple(tensor.shape), tensor.stride())
     return view if view.fits(base.shape) else None

@@ -66,7 +66,7 @@ def _tree(value: Any) -> ast.expr:
     return ast.parse(str(value), mode="eval").body
 
 
-class Sizes:
+class TraceSizes:
     """The sizes of one trace. `conditions` maps what it assumed, in words, to margins.
 
     The `firm` conditions are those that our conversion relies on, and not only PyTorch's trace.

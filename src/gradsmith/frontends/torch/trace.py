@@ -12,12 +12,12 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from gradsmith.errors import UnsupportedError
 from gradsmith.frontends.backbone import MissingOps
-from gradsmith.frontends.torch.aliasing import Tensor
+from gradsmith.frontends.torch.aliasing import MutableTensor
 from gradsmith.frontends.torch.converters.views import squeezed_axes
-from gradsmith.frontends.torch.sizes import Sizes
+from gradsmith.frontends.torch.sizes import TraceSizes
 from gradsmith.frontends.torch.tensors import dtype_of
 from gradsmith.frontends.torch.walk import Walk
-from gradsmith.frontends.torch.weights import Weights
+from gradsmith.frontends.torch.weights import TorchWeights
 from gradsmith.ir import Expr, Origin, TensorType, Var, located
 
 _SIZE_IN_SOURCE = re.compile(r"L((?:\[[^\]]*\])+)\.size\(\)\[(\d+)\]")
@@ -37,7 +37,7 @@ class Trace:
         self, program: ExportedProgram, prefix: str = "", in_eval_mode: bool = False
     ) -> None:
         self.in_eval_mode = in_eval_mode
-        self.program, self.prefix, self.sizes = program, prefix, Sizes()
+        self.program, self.prefix, self.sizes = program, prefix, TraceSizes()
         nodes = [node for node in program.graph.nodes if node.op == "placeholder"]
         self._parameters = list(zip(program.graph_signature.input_specs, nodes, strict=True))
         self.inputs: dict[str, Any] = {
@@ -89,16 +89,20 @@ class Trace:
             if not _FROM_DATA.search(condition):  # the op that made such a size is refused
                 self.sizes.assume(condition, firm=False)
 
-    def convert(self, inputs: Sequence[Var], weights: Weights, training: bool = True) -> Converted:
+    def convert(
+        self, inputs: Sequence[Var], weights: TorchWeights, training: bool = True
+    ) -> Converted:
         """The program over `inputs` and `weights`. Without `training`, dropout and batch norm are
         written as they run for inference."""
         given = dict(zip(self.inputs, inputs, strict=True))
-        tensors: dict[Expr, Tensor] = {}
+        tensors: dict[Expr, MutableTensor] = {}
         sources: dict[str, Expr] = {}
         args: list[Any] = []
         for spec, node in self._parameters:
             if spec.kind is InputKind.USER_INPUT:
-                args.append(Tensor(given[node.name]) if node.name in given else node.meta["val"])
+                args.append(
+                    MutableTensor(given[node.name]) if node.name in given else node.meta["val"]
+                )
                 continue
             if not torch.is_tensor(self.stored(spec.target)):
                 raise UnsupportedError(f"the program takes {node.name}, which is not a tensor")
@@ -108,7 +112,7 @@ class Trace:
                 sources[name] = (
                     weights.constant(name, self.stored(spec.target)) if var is None else var
                 )
-            args.append(tensors.setdefault(sources[name], Tensor(sources[name])))
+            args.append(tensors.setdefault(sources[name], MutableTensor(sources[name])))
 
         missing = MissingOps()
         walk = Walk(
@@ -123,7 +127,7 @@ class Trace:
         outputs = []
         for output, result in zip(self.program.graph_signature.output_specs, results, strict=True):
             if output.kind in _RESULTS and result is not None:
-                if not isinstance(result, Tensor):
+                if not isinstance(result, MutableTensor):
                     raise UnsupportedError(f"the program returns {result}, which is not a tensor")
                 outputs.append(result.read())
             elif output.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):

@@ -13,10 +13,10 @@ from torch.utils import _pytree as pytree
 
 from gradsmith.errors import Error, UnsupportedError
 from gradsmith.frontends.backbone import MissingOps
-from gradsmith.frontends.torch.aliasing import Tensor
+from gradsmith.frontends.torch.aliasing import MutableTensor
 from gradsmith.frontends.torch.converters import Site, converter_for
 from gradsmith.frontends.torch.decompose import decompose
-from gradsmith.frontends.torch.sizes import Sizes
+from gradsmith.frontends.torch.sizes import TraceSizes
 from gradsmith.frontends.torch.tensors import constant, dtype_of
 from gradsmith.ir import Expr, Origin, TensorType, Var, located
 from gradsmith.ir.dtypes import is_float
@@ -41,7 +41,7 @@ class Walk:
 
     def __init__(
         self,
-        sizes: Sizes,
+        sizes: TraceSizes,
         trainable: set[Var],
         missing: MissingOps,
         prefix: str,
@@ -60,7 +60,7 @@ class Walk:
                 values[node] = next(given)
             elif node.op == "get_attr":
                 found = operator.attrgetter(node.target)(module)
-                values[node] = Tensor(constant(found)) if torch.is_tensor(found) else found
+                values[node] = MutableTensor(constant(found)) if torch.is_tensor(found) else found
             elif node.op == "output":
                 return fx.map_arg(node.args[0], values.__getitem__)
             else:
@@ -103,7 +103,7 @@ class Walk:
                 raise UnsupportedError("")
             return _LOST
         if not tracked:
-            args, kwargs = pytree.tree_map_only(Tensor, _untracked, (args, kwargs))
+            args, kwargs = pytree.tree_map_only(MutableTensor, _untracked, (args, kwargs))
         return self._operator(node, node.target, args, kwargs)
 
     def _number(self, value: Any) -> Any:
@@ -144,7 +144,7 @@ class Walk:
             destination.write(result, self.trainable)
             return destination
         source = args[0] if _is_view(node, result, args) else None
-        return pytree.tree_map_only(Expr, lambda value: Tensor(value, source), result)
+        return pytree.tree_map_only(Expr, lambda value: MutableTensor(value, source), result)
 
     def _converted(self, target: Any, types: Any, args: Any, kwargs: Any) -> Any:
         converter = converter_for(target)
@@ -163,7 +163,9 @@ class Walk:
             positional[position].write(value, self.trainable)
 
         site = Site(types, self.sizes, self.training, write, self.in_eval_mode)
-        operands, options = pytree.tree_map_only(Tensor, Tensor.read, (positional, keywords))
+        operands, options = pytree.tree_map_only(
+            MutableTensor, MutableTensor.read, (positional, keywords)
+        )
         try:
             inspect.signature(converter).bind(site, *operands, **options)
         except TypeError:
@@ -178,7 +180,9 @@ class Walk:
         """Values of the right types, so that the walk can go on and find every other gap."""
         try:
             return pytree.tree_map(
-                lambda x: Tensor(Var("missing", self._type(x))) if torch.is_tensor(x) else _LOST,
+                lambda x: (
+                    MutableTensor(Var("missing", self._type(x))) if torch.is_tensor(x) else _LOST
+                ),
                 result,
             )
         except UnsupportedError:
@@ -191,7 +195,7 @@ def _name(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
 
 
-def _untracked(tensor: Tensor) -> Tensor:
+def _untracked(tensor: MutableTensor) -> MutableTensor:
     return tensor.detached() if is_float(tensor.read().dtype) else tensor
 
 
@@ -218,7 +222,7 @@ def _destination(target: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _is_view(node: Any, result: Any, args: Any) -> bool:
-    if not args or not isinstance(args[0], Tensor):
+    if not args or not isinstance(args[0], MutableTensor):
         return False
     if torch.Tag.inplace_view in node.target.tags:
         return True

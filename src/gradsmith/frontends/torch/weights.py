@@ -6,17 +6,17 @@ from typing import Any
 import torch
 
 from gradsmith.errors import UnsupportedError
-from gradsmith.frontends.backbone import Backbone
+from gradsmith.frontends.backbone import BackboneBuilder
 from gradsmith.frontends.torch.sharing import as_view, has_memory, overlap, overlapping
 from gradsmith.frontends.torch.tensors import constant, view_of
 from gradsmith.ir import Expr, Origin, Var, Weight, located
 from gradsmith.ops.primitives.markers import stop_gradient
 
 
-class Weights:
+class TorchWeights:
     """Declares weights in `backbone`, each tensor once however many names it has."""
 
-    def __init__(self, backbone: Backbone, tensors: dict[str, torch.Tensor]) -> None:
+    def __init__(self, backbone: BackboneBuilder, tensors: dict[str, torch.Tensor]) -> None:
         self._backbone = backbone
         self.vars: dict[str, Var] = {}
         self.trainable: set[Var] = set()

@@ -5,15 +5,15 @@ Besides the memory, this saves fetching the result's cache lines before they are
 
 from collections.abc import Iterator, Sequence
 
-from gradsmith.backends.cpu.gemm.kernel import Contraction
-from gradsmith.backends.cpu.rows import Rows
+from gradsmith.backends.cpu.gemm.kernel import GemmSpec
+from gradsmith.backends.cpu.rows import RowsSpec
 from gradsmith.loops.scalars import Buffer, loads_of
-from gradsmith.lower.kernel import Recipe
+from gradsmith.lower.kernel import KernelSpec
 from gradsmith.lower.nests.stages import Stage, Stages
 
 
-def overwritten(
-    kernels: Sequence[tuple[Recipe, list[Stage]]], stages: Stages
+def in_place_aliases(
+    kernels: Sequence[tuple[KernelSpec, list[Stage]]], stages: Stages
 ) -> dict[Buffer, Buffer]:
     """For each temporary that can lie in an earlier one, that earlier one."""
     first: dict[Buffer, int] = {}
@@ -23,11 +23,11 @@ def overwritten(
             first.setdefault(buffer, number)
             last[buffer] = number
     hosts: dict[Buffer, Buffer] = {}
-    for number, (recipe, members) in enumerate(kernels):
+    for number, (spec, members) in enumerate(kernels):
         used = stages.temporaries.intersection(b for s in members for b in (*s.reads, *s.writes))
         made = {b for b in used if first[b] == number < last[b]}
         spent = {b for b in used if first[b] < number == last[b]}
-        for result, source in _read_in_place(recipe) if made and spent else ():
+        for result, source in _read_in_place(spec) if made and spent else ():
             fits = source in spent and stages.sizes[source] == stages.sizes[result]
             if fits and result in made and result.dtype == source.dtype:
                 hosts[result] = hosts.get(source, source)
@@ -36,12 +36,12 @@ def overwritten(
     return hosts
 
 
-def _read_in_place(recipe: Recipe) -> Iterator[tuple[Buffer, Buffer]]:
+def _read_in_place(spec: KernelSpec) -> Iterator[tuple[Buffer, Buffer]]:
     """Results, each with an input whose every element is read last as the result's is computed."""
-    if isinstance(recipe, Rows):
-        nests, factors = recipe.nests, set()
-    elif isinstance(recipe, Contraction):
-        nests, factors = recipe.epilogue, {x.buffer for x in loads_of(recipe.a, recipe.b)}
+    if isinstance(spec, RowsSpec):
+        nests, factors = spec.nests, set()
+    elif isinstance(spec, GemmSpec):
+        nests, factors = spec.epilogue, {x.buffer for x in loads_of(spec.a, spec.b)}
     else:
         return
     loads = [(n, load) for n, nest in enumerate(nests) for load in loads_of(nest.value)]

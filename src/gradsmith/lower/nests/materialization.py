@@ -109,7 +109,7 @@ class _Demand:
         self.regroupings = 0
 
 
-def stored_values(
+def materialized_values(
     order: Sequence[Expr], results: Iterable[Expr], addresses: Callable[[Expr], bool]
 ) -> set[Expr]:
     """The calls of a postorder to store. `addresses` tells the kernels that want plain loads."""

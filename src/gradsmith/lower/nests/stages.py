@@ -25,8 +25,8 @@ from gradsmith.loops.scalars import (
     number,
     reported,
 )
-from gradsmith.lower.kernel import Recipe, buffers_in, clamp
-from gradsmith.lower.nests.materialization import is_map, stored_values
+from gradsmith.lower.kernel import KernelSpec, buffers_in, clamp
+from gradsmith.lower.nests.materialization import is_map, materialized_values
 from gradsmith.lower.nests.nest import Axis, Nest, by_stride, merge, refine
 from gradsmith.lower.tensors import Tensor, counters_for, strides_in_order, typical
 from gradsmith.ops.definition import Kind, Op, op_of
@@ -43,7 +43,7 @@ _ACCURATE_TERMS = 4096  # added one by one in float32, this many are off by 5e-5
 
 @dataclass(eq=False)
 class Stage:
-    work: Nest | Recipe
+    work: Nest | KernelSpec
     writes: tuple[Buffer, ...]
     reads: tuple[Buffer, ...]
     source: Expr
@@ -90,7 +90,7 @@ class Stages:
         self._sinks_of: dict[Expr, list[Tensor]] = {}
         for value, tensor in self.sinks:
             self._sinks_of.setdefault(value, []).append(tensor)
-        stored = stored_values(order, values, wants_plain_loads)
+        stored = materialized_values(order, values, wants_plain_loads)
         for node in order:
             self.source = node
             if node in stored:
@@ -191,7 +191,7 @@ class Stages:
 
     def add(
         self,
-        work: Nest | Recipe,
+        work: Nest | KernelSpec,
         writes: Iterable[Buffer],
         also_reads: Iterable[Buffer] = (),
         is_check: bool = False,

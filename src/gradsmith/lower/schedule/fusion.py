@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from gradsmith.backends.cpu.gemm.kernel import Contraction
-from gradsmith.backends.cpu.rows import Rows
+from gradsmith.backends.cpu.gemm.kernel import GemmSpec
+from gradsmith.backends.cpu.rows import RowsSpec
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import exact_quotient, split_linear, substitute, variables_of
 from gradsmith.loops.indexing import linearize
 from gradsmith.loops.scalars import TRUE, Apply, Buffer, Scalar, loads_of, walk, within
-from gradsmith.lower.kernel import Recipe
+from gradsmith.lower.kernel import KernelSpec
 from gradsmith.lower.nests.nest import Nest, natural_rows, per_row, row_counter, spread
 from gradsmith.lower.nests.stages import Stage, Stages
 from gradsmith.lower.schedule.order import Needs
@@ -29,7 +29,7 @@ _TINY = 1024  # elements of a nest that is not worth fusing for the sake of a sh
 
 
 @dataclass(eq=False)
-class Group:
+class FusionGroup:
     position: int
     rows: Dim
     stages: list[Stage] = field(default_factory=list)
@@ -44,10 +44,12 @@ class Group:
         self.writes.update(stage.writes)
 
 
-def fuse(stages: Stages, order: Sequence[Stage], needs: Needs) -> list[tuple[Recipe, list[Stage]]]:
-    """The recipe of each kernel and the stages in it, in the order that they run."""
-    groups: list[Group] = []
-    home: dict[Stage, Group] = {}
+def fuse(
+    stages: Stages, order: Sequence[Stage], needs: Needs
+) -> list[tuple[KernelSpec, list[Stage]]]:
+    """The spec of each kernel and the stages in it, in the order that they run."""
+    groups: list[FusionGroup] = []
+    home: dict[Stage, FusionGroup] = {}
     for position, stage in enumerate(order):
         before = {home[each] for each in needs[stage]}
         latest = max((group.position for group in before), default=-1)
@@ -63,22 +65,22 @@ def fuse(stages: Stages, order: Sequence[Stage], needs: Needs) -> list[tuple[Rec
                 break
         else:
             rows = natural_rows(stage.work) if isinstance(stage.work, Nest) else 1
-            groups.append(group := Group(position, rows))
+            groups.append(group := FusionGroup(position, rows))
         group.add(stage)
         home[stage] = group
         for other in before - {group}:
             other.awaited = True
     readers = Tally(buffer for stage in order for buffer in stage.reads)
-    return [(_recipe(group, stages, readers), group.stages) for group in groups]
+    return [(_spec(group, stages, readers), group.stages) for group in groups]
 
 
-def _makes_room(group: Group, stage: Stage, stages: Stages) -> bool:
+def _makes_room(group: FusionGroup, stage: Stage, stages: Stages) -> bool:
     """Whether `stage` can join `group`, whose rows or epilogue are then ready for it."""
     first, nest = group.stages[0].work, stage.work
     assert isinstance(nest, Nest)
     if len(group.stages) >= _MOST_STAGES:
         return False
-    if isinstance(first, Contraction):
+    if isinstance(first, GemmSpec):
         joined = _as_epilogue(group, first, stage, stages)
         if joined is None:
             return False
@@ -90,7 +92,7 @@ def _makes_room(group: Group, stage: Stage, stages: Stages) -> bool:
     return True
 
 
-def _shared_rows(group: Group, stage: Stage, stages: Stages) -> Dim | None:
+def _shared_rows(group: FusionGroup, stage: Stage, stages: Stages) -> Dim | None:
     nests = [each.work for each in (*group.stages, stage) if isinstance(each.work, Nest)]
     if not any(nest.axes or nest.part for nest in nests):
         return 1  # scalars, related or not
@@ -148,7 +150,9 @@ def _has_guards(value: Scalar) -> bool:
     return any(isinstance(node, Apply) and node.op == "guarded" for node in walk([value]))
 
 
-def _as_epilogue(group: Group, product: Contraction, stage: Stage, stages: Stages) -> Nest | None:
+def _as_epilogue(
+    group: FusionGroup, product: GemmSpec, stage: Stage, stages: Stages
+) -> Nest | None:
     """The stage's nest over the counters of the contraction, if it can follow each tile."""
     nest = stage.work
     assert isinstance(nest, Nest)
@@ -174,7 +178,7 @@ def _as_epilogue(group: Group, product: Contraction, stage: Stage, stages: Stage
     return joined if vectorizes else None
 
 
-def _recipe(group: Group, stages: Stages, readers: Tally[Buffer]) -> Recipe:
+def _spec(group: FusionGroup, stages: Stages, readers: Tally[Buffer]) -> KernelSpec:
     first = group.stages[0].work
     inside = Tally(buffer for stage in group.stages for buffer in stage.reads)
     private = tuple(
@@ -183,7 +187,7 @@ def _recipe(group: Group, stages: Stages, readers: Tally[Buffer]) -> Recipe:
         for buffer in stage.writes
         if buffer in stages.temporaries and readers[buffer] == inside[buffer]
     )
-    if isinstance(first, Contraction):
+    if isinstance(first, GemmSpec):
         return first._replace(epilogue=tuple(group.epilogue), private=private)
     if not isinstance(first, Nest):
         return first
@@ -194,4 +198,4 @@ def _recipe(group: Group, stages: Stages, readers: Tally[Buffer]) -> Recipe:
     stretches = tuple(
         (b, exact_quotient(stages.sizes[b], group.rows) or 0) for b in private if b in loaded
     )
-    return Rows(group.rows, nests, stretches)
+    return RowsSpec(group.rows, nests, stretches)

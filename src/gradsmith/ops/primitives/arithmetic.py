@@ -19,7 +19,7 @@ class Unary(Elementwise):
     x: Expr
 
 
-class Binary(Elementwise):
+class BinaryRules(Elementwise):
     x1: Expr
     x2: Expr
 
@@ -35,7 +35,7 @@ def is_constant(x: Expr, value: float) -> bool:
     return isinstance(x, Constant) and x.data.size == 1 and bool(x.data.item() == value)
 
 
-class Add(Binary):
+class Add(BinaryRules):
     """`x1 + x2`."""
 
     reference = np.add
@@ -48,7 +48,7 @@ class Add(Binary):
 add = Primitive("add", Add)
 
 
-class Subtract(Binary):
+class Subtract(BinaryRules):
     """`x1 - x2`."""
 
     reference = np.subtract
@@ -61,7 +61,7 @@ class Subtract(Binary):
 subtract = Primitive("subtract", Subtract)
 
 
-class Multiply(Binary):
+class Multiply(BinaryRules):
     """`x1 * x2`."""
 
     reference = np.multiply
@@ -77,7 +77,7 @@ class Multiply(Binary):
 multiply = Primitive("multiply", Multiply)
 
 
-class Divide(Binary):
+class Divide(BinaryRules):
     """`x1 / x2`. Integers round toward zero, and give zero when divided by zero."""
 
     cost = 4
@@ -112,7 +112,7 @@ def _floored_division(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
     return quotient, select(crosses, rest + b, rest)
 
 
-class FloorDivide(Binary):
+class FloorDivide(BinaryRules):
     """`x1 / x2` rounded down. Integers give zero when divided by zero."""
 
     cost = 20
@@ -128,7 +128,7 @@ class FloorDivide(Binary):
 floor_divide = Primitive("floor_divide", FloorDivide)
 
 
-class Mod(Binary):
+class Mod(BinaryRules):
     """The remainder of `floor_divide`, which has the sign of `x2`."""
 
     cost = 20
@@ -151,7 +151,7 @@ def _shared_between(dy: Expr, first_wins: Expr, second_wins: Expr) -> Gradients:
     )
 
 
-class Maximum(Binary):
+class Maximum(BinaryRules):
     """The greater operand, or NaN if either is. Ties share the gradient."""
 
     reference = np.maximum
@@ -166,7 +166,7 @@ class Maximum(Binary):
 maximum = Primitive("maximum", Maximum)
 
 
-class Minimum(Binary):
+class Minimum(BinaryRules):
     """The lesser operand, or NaN if either is. Ties share the gradient."""
 
     reference = np.minimum
@@ -249,7 +249,7 @@ round_to_even = _rounding("round", "The nearest integer; halves go to the even o
 def _predicate(
     name: str, doc: str, function: np.ufunc, rule: Callable[..., Scalar], dtypes: tuple[str, ...]
 ) -> Primitive:
-    class Predicate(Binary if function.nin == 2 else Unary):  # type: ignore[misc]
+    class Predicate(BinaryRules if function.nin == 2 else Unary):  # type: ignore[misc]
         __doc__ = doc
         accepts = dtypes
         reference = function

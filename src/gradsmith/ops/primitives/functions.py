@@ -10,7 +10,7 @@ from gradsmith.ir import Array, Expr
 from gradsmith.ir.dtypes import FLOATS, is_float
 from gradsmith.loops.scalars import Scalar, apply, number, select
 from gradsmith.ops.primitive import Gradients, Primitive
-from gradsmith.ops.primitives.arithmetic import Binary, Unary, equal, is_constant, where
+from gradsmith.ops.primitives.arithmetic import BinaryRules, Unary, equal, is_constant, where
 
 
 def _function(
@@ -49,7 +49,7 @@ erf = _function(
 )
 
 
-class Power(Binary):
+class Power(BinaryRules):
     """`x1` to the power `x2`. An integer to a negative power is rounded toward zero."""
 
     cost = 40

@@ -17,10 +17,10 @@ from gradsmith.loops.scalars import TRUE, Index, Scalar, guarded, nonnegative, n
 from gradsmith.ops.attributes import Axis, AxisList, Ints, Real, Sizes
 from gradsmith.ops.definition import Kind, Requirement
 from gradsmith.ops.primitive import NUMBERS, Gradients, Primitive, Reader, Rules, common_dtype
-from gradsmith.ops.primitives.views import View, sizes_are_nonnegative
+from gradsmith.ops.primitives.views import ViewRules, sizes_are_nonnegative
 
 
-class Lattice(View):
+class Lattice(ViewRules):
     """Element `i` of the smaller tensor is element `starts + i * steps` of the larger one."""
 
     starts: Sizes
@@ -171,7 +171,7 @@ def _window_counts(lengths: Iterable[Dim], sizes: Shape, strides: Any, dilations
     return tuple((n - (size - 1) * gap - 1) // stride + 1 for n, size, stride, gap in axes)
 
 
-class Windows(View):
+class Windows(ViewRules):
     """Sliding windows. Each of `axes` comes to count positions, and the windows' axes go last."""
 
     axes: AxisList

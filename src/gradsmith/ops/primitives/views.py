@@ -16,7 +16,7 @@ from gradsmith.ops.definition import Kind, Requirement
 from gradsmith.ops.primitive import Gradients, Primitive, Reader, Rules, broadcast_index
 
 
-class View(Rules):
+class ViewRules(Rules):
     kind = Kind.REINDEX
     x: Expr
 
@@ -36,7 +36,7 @@ def _permutation(value: Any, x: Expr) -> tuple[int, ...]:
     return axes
 
 
-class PermuteDims(View):
+class PermuteDims(ViewRules):
     """Reorder axes: axis `i` of the result is axis `axes[i]` of `x`. By default, reverse them."""
 
     axes: Annotated[Any, _permutation] = None
@@ -62,7 +62,7 @@ class PermuteDims(View):
 permute_dims = Primitive("permute_dims", PermuteDims)
 
 
-class Reshape(View):
+class Reshape(ViewRules):
     """The same elements in row-major order, in another shape. One size may be -1."""
 
     shape: Sizes
@@ -122,7 +122,7 @@ class Reshape(View):
 reshape = Primitive("reshape", Reshape)
 
 
-class BroadcastTo(View):
+class BroadcastTo(ViewRules):
     """`x` stretched to `shape`."""
 
     shape: Sizes

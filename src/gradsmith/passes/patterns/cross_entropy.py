@@ -69,7 +69,9 @@ class Logits(NamedTuple):
         return total - self.logsumexp() * op.sum(factor) if self.normalized else total
 
 
-def recognise_chains(root: Expr, least_classes: int = LEAST_CLASSES, rounded: bool = False) -> Expr:
+def recognise_cross_entropy(
+    root: Expr, least_classes: int = LEAST_CLASSES, rounded: bool = False
+) -> Expr:
     """Rewrite the losses in `root` whose logits have `least_classes` or more and no other use.
 
     `rounded` says that `use_bfloat16` will follow.

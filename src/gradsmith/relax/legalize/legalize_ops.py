@@ -33,7 +33,7 @@ from gradsmith.ir.types import substitute_type
 from gradsmith.ir.unify import solve_order
 from gradsmith.loops.printer import RESERVED
 from gradsmith.loops.scalars import Buffer
-from gradsmith.loops.tensor_function import Tensor, TensorFunction
+from gradsmith.loops.tensor_function import TensorBuffer, TensorFunction
 from gradsmith.ops.call_tir import call_tir
 from gradsmith.ops.composite import expand
 from gradsmith.ops.definition import Kind, kind_of
@@ -144,7 +144,7 @@ def _write(name: str, call: Call) -> tuple[TensorFunction, list[Constant], list[
     writer = NestWriter(result, inputs, names)
     function = TensorFunction(
         name,
-        tuple(Tensor(buffer, TensorType(x.shape, x.dtype)) for x, buffer in inputs.items()),
+        tuple(TensorBuffer(buffer, TensorType(x.shape, x.dtype)) for x, buffer in inputs.items()),
         tuple(Symbol(str(renamed[each])) for each in passed),
         tuple(writer.allocated),
         tuple(writer.size_checks),

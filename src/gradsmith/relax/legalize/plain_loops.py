@@ -31,7 +31,7 @@ from gradsmith.loops.scalars import (
     walk,
 )
 from gradsmith.loops.statements import Assign, Body, Let, Statement, Store
-from gradsmith.loops.tensor_function import SizeCheck, Stage, Tensor, ValueCheck
+from gradsmith.loops.tensor_function import LoopStage, SizeCheck, TensorBuffer, ValueCheck
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.primitive import Reader, rules_of
 from gradsmith.ops.primitives.views import permute_dims
@@ -48,8 +48,8 @@ class NestWriter:
         self.names = names
         self.buffers = dict(inputs)
         self.orders: dict[Expr, Sequence[int]] = {}  # of the axes in memory, where not their own
-        self.allocated: list[Tensor] = []
-        self.stages: list[Stage] = []
+        self.allocated: list[TensorBuffer] = []
+        self.stages: list[LoopStage] = []
         self.size_checks: dict[SizeCheck, None] = {}
         self.value_checks: list[ValueCheck] = []
         self.elements: dict[tuple[Expr, Index], Scalar] = {}
@@ -71,7 +71,7 @@ class NestWriter:
 
     def allocate(self, hint: str, node: Expr) -> Buffer:
         buffer = Buffer(self.names.fresh(hint), node.dtype)
-        self.allocated.append(Tensor(buffer, TensorType(node.shape, node.dtype)))
+        self.allocated.append(TensorBuffer(buffer, TensorType(node.shape, node.dtype)))
         return buffer
 
     def write_all(self, order: Sequence[Expr]) -> None:
@@ -152,7 +152,7 @@ class NestWriter:
     def stage(self, parallel: tuple[Counter, ...], body: Body) -> None:
         if not parallel and self.stages and not self.stages[-1].parallel:
             body = (*self.stages.pop().body, *body)  # text shows no seam between serial stages
-        self.stages.append(Stage(parallel, tuple(body)))
+        self.stages.append(LoopStage(parallel, tuple(body)))
         while self.counters:
             self.names.release(self.counters.pop())
 

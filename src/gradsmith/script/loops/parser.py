@@ -14,7 +14,13 @@ from gradsmith.ir.dtypes import compute_dtype
 from gradsmith.ir.unify import solve_order
 from gradsmith.loops.scalars import Buffer, Computed, Load, Local, Scalar
 from gradsmith.loops.statements import Assign, For, If, Let, Statement, Store
-from gradsmith.loops.tensor_function import SizeCheck, Stage, Tensor, TensorFunction, ValueCheck
+from gradsmith.loops.tensor_function import (
+    LoopStage,
+    SizeCheck,
+    TensorBuffer,
+    TensorFunction,
+    ValueCheck,
+)
 from gradsmith.ops import attributes
 from gradsmith.ops.definition import Kind, Op
 from gradsmith.script import forms, limits
@@ -95,7 +101,8 @@ class LoopReader(ScalarEvaluator):
                 raise ScriptError(f"{name} must end by returning buffers that it allocates")
             result = self.result(self.value(last.value))
         inputs, allocated = (
-            tuple(Tensor(*item) for item in each.items()) for each in (self.inputs, self.allocated)
+            tuple(TensorBuffer(*item) for item in each.items())
+            for each in (self.inputs, self.allocated)
         )
         checks = tuple(self.size_checks), tuple(self.value_checks)
         return TensorFunction(name, inputs, sizes, allocated, *checks, stages, result)
@@ -167,21 +174,21 @@ class LoopReader(ScalarEvaluator):
             raise InvalidTypeError("a loop function returns only buffers that it allocates")
         return value
 
-    def stages(self, statements: Sequence[ast.stmt]) -> tuple[Stage, ...]:
+    def stages(self, statements: Sequence[ast.stmt]) -> tuple[LoopStage, ...]:
         """Each parallel loop is a stage, and so is each run of statements between them."""
-        stages: list[Stage] = []
+        stages: list[LoopStage] = []
         serial: list[ast.stmt] = []
         for node in (*statements, None):
             if node and not (isinstance(node, ast.For) and self.word(node.iter) == "T.parallel"):
                 serial.append(node)
                 continue
             if body := self.body(serial):
-                stages.append(Stage((), body))
+                stages.append(LoopStage((), body))
             serial = []
             if isinstance(node, ast.For):
                 with self.source.at(node), self.block():
                     counters = self.counters(node, self.positional(node.iter))
-                    stages.append(Stage(counters, self.body(node.body)))
+                    stages.append(LoopStage(counters, self.body(node.body)))
         return tuple(stages)
 
     def counters(self, node: ast.For, extents: Sequence[Any]) -> tuple[Counter, ...]:

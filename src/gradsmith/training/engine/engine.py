@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 from gradsmith.runtime.program import Program
 from gradsmith.target import Target
-from gradsmith.training.engine.store import Store
+from gradsmith.training.engine.store import StateStore
 from gradsmith.training.step.routines import PENDING, Step
 
 _Value = TypeVar("_Value")
 
 
-class Engine(Store):
+class Engine(StateStore):
     """The programs of `step` over its entries. Each compiles when it is first called.
 
     This one is the only rank. `MeshEngine` is one of several.

@@ -10,7 +10,7 @@ from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.graph import users_of
 from gradsmith.ops import op
 from gradsmith.ops.definition import Kind, kind_of
-from gradsmith.training.engine.store import Store
+from gradsmith.training.engine.store import StateStore
 from gradsmith.training.step.backbone import Backbone
 from gradsmith.training.step.routines import PARAMETERS, SEED, Entry, Role
 
@@ -27,19 +27,19 @@ def _uniform_within(bound: float, shape: Sequence[int], rng: np.random.RandomSta
     return np.asarray(rng.uniform(-bound, bound, shape))
 
 
-def to_initialize(store: Store) -> list[Entry]:
+def to_initialize(store: StateStore) -> list[Entry]:
     """The parameters, except the frozen ones that have values."""
     entries = store.having(PARAMETERS)
     return [each for each in entries if each.role == Role.PARAMETER or each.name in store.unset]
 
 
-def zero(store: Store, entries: Sequence[Entry]) -> None:
+def zero(store: StateStore, entries: Sequence[Entry]) -> None:
     with store.lock:
         for entry in entries:
             store.fill(entry.name, 0)
 
 
-def draw_xavier_uniform(store: Store, draw: int) -> None:
+def draw_xavier_uniform(store: StateStore, draw: int) -> None:
     """Draw the parameters `to_initialize`. Each number `draw` gives other values."""
     rng = generator(store.scalar(SEED), draw, 2)
     for entry in to_initialize(store):

@@ -7,7 +7,7 @@ from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Array, IRModule, TensorType
 from gradsmith.lower.memory.state import Slot, StateLayout, plan_state
 from gradsmith.names import listed
-from gradsmith.ops.strided import View
+from gradsmith.ops.strided import StridedView
 from gradsmith.runtime.arrays import Result, as_argument
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.program import Program
@@ -16,7 +16,7 @@ from gradsmith.training.step.routines import MASTER, WEIGHTS, Entry, Role, Routi
 from gradsmith.training.step.ties import UNTIE
 
 
-class Store:
+class StateStore:
     """Memory for `entries`, laid out to suit `forward`. Weights are `unset` until written."""
 
     def __init__(self, entries: Sequence[Entry], forward: Routine, target: Target) -> None:
@@ -100,7 +100,7 @@ class Store:
         """`value`, which its user calls `label`, as an array of the type of the entry `name`."""
         return _checked(value, self.entries[name].type, label)
 
-    def checked_view(self, view: View, value: Any) -> Array:
+    def checked_view(self, view: StridedView, value: Any) -> Array:
         type_ = TensorType(view.shape, self.entries[view.base].type.dtype)
         return _checked(value, type_, view.name)
 

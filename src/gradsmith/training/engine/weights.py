@@ -9,15 +9,15 @@ from gradsmith.errors import Error, InvalidTypeError, InvalidValueError
 from gradsmith.files import PathLike
 from gradsmith.ir import Array
 from gradsmith.names import listed, suggestion
-from gradsmith.ops.strided import View
+from gradsmith.ops.strided import StridedView
 from gradsmith.runtime.arrays import Result
-from gradsmith.training.engine.store import Store
+from gradsmith.training.engine.store import StateStore
 from gradsmith.training.files.checkpoint import read_weights
 from gradsmith.training.step.routines import PARAMETERS, WEIGHTS, Entry, Role
 from gradsmith.training.step.ties import UNTIE
 
 
-def export_weights(store: Store, roles: Collection[Role]) -> dict[str, Array]:
+def export_weights(store: StateStore, roles: Collection[Role]) -> dict[str, Array]:
     """Copies by name. A tied weight is one array under each of its names, but for views."""
     exported: dict[str, Array] = {}
     with store.lock:
@@ -34,7 +34,7 @@ def export_weights(store: Store, roles: Collection[Role]) -> dict[str, Array]:
     return {name: exported[name] for name in names} | exported
 
 
-def _views(entries: Sequence[Entry]) -> list[View]:
+def _views(entries: Sequence[Entry]) -> list[StridedView]:
     return [view for entry in entries for view in entry.views]
 
 
@@ -46,7 +46,7 @@ def _in_order(entries: Sequence[Entry]) -> list[str]:
     return names
 
 
-def load_weights(store: Store, roles: Collection[Role], given: Any, what: str) -> None:
+def load_weights(store: StateStore, roles: Collection[Role], given: Any, what: str) -> None:
     """Set the entries of `roles`, each a `what`, from a full list or from some of them by name."""
     entries = store.having(roles)
     if isinstance(given, list | tuple):
@@ -83,7 +83,7 @@ def load_weights(store: Store, roles: Collection[Role], given: Any, what: str) -
 
 
 def _with_views(
-    store: Store, arrays: Mapping[str, Array], parts: Mapping[View, Array]
+    store: StateStore, arrays: Mapping[str, Array], parts: Mapping[StridedView, Array]
 ) -> dict[str, Array]:
     """`arrays`, and each base that is not among them with the values of its views put in."""
     bases = dict(arrays)
@@ -101,13 +101,13 @@ def _with_views(
     return bases
 
 
-def copy_frozen(source: Store, destination: Store) -> None:
+def copy_frozen(source: StateStore, destination: StateStore) -> None:
     """Give `destination` its frozen weights, of which `source` may keep some as views."""
     weights = export_weights(source, PARAMETERS)
     destination.write({each.name: weights[each.name] for each in destination.having([Role.FROZEN])})
 
 
-def load_weights_file(store: Store, path: PathLike) -> None:
+def load_weights_file(store: StateStore, path: PathLike) -> None:
     """Set the parameters and states that the file holds."""
     weights = read_weights(path)
     if not weights:

@@ -13,8 +13,8 @@ from gradsmith.export import state_file
 from gradsmith.files import PathLike
 from gradsmith.ir import Array
 from gradsmith.ir.dtypes import compute_dtype
-from gradsmith.ops.strided import View
-from gradsmith.training.engine.store import Store
+from gradsmith.ops.strided import StridedView
+from gradsmith.training.engine.store import StateStore
 from gradsmith.training.step.routines import (
     CALLS,
     COUNT,
@@ -76,7 +76,7 @@ def _made_up(
     return arrays.get(entry.name.removesuffix(owner.name) + stored)
 
 
-def first_state(store: Store, optimizer: str) -> state_file.State:
+def first_state(store: StateStore, optimizer: str) -> state_file.State:
     """A device state in the first layout. Only the names and types of its arrays count."""
     arrays = {}
     for entry in store.entries.values():
@@ -87,7 +87,7 @@ def first_state(store: Store, optimizer: str) -> state_file.State:
     return state_file.State(optimizer, first_digest(store), arrays)
 
 
-def first_digest(store: Store) -> str:
+def first_digest(store: StateStore) -> str:
     """The hash of the frozen weights, among which the first layout counts their views."""
     arrays = {}
     for entry in store.having([Role.FROZEN]):
@@ -106,7 +106,7 @@ def _has(arrays: Mapping[str, Array], name: str, shape: object) -> bool:
     return name in arrays and arrays[name].shape == shape
 
 
-def _fold(arrays: dict[str, Array], view: View, source: PathLike) -> None:
+def _fold(arrays: dict[str, Array], view: StridedView, source: PathLike) -> None:
     """Leave out a view that agrees with its base. One that does not is work that would be lost."""
     is_pending = np.any(arrays.get(SUMS + view.name, 0))
     if is_pending or not view.agrees(arrays.pop(view.name), arrays[view.base]):

@@ -12,7 +12,7 @@ from gradsmith.ir import Array, Expr, Function, TensorType, Tuple, TupleType, Va
 from gradsmith.ir.dtypes import is_float, numpy_dtype
 from gradsmith.names import suggestion
 from gradsmith.runtime.arrays import Result
-from gradsmith.training.optimizer.plan import Hyper, Plan, Values
+from gradsmith.training.optimizer.plan import Hyper, UpdatePlan, Values
 from gradsmith.training.schedule import Schedule
 from gradsmith.training.settings import as_hyperparameter
 
@@ -45,7 +45,7 @@ class Optimizer:
     optional: ClassVar[tuple[str, ...]] = ("weight_decay",)
 
     state: tuple[Array, ...] | None = None
-    _initialized: tuple[Sequence[Var], Plan] | None = None
+    _initialized: tuple[Sequence[Var], UpdatePlan] | None = None
 
     def __init__(
         self, lr: float | Schedule, *, groups: Groups | None = None, **hyperparameters: Any
@@ -97,9 +97,9 @@ class Optimizer:
         if len(set(chosen)) < len(chosen):
             twice = next(param for param in chosen if chosen.count(param) > 1)
             raise InvalidValueError(f"the parameter {twice} is listed twice")
-        return self._adopt(chosen, Plan(self, chosen))
+        return self._adopt(chosen, UpdatePlan(self, chosen))
 
-    def _adopt(self, params: Sequence[Var], plan: Plan) -> Self:
+    def _adopt(self, params: Sequence[Var], plan: UpdatePlan) -> Self:
         """`init`, for parameters that have been checked and planned for."""
         self._initialized = params, plan
         self.state = tuple(_filled(each.type, each.start) for each in plan.state)

@@ -44,7 +44,7 @@ class Kept(NamedTuple):
     like: str | None = None
 
 
-class Plan:
+class UpdatePlan:
     """`settings` are the hyperparameters that a step takes as values, with their starting values.
 
     `state` lists the count of steps, each group's scalars, and then the slots, kind by kind. What
@@ -95,9 +95,9 @@ class Plan:
                     type_ = TensorType(param.shape, compute_dtype(param.dtype))
                     self.state.append(Kept(f"{kind}/{param}", type_, like=param.name_hint))
 
-    def sparing(self, idle: Collection[Var]) -> Plan:
+    def sparing(self, idle: Collection[Var]) -> UpdatePlan:
         """This plan, for a loss that has no gradient for the parameters `idle`."""
-        return Plan(self._optimizer, self._given, self._aliases, idle) if idle else self
+        return UpdatePlan(self._optimizer, self._given, self._aliases, idle) if idle else self
 
     def apply(
         self,

@@ -11,7 +11,7 @@ from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.graph import field
 from gradsmith.ir.types import same_type
 from gradsmith.names import listed, matching, suggestion
-from gradsmith.ops.strided import View
+from gradsmith.ops.strided import StridedView
 from gradsmith.training.settings import as_count
 from gradsmith.training.step.ties import read_views, tie
 
@@ -27,11 +27,11 @@ class Backbone:
     new_states: tuple[Expr, ...]
     trainable: tuple[Var, ...]
     aliases: Mapping[str, tuple[str, ...]]  # the other names of each weight
-    views: tuple[View, ...]  # they are read out of `params`, and are not among them
+    views: tuple[StridedView, ...]  # they are read out of `params`, and are not among them
     copies: Mapping[str, str]  # each weight's `copy_of`
     masks: frozenset[str]
 
-    def views_of(self, name: str) -> tuple[View, ...]:
+    def views_of(self, name: str) -> tuple[StridedView, ...]:
         return tuple(view for view in self.views if view.base == name)
 
     @property

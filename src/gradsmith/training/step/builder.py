@@ -17,9 +17,9 @@ from gradsmith.ops.primitives.guards import check_gradients
 from gradsmith.passes.autodiff.reverse import reaching_gradients
 from gradsmith.passes.mode import set_mode
 from gradsmith.passes.patterns.attention import recognise_attention
-from gradsmith.passes.patterns.cross_entropy import recognise_chains
+from gradsmith.passes.patterns.cross_entropy import recognise_cross_entropy
 from gradsmith.training.optimizer.base import Optimizer
-from gradsmith.training.optimizer.plan import Plan
+from gradsmith.training.optimizer.plan import UpdatePlan
 from gradsmith.training.settings import as_count, as_hyperparameter
 from gradsmith.training.step.accumulation import Accumulation
 from gradsmith.training.step.backbone import Backbone
@@ -51,7 +51,7 @@ _IN_LOSS = Origin(layer="loss")
 
 
 @dataclass(frozen=True)
-class Options:
+class StepOptions:
     clip_norm: float | None = None
     accumulate: int = 1
     precision: str = "float32"
@@ -69,7 +69,7 @@ class Options:
             )
 
 
-def plan_optimizer(backbone: Backbone, optimizer: Optimizer) -> Plan:
+def plan_optimizer(backbone: Backbone, optimizer: Optimizer) -> UpdatePlan:
     if not isinstance(optimizer, Optimizer):
         raise InvalidTypeError(
             f"expected an optimizer, not {optimizer!r:.80}",
@@ -77,11 +77,13 @@ def plan_optimizer(backbone: Backbone, optimizer: Optimizer) -> Plan:
         )
     if not backbone.trainable:
         raise InvalidValueError("the backbone has no parameter to train")
-    return Plan(optimizer, backbone.trainable, backbone.other_names)
+    return UpdatePlan(optimizer, backbone.trainable, backbone.other_names)
 
 
 @young_collections_only()
-def assemble_step(backbone: Backbone, objective: Objective, plan: Plan, options: Options) -> Step:
+def build_step(
+    backbone: Backbone, objective: Objective, plan: UpdatePlan, options: StepOptions
+) -> Step:
     builder = _Builder(backbone, objective, plan, options)
     predict = predict_routine(backbone)
     return Step(
@@ -117,7 +119,7 @@ class _Builder:
     """The routines that change the state."""
 
     def __init__(
-        self, backbone: Backbone, objective: Objective, plan: Plan, options: Options
+        self, backbone: Backbone, objective: Objective, plan: UpdatePlan, options: StepOptions
     ) -> None:
         self.backbone, self.objective, self.options = backbone, objective, options
         self.vars = {var.name_hint: var for var in (*backbone.params, *backbone.states)}
@@ -167,9 +169,9 @@ class _Builder:
         forward = set_mode(Tuple([*terms, *new_states(backbone, masters)]), True, key)
         forward = recognise_attention(forward, backbone.trainable)
         if self.options.splits_classes:  # in float32, where its label's term needs no exchange
-            forward = recognise_chains(forward, least_classes=2)
+            forward = recognise_cross_entropy(forward, least_classes=2)
         else:
-            forward = recognise_chains(forward, rounded=self.options.precision == "bfloat16")
+            forward = recognise_cross_entropy(forward, rounded=self.options.precision == "bfloat16")
         fields = _fields(forward)
         return fields[: len(terms)], fields[len(terms) :]
 

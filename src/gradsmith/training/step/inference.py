@@ -25,7 +25,7 @@ from gradsmith.ops.composite import Composite, body_of, expand
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.passes.mode import set_mode
 from gradsmith.passes.patterns.attention import recognise_attention
-from gradsmith.passes.patterns.cross_entropy import recognise_chains
+from gradsmith.passes.patterns.cross_entropy import recognise_cross_entropy
 from gradsmith.passes.simplify import simplify
 from gradsmith.runtime.program import Program
 from gradsmith.training.step.accuracy import count_correct
@@ -115,7 +115,7 @@ def _result(backbone: Backbone) -> Expr:
 
 
 def _recognised(result: Expr) -> Expr:
-    return recognise_chains(recognise_attention(result))
+    return recognise_cross_entropy(recognise_attention(result))
 
 
 def _evaluated(result: Expr) -> Expr:

@@ -9,7 +9,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from gradsmith.ir import Expr, Graph, TensorType, Var
-from gradsmith.ops.strided import View
+from gradsmith.ops.strided import StridedView
 
 
 class Role(StrEnum):
@@ -50,7 +50,7 @@ class Entry(NamedTuple):
     start: float = 0  # the value of every element at first; weights bring their own
     like: str | None = None
     aliases: tuple[str, ...] = ()
-    views: tuple[View, ...] = ()  # the weights that are read out of this one
+    views: tuple[StridedView, ...] = ()  # the weights that are read out of this one
     copy_of: str | None = None  # as in Weight, and so is the next
     is_mask: bool = False
     spared: tuple[str, ...] = ()  # the entries that a parameter would have if it had a gradient

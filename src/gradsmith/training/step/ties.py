@@ -9,7 +9,7 @@ from gradsmith.errors import InvalidValueError, UnsupportedError
 from gradsmith.ir import Expr, IRModule, Var
 from gradsmith.names import listed
 from gradsmith.ops import op
-from gradsmith.ops.strided import VIEWS, View
+from gradsmith.ops.strided import VIEWS, StridedView
 
 UNTIE = f'to keep them apart, make the trainer from module.with_attr("{VIEWS}", ())'
 
@@ -18,7 +18,7 @@ class TrainedApartError(InvalidValueError):
     """A stored run has separate values for weights that the model ties."""
 
 
-def read_views(module: IRModule, params: Mapping[str, Var]) -> list[View]:
+def read_views(module: IRModule, params: Mapping[str, Var]) -> list[StridedView]:
     """The module's views, having checked that each lies inside a parameter that is no view."""
     rows = module.attrs.get(VIEWS, ())
     views = [_view(row, params) for row in (rows if isinstance(rows, list | tuple) else [rows])]
@@ -30,14 +30,14 @@ def read_views(module: IRModule, params: Mapping[str, Var]) -> list[View]:
     return views
 
 
-def _view(row: Any, params: Mapping[str, Var]) -> View:
+def _view(row: Any, params: Mapping[str, Var]) -> StridedView:
     match row:
         case [str(name), str(base), [*order], offset, [*shape], [*strides]] if (
             name in params
             and base in params
             and all(type(number) is int for number in (*order, offset, *shape, *strides))
         ):
-            view = View(
+            view = StridedView(
                 name,
                 base,
                 tuple(order),
@@ -53,7 +53,7 @@ def _view(row: Any, params: Mapping[str, Var]) -> View:
 
 
 def tie(
-    views: Sequence[View], params: Mapping[str, Var], chosen: Collection[Var]
+    views: Sequence[StridedView], params: Mapping[str, Var], chosen: Collection[Var]
 ) -> tuple[dict[Expr, Expr], set[Var]]:
     """What replaces each tied parameter in the graph, and the parameters that then train.
 
@@ -74,7 +74,7 @@ def tie(
     return images, trainable
 
 
-def _require_whole(base: Var, training: Sequence[View]) -> None:
+def _require_whole(base: Var, training: Sequence[StridedView]) -> None:
     """An optimizer updates all of a parameter, so it would decay the part that is frozen."""
     covered = training[0].laid_out(np.zeros([int(size) for size in base.shape], bool))
     for view in training:

@@ -20,7 +20,7 @@ from gradsmith.loops.scalars import (
     number,
 )
 from gradsmith.loops.statements import Assign, Pointer, Statement, Store
-from gradsmith.lower.kernel import Context, Kernel
+from gradsmith.lower.kernel import Kernel, KernelContext
 
 _BLOCK_STRIPS = 8  # of queries, summed at a time into the gradients of keys and values
 
@@ -34,18 +34,18 @@ class Backward(NamedTuple):
     dk: Operand
     dv: Operand
 
-    def generate(self, context: Context) -> Kernel:
+    def generate(self, context: KernelContext) -> Kernel:
         return _Backward(self, context).generate()
 
 
 class _Backward(Head):
     """A task takes a key head, with all the query heads that share it."""
 
-    def __init__(self, recipe: Backward, context: Context) -> None:
-        super().__init__(recipe.inputs, context, recipe.dq.value.dtype)
-        self.recipe = recipe
+    def __init__(self, spec: Backward, context: KernelContext) -> None:
+        super().__init__(spec.inputs, context, spec.dq.value.dtype)
+        self.spec = spec
         self.block = block = self.tiles.rows * _BLOCK_STRIPS
-        self.dout_offsets = self.table("dout_offsets", self.values, recipe.dout.last_offset)
+        self.dout_offsets = self.table("dout_offsets", self.values, spec.dout.last_offset)
         self.by_query = self.table("by_query", block, lambda i: i * self.score_row)
         self.keys_across = self.panels("keys_across", self.features, self.keys)
         self.values_across = self.panels("values_across", self.values, self.keys)
@@ -60,7 +60,7 @@ class _Backward(Head):
         self.batch, self.key_head = self.position(self.key_heads)
 
     def generate(self) -> Kernel:
-        recipe, (_, k, v, *_), batch, head = self.recipe, self.inputs, self.batch, self.key_head
+        spec, (_, k, v, *_), batch, head = self.spec, self.inputs, self.batch, self.key_head
         lanes, zero = self.tiles.lanes, number(0, self.dtype)
         body = [
             *self.pack(self.keys_across, self.features, lambda d, j: k(batch, j, head, d)),
@@ -77,8 +77,8 @@ class _Backward(Head):
             return loop("block", blocks, lambda n: self.queries_from(n * self.block, own))
 
         body += [*clear(*self.dk), *clear(*self.dv), *loop("member", self.group, each_head)]
-        body += self.copy_out(self.dk, recipe.dk, 0, self.keys, head)
-        body += self.copy_out(self.dv, recipe.dv, 0, self.keys, head)
+        body += self.copy_out(self.dk, spec.dk, 0, self.keys, head)
+        body += self.copy_out(self.dv, spec.dv, 0, self.keys, head)
         products = 3 * self.features + 2 * self.values
         return self.kernel("attention_backward", body, self.batches * self.key_heads, products)
 
@@ -96,7 +96,7 @@ class _Backward(Head):
         return loop("r", count, each)
 
     def queries_from(self, start: Dim, head: Dim) -> list[Statement]:
-        q, dout, batch, tiles = self.inputs.q, self.recipe.dout, self.batch, self.tiles
+        q, dout, batch, tiles = self.inputs.q, self.spec.dout, self.batch, self.tiles
         body: list[Statement] = []
         count = bind(body, "count", dim_min(self.queries - start, self.block), self.block + 1)
         key_strips = ceil_divide(self.seen(body, "block_limit", start + count - 1), tiles.rows)
@@ -126,7 +126,7 @@ class _Backward(Head):
                 *body,
                 *loop("r", height, each),
                 self.multiply(slopes, self.keys_down, Sums(Pointer(self.dq[0]), self.dq[1])),
-                *self.copy_out(self.dq, self.recipe.dq, first, height, head),
+                *self.copy_out(self.dq, self.spec.dq, first, height, head),
             ]
 
         def key_strip(number_: Dim) -> list[Statement]:
@@ -153,7 +153,7 @@ class _Backward(Head):
         self, query: Dim, head: Dim, row: Dim, limit: Dim, filled: Dim
     ) -> list[Statement]:
         """Turn a row of products into probabilities and slopes, then zeros up to `filled`."""
-        recipe, batch, lanes = self.recipe, self.batch, self.tiles.lanes
+        spec, batch, lanes = self.spec, self.batch, self.tiles.lanes
         zero = number(0, self.dtype)
         dot, weight, slope = (Local(name, self.dtype, lanes) for name in ("dot", "weight", "slope"))
         expected = Local("expected", self.dtype, 1)
@@ -162,11 +162,11 @@ class _Backward(Head):
 
         def add_product(d: Dim) -> list[Statement]:
             at = (batch, query, head, d)
-            return [Assign(dot, apply("fma", recipe.dout(*at), recipe.out(*at), dot))]
+            return [Assign(dot, apply("fma", spec.dout(*at), spec.out(*at), dot))]
 
         def each(j: Dim) -> list[Statement]:
             at = (batch, head, query, j)
-            peak, inverse = (recipe.stats(batch, head, query, n) for n in (0, 1))
+            peak, inverse = (spec.stats(batch, head, query, n) for n in (0, 1))
             score = self.score(self.weights[row + j], at, seen)
             change = self.dropped(self.slopes[row + j], at) - expected
             dscore = weight * change * self.inputs.scale

@@ -21,7 +21,7 @@ from gradsmith.loops.scalars import (
     select,
 )
 from gradsmith.loops.statements import Assign, Pointer, Statement, Store
-from gradsmith.lower.kernel import Context, Kernel
+from gradsmith.lower.kernel import Kernel, KernelContext
 from gradsmith.lower.nests.stages import Stages, family
 from gradsmith.lower.tensors import Tensor
 from gradsmith.ops.nn.attention import attention_backward, attention_forward
@@ -41,12 +41,12 @@ def _attention(call: Call, stages: Stages) -> list[Tensor]:
     types = list(tensor_types(call.type))
     results = [stages.allocate(each.shape, each.dtype) for each in types]
     outputs = [stored(tensor, each.shape) for tensor, each in zip(results, types, strict=True)]
-    recipe: Forward | Backward
+    spec: Forward | Backward
     if call.op is attention_forward:
-        recipe = Forward(inputs, *outputs)
+        spec = Forward(inputs, *outputs)
     else:
-        recipe = Backward(inputs, given["dout"], given["out"], given["stats"], *outputs)  # type: ignore[arg-type]
-    stages.add(recipe, [tensor.buffer for tensor in results])
+        spec = Backward(inputs, given["dout"], given["out"], given["stats"], *outputs)  # type: ignore[arg-type]
+    stages.add(spec, [tensor.buffer for tensor in results])
     return results
 
 
@@ -55,7 +55,7 @@ class Forward(NamedTuple):
     out: Operand
     stats: Operand
 
-    def generate(self, context: Context) -> Kernel:
+    def generate(self, context: KernelContext) -> Kernel:
         (q, k, v, *_), dtype = self.inputs, self.out.value.dtype
         h = Head(self.inputs, context, dtype)
         tiles, lanes = h.tiles, h.tiles.lanes

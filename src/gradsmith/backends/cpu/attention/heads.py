@@ -21,7 +21,7 @@ from gradsmith.loops.scalars import (
     select,
 )
 from gradsmith.loops.statements import Pointer, Statement
-from gradsmith.lower.kernel import TASK, Context, Kernel, clamp
+from gradsmith.lower.kernel import TASK, Kernel, KernelContext, clamp
 from gradsmith.ops.primitive import broadcast_index
 from gradsmith.ops.primitives.random import uniform
 
@@ -49,7 +49,7 @@ class Packed(NamedTuple):
 class Head:
     """The sizes, the packed operands and the scores of one head."""
 
-    def __init__(self, inputs: Inputs, context: Context, dtype: str) -> None:
+    def __init__(self, inputs: Inputs, context: KernelContext, dtype: str) -> None:
         self.inputs, self.context, self.dtype = inputs, context, dtype
         self.batches, self.queries, self.heads, self.features = inputs.q.shape
         _, self.keys, self.key_heads, self.values = inputs.v.shape

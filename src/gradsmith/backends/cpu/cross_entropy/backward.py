@@ -18,7 +18,7 @@ from gradsmith.loops.scalars import (
     number,
 )
 from gradsmith.loops.statements import Assign, Pointer, Statement, Store
-from gradsmith.lower.kernel import TASK, Context
+from gradsmith.lower.kernel import TASK, KernelContext
 
 SUMMED_ROWS = 32  # of dx, in a task that adds up its parts
 
@@ -26,8 +26,8 @@ SUMMED_ROWS = 32  # of dx, in a task that adds up its parts
 class Gradients(Blocks):
     """The phases that turn a chunk's powers into gradients."""
 
-    def __init__(self, recipe: Buffers, context: Context, rounded: bool) -> None:
-        super().__init__(recipe, context, rounded)
+    def __init__(self, spec: Buffers, context: KernelContext, rounded: bool) -> None:
+        super().__init__(spec, context, rounded)
         # A block's slopes as the left operand of the sum over rows, and of that over classes.
         self.over_rows, self.over_classes = (
             context.workspace(name, self.dtype, self.sizes.block_size)
@@ -37,10 +37,10 @@ class Gradients(Blocks):
         )
 
     def gradients(self, powers: Buffer) -> list[Statement]:
-        recipe, sizes, tiles = self.recipe, self.sizes, self.tiles
+        spec, sizes, tiles = self.spec, self.sizes, self.tiles
         body = tiles.fill_offsets(self.by_row, tiles.word_count(self.rows), self.place_of)
         body += tiles.fill_offsets(self.by_class, sizes.block, lambda c: c * tiles.columns)
-        if (partial := recipe.partial_dx) is not None:
+        if (partial := spec.partial_dx) is not None:
             zero, start = number(0, self.dtype), TASK.dim * sizes.part_size
             body += vector_loop(
                 "n", sizes.part_size, tiles.lanes, lambda n: [Store(partial, start + n, zero)]
@@ -53,7 +53,7 @@ class Gradients(Blocks):
         return row // self.tiles.columns * self.sizes.panel_step + row % self.tiles.columns
 
     def block_gradients(self, powers: Buffer, block: Dim) -> list[Statement]:
-        sizes, tiles, statistics = self.sizes, self.tiles, self.recipe.statistics
+        sizes, tiles, statistics = self.sizes, self.tiles, self.spec.statistics
         body: list[Statement] = []
         first_class, height = block * sizes.block, self.height(body, block)
         whole, span = self.peaks(sizes.blocks), self.group * tiles.columns
@@ -83,12 +83,12 @@ class Gradients(Blocks):
         body += loop("panel", self.row_panels, lambda panel: self.each_vector(panel, scale))
         if tiles.paired:
             body += self.pair_up(height)
-        if self.recipe.dbias:
+        if self.spec.dbias:
             body += loop("class", height, lambda c: self.into_dbias(first_class, c))
         return body + loop("group", ceil_divide(self.features, span), features)
 
     def pair_up(self, height: Dim) -> list[Statement]:
-        recipe, tiles = self.recipe, self.tiles
+        spec, tiles = self.spec, self.tiles
 
         def slope(r: Dim, c: Dim) -> Scalar:
             return self.local[self.place_of(r) + c * tiles.columns]
@@ -108,14 +108,14 @@ class Gradients(Blocks):
             return tiles.words(lambda c: slope(r, c), height, k)
 
         body: list[Statement] = []
-        if recipe.dweight:
+        if spec.dweight:
             body += fill(self.over_rows, tiles.word_count(self.rows), height, of_rows)
-        if recipe.dx:
+        if spec.dx:
             body += fill(self.over_classes, self.rows, tiles.word_count(height), of_classes)
         return body
 
     def into_dbias(self, first_class: Dim, c: Dim) -> list[Statement]:
-        dbias, tiles = self.recipe.dbias, self.tiles
+        dbias, tiles = self.spec.dbias, self.tiles
         assert dbias is not None
         total = Local("bias_total", self.dtype, tiles.lanes)
 
@@ -132,7 +132,7 @@ class Gradients(Blocks):
     def into_dweight(
         self, first_class: Dim, height: Dim, first: Dim, width: Dim
     ) -> list[Statement]:
-        sizes, tiles, dweight, down = self.sizes, self.tiles, self.recipe.dweight, self.recipe.down
+        sizes, tiles, dweight, down = self.sizes, self.tiles, self.spec.dweight, self.spec.down
         if dweight is None or down is None:
             return []
         start, row = Pointer(down, first // tiles.columns * sizes.down_step), sizes.padded_features
@@ -157,14 +157,14 @@ class Gradients(Blocks):
         self, first_class: Dim, height: Dim, first: Dim, width: Dim, following: Pointer
     ) -> list[Statement]:
         """Meanwhile the powers of the next block, at `following`, are fetched."""
-        sizes, tiles, partial = self.sizes, self.tiles, self.recipe.partial_dx
+        sizes, tiles, partial = self.sizes, self.tiles, self.spec.partial_dx
         if partial is None:
             return []
         depth, row = tiles.word_count(height), sizes.padded_features
         b = Panels(Pointer(self.packed), self.weight_step, ceil_divide(width, tiles.columns))
 
         def weight(k: Dim, d: Dim) -> Scalar:
-            return tiles.words(lambda c: self.recipe.weight(first_class + c, first + d), height, k)
+            return tiles.words(lambda c: self.spec.weight(first_class + c, first + d), height, k)
 
         def slopes(r: Dim) -> Pointer:
             return Pointer(self.over_classes, self.place_of(r))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gradsmith.backends.cpu.gemm.packing import Panels, Strip, Sums, Tiles
-from gradsmith.backends.cpu.gemm.prefetch import Span, Wishlist
+from gradsmith.backends.cpu.gemm.prefetch import CounterRange, PrefetchQueue
 from gradsmith.backends.cpu.operands import Operand
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import Symbol, ceil_divide, dim_max, dim_min, round_up
@@ -23,7 +23,7 @@ from gradsmith.loops.scalars import (
     select,
 )
 from gradsmith.loops.statements import Assign, Pointer, Statement, Store
-from gradsmith.lower.kernel import TASK, Context, clamp
+from gradsmith.lower.kernel import TASK, KernelContext, clamp
 from gradsmith.lower.tensors import typical
 from gradsmith.target import Target
 
@@ -31,9 +31,9 @@ FIRST_ROW, ROWS = Symbol("$first_row"), Symbol("$rows")
 _PARTS = 16  # shares of the classes, each with its own sum for dx; fixed, so that results repeat
 
 
-class Sizes:
+class ChunkSizes:
     def __init__(self, target: Target, dtype: str, rows: Dim, classes: Dim, features: Dim) -> None:
-        tiles = Tiles(Context(target, (), {}), dtype)
+        tiles = Tiles(KernelContext(target, (), {}), dtype)
         unit, wide = math.lcm(tiles.rows, tiles.columns), typical(features) > 256
         # A wider layer has more weights to stream for each chunk, and can afford longer chunks.
         chunk = (384 if wide else 192) if target.hosted else 16
@@ -84,12 +84,12 @@ def _finite(peak: Scalar) -> Scalar:
 class Blocks:
     """The phases that compute the logsumexp of one chunk of rows."""
 
-    def __init__(self, recipe: Buffers, context: Context, rounded: bool) -> None:
-        self.recipe, self.context, self.dtype = recipe, context, recipe.y.dtype
+    def __init__(self, spec: Buffers, context: KernelContext, rounded: bool) -> None:
+        self.spec, self.context, self.dtype = spec, context, spec.y.dtype
         self.rounded = rounded
         self.tiles = tiles = Tiles(context, self.dtype, rounded and context.target.dots_bfloat16)
-        (self.all_rows, self.features), self.classes = recipe.x.shape, recipe.weight.shape[0]
-        self.sizes = sizes = Sizes(
+        (self.all_rows, self.features), self.classes = spec.x.shape, spec.weight.shape[0]
+        self.sizes = sizes = ChunkSizes(
             context.target, self.dtype, self.all_rows, self.classes, self.features
         )
         self.first, self.rows = FIRST_ROW.dim, ROWS.dim
@@ -100,7 +100,7 @@ class Blocks:
         self.depth = tiles.word_count(self.features)
         self.copy_row = round_up(self.depth, tiles.lanes) + tiles.lanes
         self.copied = context.workspace("strip", self.dtype, rounded * tiles.rows * self.copy_row)
-        self.wishes = Wishlist(context)
+        self.wishes = PrefetchQueue(context)
         self.local = context.workspace("block", self.dtype, sizes.block_size)
         self.packed = context.workspace("weights", self.dtype, self.group * self.weight_step)
         self.by_feature = context.workspace("by_feature", "int64", self.depth)
@@ -108,18 +108,18 @@ class Blocks:
         self.by_class = context.workspace("by_class", "int64", sizes.block)
 
     def pack(self) -> list[Statement]:
-        recipe, sizes, tiles, x = self.recipe, self.sizes, self.tiles, self.recipe.x
+        spec, sizes, tiles, x = self.spec, self.sizes, self.tiles, self.spec.x
         across = tiles.pack(
-            Pointer(recipe.across),
+            Pointer(spec.across),
             sizes.across_step,
             self.depth,
             self.rows,
             lambda k, r: tiles.words(lambda d: x(self.first + r, d), self.features, k),
         )
         down: list[Statement] = []
-        if recipe.down is not None:
+        if spec.down is not None:
             down = tiles.pack(
-                Pointer(recipe.down),
+                Pointer(spec.down),
                 sizes.down_step,
                 tiles.word_count(self.rows),
                 self.features,
@@ -157,7 +157,7 @@ class Blocks:
 
     def weight_strip(self, start: Dim) -> tuple[list[Statement], list[Pointer]]:
         """The statements that prepare the weights of a strip of classes, and their rows."""
-        tiles, weight = self.tiles, self.recipe.weight
+        tiles, weight = self.tiles, self.spec.weight
         if not self.rounded:
             return [], tiles.strip(start, self.classes, lambda c: weight.address(c, 0))
 
@@ -169,14 +169,14 @@ class Blocks:
 
     def wish_weights(self, start: Dim, count: Dim) -> list[Statement]:
         """Wish for the weights of `count` classes, if each one's lie together."""
-        c, d = self.recipe.weight.counters
-        rows, run = Span(c, start, count), Span(d, 0, self.features)
-        return self.wishes.add_block(self.recipe.weight.value, rows, run)
+        c, d = self.spec.weight.counters
+        rows, run = CounterRange(c, start, count), CounterRange(d, 0, self.features)
+        return self.wishes.add_block(self.spec.weight.value, rows, run)
 
     def logits(self) -> list[Statement]:
-        recipe, sizes, tiles, block = self.recipe, self.sizes, self.tiles, TASK.dim
-        into, base = (recipe.powers, block * sizes.block_size) if recipe.powers else (self.local, 0)
-        offset = (lambda k: k) if self.rounded else recipe.weight.last_offset
+        spec, sizes, tiles, block = self.spec, self.sizes, self.tiles, TASK.dim
+        into, base = (spec.powers, block * sizes.block_size) if spec.powers else (self.local, 0)
+        offset = (lambda k: k) if self.rounded else spec.weight.last_offset
         body = tiles.fill_offsets(self.by_feature, self.depth, offset)
         first_class, height = block * sizes.block, self.height(body, block)
         group, step = max(self.budget // max(typical(self.depth), 1), 1), sizes.across_step
@@ -185,7 +185,7 @@ class Blocks:
         def exponentiate(rows: list[Dim], places: list[Dim]) -> list[Statement]:
             def logit(c: Dim, place: Dim) -> Scalar:
                 product = into[base + place + c * tiles.columns]
-                return product if recipe.bias is None else product + recipe.bias(first_class + c)
+                return product if spec.bias is None else product + spec.bias(first_class + c)
 
             def compare(c: Dim) -> list[Statement]:
                 # A NaN need not win here: it reaches the sum of powers anyway.
@@ -208,7 +208,7 @@ class Blocks:
 
             def save(at: Dim, values: list[Local]) -> list[Statement]:
                 pairs = zip(rows, values, strict=True)
-                return [Store(recipe.statistics, at + r, value) for r, value in pairs]
+                return [Store(spec.statistics, at + r, value) for r, value in pairs]
 
             return [
                 *(Assign(each, number(-math.inf, self.dtype)) for each in best),
@@ -226,11 +226,11 @@ class Blocks:
                 start = first_class + n * tiles.rows
                 prepare, rows = self.weight_strip(start)
                 a = Strip(rows, Pointer(self.by_feature), self.depth)
-                b = Panels(Pointer(recipe.across, first * step), step, count)
+                b = Panels(Pointer(spec.across, first * step), step, count)
                 corner = base + first * sizes.panel_step + n * tiles.rows * tiles.columns
                 c = Sums(Pointer(into, corner), tiles.columns, sizes.panel_step)
                 wishes = [self.wishes.clear(), *self.wish_weights(start + tiles.rows, tiles.rows)]
-                if recipe.powers:
+                if spec.powers:
                     size = tiles.rows * tiles.columns
                     wishes += self.wishes.add(
                         Pointer(into, corner + size), size, count, sizes.panel_step
@@ -244,8 +244,8 @@ class Blocks:
 
     def combine(self) -> list[Statement]:
         """Each row's logsumexp from its blocks, and the factor that makes powers gradients."""
-        recipe, sizes, lanes = self.recipe, self.sizes, self.tiles.lanes
-        statistics = recipe.statistics
+        spec, sizes, lanes = self.spec, self.sizes, self.tiles.lanes
+        statistics = spec.statistics
         best, total = (Local(name, self.dtype, lanes) for name in ("best", "total"))
         first, whole = TASK.dim * self.tiles.columns, self.peaks(sizes.blocks)
 
@@ -267,10 +267,10 @@ class Blocks:
                 *loop("block", sizes.blocks, compare),
                 Assign(best, _finite(best), whole=True),
                 *loop("block", sizes.blocks, add),
-                Store(recipe.y, self.first + r, apply("log", total) + best),
+                Store(spec.y, self.first + r, apply("log", total) + best),
             ]
-            if recipe.dy is not None:
-                factor = select(total.eq(0), 0, recipe.dy(self.first + r) / total)
+            if spec.dy is not None:
+                factor = select(total.eq(0), 0, spec.dy(self.first + r) / total)
                 body += [
                     Store(statistics, whole + r, best),
                     Store(statistics, whole + sizes.chunk + r, factor),

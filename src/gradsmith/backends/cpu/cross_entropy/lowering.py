@@ -13,14 +13,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gradsmith.backends.cpu.cross_entropy.backward import SUMMED_ROWS, Gradients
-from gradsmith.backends.cpu.cross_entropy.forward import FIRST_ROW, ROWS, Buffers, Sizes
+from gradsmith.backends.cpu.cross_entropy.forward import FIRST_ROW, ROWS, Buffers, ChunkSizes
 from gradsmith.backends.cpu.operands import Operand, addressed, operand
 from gradsmith.ir import Call, Dim, TupleItem
 from gradsmith.ir.dims import ceil_divide, dim_min
 from gradsmith.loops.nests import loop
 from gradsmith.loops.scalars import TRUE, Buffer, cast
 from gradsmith.loops.statements import Launch, Let, Pointer, Statement
-from gradsmith.lower.kernel import HOST, Context, Kernel
+from gradsmith.lower.kernel import HOST, Kernel, KernelContext
 from gradsmith.lower.nests.stages import Stages, family
 from gradsmith.lower.tensors import Tensor
 from gradsmith.ops.nn.linear_logsumexp import linear_logsumexp, linear_logsumexp_backward
@@ -34,7 +34,7 @@ _KEPT = ("powers", "statistics")
 def _logsumexp(call: Call, stages: Stages) -> Tensor | list[Tensor | None]:
     nodes = call.operands()
     (rows, features), classes, dtype = nodes["x"].shape, nodes["weight"].shape[0], nodes["x"].dtype
-    sizes = Sizes(stages.target, dtype, rows, classes, features)
+    sizes = ChunkSizes(stages.target, dtype, rows, classes, features)
     used = {user.index for user in stages.users[call] if isinstance(user, TupleItem)}
     shapes = [(rows,), (rows, features), (sizes.padded_classes, sizes.padded_features), (classes,)]
     results = [stages.allocate(s, dtype) if n in used | {0} else None for n, s in enumerate(shapes)]
@@ -54,13 +54,13 @@ def _logsumexp(call: Call, stages: Stages) -> Tensor | list[Tensor | None]:
 
     buffers: list[Any] = [tensor and tensor.buffer for tensor in results]
     buffers += map(temporaries.get, sizes.temporaries)
-    recipe = Logits(
+    spec = CrossEntropySpec(
         Buffers(*_operands(call, stages), *buffers),
         call.attrs.rounded,
         keeps=saves or bool(saved),
         has_powers=bool(saved),
     )
-    stages.add(recipe, filter(None, buffers), also_reads=saved)
+    stages.add(spec, filter(None, buffers), also_reads=saved)
     assert results[0] is not None
     return results[0] if call.op is linear_logsumexp else results
 
@@ -89,7 +89,7 @@ def _operands(call: Call, stages: Stages) -> list[Any]:
     return [*(Operand(cast(x.value, "bfloat16"), x.counters) for x in factors), *rest]
 
 
-class Logits(NamedTuple):
+class CrossEntropySpec(NamedTuple):
     """With `keeps`, each chunk has its own powers, which a forward kernel may have filled."""
 
     buffers: Buffers
@@ -97,19 +97,19 @@ class Logits(NamedTuple):
     keeps: bool
     has_powers: bool
 
-    def generate(self, context: Context) -> Kernel:
-        recipe, work = self.buffers, Gradients(self.buffers, context, self.rounded)
+    def generate(self, context: KernelContext) -> Kernel:
+        spec, work = self.buffers, Gradients(self.buffers, context, self.rounded)
         sizes = work.sizes
         phases: list[tuple[str, list[Statement], Dim]] = [("pack", work.pack(), 2)]
         if not self.has_powers:
             phases.append(("logits", work.logits(), sizes.blocks))
         phases.append(("logsumexp", work.combine(), work.row_panels))
-        if recipe.powers and recipe.dy is not None:
-            phases.append(("gradients", work.gradients(recipe.powers), sizes.parts))
-        if recipe.dx and recipe.partial_dx:
-            statements = work.sum_parts(recipe.dx, recipe.partial_dx)
+        if spec.powers and spec.dy is not None:
+            phases.append(("gradients", work.gradients(spec.powers), sizes.parts))
+        if spec.dx and spec.partial_dx:
+            statements = work.sum_parts(spec.dx, spec.partial_dx)
             phases.append(("sum_parts", statements, ceil_divide(work.rows, SUMMED_ROWS)))
-        steps = {getattr(recipe, name): sizes.temporaries[name] for name in _KEPT if self.keeps}
+        steps = {getattr(spec, name): sizes.temporaries[name] for name in _KEPT if self.keeps}
 
         def chunk(index: Dim) -> list[Statement]:
             first = index * sizes.chunk
@@ -124,6 +124,6 @@ class Logits(NamedTuple):
                 body.append(Launch(function, tasks, (*args, first, work.rows), HOST, TRUE))
             return body
 
-        products = (not self.has_powers) + bool(recipe.dx) + bool(recipe.dweight)
+        products = (not self.has_powers) + bool(spec.dx) + bool(spec.dweight)
         flops = 2 * products * work.all_rows * work.classes * work.features
         return Kernel("linear_logsumexp", loop("chunk", sizes.chunks, chunk), flops=flops)

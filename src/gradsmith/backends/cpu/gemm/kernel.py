@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gradsmith.backends.cpu.gemm.blocking import Blocking
 from gradsmith.backends.cpu.gemm.packing import Panels, Strip, Sums, Tiles, is_contiguous
-from gradsmith.backends.cpu.gemm.prefetch import Span, Wishlist
+from gradsmith.backends.cpu.gemm.prefetch import CounterRange, PrefetchQueue
 from gradsmith.backends.cpu.rows import lanes_for, one_turn
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import (
@@ -25,7 +25,7 @@ from gradsmith.ir.dtypes import itemsize
 from gradsmith.loops.nests import bind, loop, vector_loop, when
 from gradsmith.loops.scalars import Buffer, Load, Rewriter, Scalar, loads_of, nonnegative
 from gradsmith.loops.statements import Pointer, Statement
-from gradsmith.lower.kernel import TASK, Context, Kernel
+from gradsmith.lower.kernel import TASK, Kernel, KernelContext
 from gradsmith.lower.nests.nest import Nest
 from gradsmith.lower.tensors import typical, typical_stride
 
@@ -37,7 +37,7 @@ def index_of(value: Scalar) -> Dim:
     return next((load.index for load in loads_of(value)), 0)
 
 
-class Contraction(NamedTuple):
+class GemmSpec(NamedTuple):
     """`place = sum(a * b)` over `k`, then `epilogue` on each element while it is in cache.
 
     With several `parts`, each sums a share of `k` into a result of its own. Buffers in `private`
@@ -57,7 +57,7 @@ class Contraction(NamedTuple):
     epilogue: tuple[Nest, ...] = ()
     private: tuple[Buffer, ...] = ()
 
-    def generate(self, context: Context) -> Kernel:
+    def generate(self, context: KernelContext) -> Kernel:
         return _Generator(self, context).kernel()
 
 
@@ -100,30 +100,28 @@ class _Generator:
     """A task takes a block of the result. For each slice of `k` it packs a run of B's panels,
     which then stays in the L2 cache while strips of A pass through L1."""
 
-    def __init__(self, recipe: Contraction, context: Context) -> None:
-        self.recipe, self.context = recipe, context
-        self.dtype = dtype = recipe.place.dtype
-        self.tiles = tiles = Tiles(
-            context, dtype, recipe.paired, (recipe.m.extent, recipe.n.extent)
-        )
-        self.rows, self.columns, self.depth = (c.extent for c in (recipe.m, recipe.n, recipe.k))
+    def __init__(self, spec: GemmSpec, context: KernelContext) -> None:
+        self.spec, self.context = spec, context
+        self.dtype = dtype = spec.place.dtype
+        self.tiles = tiles = Tiles(context, dtype, spec.paired, (spec.m.extent, spec.n.extent))
+        self.rows, self.columns, self.depth = (c.extent for c in (spec.m, spec.n, spec.k))
 
-        self.address = split_address(recipe.a, recipe.m, recipe.k)
-        far = typical_stride(index_of(recipe.a), recipe.k) * itemsize(dtype) >= _FAR
+        self.address = split_address(spec.a, spec.m, spec.k)
+        far = typical_stride(index_of(spec.a), spec.k) * itemsize(dtype) >= _FAR
         anywhere = Counter("anywhere", 1 << 40).dim
         by_columns = is_contiguous(lambda m: self.a(0, m, anywhere), tiles.rows)
         reused = typical(self.columns) > tiles.columns
         self.packs_columns = (
             by_columns and tiles.lanes > 1 and ((far and reused) or not self.address)
         )
-        in_rows = typical_stride(index_of(recipe.a), recipe.k) == 1
-        self.rows_are_distant = in_rows and self.is_distant(recipe.a, recipe.m, self.rows)
+        in_rows = typical_stride(index_of(spec.a), spec.k) == 1
+        self.rows_are_distant = in_rows and self.is_distant(spec.a, spec.m, self.rows)
         sizes = (self.rows, self.columns, self.depth)
         self.blocks = blocks = Blocking(
             tiles,
             sizes,
-            recipe.batch.extent,
-            recipe.parts,
+            spec.batch.extent,
+            spec.parts,
             self.packs_columns,
             self.rows_are_distant,
         )
@@ -139,39 +137,39 @@ class _Generator:
         copies: Dim = _PACKED_STRIPS if self.packs_columns else 0 if self.address else 1
         if blocks.keeps_a:
             copies = round_up(blocks.task_strips, _PACKED_STRIPS)
-        self.wishes = Wishlist(context)
+        self.wishes = PrefetchQueue(context)
         self.offsets = context.workspace("offsets", "int64", blocks.slice_depth)
         self.packed = context.workspace("packed_b", dtype, blocks.sweep_panels * self.panel_size)
         self.sums = context.workspace("sums", dtype, summed * tiles.rows * self.c_row)
         self.copied = context.workspace("packed_a", dtype, copies * self.strip_size)
 
     def a(self, batch: Dim, m: Dim, k: Dim) -> Scalar:
-        recipe = self.recipe
-        return Rewriter({recipe.batch: batch, recipe.m: m, recipe.k: k})(recipe.a)
+        spec = self.spec
+        return Rewriter({spec.batch: batch, spec.m: m, spec.k: k})(spec.a)
 
     def b(self, k: Dim, n: Dim) -> Scalar:
-        recipe = self.recipe
-        return Rewriter({recipe.batch: self.batch, recipe.k: k, recipe.n: n})(recipe.b)
+        spec = self.spec
+        return Rewriter({spec.batch: self.batch, spec.k: k, spec.n: n})(spec.b)
 
     def kernel(self) -> Kernel:
-        recipe, tiles, blocks = self.recipe, self.tiles, self.blocks
+        spec, tiles, blocks = self.spec, self.tiles, self.blocks
         body: list[Statement] = []
         rest: Dim = TASK.dim
         places = []
-        for name, size in (("n", blocks.across), ("m", blocks.down), ("k", recipe.parts)):
+        for name, size in (("n", blocks.across), ("m", blocks.down), ("k", spec.parts)):
             count = _named(body, f"{name}_blocks", size)
             places.append((_named(body, f"{name}_block", rest % count), count))
             rest = _named(body, f"after_{name}", rest // count)
-        matrices, (block, across) = recipe.batch.extent, places[0]
+        matrices, (block, across) = spec.batch.extent, places[0]
         self.batch = bind(body, "matrix", rest, matrices) if matrices != 1 else 0
         size = matrices * self.rows * self.columns
-        self.place = recipe.place.buffer[recipe.place.index + places[2][0] * size]
+        self.place = spec.place.buffer[spec.place.index + places[2][0] * size]
         self.first_strip, self.strips = _share(body, "strip", blocks.strips, *places[1])
         self.most_strips = _named(body, "most_strips", blocks.task_strips)
         sweeps = _named(body, "sweeps", blocks.sweeps)
         first, grains = _share(body, "grain", ceil_divide(self.depth, tiles.grain), *places[2])
         start, length = first * tiles.grain, self.depth
-        if recipe.parts != 1:
+        if spec.parts != 1:
             length = self._extent(body, "length", self.depth, start, grains * tiles.grain)
         slices = dim_max(ceil_divide(length, blocks.slice), 1) if blocks.sliced else 1
 
@@ -195,11 +193,11 @@ class _Generator:
             return body + self.sweep(at)
 
         body += loop("slice", slices, lambda i: loop("sweep", sweeps, partial(one_sweep, i)))
-        tasks = matrices * recipe.parts * blocks.down * blocks.across
+        tasks = matrices * spec.parts * blocks.down * blocks.across
         results = matrices * self.rows * self.columns
         flops = 2 * results * self.depth
         cycles = flops // 24 + results // 4
-        return Kernel("contraction", body, tasks, cycles, flops * (2 if recipe.paired else 1))
+        return Kernel("contraction", body, tasks, cycles, flops * (2 if spec.paired else 1))
 
     def _extent(self, body: list[Statement], name: str, total: Dim, start: Dim, most: Dim) -> Dim:
         """`min(most, total - start)`, still visibly a multiple of what `total` is a multiple of."""
@@ -209,7 +207,7 @@ class _Generator:
         return _named(body, name, length // unit) * unit
 
     def sweep(self, at: _Sweep) -> list[Statement]:
-        recipe, tiles = self.recipe, self.tiles
+        spec, tiles = self.spec, self.tiles
 
         def b(k: Dim, n: Dim) -> Scalar:
             return self.b(at.first_k + k, at.first_column + n)
@@ -217,7 +215,7 @@ class _Generator:
         def offset(k: Dim) -> Dim:
             if self.packs_columns or not self.address:
                 return k * tiles.rows if self.packs_columns else k
-            return substitute(self.address[1], {recipe.batch: self.batch, recipe.k: at.first_k + k})
+            return substitute(self.address[1], {spec.batch: self.batch, spec.k: at.first_k + k})
 
         def strip(number: Dim) -> list[Statement]:
             row = (self.first_strip + number) * tiles.rows
@@ -249,7 +247,7 @@ class _Generator:
         self, at: _Sweep, number: Dim, first_row: Dim
     ) -> tuple[list[Statement], list[Pointer]]:
         """The statements that prepare a strip of A, and its rows."""
-        recipe, tiles, copied = self.recipe, self.tiles, self.copied
+        spec, tiles, copied = self.spec, self.tiles, self.copied
 
         def a(m: Dim, k: Dim) -> Scalar:
             return self.a(self.batch, m, at.first_k + k)
@@ -265,14 +263,14 @@ class _Generator:
             rows = [Pointer(copied, place + r) for r in range(tiles.rows)]
             return when(nonnegative(-turn - at.number), pack), rows
         if self.address:
-            assert isinstance(recipe.a, Load)
-            buffer, by_row = recipe.a.buffer, self.address[0]
+            assert isinstance(spec.a, Load)
+            buffer, by_row = spec.a.buffer, self.address[0]
             body: list[Statement] = []
             rows = []
             for r in range(tiles.rows):
                 m = bind(body, f"m{r}", dim_min(first_row + r, self.rows - 1), self.rows)
                 rows.append(
-                    Pointer(buffer, substitute(by_row, {recipe.batch: self.batch, recipe.m: m}))
+                    Pointer(buffer, substitute(by_row, {spec.batch: self.batch, spec.m: m}))
                 )
             return body, rows
 
@@ -287,50 +285,56 @@ class _Generator:
 
     def wish_a(self, at: _Sweep, strip: Dim) -> list[Statement]:
         """This strip's share of the part of A that comes next."""
-        m, k, height = self.recipe.m, self.recipe.k, self.tiles.rows
+        m, k, height = self.spec.m, self.spec.k, self.tiles.rows
         if self.packs_columns:
             share = ceil_divide(at.depth, _PACKED_STRIPS)
             following = self.first_strip + round_up(strip + 1, _PACKED_STRIPS)
-            rows = Span(k, at.first_k + strip % _PACKED_STRIPS * share, share)
-            run = Span(m, following * height, _PACKED_STRIPS * height)
+            rows = CounterRange(k, at.first_k + strip % _PACKED_STRIPS * share, share)
+            run = CounterRange(m, following * height, _PACKED_STRIPS * height)
         elif self.rows_are_distant and self.blocks.sliced:
-            rows = Span(m, (self.first_strip + strip + 1) * height, height)
-            run = Span(k, at.first_k, at.depth)
+            rows = CounterRange(m, (self.first_strip + strip + 1) * height, height)
+            run = CounterRange(k, at.first_k, at.depth)
         else:
             return []
-        return when(nonnegative(-at.number), self.wish(self.recipe.a, rows, run))
+        return when(nonnegative(-at.number), self.wish(self.spec.a, rows, run))
 
     def wish_b(self, at: _Sweep, strip: Dim) -> list[Statement]:
         """This strip's share of the block of B that is packed next."""
-        recipe, (k, n) = self.recipe, at.following
-        rows, run = Span(recipe.k, k, self.blocks.slice_depth), Span(recipe.n, n, at.width)
-        if typical_stride(index_of(recipe.b), recipe.n) != 1:
+        spec, (k, n) = self.spec, at.following
+        rows, run = (
+            CounterRange(spec.k, k, self.blocks.slice_depth),
+            CounterRange(spec.n, n, at.width),
+        )
+        if typical_stride(index_of(spec.b), spec.n) != 1:
             rows, run = run, rows
-        if not self.is_distant(recipe.b, rows.counter, rows.counter.extent):
+        if not self.is_distant(spec.b, rows.counter, rows.counter.extent):
             return []
         share = ceil_divide(rows.length, self.strips)
-        return self.wish(recipe.b, Span(rows.counter, rows.start + strip * share, share), run)
+        return self.wish(spec.b, CounterRange(rows.counter, rows.start + strip * share, share), run)
 
     def wish_epilogue(self, at: _Sweep, row: Dim) -> list[Statement]:
         """What the epilogue will touch under this strip."""
-        recipe = self.recipe
-        values = [each for nest in recipe.epilogue for each in (nest.place, nest.value)]
+        spec = self.spec
+        values = [each for nest in spec.epilogue for each in (nest.place, nest.value)]
         loads = (x for x in loads_of(self.place, *values) if x.index == self.place.index)
-        rows, run = Span(recipe.m, row, self.tiles.rows), Span(recipe.n, at.first_column, at.width)
-        return [s for x in loads if x.buffer not in recipe.private for s in self.wish(x, rows, run)]
+        rows, run = (
+            CounterRange(spec.m, row, self.tiles.rows),
+            CounterRange(spec.n, at.first_column, at.width),
+        )
+        return [s for x in loads if x.buffer not in spec.private for s in self.wish(x, rows, run)]
 
-    def wish(self, value: Scalar, rows: Span, run: Span) -> list[Statement]:
-        return self.wishes.add_block(Rewriter({self.recipe.batch: self.batch})(value), rows, run)
+    def wish(self, value: Scalar, rows: CounterRange, run: CounterRange) -> list[Statement]:
+        return self.wishes.add_block(Rewriter({self.spec.batch: self.batch})(value), rows, run)
 
     def finish(self, at: _Sweep, row: Dim, sums: Dim) -> list[Statement]:
         """The epilogue on one finished row."""
-        recipe = self.recipe
+        spec = self.spec
         column = Counter("column", 1 << 62)
-        nests = [Nest(self.place, self.sums[sums + column.dim], ()), *recipe.epilogue]
+        nests = [Nest(self.place, self.sums[sums + column.dim], ()), *spec.epilogue]
         lanes = lanes_for(self.context, nests, at.width)
 
         def element(n: Dim) -> list[Statement]:
-            values: dict[Atom, Dim] = {recipe.batch: self.batch, recipe.m: row, column: n}
-            return one_turn(nests, values | {recipe.n: at.first_column + n}, lanes, recipe.private)
+            values: dict[Atom, Dim] = {spec.batch: self.batch, spec.m: row, column: n}
+            return one_turn(nests, values | {spec.n: at.first_column + n}, lanes, spec.private)
 
         return vector_loop("n", at.width, lanes, element)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from functools import partial
 
-from gradsmith.backends.cpu.gemm.kernel import Contraction, index_of
+from gradsmith.backends.cpu.gemm.kernel import GemmSpec, index_of
 from gradsmith.backends.cpu.gemm.packing import Tiles
 from gradsmith.ir import Call, Dim, Expr
 from gradsmith.ir.dims import (
@@ -16,7 +16,7 @@ from gradsmith.ir.dims import (
 )
 from gradsmith.ir.dtypes import compute_dtype, is_float
 from gradsmith.loops.scalars import Apply, Load, Rewriter, Scalar
-from gradsmith.lower.kernel import Context, clamp
+from gradsmith.lower.kernel import KernelContext, clamp
 from gradsmith.lower.nests.nest import Axis, by_stride, spread
 from gradsmith.lower.nests.stages import Stages, family
 from gradsmith.lower.tensors import Tensor, counters_for, typical
@@ -60,7 +60,7 @@ def _contract(call: Call, stages: Stages) -> Tensor:
         values |= spread(counter.dim, group)
     rewrite = Rewriter(values)
     a, b = rewrite(a), rewrite(b)
-    tiles = Tiles(Context(stages.target, (), {}), "float32", paired=True)
+    tiles = Tiles(KernelContext(stages.target, (), {}), "float32", paired=True)
     is_long = typical(term.extent) > tiles.grain
     paired = stages.target.dots_bfloat16 and is_long and _is_bfloat16(a) and _is_bfloat16(b)
     if paired:
@@ -74,8 +74,8 @@ def _contract(call: Call, stages: Stages) -> Tensor:
     parts = clamp(term.extent // 256, 1, 8) if small else 1
     if parts != 1:
         place = stages.allocate((parts, size), place.dtype).buffer[place.index]
-    recipe = Contraction(a, b, place, matrix, row, column, term, parts, paired)
-    stages.add(recipe, [place.buffer])
+    spec = GemmSpec(a, b, place, matrix, row, column, term, parts, paired)
+    stages.add(spec, [place.buffer])
     if parts != 1:
         stages.combine_parts(tensor.buffer, place.buffer, parts, "add")
     return tensor._replace(dtype=call.dtype)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from gradsmith.backends.cpu.gemm.micro_kernel import micro_kernel, tile_shape
-from gradsmith.backends.cpu.gemm.prefetch import Wishlist
+from gradsmith.backends.cpu.gemm.prefetch import PrefetchQueue
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import (
     Counter,
@@ -31,13 +31,13 @@ from gradsmith.loops.scalars import (
 )
 from gradsmith.loops.statements import (
     Assign,
-    Call,
+    CallFunction,
     Pointer,
     Statement,
     Store,
     Transpose,
 )
-from gradsmith.lower.kernel import Context
+from gradsmith.lower.kernel import KernelContext
 
 Matrix: TypeAlias = Callable[[Dim, Dim], Scalar]  # the element at a row and a column
 
@@ -86,7 +86,7 @@ class Tiles:
 
     def __init__(
         self,
-        context: Context,
+        context: KernelContext,
         dtype: str,
         paired: bool = False,
         result: tuple[Dim | None, Dim | None] = (None, None),
@@ -121,7 +121,7 @@ class Tiles:
         b: Panels,
         c: Sums,
         accumulate: Dim = 0,
-        wishes: Wishlist | None = None,
+        wishes: PrefetchQueue | None = None,
     ) -> Statement:
         """One strip of C, which has a tile for each of B's panels.
 
@@ -133,7 +133,7 @@ class Tiles:
         steps = (c.row, self.columns if c.step is None else c.step, b.step)
         args = (b.start, a.offsets, c.start, a.depth, b.panels, accumulate, *steps, *a.rows)
         wished = (Pointer(wishes.table), wishes.count) if wishes else (a.offsets, 0)
-        return Call(self.context.shared[key], (*args, *wished))
+        return CallFunction(self.context.shared[key], (*args, *wished))
 
     def strip(self, start: Dim, count: Dim, address: Callable[[Dim], Pointer]) -> list[Pointer]:
         """The rows of A from `start`. Those from `count` on repeat the last, to stay in bounds."""

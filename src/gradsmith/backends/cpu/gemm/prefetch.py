@@ -10,7 +10,7 @@ from gradsmith.ir.dtypes import itemsize
 from gradsmith.loops.nests import loop
 from gradsmith.loops.scalars import Buffer, Load, Local, Scalar, apply, as_index, loads_of, number
 from gradsmith.loops.statements import Assign, Pointer, Prefetch, Statement, StoreAddress
-from gradsmith.lower.kernel import Context
+from gradsmith.lower.kernel import KernelContext
 from gradsmith.lower.tensors import typical_stride
 from gradsmith.target import Target
 
@@ -27,7 +27,7 @@ def prefetch(value: Scalar, count: int) -> list[Statement]:
     ]
 
 
-class Span(NamedTuple):
+class CounterRange(NamedTuple):
     """So many values of a counter."""
 
     counter: Counter
@@ -35,14 +35,14 @@ class Span(NamedTuple):
     length: Dim
 
 
-class Wishlist:
+class PrefetchQueue:
     """Addresses for the next product to prefetch, a few at a time, while it computes.
 
     Asked for all at once, they would stall the core almost as long as the misses themselves.
     A wish may lie outside its buffer, since it is never read. Scalar targets make none.
     """
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: KernelContext) -> None:
         self._bytes = wish_bytes(context.target)
         self.table = context.workspace("wishes", "int64", _MOST_WISHES + 1 if self._bytes else 0)
         self._count = Local("wished", "int64", 1)
@@ -55,7 +55,7 @@ class Wishlist:
         """Wish for `rows` runs of `width` elements, `step` apart."""
         return self._add(start.buffer, rows, width, lambda row: start.index + row * step)
 
-    def add_block(self, value: Scalar, rows: Span, run: Span) -> list[Statement]:
+    def add_block(self, value: Scalar, rows: CounterRange, run: CounterRange) -> list[Statement]:
         """Wish for what `value` reads in a block, if it is one buffer that `run` walks along."""
         loads = loads_of(value)
         if len(loads) != 1 or typical_stride(loads[0].index, run.counter) != 1:

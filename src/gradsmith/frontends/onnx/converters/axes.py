@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gradsmith.frontends.onnx.sizes import Sizes, replaced, simplest
+from gradsmith.frontends.onnx.sizes import OnnxSizes, replaced, simplest
 from gradsmith.ir import Dim, Expr
 from gradsmith.ir.dtypes import compute_dtype
 from gradsmith.ops import op
@@ -40,7 +40,7 @@ def unstacked(x: Expr, axis: int, count: int) -> list[Expr]:
     return [without_axis(piece, axis) for piece in pieces(x, axis, [1] * count)]
 
 
-def joined(sizes: Sizes, tensors: Sequence[Expr], axis: int) -> Expr:
+def joined(sizes: OnnxSizes, tensors: Sequence[Expr], axis: int) -> Expr:
     """`concat`, of tensors whose other sizes may be spelled in different ways."""
     axis %= tensors[0].ndim
     shape = [simplest(column) for column in zip(*(x.shape for x in tensors), strict=True)]
@@ -48,7 +48,7 @@ def joined(sizes: Sizes, tensors: Sequence[Expr], axis: int) -> Expr:
     return fitted[0] if len(fitted) == 1 else op.concat(fitted, axis)
 
 
-def stacked(sizes: Sizes, tensors: Sequence[Expr], axis: int) -> Expr:
+def stacked(sizes: OnnxSizes, tensors: Sequence[Expr], axis: int) -> Expr:
     axis %= tensors[0].ndim + 1
     return joined(sizes, [with_axis(x, axis) for x in tensors], axis)
 

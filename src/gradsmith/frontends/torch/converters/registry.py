@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from gradsmith.errors import UnsupportedError
-from gradsmith.frontends.torch.sizes import Sizes
+from gradsmith.frontends.torch.sizes import TraceSizes
 from gradsmith.ir import Expr, Poly, Shape, TensorType, const
 from gradsmith.ir.dtypes import compute_dtype, is_float
 from gradsmith.ir.types import same_shape
@@ -33,7 +33,7 @@ class Site:
     """One call of an op."""
 
     types: Any  # of the result or results, as PyTorch has them
-    sizes: Sizes
+    sizes: TraceSizes
     training: bool  # if false, dropout and batch norm are wanted as they run for inference
     write: Callable[[int, Expr], None]  # changes the argument at that position in place
     in_eval_mode: bool = False  # if the model was, dropout that is on stays on for inference
