@@ -8,6 +8,7 @@ from gradsmith.ir import Function, IRModule, TensorType, Var, const
 from gradsmith.ops import op
 from gradsmith.ops.composite import composite
 from gradsmith.ops.definition import register_gradient
+from gradsmith.ops.gradient import grad
 
 if TYPE_CHECKING:
     from gradsmith import script as script
@@ -77,7 +78,7 @@ _LAZY_MODULES = {
 
 __all__ = [
     "Error", "Function", "IRModule", "TensorStructInfo", "TensorType", "Var", "composite", "const",
-    "op", "register_gradient",
+    "grad", "op", "register_gradient",
 ]  # fmt: skip
 __all__ += [*_LAZY, *_LAZY_MODULES]
 

@@ -3,10 +3,15 @@
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from gradsmith.ir import hooks
 from gradsmith.ir.dims import Atom, Dim
-from gradsmith.ir.nodes import Expr, Tuple, Var, resize
+from gradsmith.ir.dtypes import is_float
+from gradsmith.ir.nodes import Call, Expr, Tuple, TupleItem, Var, resize
 from gradsmith.ir.origin import NOWHERE, current_origin, located
 from gradsmith.ir.types import TensorType, Type
+
+# A gradient is by a node, not by its value, so every rewrite must know these two ops.
+GRAD, WATCH = "grad.vjp", "grad.watch"
 
 
 class Graph(NamedTuple):
@@ -56,11 +61,14 @@ def rewrite(
     Nodes in `replace` become their entries, and symbols their `sizes`. `rule` sees every other node
     once, with its arguments already rewritten, and returns a replacement or None. New nodes inherit
     the origin of the node that they stand for, and a field of a literal tuple is that field.
-    Unchanged nodes are shared with `root` unless `fresh` is set.
+    Unchanged nodes are shared with `root` unless `fresh` is set. What replaces a node that a
+    gradient is taken by is `pinned`.
     """
     images = dict(replace or {})
-    outer = current_origin()
-    for node in postorder([root], stop=images):
+    outer, order = current_origin(), postorder([root], stop=images)
+    wrt = differentiated_by(order)
+    images.update({node: pinned(images[node]) for node in wrt if node in images})
+    for node in order:
         args = tuple(images[arg] for arg in node.args)
         with located(outer if node.origin is NOWHERE else node.origin):
             if sizes:
@@ -70,6 +78,8 @@ def rewrite(
             else:
                 image = node
             changed = rule(image) if rule else None
+            if changed is not None and node in wrt:
+                changed = pinned(changed)
         images[node] = image if changed is None else changed
     return images[root]
 
@@ -77,14 +87,39 @@ def rewrite(
 def substituted(order: Sequence[Expr], answers: Mapping[Expr, Expr]) -> Expr:
     """The last of `order` with nodes replaced by `answers`, which are built on earlier nodes."""
     images: dict[Expr, Expr] = {}
+    wrt = differentiated_by(order)
     for node in order:
         answer = answers.get(node, node)
+        answer = pinned(answer) if answer is not node and node in wrt else answer
         for each in postorder([answer], stop=images):
             args = tuple(images[arg] for arg in each.args)
             with located(each.origin):
                 images[each] = each if args == each.args else each.with_args(args)
         images[node] = images[answer]
     return images[order[-1]]
+
+
+def differentiated_by(nodes: Iterable[Expr]) -> set[Expr]:
+    """The nodes that the `grad` nodes among `nodes` take gradients by, or by a field of."""
+    calls = (node for node in nodes if isinstance(node, Call) and node.op.name == GRAD)
+    return {holder(value)[0] for call in calls for value in call.operands()["wrt"]}
+
+
+def pinned(value: Expr) -> Expr:
+    """`value` in nodes of its own, whose gradients leave out the other uses of `value`."""
+    leaves = (hooks.call_op(WATCH, x) if is_float(x.dtype) else x for x in flatten(value))
+    return unflatten(value.type, leaves)
+
+
+def holder(tensor: Expr) -> tuple[Expr, tuple[int, ...]]:
+    """The node that computes `tensor`, and the fields that lead to it if that gives a tuple."""
+    path: tuple[int, ...] = ()
+    while isinstance(tensor, TupleItem | Tuple):
+        if isinstance(tensor, TupleItem):
+            path, tensor = (tensor.index, *path), tensor.args[0]
+        else:
+            tensor, path = tensor.args[path[0]], path[1:]
+    return tensor, path
 
 
 def field(value: Expr, index: int) -> Expr:

@@ -3,7 +3,7 @@
 Importing this package registers every built-in op. `op` reaches them by name.
 """
 
-from gradsmith.ops import call_tir, collectives, nn, primitives, tensor
+from gradsmith.ops import call_tir, collectives, gradient, nn, primitives, tensor
 from gradsmith.ops.namespace import op
 
-__all__ = ["call_tir", "collectives", "nn", "op", "primitives", "tensor"]
+__all__ = ["call_tir", "collectives", "gradient", "nn", "op", "primitives", "tensor"]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from gradsmith.ir import Call, Expr, located
 from gradsmith.ops.definition import Op
+from gradsmith.ops.gradient import watch
 from gradsmith.ops.primitives.markers import end_checkpoint, recompute, start_checkpoint
 
 
@@ -49,6 +50,6 @@ def recomputed_copies(order: Sequence[Expr]) -> dict[Expr, Expr]:
             if _calls(node, start_checkpoint):
                 tag = tags.setdefault(region, first_tag + len(tags))
                 copies[node] = recompute(node.args[0], tag)
-            else:
+            elif not _calls(node, watch):  # a gradient by it would miss the uses of a copy
                 copies[node] = node.with_args([copies.get(arg, arg) for arg in node.args])
     return copies

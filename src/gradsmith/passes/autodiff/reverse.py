@@ -1,6 +1,7 @@
 """Reverse-mode differentiation, of graphs and of a module's functions."""
 
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from typing import Any, TypeAlias
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError, ShapeError, UnsupportedError
@@ -11,7 +12,6 @@ from gradsmith.ir import (
     IRModule,
     TensorType,
     Tuple,
-    TupleItem,
     TupleType,
     Type,
     Var,
@@ -21,7 +21,7 @@ from gradsmith.ir import (
 )
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.garbage import young_collections_only
-from gradsmith.ir.graph import field, flatten, unflatten
+from gradsmith.ir.graph import field, flatten, holder, unflatten
 from gradsmith.ir.types import tensor_types
 from gradsmith.ops.composite import expand
 from gradsmith.ops.definition import Kind, kind_of, op_of
@@ -67,6 +67,39 @@ def _backpropagate(target: Expr, wrt: Sequence[Var]) -> "_Adjoints":
     return adjoints
 
 
+def backpropagate(
+    order: Sequence[Expr], outputs: Sequence[Expr], wrt: Sequence[Expr], seeds: Sequence[Expr]
+) -> list[Expr]:
+    """The value of a `grad` node. `order` is a postorder of `outputs`, whose ops all have rules."""
+    wanted = influenced(order, [holder(value)[0] for value in wrt])
+    adjoints, copies = _Adjoints(wanted), recomputed_copies(order)
+    for output, seed in zip(outputs, seeds, strict=True):
+        adjoints.add(output, seed)
+    for node in reversed(order):
+        if node in adjoints.parts and not wanted.isdisjoint(node.args):
+            with located(node.origin):
+                adjoints.pull_back(node, copies.get(node, node))
+    return [adjoints.total(value) for value in wrt]
+
+
+def reachable(output: Expr, wrt: Sequence[Expr]) -> set[Expr]:
+    """The nodes that `backpropagate` would give a gradient, found without building them all."""
+    order = postorder([output])
+    wanted, found = influenced(order, wrt), {holder(output)[0]}
+    passing: dict[object, list[bool]] = {}  # layers repeat, so few rules need to be asked
+    for node in reversed(order):
+        if node in found and node in wanted and isinstance(node, Call):
+            types = tuple(arg.type for arg in node.args)
+            key = (node.op, node.arity, node.attrs, types) if op_of(node).builtin else node
+            if key not in passing:
+                with located(node.origin):
+                    parts = _apply_rule(node, Var("gradient", node.type))
+                passing[key] = [part is not None for part in parts]
+            for arg in compress(node.args, passing[key]):
+                found.update(holder(leaf)[0] for leaf in flatten(arg) if is_float(leaf.dtype))
+    return found
+
+
 def _with_rules_only(root: Expr) -> Expr:
     """Expand the composites that take their gradient from their body."""
     return expand(root, keep=lambda call: op_of(call).gradient_rule is not None)
@@ -86,6 +119,25 @@ def influenced(order: Sequence[Expr], sources: Iterable[Expr]) -> set[Expr]:
     return found
 
 
+def _apply_rule(call: Call, gradient: Expr) -> Sequence[Any]:
+    name, rule = call.op.name, op_of(call).gradient_rule
+    if rule is None:
+        raise UnsupportedError(
+            f"{name} has no gradient",
+            hint="give it one with register_gradient, or cut the path with stop_gradient",
+        )
+    found: Any = rule(call, gradient)
+    if isinstance(found, Expr) and isinstance(found.type, TensorType):
+        found = [found]
+    if not isinstance(found, Sequence) or len(found) != len(call.args):
+        given = f"{len(found)} values" if isinstance(found, Sequence) else repr(found)
+        raise InvalidValueError(
+            f"the gradient rule of {name} must return a gradient or None for each of its "
+            f"{len(call.args)} arguments, but returned {given}"
+        )
+    return found
+
+
 class _Adjoints:
     """The gradients that have reached each value so far. Tuples and their fields only route."""
 
@@ -96,46 +148,28 @@ class _Adjoints:
     def add(self, value: Expr, gradient: Expr) -> None:
         """Record a gradient of the tensor `value`, summed over any axes that were broadcast."""
         shape = value.shape
-        path: Path = ()
-        while isinstance(value, TupleItem | Tuple):
-            if isinstance(value, TupleItem):
-                path, value = (value.index, *path), value.args[0]
-            else:
-                value, path = value.args[path[0]], path[1:]
+        value, path = holder(value)
         if value in self.wanted:
             part = gradient if gradient.shape == shape else sum_to(gradient, shape)
             self.parts.setdefault(value, {}).setdefault(path, []).append(part)
 
     def total(self, value: Expr) -> Expr:
         """The whole gradient of `value`, with zeros for the fields that none has reached."""
-        parts = self.parts.get(value, {})
+        source, start = holder(value)
+        parts = self.parts.get(source, {})
 
         def collect(type_: Type, path: Path) -> Expr:
             if isinstance(type_, TensorType):
                 return add_up(parts.get(path, ()), type_)
             return Tuple(collect(each, (*path, i)) for i, each in enumerate(type_.fields))
 
-        return collect(value.type, ())
+        return collect(value.type, start)
 
     def pull_back(self, node: Expr, stand_in: Expr) -> None:
         """Pass the gradient of `node` to its arguments. The rule reads values from `stand_in`."""
         if not isinstance(stand_in, Call):
             raise InvalidValueError(f"cannot differentiate {node!r} without its module")
-        name, rule = stand_in.op.name, op_of(stand_in).gradient_rule
-        if rule is None:
-            raise UnsupportedError(
-                f"{name} has no gradient",
-                hint="give it one with register_gradient, or cut the path with stop_gradient",
-            )
-        found: Any = rule(stand_in, self.total(node))
-        if isinstance(found, Expr) and isinstance(found.type, TensorType):
-            found = [found]
-        if not isinstance(found, Sequence) or len(found) != len(node.args):
-            given = f"{len(found)} values" if isinstance(found, Sequence) else repr(found)
-            raise InvalidValueError(
-                f"the gradient rule of {name} must return a gradient or None for each of its "
-                f"{len(node.args)} arguments, but returned {given}"
-            )
+        name, found = stand_in.op.name, _apply_rule(stand_in, self.total(node))
         for position, (arg, gradient) in enumerate(zip(node.args, found, strict=True)):
             if gradient is not None and arg in self.wanted:
                 self._add_from_rule(arg, gradient, name, position)

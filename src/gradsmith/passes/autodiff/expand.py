@@ -1,0 +1,117 @@
+"""Replacing each `grad` node with its backward pass, innermost first."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+from gradsmith.ir import Call, Expr, Tuple, Var, located, postorder, rewrite
+from gradsmith.ir.garbage import young_collections_only
+from gradsmith.ir.graph import differentiated_by, pinned
+from gradsmith.ops.composite import Composite, body_of, expand
+from gradsmith.ops.gradient import vjp, watch
+from gradsmith.passes.autodiff.reverse import backpropagate, reachable
+
+Value = TypeVar("Value", bound=Expr)
+
+
+class Differentiated(NamedTuple):
+    """A graph without `grad` nodes. The outputs that they had are the roots of `forward` work."""
+
+    root: Expr
+    forward: tuple[Expr, ...]
+
+
+def expand_gradients(root: Expr) -> Expr:
+    """`root` with a backward pass in place of each `grad` node."""
+    return differentiate(root).root
+
+
+@young_collections_only()
+def differentiate(root: Expr) -> Differentiated:
+    """`expand_gradients`, for a pass that must tell the forward work from the backward."""
+    forward: tuple[Expr, ...] = ()
+    while any(map(holds_gradient, postorder([root]))):
+        expander = _Expander()
+        both = expander.visit(Tuple([root, *forward]))
+        both = Tuple([*both.args, *expander.forward])
+        if any(isinstance(node, Call) and node.op is watch for node in expander.depths):
+            both = rewrite(both, _unwatched)
+        if expander.hidden:  # their own rules have served, so their bodies can be opened
+            both = expand(both, keep=lambda call: not holds_gradient(call))
+        root, forward = both.args[0], both.args[1:]
+        if not expander.hidden:
+            break
+    return Differentiated(root, forward)
+
+
+@young_collections_only()
+def reached(output: Expr, wrt: Sequence[Value]) -> list[Value]:
+    """Those of the variables `wrt` from which a differentiable path leads to `output`."""
+    found = reachable(_Expander().visit(output), wrt)
+    return [value for value in wrt if value in found]
+
+
+def holds_gradient(node: Expr) -> bool:
+    """Whether `node` is a `grad` node, or a user's composite with one inside."""
+    if not isinstance(node, Call):
+        return False
+    if isinstance(node.op, Composite) and not node.op.builtin:
+        return any(map(holds_gradient, postorder([body_of(node)], stop=set(node.args))))
+    return node.op is vjp
+
+
+def _unwatched(node: Expr) -> Expr | None:
+    return node.args[0] if isinstance(node, Call) and node.op is watch else None
+
+
+class _Expander:
+    """Rebuilds graphs from ops that have gradient rules, so that any part can be differentiated.
+
+    A node's depth counts the backward passes that lie one after another before it. Nothing depends
+    on a deeper node, so a pass need not walk the history before its `wrt`: many take linear time.
+    """
+
+    def __init__(self) -> None:
+        self.depths: dict[Expr, int] = {}  # of every finished node
+        self.forward: list[Expr] = []
+        self.hidden = False  # whether a composite with a rule of its own holds a `grad` node
+
+    def visit(self, root: Expr, least_depth: int = 0) -> Expr:
+        order = postorder([root], stop=self.depths)
+        wrt, images = differentiated_by(order), dict[Expr, Expr]()
+        for node in order:
+            args = tuple([images.get(arg, arg) for arg in node.args])
+            with located(node.origin):
+                same = args == node.args and not (args and isinstance(args[0], Tuple))
+                image = self._finished(node if same else node.with_args(args), least_depth)
+                if node in wrt and not isinstance(node, Var):
+                    image = self.visit(pinned(image), least_depth)
+            images[node] = image
+        return images.get(root, root)
+
+    def _finished(self, node: Expr, least_depth: int) -> Expr:
+        depth = max([least_depth, *[self.depths[arg] for arg in node.args]]) if node.args else 0
+        if isinstance(node, Call) and node.op is vjp:
+            return self.visit(self._backward_pass(**node.operands()), depth + 1)
+        if isinstance(node, Call) and isinstance(node.op, Composite):
+            if node.op.gradient_rule is None:
+                return self.visit(body_of(node), least_depth)
+            self.hidden |= holds_gradient(node)
+        self.depths.setdefault(node, depth)
+        return node
+
+    def _backward_pass(
+        self, outputs: Sequence[Expr], wrt: Sequence[Expr], seeds: Sequence[Expr]
+    ) -> Expr:
+        self.forward += outputs
+        earlier = _Shallower(self.depths, min((self.depths[value] for value in wrt), default=0))
+        return Tuple(backpropagate(postorder(outputs, stop=earlier), outputs, wrt, seeds))
+
+
+class _Shallower:
+    """The nodes of less than a given depth."""
+
+    def __init__(self, depths: dict[Expr, int], depth: int) -> None:
+        self._depths, self._depth = depths, depth
+
+    def __contains__(self, node: object) -> bool:
+        return isinstance(node, Expr) and self._depths[node] < self._depth
