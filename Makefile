@@ -2,13 +2,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-models lint fuzz bench check-install clean
+.PHONY: demo test test-slow test-models lint fuzz bench check-install clean
 
 demo: .venv/.demo
 	$(BIN)/python examples/digits.py
 
 test: .venv/.test
 	$(BIN)/pytest -q -n auto --dist worksteal
+
+test-slow: .venv/.test
+	$(BIN)/pytest -q -n auto --dist loadfile -m 'slow and not models'
 
 test-models: .venv/.test
 	$(BIN)/pytest -q -m models
