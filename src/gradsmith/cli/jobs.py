@@ -23,10 +23,10 @@ from gradsmith.training.data.batches import EVALUATION_ROWS, TRAINING_ROWS, Arra
 from gradsmith.training.engine.reports import describe_weights, weights_table
 from gradsmith.training.engine.store import StateStore
 from gradsmith.training.engine.weights import load_weights_file
-from gradsmith.training.files.checkpoint import read_notes, read_weights, require_alpha
-from gradsmith.training.files.host import ScheduleError
+from gradsmith.training.files.checkpoint import read_settings, read_weights
+from gradsmith.training.files.run_state import ScheduleError
 from gradsmith.training.lora import alpha_of
-from gradsmith.training.schedule_types import Cosine, Linear, Schedule, Warmup
+from gradsmith.training.schedule import Cosine, Linear, Schedule, Warmup
 from gradsmith.training.step.backbone import Backbone, read_backbone
 from gradsmith.training.step.builder import weight_entries
 from gradsmith.training.step.inference import predict_routine, with_noise_entries
@@ -65,8 +65,7 @@ class Rates(NamedTuple):
 
 def stored_rates(path: Path) -> Rates | None:
     """The options that give the schedule in a checkpoint, if there are such."""
-    notes = read_notes(path)
-    schedule: object = notes.schedule if notes else None
+    schedule: object = read_settings(path).schedule
     warmup = 0
     if isinstance(schedule, Warmup):
         warmup, schedule = schedule.steps, schedule.lr
@@ -174,8 +173,7 @@ def predictions(
     )
     store.take_weights(module)
     if weights:
-        if notes := read_notes(weights):
-            require_alpha(notes, alpha_of(module), weights)
+        read_settings(weights, alpha_of(module))  # refuses adapters of another alpha
         load_weights_file(store, weights)
     arrays, _ = read_arguments(data, backbone.inputs, (), keys)
     batches = ArrayBatches(backbone.inputs, arrays, batch_size, EVALUATION_ROWS)

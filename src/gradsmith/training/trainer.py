@@ -54,7 +54,8 @@ from gradsmith.training.engine.weights import (
     load_weights,
     load_weights_file,
 )
-from gradsmith.training.files.host import Host
+from gradsmith.training.files.checkpoint import read_settings
+from gradsmith.training.files.run_state import RunState
 from gradsmith.training.fit.evaluation import evaluate
 from gradsmith.training.fit.history import History
 from gradsmith.training.fit.loop import Callback, Fit
@@ -154,7 +155,7 @@ class Trainer:
             apart = read_backbone(backbone.with_attr(VIEWS, ()), trainable)
             trainer._untied = partial(engine_for, apart)
         trainer._start(engine, backbone)
-        trainer._host.schedule = optimizer.schedule
+        trainer._run.schedule = optimizer.schedule
         if engine.unset:
             for name, value in starting_values(parts, set(engine.unset), seed):
                 engine.write({name: value})
@@ -162,28 +163,28 @@ class Trainer:
 
     def _start(self, engine: Engine, module: IRModule) -> None:
         engine.take_weights(module)
-        self._attach(engine, Host.of(engine, module))
+        self._attach(engine, RunState.of(engine, module))
 
-    def _attach(self, engine: Engine, host: Host) -> None:
-        self._engine, self._memory, self._host = engine, engine.memory, host
+    def _attach(self, engine: Engine, run: RunState) -> None:
+        self._engine, self._memory, self._run = engine, engine.memory, run
         self.inputs, self.targets = engine.step.inputs, engine.step.targets
         self._fitting = LongLock()  # runs share the position, so they take turns
         # The training program, whenever two arrays can go straight to it.
         self._direct: Program | None = None
 
-    def _state(self, memo: dict[int, Any] | None = None) -> tuple[Snapshot, Host]:
+    def _state(self, memo: dict[int, Any] | None = None) -> tuple[Snapshot, RunState]:
         with self._engine.lock:
             # The files stay the original's, so that two runs do not write over each other.
-            host = copy.deepcopy(replace(self._host, own_files={}), memo)
-            return Snapshot.of(self._engine), host
+            run = copy.deepcopy(replace(self._run, own_files={}), memo)
+            return Snapshot.of(self._engine), run
 
-    def __getstate__(self) -> tuple[Snapshot, Host]:
-        snapshot, host = self._state()
-        return snapshot.without_code(), host
+    def __getstate__(self) -> tuple[Snapshot, RunState]:
+        snapshot, run = self._state()
+        return snapshot.without_code(), run
 
-    def __setstate__(self, state: tuple[Snapshot, Host]) -> None:
-        snapshot, host = state
-        self._attach(snapshot.engine(), host)
+    def __setstate__(self, state: tuple[Snapshot, RunState]) -> None:
+        snapshot, run = state
+        self._attach(snapshot.engine(), run)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         other = memo[id(self)] = type(self).__new__(type(self))
@@ -206,13 +207,13 @@ class Trainer:
 
     def _arguments(self, inputs: Any, targets: Any) -> Sequence[Any]:
         values = flat_arguments(self.inputs, self.targets, inputs, targets)
-        return self._host.columns.read(self.inputs + self.targets, values)
+        return self._run.columns.read(self.inputs + self.targets, values)
 
     def _update(self, arguments: Sequence[Any]) -> Array:
         engine = self._engine
         engine.require_weights()
         with engine.lock:
-            if self._host.schedule is not None:
+            if self._run.schedule is not None:
                 engine.fill(LR, self.lr)
             elif len(self.inputs) == len(self.targets) == 1:
                 self._direct = engine.train
@@ -227,7 +228,7 @@ class Trainer:
         else:
             values = counted(inputs, self.inputs, "input")
         self._engine.require_weights()
-        return self._engine.predict(self._memory, *self._host.columns.read(self.inputs, values))
+        return self._engine.predict(self._memory, *self._run.columns.read(self.inputs, values))
 
     @_together
     def evaluate(
@@ -240,7 +241,7 @@ class Trainer:
     ) -> dict[str, float]:
         """The "loss" over a data set in inference mode, its "accuracy" if it has class labels, and
         `metrics`. It takes arrays or batches as `fit` does, and changes nothing."""
-        step, columns = self._engine.step, self._host.columns
+        step, columns = self._engine.step, self._run.columns
         data = as_batches(step, columns, inputs, targets, batch_size, EVALUATION_ROWS)
         return evaluate(self._engine, data, as_metrics(metrics))
 
@@ -279,7 +280,7 @@ class Trainer:
         overwrite: let `checkpoint` be a file that this trainer has neither loaded nor written.
         """
         self._engine.require_weights()
-        step, columns = self._engine.step, self._host.columns
+        step, columns = self._engine.step, self._run.columns
         data = as_batches(step, columns, inputs, targets, batch_size, TRAINING_ROWS, drop_last)
         if validation is not None:
             validation = as_validation(step, columns, validation, batch_size)
@@ -288,7 +289,7 @@ class Trainer:
                 trainer=self,
                 engine=self._engine,
                 update=self._update,
-                host=self._host,
+                state=self._run,
                 data=data,
                 epochs=epochs,
                 shuffle=isinstance(data, ArrayBatches) if shuffle is None else shuffle,
@@ -311,15 +312,15 @@ class Trainer:
     @property
     def lr(self) -> float:
         """The learning rate of the next step. Assign a number or a schedule."""
-        if self._host.schedule is None:
+        if self._run.schedule is None:
             return float(self._engine.scalar(LR))
-        return as_hyperparameter("lr", self._host.schedule(self.steps))
+        return as_hyperparameter("lr", self._run.schedule(self.steps))
 
     @lr.setter
     def lr(self, value: float | Schedule) -> None:
         with self._engine.lock:
             if callable(value):
-                self._direct, self._host.schedule = None, value
+                self._direct, self._run.schedule = None, value
             else:
                 self.set_hyperparameters({"lr": value})
 
@@ -343,7 +344,7 @@ class Trainer:
         with self._engine.lock:
             self._engine.write({HYPER + k: as_hyperparameter(k, v) for k, v in given.items()})
             if "lr" in given:
-                self._host.schedule = None
+                self._run.schedule = None
 
     def zero_init_params(self) -> None:
         """Zero the parameters, except the frozen ones that have values."""
@@ -356,8 +357,8 @@ class Trainer:
     def xavier_uniform_init_params(self) -> None:
         """Draw what `zero_init_params` zeroes uniformly within `sqrt(6 / sum(shape))` of 0."""
         with self._engine.lock:
-            self._host.draws += 1
-            draw_xavier_uniform(self._engine, self._host.draws)
+            self._run.draws += 1
+            draw_xavier_uniform(self._engine, self._run.draws)
 
     xaiver_uniform_init_params = xavier_uniform_init_params
 
@@ -369,9 +370,9 @@ class Trainer:
         too. A dict or a file may hold only some of the parameters.
         """
         if isinstance(params, str | os.PathLike):
-            notes = self._host.notes_for_weights(params)
+            settings = read_settings(params, self._run.lora_alpha)
             load_weights_file(self._engine, params)
-            self._host.columns.names |= notes.columns
+            self._run.columns.names |= settings.columns
         else:
             load_weights(self._engine, PARAMETERS, params, "parameter")
 
@@ -393,7 +394,7 @@ class Trainer:
 
         Without `overwrite`, only a file that this trainer loaded or wrote is replaced.
         """
-        self._host.save(self._engine, path, overwrite)
+        self._run.save(self._engine, path, overwrite)
 
     @_together
     def load(self, path: PathLike, *, keep_schedule: bool = False) -> None:
@@ -414,9 +415,9 @@ class Trainer:
             checkpoint = read_saved(engine, path)
         with self._engine.lock:
             self._direct = None  # it would bypass a schedule
-            self._host.load(engine, checkpoint, path, keep_schedule)
+            self._run.load(engine, checkpoint, path, keep_schedule)
             if apart:
-                self._attach(engine, self._host)
+                self._attach(engine, self._run)
                 self._untied = None
                 warnings.warn(f"{apart}; this trainer keeps them apart too", stacklevel=3)
 

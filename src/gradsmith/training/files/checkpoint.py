@@ -3,6 +3,8 @@
 docs/checkpoints.md describes the format.
 """
 
+from __future__ import annotations
+
 import hashlib
 import json
 import re
@@ -16,8 +18,8 @@ from gradsmith.export import state_file
 from gradsmith.files import PathLike, reading
 from gradsmith.ir import Array
 from gradsmith.names import listed
+from gradsmith.training import schedule as schedules
 from gradsmith.training.engine.engine import Engine
-from gradsmith.training.files.notes import Notes
 from gradsmith.training.files.tensors import read_metadata, read_tensors, write_tensors
 from gradsmith.training.fit.position import Position
 from gradsmith.training.settings import as_count, as_hyperparameter
@@ -27,21 +29,44 @@ VERSION = 2
 _VERSION_KEY, _RUN_KEY, _DIGEST_KEY = "gradsmith.version", "gradsmith.run", "gradsmith.sha256"
 
 
+class RunSettings(NamedTuple):
+    """What a run was set up with, and its arrays do not tell."""
+
+    schedule: schedules.Schedule | schedules.Sampled | None = None  # None is a constant rate
+    lora_alpha: float | None = None
+    columns: Mapping[str, list[str]] = {}
+
+    def require_alpha(self, alpha: float | None, source: PathLike) -> None:
+        """Refuse adapters that were trained under another scale than the model's, `alpha`."""
+        if alpha is not None and self.lora_alpha not in (None, alpha):
+            raise InvalidValueError(
+                f"the adapters in {source} were trained with alpha={self.lora_alpha}, but this "
+                f"model has alpha={alpha}",
+                hint=f"make it with LoRA(..., alpha={self.lora_alpha})",
+            )
+
+    def to_json(self) -> dict[str, Any]:
+        return self._asdict() | {"schedule": schedules.to_json(self.schedule)}
+
+    @staticmethod
+    def from_json(data: Any) -> RunSettings:
+        """The inverse of `to_json`. Raises ValueError or TypeError on anything else."""
+        match data:
+            case {"schedule": rate, "lora_alpha": float() | None as alpha, "columns": dict(names)}:
+                if all(map(_is_names, names.values())):
+                    return RunSettings(schedules.from_json(rate), alpha, names)
+        raise ValueError("malformed settings")
+
+
+def _is_names(data: Any) -> bool:
+    return isinstance(data, list) and all(isinstance(name, str) for name in data)
+
+
 class Checkpoint(NamedTuple):
     arrays: Mapping[str, Array]
     optimizer: str
     position: Position
-    notes: Notes | None = None  # version 1 and a library's state have none
-
-
-def require_alpha(notes: Notes, alpha: float | None, source: PathLike) -> None:
-    """Refuse adapters that were trained under another scale than the model's, `alpha`."""
-    if alpha is not None and notes.lora_alpha not in (None, alpha):
-        raise InvalidValueError(
-            f"the adapters in {source} were trained with alpha={notes.lora_alpha}, but this "
-            f"model has alpha={alpha}",
-            hint=f"make it with LoRA(..., alpha={notes.lora_alpha})",
-        )
+    settings: RunSettings | None = None  # version 1 and a library's state have none
 
 
 def restore(engine: Engine, checkpoint: Checkpoint, source: PathLike) -> None:
@@ -80,8 +105,8 @@ def _difference(arrays: Mapping[str, Array], entries: Mapping[str, Entry]) -> st
 
 
 def write_checkpoint(path: PathLike, checkpoint: Checkpoint) -> None:
-    assert checkpoint.notes is not None
-    fields = checkpoint.position.to_json() | checkpoint.notes.to_json()
+    assert checkpoint.settings is not None
+    fields = checkpoint.position.to_json() | checkpoint.settings.to_json()
     run = json.dumps({"optimizer": checkpoint.optimizer, **fields})
     digest = _digest(checkpoint.arrays, run)
     metadata = {_VERSION_KEY: str(VERSION), _RUN_KEY: run, _DIGEST_KEY: digest}
@@ -118,10 +143,15 @@ def read_weights(path: PathLike) -> dict[str, Array]:
     return {name: array for name, array in arrays.items() if not name.startswith(PREFIX)}
 
 
-def read_notes(path: PathLike) -> Notes | None:
-    """The notes of any file that `read_weights` takes, without reading a checkpoint's arrays."""
+def read_settings(path: PathLike, lora_alpha: float | None = None) -> RunSettings:
+    """The settings in any file that `read_weights` takes, which must suit a model's `lora_alpha`.
+
+    A checkpoint's arrays are not read.
+    """
     metadata = {} if read_device_state(path) else read_metadata(path)
-    return _parsed(path, metadata).notes if _VERSION_KEY in metadata else None
+    settings = (_VERSION_KEY in metadata and _parsed(path, metadata).settings) or RunSettings()
+    settings.require_alpha(lora_alpha, path)
+    return settings
 
 
 def _verified(path: PathLike, arrays: dict[str, Array], metadata: Mapping[str, str]) -> Checkpoint:
@@ -142,11 +172,11 @@ def _parsed(path: PathLike, metadata: Mapping[str, str]) -> Checkpoint:
         )
     try:
         run = json.loads(metadata.get(_RUN_KEY, ""))
-        notes = None if version == "1" else Notes.from_json(run)
-        position = Position.from_json(run if notes else _with_data(run))
+        settings = None if version == "1" else RunSettings.from_json(run)
+        position = Position.from_json(run if settings else _with_data(run))
     except (ValueError, TypeError, RecursionError):
         raise InvalidValueError(f"{path} is corrupt: {_RUN_KEY} is malformed") from None
-    return Checkpoint({}, str(run.get("optimizer")), position, notes)
+    return Checkpoint({}, str(run.get("optimizer")), position, settings)
 
 
 def _with_data(run: Any) -> dict[str, Any]:

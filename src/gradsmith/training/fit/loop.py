@@ -9,7 +9,7 @@ from array import array
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from gradsmith.runtime.arrays import as_array
 from gradsmith.training.data.batches import Batches, GivenBatches
 from gradsmith.training.data.shards import compared, require_same
 from gradsmith.training.engine.engine import Engine
-from gradsmith.training.files.host import Host
+from gradsmith.training.files.run_state import RunState
 from gradsmith.training.fit.evaluation import evaluate
 from gradsmith.training.fit.history import History
 from gradsmith.training.fit.metrics import Metric
@@ -29,16 +29,13 @@ from gradsmith.training.fit.signals import Interruption
 from gradsmith.training.settings import as_count
 from gradsmith.training.step.routines import CALLS, SEED
 
-if TYPE_CHECKING:
-    from gradsmith.training.trainer import Trainer
-
 _CALLER = 5  # frames from a warning up to the line that called `Trainer.fit`
 
 
 class Event(NamedTuple):
     """What a callback gets after each batch, and again, with `metrics`, after each epoch."""
 
-    trainer: Trainer
+    trainer: Any  # the `Trainer` that is fitting
     epoch: int  # counted from 1
     batch: int  # the number finished in this epoch
     loss: float  # of the batch, or the mean over the epoch
@@ -51,12 +48,12 @@ Callback: TypeAlias = Callable[[Event], Any]
 
 @dataclass
 class Fit:
-    """One call of `Trainer.fit`, which documents the fields. It advances `host.position`."""
+    """One call of `Trainer.fit`, which documents the fields. It advances `state.position`."""
 
-    trainer: Trainer
+    trainer: Any
     engine: Engine
     update: Callable[[Sequence[Any]], Any]
-    host: Host
+    state: RunState
     data: Batches
     epochs: int
     shuffle: bool
@@ -80,7 +77,7 @@ class Fit:
         if self.patience is not None:
             as_count("patience", self.patience)
         if self.checkpoint is not None and self.engine.rank == 0:
-            (writable if self.overwrite else self.host.require_own)(self.checkpoint)
+            (writable if self.overwrite else self.state.require_own)(self.checkpoint)
         if self.checkpoint_every is not None:
             as_count("checkpoint_every", self.checkpoint_every)
             if self.checkpoint is None:
@@ -100,8 +97,8 @@ class Fit:
 
     def run(self, progress: bool) -> History:
         self.training = self.data.for_training(self.engine.step.train)
-        earlier = self.host.position
-        self.position = self.host.position = self._starting_position()
+        earlier = self.state.position
+        self.position = self.state.position = self._starting_position()
         display = Display(self.epochs, self.training.count, progress and self.engine.rank == 0)
         with self.interruption.deferring(endings=self.checkpoint is not None):
             try:
@@ -109,7 +106,7 @@ class Fit:
                     paused = self._epochs(display)
             except BaseException as error:
                 if not self.position.batch and not self.position.records:
-                    self.host.position = earlier  # a run that never began ends no other
+                    self.state.position = earlier  # a run that never began ends no other
                 self._save_after(error)
                 if self.interruption.number and isinstance(error, Exception):
                     self.interruption.end()  # the signal may have ended a loader's workers too
@@ -124,7 +121,7 @@ class Fit:
         return History(records, self.losses, len(records) < self.epochs)
 
     def _starting_position(self) -> Position:
-        position, data = self.host.position, self.training.fingerprint()
+        position, data = self.state.position, self.training.fingerprint()
         require_same(self.engine, data, "data")
         batching = self.data.description + (", shuffled" if self.shuffle else "")
         is_resumed = self.resume and bool(position.batch or position.records)
@@ -236,7 +233,7 @@ class Fit:
         self.interruption.is_shielded = True  # a job that is ending often gets a second signal
         try:
             self.is_unsaved = False  # if this save fails, so would another
-            self.host.save(self.engine, self.checkpoint, self.overwrite)
+            self.state.save(self.engine, self.checkpoint, self.overwrite)
         finally:
             self.interruption.is_shielded = False
 

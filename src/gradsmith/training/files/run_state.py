@@ -18,20 +18,13 @@ from gradsmith.ir.dtypes import is_float
 from gradsmith.names import listed
 from gradsmith.training.data.columns import Columns
 from gradsmith.training.engine.engine import Engine
-from gradsmith.training.files.checkpoint import (
-    Checkpoint,
-    read_notes,
-    require_alpha,
-    restore,
-    write_checkpoint,
-)
-from gradsmith.training.files.notes import Notes
+from gradsmith.training.files.checkpoint import Checkpoint, RunSettings, restore, write_checkpoint
 from gradsmith.training.fit.position import Position
 from gradsmith.training.lora import alpha_of
-from gradsmith.training.schedule_types import Sampled, Schedule, is_built_in
+from gradsmith.training.schedule import Sampled, Schedule, is_built_in
 from gradsmith.training.step.routines import STEP, Entry, Role
 
-_MARKED_BYTES = 1 << 20  # enough to hold a file's header, and with it the checksum of the rest
+_HASHED_BYTES = 1 << 20  # enough to hold a file's header, and with it the checksum of the rest
 _CALLER = 4  # frames from a warning up to the line that called `Trainer.load`
 
 
@@ -40,7 +33,7 @@ class ScheduleError(InvalidValueError):
 
 
 @dataclass
-class Host:
+class RunState:
     lora_alpha: float | None = None
     unbounded: Collection[str] = ()  # the states that start infinite, as a running minimum does
     schedule: Schedule | None = None
@@ -50,10 +43,10 @@ class Host:
     own_files: dict[str, bytes] = field(default_factory=dict)  # as last loaded or written
 
     @staticmethod
-    def of(engine: Engine, module: IRModule) -> Host:
+    def of(engine: Engine, module: IRModule) -> RunState:
         states = [each.name for each in engine.having([Role.STATE]) if each.name in module.weights]
         unbounded = [name for name in states if np.isinf(module.weights[name].array).any()]
-        return Host(alpha_of(module), unbounded)
+        return RunState(alpha_of(module), unbounded)
 
     def save(self, engine: Engine, path: PathLike, overwrite: bool) -> None:
         """Write a checkpoint. Every rank brings its parts, and the first one writes the file."""
@@ -79,8 +72,9 @@ class Host:
             schedule: Schedule | Sampled | None = self.schedule
             if self.schedule is not None and not is_built_in(self.schedule):
                 schedule = Sampled.of(self.schedule, int(arrays[STEP]))
-            notes = Notes(schedule, self.lora_alpha, dict(self.columns.names))
-            return Checkpoint(arrays, engine.step.optimizer, copy.deepcopy(self.position), notes)
+            settings = RunSettings(schedule, self.lora_alpha, dict(self.columns.names))
+            position = copy.deepcopy(self.position)
+            return Checkpoint(arrays, engine.step.optimizer, position, settings)
 
     def _damaged(self, entries: Mapping[str, Entry], arrays: Mapping[str, Array]) -> list[str]:
         def is_sound(entry: Entry) -> bool:
@@ -96,16 +90,16 @@ class Host:
         self, engine: Engine, checkpoint: Checkpoint, path: PathLike, keep_schedule: bool
     ) -> None:
         """Take the whole of `checkpoint`, which was read from `path`, or raise and take none."""
-        notes, schedule = checkpoint.notes, self.schedule
-        if notes is not None:
-            require_alpha(notes, self.lora_alpha, path)
+        settings, schedule = checkpoint.settings, self.schedule
+        if settings is not None:
+            settings.require_alpha(self.lora_alpha, path)
             if not keep_schedule:
-                schedule = self._schedule_for(notes.schedule, path)
+                schedule = self._schedule_for(settings.schedule, path)
         with engine.lock:
             restore(engine, checkpoint, path)
             replaced = self.schedule is not None and self.schedule != schedule
             self.position, self.schedule = checkpoint.position, schedule
-            self.columns.names |= notes.columns if notes else {}
+            self.columns.names |= settings.columns if settings else {}
         self._own(path)
         if replaced:
             warnings.warn(
@@ -126,27 +120,21 @@ class Host:
             "without it",
         )
 
-    def notes_for_weights(self, path: PathLike) -> Notes:
-        """What a file says about how to use its weights, which must suit this trainer."""
-        notes = read_notes(path) or Notes()
-        require_alpha(notes, self.lora_alpha, path)
-        return notes
-
     def require_own(self, path: PathLike) -> None:
         """Raise if writing `path` would lose a file that this trainer neither loaded nor wrote."""
         target = writable(path)
         is_free = not target.exists() or not target.stat().st_size
-        if not is_free and self.own_files.get(str(target)) != _mark(target):
+        if not is_free and self.own_files.get(str(target)) != _content_hash(target):
             raise FileError(
                 f"{path} exists, and this trainer has neither loaded nor written what it holds",
                 hint="load it to carry on its run, choose another file, or pass overwrite=True",
             )
 
     def _own(self, path: PathLike) -> None:
-        self.own_files[os.path.realpath(path)] = _mark(path)
+        self.own_files[os.path.realpath(path)] = _content_hash(path)
 
 
-def _mark(path: PathLike) -> bytes:
+def _content_hash(path: PathLike) -> bytes:
     """What a file holds, in short. Its times would change with a mere backup."""
     with reading(path) as source, source.open("rb") as file:
-        return hashlib.sha256(file.read(_MARKED_BYTES)).digest()
+        return hashlib.sha256(file.read(_HASHED_BYTES)).digest()
