@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from gradsmith import op
+from gradsmith.backends.cpu import CPU
 from gradsmith.ir import Graph, Tuple, Weight
-from gradsmith.lower.nests.stages import FAMILIES
 from gradsmith.ops.composite import Composite
 from gradsmith.passes.autodiff.reverse import gradients
 from gradsmith.passes.precision import TILED, use_bfloat16
@@ -101,4 +101,4 @@ def test_what_only_contractions_read_back_is_kept_in_half_and_nothing_twice():
 
 
 def test_every_composite_with_a_kernel_stays_whole():
-    assert set(TILED) == {each for each in FAMILIES if isinstance(each, Composite)}
+    assert set(TILED) == {each for each in CPU.lowerings if isinstance(each, Composite)}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
+from gradsmith.backends.cpu import CPU
 from gradsmith.codegen.functions import ModuleText
 from gradsmith.errors import ShapeError
 from gradsmith.ir import Call, Expr, Graph, Tuple, Var, postorder
@@ -11,9 +12,9 @@ from gradsmith.ir.graph import flatten
 from gradsmith.ir.types import same_type
 from gradsmith.lower.memory.state import StateLayout
 from gradsmith.lower.nests.materialization import materialized_values
-from gradsmith.lower.nests.stages import FAMILIES, wants_plain_loads
+from gradsmith.lower.nests.stages import wants_plain_loads
 from gradsmith.lower.plan import Interface, Plan, plan
-from gradsmith.lower.tensors import typical
+from gradsmith.lower.sizes import nominal
 from gradsmith.ops.composite import expand
 from gradsmith.ops.definition import Requirement
 from gradsmith.ops.primitive import Primitive, rules_of
@@ -76,7 +77,7 @@ def simplified(source: Source, observe: Observer = _unobserved) -> Simplified:
     for name, value in source.writes.items():
         assert same_type(value.type, source.layout.slots[name].type), name
     observe("input", values := source.values)
-    observe("expand", values := expand(values, keep=lambda call: call.op in FAMILIES))
+    observe("expand", values := expand(values, keep=lambda call: call.op in CPU.lowerings))
     # Before simplifying, which may drop the very op whose sizes would have been wrong.
     requirements = _requirements(values, set(source.symbols))
     observe("simplify", values := share_forward_passes(simplify(values)))
@@ -106,14 +107,14 @@ def plan_source(
     """The second half of `lower`."""
     values, requirements = graph
     stored = graph.stored()
-    if dropped := {*source.dropped, *not_worth_keeping(values, stored, typical)}:
+    if dropped := {*source.dropped, *not_worth_keeping(values, stored, nominal)}:
         observe("recompute", values := rematerialize(values, dropped, stored))
     results = values.args[: len(values.args) - len(source.writes)]
     writes = dict(zip(source.writes, values.args[len(results) :], strict=True))
     interface = Interface(
         source.symbols, source.arguments, results, source.layout, source.reads, writes, requirements
     )
-    return plan(interface, target, profiled)
+    return plan(interface, CPU, target, profiled)
 
 
 def _requirements(root: Expr, known: set[Symbol]) -> list[Requirement]:

@@ -1,21 +1,18 @@
-"""What every kernel family provides.
-
-A family describes a kernel with a *spec*: a NamedTuple of scalars, buffers, indices and further
-tuples, with a `generate` method. Recipes are compared after their buffers are renamed by position,
-so equal kernels are generated and compiled once however many layers use them.
-"""
+"""Kernel specs, which describe kernels, and the context in which kernels are generated."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import Atom, Symbol, dim_max, dim_min, round_up
 from gradsmith.ir.dtypes import itemsize
 from gradsmith.loops.scalars import Buffer, Load, Rewriter, Scalar, loads_of
 from gradsmith.loops.statements import Body, LoopFunction, Pointer, Statement, View
+from gradsmith.lower.sizes import NO_HINTS, SizeHints
 from gradsmith.lower.tensors import ALIGNMENT
 from gradsmith.target import Target
 
@@ -24,8 +21,6 @@ TASK, WORKER, WORKERS, STATUS = (Symbol(f"${n}") for n in ("task", "worker", "wo
 HOST = Buffer("host", "uint8")
 WORKSPACE = Buffer("workspace", "uint8")
 FAILURE = Buffer("failure", "uint8")  # a failed check leaves its value and its bound here
-
-PARALLEL_CYCLES = 12_000  # below this, waking other threads costs more than it saves
 
 
 class Kernel(NamedTuple):
@@ -49,6 +44,7 @@ class KernelContext:
     target: Target
     params: tuple[Buffer | Atom, ...]  # of the kernel, after TASK and WORKER
     shared: dict[Any, LoopFunction]  # helpers that many kernels call
+    hints: SizeHints = NO_HINTS  # only for choices that cannot change a result
     workspace_bytes: Dim = 0  # for each worker
     _offsets: dict[Buffer, Dim] = field(default_factory=dict)
 
@@ -76,8 +72,43 @@ class KernelContext:
         return self.target.lanes(itemsize(dtype))
 
 
-class KernelSpec(Protocol):
+class Ordering(NamedTuple):
+    """When a stage may run, apart from the buffers that it reads."""
+
+    can_fail: bool = False  # it may end the call: such stages run in order, before any update
+    turn: int = 0  # if not 0, it starts background work, after those with earlier turns
+    waits: bool = False  # for background work, so it runs as late as it can
+    commits: bool = False  # that work follows every check; other work is over before any
+
+
+class KernelSpec(ABC):
+    """A frozen dataclass of scalars, buffers, indices and tuples of them that describes a kernel.
+
+    Specs with one canonical form are generated and compiled once, however many layers use them.
+    """
+
+    private: tuple[Buffer, ...] = ()  # results that it alone reads, which get no memory
+
+    @abstractmethod
     def generate(self, context: KernelContext) -> Kernel: ...
+
+    @property
+    @abstractmethod
+    def writes(self) -> tuple[Buffer, ...]: ...
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        """The buffers whose earlier contents it needs: by default, all that it does not write."""
+        writes = self.writes
+        return tuple(b for b in buffers_in(tuple(vars(self).values())) if b not in writes)
+
+    def in_place(self) -> Iterable[tuple[Buffer, Buffer]]:
+        """Results, each with an input that it could overwrite as it goes."""
+        return ()
+
+    def with_private(self, buffers: tuple[Buffer, ...]) -> KernelSpec:
+        """The spec, given that no other kernel reads `buffers`."""
+        return self
 
 
 def clamp(dim: Dim, low: Dim, high: Dim) -> Dim:
@@ -85,7 +116,7 @@ def clamp(dim: Dim, low: Dim, high: Dim) -> Dim:
 
 
 def buffers_in(part: Any) -> Iterator[Buffer]:
-    """The buffers that a spec mentions, in a fixed order and with repeats."""
+    """The buffers that a part of a spec mentions, in a fixed order and with repeats."""
     if isinstance(part, Buffer):
         yield part
     elif isinstance(part, Scalar):
@@ -95,28 +126,28 @@ def buffers_in(part: Any) -> Iterator[Buffer]:
             yield from buffers_in(each)
 
 
-def map_spec(part: Any, scalars: Rewriter, buffers: Callable[[Buffer], Buffer]) -> Any:
+def _mapped(part: Any, scalars: Rewriter, buffers: Callable[[Buffer], Buffer]) -> Any:
     if isinstance(part, Buffer):
         return buffers(part)
     if isinstance(part, Scalar):
         return scalars(part)
     if not isinstance(part, tuple):
         return part
-    parts = [map_spec(each, scalars, buffers) for each in part]
+    parts = [_mapped(each, scalars, buffers) for each in part]
     return tuple(parts) if type(part) is tuple else type(part)(*parts)
 
 
 def canonical_form(
-    spec: KernelSpec, hosts: Mapping[Buffer, Buffer]
+    spec: KernelSpec, aliases: Mapping[Buffer, Buffer]
 ) -> tuple[KernelSpec, dict[Buffer, Buffer]]:
-    """`spec` with its buffers, or their `hosts`, named by position, and the new name of each."""
+    """`spec` with its buffers, or their `aliases`, named by position, and the new name of each."""
     names: dict[Buffer, Buffer] = {}
 
     def rename(buffer: Buffer) -> Buffer:
-        buffer = hosts.get(buffer, buffer)
+        buffer = aliases.get(buffer, buffer)
         if buffer not in names:
             names[buffer] = Buffer(f"b{len(names)}", buffer.dtype)
         return names[buffer]
 
     scalars = Rewriter(on_load=lambda load: Load(rename(load.buffer), load.index))
-    return map_spec(spec, scalars, rename), names
+    return type(spec)(*_mapped(tuple(vars(spec).values()), scalars, rename)), names

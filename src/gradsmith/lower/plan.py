@@ -10,7 +10,7 @@ one into `Plan.failures`, and means that the state is as it was, unless the fail
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -30,10 +30,10 @@ from gradsmith.loops import statements as loops
 from gradsmith.loops.nests import loop, when
 from gradsmith.loops.scalars import Buffer, Computed, Scalar, index_value, nonnegative, number
 from gradsmith.loops.statements import Let, LoopFunction, Pointer, Return, Statement, Store, View
+from gradsmith.lower.backend import Backend
 from gradsmith.lower.kernel import (
     FAILURE,
     HOST,
-    PARALLEL_CYCLES,
     STATUS,
     WORKERS,
     WORKSPACE,
@@ -45,9 +45,10 @@ from gradsmith.lower.kernel import (
 from gradsmith.lower.memory.arena import Lifetime, plan_arena
 from gradsmith.lower.memory.in_place import in_place_aliases
 from gradsmith.lower.memory.state import StateLayout
-from gradsmith.lower.nests.stages import Stage, Stages
+from gradsmith.lower.nests.stages import Stage, Stages, build_stages
 from gradsmith.lower.schedule.fusion import fuse
 from gradsmith.lower.schedule.order import dependencies, schedule
+from gradsmith.lower.sizes import NO_HINTS, SizeHints
 from gradsmith.lower.tensors import ALIGNMENT, Tensor, strides_in_order
 from gradsmith.ops.definition import Requirement
 from gradsmith.target import Target
@@ -92,7 +93,7 @@ class KernelInfo(NamedTuple):
 class _Generated(NamedTuple):
     kernel: Kernel
     function: LoopFunction
-    buffers: tuple[Buffer, ...]  # those of the anonymous spec that it really uses
+    buffers: tuple[Buffer, ...]  # those of the canonical form that it really uses
     workspace_bytes: Dim
 
 
@@ -113,15 +114,23 @@ class Plan:
     total: Dim
 
 
-def plan(interface: Interface, target: Target, profiled: bool = False) -> Plan:
+def plan(
+    interface: Interface,
+    backend: Backend,
+    target: Target,
+    profiled: bool = False,
+    hints: SizeHints = NO_HINTS,
+    stored: Collection[Expr] | None = None,
+) -> Plan:
+    """`stored` are the materialized values of this very graph, if the caller has found them."""
     views, given, sinks = _bind(interface)
-    stages = Stages(target, given, sinks)
+    stages = build_stages(given, sinks, stored, backend.lowerings, target)
     state = {tensor.buffer for _, tensor in sinks[len(interface.results) :]}
     needs = dependencies(stages, state)
-    kernels = fuse(stages, schedule(stages, needs), needs)
-    steps = _generate(kernels, in_place_aliases(kernels, stages), interface.symbols, target)
+    kernels = fuse(stages, schedule(stages, needs), needs, backend)
+    steps = _generate(kernels, in_place_aliases(kernels, stages), interface.symbols, target, hints)
     header = int(round_up(FLAGS + len(stages.flags), ALIGNMENT))
-    sizing, addresses, total = _allot(steps, stages, header)
+    sizing, addresses, total = _allot(steps, stages, header, hints)
     addresses |= {flag: Pointer(SCRATCH, n) for n, flag in enumerate(stages.flags.values(), FLAGS)}
 
     scalars = (WORKERS, *interface.symbols)
@@ -136,7 +145,7 @@ def plan(interface: Interface, target: Target, profiled: bool = False) -> Plan:
     addresses |= views | {buffer: Pointer(buffer) for buffer in stages.constants}
     body += [View(b, source) for b, source in views.items() if not isinstance(source, Pointer)]
     for position, (generated, buffers, members) in enumerate(steps):
-        if members[0].is_check:
+        if members[0].ordering.can_fail:
             assert isinstance(members[0].source, Call)
             failures.append(members[0].source)
         found = [addresses[buffer] for buffer in buffers]
@@ -145,7 +154,7 @@ def plan(interface: Interface, target: Target, profiled: bool = False) -> Plan:
         ]
         if profiled and position == 0:
             body.append(loops.HostCall(HOST, HOST_MARK, ()))
-        body.append(_run(generated, pointers, scalars, len(failures), header))
+        body.append(_run(generated, pointers, scalars, len(failures), header, backend))
         if profiled:
             body.append(loops.HostCall(HOST, HOST_MARK, ()))
     if stages.flags:
@@ -215,31 +224,27 @@ def _bind(
 
 def _generate(
     specs: Sequence[tuple[KernelSpec, list[Stage]]],
-    hosts: Mapping[Buffer, Buffer],
+    aliases: Mapping[Buffer, Buffer],
     symbols: Sequence[Symbol],
     target: Target,
+    hints: SizeHints,
 ) -> list[_Step]:
-    generated: dict[tuple[type, KernelSpec], _Generated] = {}
+    generated: dict[KernelSpec, _Generated] = {}
     shared: dict[object, LoopFunction] = {}
     steps = []
     for spec, members in specs:
-        plain, names = canonical_form(spec, hosts)
-        key = (type(plain), plain)
-        if key not in generated:
-            hidden = {
-                each[0] if isinstance(each, tuple) else each
-                for each in getattr(plain, "private", ())
-            }
-            buffers = tuple(buffer for buffer in names.values() if buffer not in hidden)
+        plain, names = canonical_form(spec, aliases)
+        if (found := generated.get(plain)) is None:
+            buffers = tuple(buffer for buffer in names.values() if buffer not in plain.private)
             fixed: tuple[Buffer | Atom, ...] = (WORKSPACE, FAILURE, HOST, STATUS, WORKERS, *symbols)
-            context = KernelContext(target, (*fixed, *buffers), shared)
+            context = KernelContext(target, (*fixed, *buffers), shared, hints)
             kernel = plain.generate(context)
-            function = context.function(kernel.name, kernel.body, members[0].is_check)
-            generated[key] = _Generated(kernel, function, buffers, context.workspace_bytes)
+            function = context.function(kernel.name, kernel.body, members[0].ordering.can_fail)
+            found = generated[plain] = _Generated(
+                kernel, function, buffers, context.workspace_bytes
+            )
         actual = {new: old for old, new in names.items()}
-        steps.append(
-            _Step(generated[key], tuple(actual[b] for b in generated[key].buffers), members)
-        )
+        steps.append(_Step(found, tuple(actual[b] for b in found.buffers), members))
     return steps
 
 
@@ -249,13 +254,14 @@ def _run(
     scalars: Sequence[Atom],
     status: int,
     header: int,
+    backend: Backend,
 ) -> Statement:
     kernel = generated.kernel
     fixed = (Pointer(SCRATCH, header), Pointer(SCRATCH), Pointer(HOST), status)
     args: tuple[Pointer | Dim, ...] = (*fixed, *(scalar.dim for scalar in scalars), *pointers)
     if kernel.tasks is None or kernel.tasks == 1:
         return loops.CallFunction(generated.function, (0, 0, *args))
-    worthwhile = nonnegative(kernel.cycles - PARALLEL_CYCLES)
+    worthwhile = nonnegative(kernel.cycles - backend.parallel_cycles)
     return loops.Launch(generated.function, kernel.tasks, args, HOST, worthwhile)
 
 
@@ -268,7 +274,7 @@ def _is_hard_to_compare(a: Dim, b: Dim, opaque: set[Atom]) -> bool:
 
 
 def _allot(
-    steps: Sequence[_Step], stages: Stages, header: int
+    steps: Sequence[_Step], stages: Stages, header: int, hints: SizeHints
 ) -> tuple[list[Let], dict[Buffer, Pointer | Scalar], Dim]:
     """The scratch memory: `header` bytes for failures, the workspaces, then the temporaries."""
     spans: dict[Buffer, tuple[int, int]] = {}
@@ -277,7 +283,8 @@ def _allot(
             if buffer in stages.temporaries:
                 spans[buffer] = (spans.get(buffer, (position,))[0], position)
     allotments, highest = plan_arena(
-        [Lifetime(b, round_up(stages.nbytes(b), ALIGNMENT), *span) for b, span in spans.items()]
+        [Lifetime(b, round_up(stages.nbytes(b), ALIGNMENT), *span) for b, span in spans.items()],
+        hints,
     )
     sizing: list[Let] = []
     names: set[Atom] = set()

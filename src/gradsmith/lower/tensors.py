@@ -1,16 +1,15 @@
-"""Stored tensors, and rough sizes for the choices that only affect speed."""
+"""Stored tensors."""
 
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from gradsmith.ir import Dim, Shape
-from gradsmith.ir.dims import Atom, Counter, Symbol, substitute, variables_of
+from gradsmith.ir.dims import Counter
 from gradsmith.ir.dims.polynomial import CACHE_SIZE
-from gradsmith.loops.scalars import Buffer, Computed, Index, Load, Scalar, cast, loads_of
+from gradsmith.loops.scalars import Buffer, Index, Load, Scalar, cast
 
-ALIGNMENT = 64
-_TYPICAL_SIZE = 60
+ALIGNMENT = 64  # bytes: a cache line, and the widest vector
 
 
 class Tensor(NamedTuple):
@@ -48,30 +47,3 @@ def counters_for(prefix: str, shape: Shape) -> tuple[tuple[Counter, ...], Index]
     every = [Counter(f"{prefix}{axis}", size) for axis, size in enumerate(shape)]
     at = tuple(0 if counter.extent == 1 else counter.dim for counter in every)
     return tuple(counter for counter in every if counter.extent != 1), at
-
-
-@lru_cache(CACHE_SIZE)
-def typical(dim: Dim) -> int:
-    """`dim` with a middling value for every symbol."""
-    return _sample(dim, None, 0)
-
-
-@lru_cache(CACHE_SIZE)
-def _sample(dim: Dim, counter: Counter | None, turn: int) -> int:
-    """`typical`, with `counter` at `turn` and every other counter at zero."""
-    values: dict[Atom, Dim] = {}
-    for atom in variables_of(dim):
-        if isinstance(atom, Computed):  # as if the indices were stored in rising order
-            values[atom] = sum(_sample(load.index, counter, turn) for load in loads_of(atom.value))
-        elif isinstance(atom, Symbol | Counter):
-            values[atom] = _TYPICAL_SIZE if isinstance(atom, Symbol) else turn * (atom is counter)
-    return int(substitute(dim, values))
-
-
-@lru_cache(CACHE_SIZE)
-def typical_stride(index: Dim, counter: Counter) -> float:
-    """How far `index` moves, on average, for one step of `counter`."""
-    if counter not in variables_of(index):
-        return 0
-    last = max(typical(counter.extent) - 1, 1)
-    return abs(_sample(index, counter, last) - typical(index)) / last

@@ -1,17 +1,33 @@
-"""The kernel families. Importing one registers its lowering in `lower.nests.stages.FAMILIES`."""
+"""The backend for CPUs."""
 
-from gradsmith.backends.cpu import checks, collectives, loop_functions, rows, scatter
-from gradsmith.backends.cpu.attention import forward as attention
-from gradsmith.backends.cpu.cross_entropy import lowering as logits
-from gradsmith.backends.cpu.gemm import lowering as products
+from gradsmith.backends.cpu.attention.forward import lower_attention
+from gradsmith.backends.cpu.checks import lower_check
+from gradsmith.backends.cpu.collectives import lower_exchange
+from gradsmith.backends.cpu.cross_entropy.lowering import lower_logsumexp
+from gradsmith.backends.cpu.gemm.lowering import lower_contraction, with_epilogue
+from gradsmith.backends.cpu.loop_functions import lower_loop_call
+from gradsmith.backends.cpu.rows import RowsSpec
+from gradsmith.backends.cpu.scatter import lower_scan, lower_scatter
+from gradsmith.lower.backend import Backend
+from gradsmith.lower.nests.stages import lower_reduction
+from gradsmith.ops.collectives import COLLECTIVES
+from gradsmith.ops.definition import Kind, find_op
+from gradsmith.ops.nn.attention import attention_backward, attention_forward
+from gradsmith.ops.nn.linear_logsumexp import linear_logsumexp, linear_logsumexp_backward
 
-__all__ = [
-    "attention",
-    "checks",
-    "collectives",
-    "logits",
-    "loop_functions",
-    "products",
-    "rows",
-    "scatter",
-]
+CPU = Backend(
+    lowerings={
+        Kind.REDUCE: lower_reduction,
+        Kind.CONTRACT: lower_contraction,
+        Kind.SCATTER: lower_scatter,
+        Kind.SCAN: lower_scan,
+        Kind.CHECK: lower_check,
+        find_op("run_loops"): lower_loop_call,
+        **dict.fromkeys((attention_forward, attention_backward), lower_attention),
+        **dict.fromkeys((linear_logsumexp, linear_logsumexp_backward), lower_logsumexp),
+        **dict.fromkeys(COLLECTIVES, lower_exchange),
+    },
+    rows_kernel=RowsSpec,
+    with_epilogue=with_epilogue,
+    parallel_cycles=12_000,
+)

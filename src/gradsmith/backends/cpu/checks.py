@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from gradsmith.ir import Call, Dim
 from gradsmith.ir.dims import Counter
@@ -11,15 +11,13 @@ from gradsmith.loops.indexing import delinearize
 from gradsmith.loops.nests import across_lanes, nest, vector_loop, when
 from gradsmith.loops.scalars import Buffer, Local, Rewriter, Scalar, cast, index_value, number
 from gradsmith.loops.statements import Assign, Pointer, Return, Statement, Store, View
-from gradsmith.lower.kernel import FAILURE, STATUS, Kernel, KernelContext
-from gradsmith.lower.nests.stages import Stages, family
+from gradsmith.lower.kernel import FAILURE, STATUS, Kernel, KernelContext, KernelSpec, Ordering
+from gradsmith.lower.nests.stages import StageBuilder
 from gradsmith.lower.tensors import Tensor
-from gradsmith.ops.definition import Kind
 from gradsmith.ops.primitive import rules_of
 
 
-@family(Kind.CHECK)
-def _check(call: Call, stages: Stages) -> Tensor:
+def lower_check(call: Call, stages: StageBuilder) -> Tensor:
     rules, (read,) = rules_of(call), stages.readers(call)
     position = Counter("position", call.tensor_type.size)
     at = delinearize(position.dim, call.shape)
@@ -32,11 +30,12 @@ def _check(call: Call, stages: Stages) -> Tensor:
         rules.bound(),
         position,
     )
-    stages.add(spec, [tensor.buffer], is_check=True)
+    stages.add(spec, Ordering(can_fail=True))
     return tensor
 
 
-class CheckSpec(NamedTuple):
+@dataclass(frozen=True)
+class CheckSpec(KernelSpec):
     """Stores `value` for each `position`, and fails at the first `subject` that does not pass.
 
     The scratch memory then starts with that subject, as a float64 or an int64, and the int64 bound.
@@ -48,6 +47,10 @@ class CheckSpec(NamedTuple):
     passes: Scalar
     bound: Dim
     position: Counter
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return (self.result,)
 
     def generate(self, context: KernelContext) -> Kernel:
         size = self.position.extent

@@ -14,7 +14,7 @@ adds far more slowly, and in an order that depends on the library.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from gradsmith.errors import UnsupportedError
 from gradsmith.ir import Call, Dim
@@ -23,10 +23,10 @@ from gradsmith.ir.dtypes import itemsize
 from gradsmith.loops.nests import nest
 from gradsmith.loops.scalars import Buffer, cast, index_value
 from gradsmith.loops.statements import HostCall, Pointer, Statement, Store
-from gradsmith.lower.kernel import HOST, Kernel, KernelContext
-from gradsmith.lower.nests.stages import Stages, family
+from gradsmith.lower.kernel import HOST, Kernel, KernelContext, KernelSpec, Ordering
+from gradsmith.lower.nests.stages import StageBuilder
 from gradsmith.lower.tensors import Tensor
-from gradsmith.ops.collectives import COLLECTIVES, GROUPS, REDUCTIONS, SUMMABLE, reduce_scatter
+from gradsmith.ops.collectives import GROUPS, REDUCTIONS, SUMMABLE, reduce_scatter
 
 HOST_ENTRIES = ("all_reduce", "all_gather", "reduce_scatter", "wait")
 _FIRST_ENTRY = 3
@@ -34,7 +34,7 @@ WIRE_TYPES = (*SUMMABLE, "int8", "int16")
 _REQUEST = 2  # the int32s that MPI's handle takes; the counts and starts follow it
 
 
-def _exchange(call: Call, stages: Stages) -> Tensor:
+def lower_exchange(call: Call, stages: StageBuilder) -> Tensor:
     if not call.attrs.turn:
         raise UnsupportedError(
             f"{call.op.name} among several ranks is for the sharding pass to insert",
@@ -59,22 +59,20 @@ def _exchange(call: Call, stages: Stages) -> Tensor:
         product(x.shape[1:]),
         size if sums else None,
     )
-    stages.add(start, [request])
-    stages.add(Wait(start.buffers), [received])
+    commits = bool(call.attrs.get("commits"))
+    stages.add(start, Ordering(turn=call.attrs.turn, commits=commits))
+    stages.add(Wait(start.buffers), Ordering(waits=True, commits=commits))
     if sums:
         stages.combine_parts(result.buffer, received, ranks, "add")
     return result
-
-
-for _op in COLLECTIVES:
-    family(_op)(_exchange)
 
 
 def _call(name: str, *args: Pointer | Dim) -> Statement:
     return HostCall(HOST, _FIRST_ENTRY + HOST_ENTRIES.index(name), args)
 
 
-class Start(NamedTuple):
+@dataclass(frozen=True)
+class Start(KernelSpec):
     name: str
     buffers: tuple[Buffer, Buffer, Buffer]  # the request, the source and the result
     size: Dim  # of the source
@@ -84,6 +82,10 @@ class Start(NamedTuple):
     ranks: int
     row_size: Dim
     own_size: Dim | None  # of each part that this rank gets, if they are dealt out
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return self.buffers[:1]
 
     def generate(self, context: KernelContext) -> Kernel:
         request, source, _ = self.buffers
@@ -106,10 +108,15 @@ class Start(NamedTuple):
         return Kernel(self.name, [*body, _call(self.name, *args, *tables)])
 
 
-class Wait(NamedTuple):
+@dataclass(frozen=True)
+class Wait(KernelSpec):
     """It names the source too, which must stay as it is until the exchange is over."""
 
     buffers: tuple[Buffer, Buffer, Buffer]
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return self.buffers[2:]
 
     def generate(self, context: KernelContext) -> Kernel:
         return Kernel("wait", [_call("wait", Pointer(self.buffers[0]))])

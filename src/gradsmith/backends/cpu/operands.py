@@ -9,7 +9,7 @@ from gradsmith.ir import Dim, Expr, Shape
 from gradsmith.ir.dims import Atom, Counter, substitute
 from gradsmith.loops.scalars import Load, Rewriter, Scalar
 from gradsmith.loops.statements import Pointer, Store
-from gradsmith.lower.nests.stages import Stages
+from gradsmith.lower.nests.stages import StageBuilder
 from gradsmith.lower.tensors import Tensor
 
 
@@ -45,7 +45,7 @@ def _counters(shape: Shape) -> tuple[Counter, ...]:
     return tuple(Counter(f"o{axis}", size) for axis, size in enumerate(shape))
 
 
-def operand(stages: Stages, node: Expr) -> Operand:
+def operand(stages: StageBuilder, node: Expr) -> Operand:
     counters = _counters(node.shape)
     at = tuple(0 if counter.extent == 1 else counter.dim for counter in counters)
     return Operand(stages.element(node, at), counters)
@@ -57,7 +57,7 @@ def stored(tensor: Tensor, shape: Shape) -> Operand:
     return Operand(tensor.place(tuple(counter.dim for counter in counters)), counters)
 
 
-def addressed(stages: Stages, node: Expr) -> Operand:
+def addressed(stages: StageBuilder, node: Expr) -> Operand:
     """An operand whose rows the micro-kernel can read in place, copied if it has to be."""
     found = operand(stages, node)
     *rows, last = found.counters

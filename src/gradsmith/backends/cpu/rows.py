@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass
 
 from gradsmith.backends.cpu.long_sums import in_runs, is_long, with_totals
 from gradsmith.ir import Dim
@@ -31,9 +31,8 @@ from gradsmith.loops.scalars import (
     walk,
 )
 from gradsmith.loops.statements import Assign, For, Statement, Store
-from gradsmith.lower.kernel import TASK, WORKERS, Kernel, KernelContext, clamp
-from gradsmith.lower.nests.nest import Axis, Nest, row_counter
-from gradsmith.lower.tensors import typical
+from gradsmith.lower.kernel import TASK, WORKERS, Kernel, KernelContext, KernelSpec, clamp
+from gradsmith.lower.nests.nest import Axis, Nest, read_in_place, row_counter
 
 _COSTS = {
     "div": 4, "sqrt": 5, "exp": 12, "expm1": 16, "log": 16, "log1p": 20, "tanh": 20, "erf": 20,
@@ -67,7 +66,9 @@ def lanes_for(context: KernelContext, nests: Sequence[Nest], extent: Dim) -> int
     if any(each.terms for each in nests) and cost_of(*(each.value for each in nests)) <= 16:
         most = _ACCUMULATORS
     widths = (lanes * count for count in (4, 2) if count <= most and lanes * count <= _MOST_LANES)
-    return next((n for n in widths if extent % n == 0 or typical(extent) >= 8 * n), lanes)
+    return next(
+        (n for n in widths if extent % n == 0 or context.hints.size(extent) >= 8 * n), lanes
+    )
 
 
 def one_turn(
@@ -107,15 +108,24 @@ def one_turn(
     return computing + storing
 
 
-class RowsSpec(NamedTuple):
+@dataclass(frozen=True)
+class RowsSpec(KernelSpec):
     """`nests` one after another for each of `rows` rows.
 
-    `private` has the buffers that nothing else reads, each with its number of elements in a row.
+    `stretches` has the number of elements in a row of each buffer in `private`.
     """
 
     rows: Dim
     nests: tuple[Nest, ...]
-    private: tuple[tuple[Buffer, Dim], ...]
+    private: tuple[Buffer, ...] = ()
+    stretches: tuple[Dim, ...] = ()
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return tuple(each.place.buffer for each in self.nests)
+
+    def in_place(self) -> Iterable[tuple[Buffer, Buffer]]:
+        return read_in_place(self.nests)
 
     def generate(self, context: KernelContext) -> Kernel:
         rows, row = self.rows, row_counter(self.rows)
@@ -159,14 +169,15 @@ class RowsSpec(NamedTuple):
     def _row(self, nests: list[Nest], context: KernelContext) -> list[Statement]:
         passes = _passes(nests)
         unstored, scratch = set(), {}
-        for buffer, stretch in self.private:
+        stretches = dict(zip(self.private, self.stretches, strict=True))
+        for buffer, stretch in stretches.items():
             users = [each for each in passes if any(buffer in _touched(n) for n in each)]
             writer = next(n for n in nests if n.place.buffer is buffer)
             if len(users) == 1 and not writer.reduces:
                 unstored.add(buffer)
             else:
                 scratch[buffer] = context.workspace(f"row_{buffer.name}", buffer.dtype, stretch)
-        stretches, row = dict(self.private), row_counter(self.rows).dim if self.rows != 1 else 0
+        row = row_counter(self.rows).dim if self.rows != 1 else 0
 
         def localize(load: Load) -> Load:
             if load.buffer not in scratch:

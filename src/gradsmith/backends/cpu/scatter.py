@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from gradsmith.backends.cpu.gemm.prefetch import prefetch
 from gradsmith.ir import Call, Dim
@@ -12,6 +12,7 @@ from gradsmith.ir.dtypes import HALVES, compute_dtype, is_float, itemsize
 from gradsmith.loops.indexing import linearize
 from gradsmith.loops.nests import bind, nest, vector_loop, when
 from gradsmith.loops.scalars import (
+    Buffer,
     Load,
     Local,
     Rewriter,
@@ -27,11 +28,10 @@ from gradsmith.loops.scalars import (
     within,
 )
 from gradsmith.loops.statements import Assign, For, Statement, Store
-from gradsmith.lower.kernel import TASK, WORKERS, Kernel, KernelContext, clamp
+from gradsmith.lower.kernel import TASK, WORKERS, Kernel, KernelContext, KernelSpec, clamp
 from gradsmith.lower.nests.nest import spread
-from gradsmith.lower.nests.stages import Stages, family
-from gradsmith.lower.tensors import Tensor, counters_for, typical
-from gradsmith.ops.definition import Kind
+from gradsmith.lower.nests.stages import StageBuilder
+from gradsmith.lower.tensors import Tensor, counters_for
 from gradsmith.ops.primitive import rules_of
 from gradsmith.ops.primitives.guards import finite_scatter
 
@@ -39,8 +39,7 @@ _ROWS_AHEAD = 16
 _BYTES_AHEAD = 256  # of a row; the processor follows a longer one by itself
 
 
-@family(Kind.SCATTER)
-def _scatter(call: Call, stages: Stages) -> Tensor:
+def lower_scatter(call: Call, stages: StageBuilder) -> Tensor:
     rules, base = rules_of(call), call.args[0]
     _, *indices, updates = stages.readers(call)
     counters, at = counters_for("a", rules.selection())
@@ -64,11 +63,12 @@ def _scatter(call: Call, stages: Stages) -> Tensor:
             index_value(where[axis]),
             call.shape[axis],
         )
-        stages.add(spec, [tensor.buffer], also_reads=[tensor.buffer])
+        stages.add(spec)
     return tensor._replace(dtype=call.dtype)
 
 
-class ScatterSpec(NamedTuple):
+@dataclass(frozen=True)
+class ScatterSpec(KernelSpec):
     """Stores `update`, which reads the old value, in `place` over `counters`, in order.
 
     Each task owns a range of the destination's first axis, of `size`, on which the place is at
@@ -80,6 +80,14 @@ class ScatterSpec(NamedTuple):
     counters: tuple[Counter, ...]
     position: Scalar
     size: Dim
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return (self.place.buffer,)
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return (*super().reads, self.place.buffer)
 
     def generate(self, context: KernelContext) -> Kernel:
         outer, position = list(self.counters), known_index(self.position) or 0
@@ -119,8 +127,8 @@ class ScatterSpec(NamedTuple):
     def _fetch_later_row(self, context: KernelContext, is_own: Scalar) -> list[Statement]:
         """Ask for the row that a later turn will change, if it is this task's."""
         *outer, last = self.counters
-        width, size = typical(last.extent), itemsize(self.place.buffer.dtype)
-        if typical(self.size) * width * size <= context.target.l2_bytes:
+        width, size = context.hints.size(last.extent), itemsize(self.place.buffer.dtype)
+        if context.hints.size(self.size) * width * size <= context.target.l2_bytes:
             return []
         body: list[Statement] = []
         extents = [counter.extent for counter in outer]
@@ -131,8 +139,7 @@ class ScatterSpec(NamedTuple):
         return body + prefetch(self.place.buffer[start], min(width, _BYTES_AHEAD // size))
 
 
-@family(Kind.SCAN)
-def _scan(call: Call, stages: Stages) -> Tensor:
+def lower_scan(call: Call, stages: StageBuilder) -> Tensor:
     axis, length = call.attrs.axis, call.shape[call.attrs.axis]
     others, at = counters_for("a", (*call.shape[:axis], 1, *call.shape[axis + 1 :]))
     line, step = Counter("line", product(c.extent for c in others)), Counter("step", length)
@@ -140,19 +147,22 @@ def _scan(call: Call, stages: Stages) -> Tensor:
     at = (*at[:axis], along, *at[axis + 1 :])
     tensor, rewrite = stages.allocate(call.shape, call.dtype), Rewriter(spread(line.dim, others))
     place = tensor.buffer[rewrite.index(tensor.place(at).index)]
-    stages.add(
-        ScanSpec(place, rewrite(stages.element(call.args[0], at)), line, step), [tensor.buffer]
-    )
+    stages.add(ScanSpec(place, rewrite(stages.element(call.args[0], at)), line, step))
     return tensor
 
 
-class ScanSpec(NamedTuple):
+@dataclass(frozen=True)
+class ScanSpec(KernelSpec):
     """The running sum of `value` along `step`, for each `line`."""
 
     place: Load
     value: Scalar
     line: Counter
     step: Counter
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return (self.place.buffer,)
 
     def generate(self, context: KernelContext) -> Kernel:
         # In float32, a total would soon be too coarse for its terms.

@@ -7,7 +7,7 @@ import numpy as np
 
 from gradsmith.ir import Dim
 from gradsmith.loops.scalars import Buffer
-from gradsmith.lower.tensors import typical
+from gradsmith.lower.sizes import NO_HINTS, SizeHints
 
 
 class Lifetime(NamedTuple):
@@ -25,15 +25,18 @@ class Allotment(NamedTuple):
     below: tuple[int, ...]
 
 
-def plan_arena(lifetimes: Sequence[Lifetime]) -> tuple[list[Allotment], tuple[int, ...]]:
+def plan_arena(
+    lifetimes: Sequence[Lifetime], hints: SizeHints = NO_HINTS
+) -> tuple[list[Allotment], tuple[int, ...]]:
     """The allotments, lowest first, and those whose ends bound the arena.
 
-    Buffers are placed at typical sizes, largest first, each in the lowest gap that is free for
-    its whole life. Only the resulting order is kept, and that is safe at any size.
+    Buffers are placed at their hinted sizes, largest first, each in the lowest gap that is free
+    for its whole life (after "greedy by size", Pisarchyk and Lee, 2020). Only the resulting order
+    is kept, and that is safe at any size.
     """
     if not lifetimes:
         return [], ()
-    sizes = np.array([float(max(typical(each.nbytes), 1)) for each in lifetimes])
+    sizes = np.array([float(max(hints.size(each.nbytes), 1)) for each in lifetimes])
     firsts, lasts = (np.array([each[n] for each in lifetimes]) for n in (2, 3))
     offsets = np.zeros(len(lifetimes))
     placed = np.zeros(len(lifetimes), bool)

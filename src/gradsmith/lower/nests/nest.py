@@ -19,8 +19,8 @@ from gradsmith.ir.dims import (
 )
 from gradsmith.ir.dims.polynomial import CACHE_SIZE, terms_of
 from gradsmith.loops.indexing import delinearize
-from gradsmith.loops.scalars import IndexValue, Load, Rewriter, Scalar, walk
-from gradsmith.lower.tensors import typical_stride
+from gradsmith.loops.scalars import Buffer, IndexValue, Load, Rewriter, Scalar, loads_of, walk
+from gradsmith.lower.sizes import nominal_stride
 
 
 class Axis(NamedTuple):
@@ -109,7 +109,7 @@ def _splits(nest: Nest) -> Iterator[tuple[int, Dim, Dim]]:
 
 def by_stride(axes: Sequence[Axis], index: Dim) -> list[Axis]:
     """`axes` by falling stride in `index`. Those that it does not depend on keep their places."""
-    strides = {axis: typical_stride(index, axis.counter) for axis in axes}
+    strides = {axis: nominal_stride(index, axis.counter) for axis in axes}
     moving = iter(sorted((a for a in axes if strides[a]), key=lambda a: (-strides[a], -a.reduced)))
     return [next(moving) if strides[axis] else axis for axis in axes]
 
@@ -200,3 +200,14 @@ def _per_row(old: tuple[Axis, ...], part: Counter | None, rows: Dim) -> Loops | 
     if divided is not None:
         values[divided] = values[taken[-1]] * axes[0].extent + axes[0].counter.dim
     return Loops(tuple(axes), values)
+
+
+def read_in_place(nests: Sequence[Nest]) -> Iterator[tuple[Buffer, Buffer]]:
+    """Results, each with an input whose every element is read last as the result's is computed."""
+    loads = [(n, load) for n, nest in enumerate(nests) for load in loads_of(nest.value)]
+    for number, nest in enumerate(nests):
+        if nest.reduces:
+            continue
+        barred = {x.buffer for n, x in loads if n > number or x.index != nest.place.index}
+        sources = dict.fromkeys(load.buffer for _, load in loads)
+        yield from ((nest.place.buffer, b) for b in sources if b not in barred)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any, TypeAlias
 
@@ -25,10 +25,11 @@ from gradsmith.loops.scalars import (
     number,
     reported,
 )
-from gradsmith.lower.kernel import KernelSpec, buffers_in, clamp
+from gradsmith.lower.kernel import KernelSpec, Ordering, buffers_in, clamp
 from gradsmith.lower.nests.materialization import is_map, materialized_values
 from gradsmith.lower.nests.nest import Axis, Nest, by_stride, merge, refine
-from gradsmith.lower.tensors import Tensor, counters_for, strides_in_order, typical
+from gradsmith.lower.sizes import nominal
+from gradsmith.lower.tensors import Tensor, counters_for, strides_in_order
 from gradsmith.ops.definition import Kind, Op, op_of
 from gradsmith.ops.primitive import Reader, broadcast_index, rules_of
 from gradsmith.ops.primitives.guards import report
@@ -39,6 +40,7 @@ _UNROLLED_TERMS = 9  # a reduction this short is written out, and then fuses lik
 _SERIAL_TERMS = 64
 _SHARE = 16_384  # the least work worth a partial sum of its own
 _ACCURATE_TERMS = 4096  # added one by one in float32, this many are off by 5e-5 at worst
+_ANY_TIME = Ordering()
 
 
 @dataclass(eq=False)
@@ -47,75 +49,99 @@ class Stage:
     writes: tuple[Buffer, ...]
     reads: tuple[Buffer, ...]
     source: Expr
-    is_check: bool = False
+    ordering: Ordering
 
 
-# Adds the stages for a call and returns its result: a tensor, or one for each field.
-Family: TypeAlias = Callable[[Call, "Stages"], Any]
-FAMILIES: dict[Op | Kind, Family] = {}
-
-
-def family(key: Op | Kind) -> Callable[[Family], Family]:
-    """Decorate the lowering of a kind of op, or of one op. A composite that has one stays whole."""
-    return lambda lowering: FAMILIES.setdefault(key, lowering)
-
-
+@dataclass
 class Stages:
-    """Turns the nodes that `sinks` need into stages, which `FAMILIES` build with its methods.
+    """The stages of a routine, each after those that it reads, and their buffers."""
 
-    `given` holds the tensors of the parameters. Each sink is a value and the tensor to put it in,
-    which may be a parameter's: everything else still reads the parameter's old value.
+    stages: list[Stage] = field(default_factory=list)
+    sizes: dict[Buffer, Dim] = field(default_factory=dict)  # in elements
+    temporaries: set[Buffer] = field(default_factory=set)
+    constants: dict[Buffer, bytes] = field(default_factory=dict)
+    flags: dict[str, Buffer] = field(default_factory=dict)  # a byte for each name to report
+
+    def nbytes(self, buffer: Buffer) -> Dim:
+        return self.sizes[buffer] * itemsize(buffer.dtype)
+
+
+# A lowering adds the stages for a call and returns its result: a tensor, or one for each field.
+# That of an op goes before that of its kind. A composite that has one is not expanded.
+Lowerings: TypeAlias = Mapping[Op | Kind, Callable[[Call, "StageBuilder"], Any]]
+
+
+def build_stages(
+    given: Mapping[Expr, Tensor],
+    sinks: Sequence[tuple[Expr, Tensor]],
+    stored: Collection[Expr] | None,
+    lowerings: Lowerings,
+    target: Target,
+) -> Stages:
+    """The stages that `sinks` need, where `given` holds the tensors of the parameters.
+
+    Each sink is a value and the tensor to put it in, which may be a parameter's: everything else
+    still reads the parameter's old value. `stored` are the materialized values, if known already.
     """
+    built = Stages(sizes={t.buffer: x.tensor_type.size for x, t in (*given.items(), *sinks)})
+    sinks = [(x, tensor) for x, tensor in sinks if given.get(x) != tensor]
+    values = [value for value, _ in sinks]
+    order = postorder(values)
+    if stored is None:
+        stored = materialized_values(order, values, wants_plain_loads)
+    builder = StageBuilder(built, target, given, sinks, users_of(order))
+    for node in order:
+        builder.source = node
+        if node in stored:
+            assert isinstance(node, Call)
+            builder.tensors[node] = builder.lower(node, lowerings)
+        elif isinstance(node, TupleItem):
+            builder.tensors[node] = builder.tensors[node.args[0]][node.index]
+        elif isinstance(node, Constant) and node.data.size != 1:
+            buffer = Buffer(f"constant{len(built.constants)}", node.dtype)
+            built.constants[buffer], built.sizes[buffer] = node.data.tobytes(), node.data.size
+            builder.tensors[node] = Tensor(buffer, strides_in_order(node.shape), node.dtype)
+    for value, tensor in sinks:
+        builder.source = value
+        builder.sink(value, tensor)
+    built.stages = _live(built)
+    return built
+
+
+def _live(built: Stages) -> list[Stage]:
+    """Elements may simplify so far that nothing reads a stored operand, as in `x[:0]`."""
+    read: set[Buffer] = set()
+    kept = []
+    for stage in reversed(built.stages):
+        is_read = any(b in read or b not in built.temporaries for b in stage.writes)
+        if is_read or stage.ordering.can_fail:
+            kept.append(stage)
+            read.update(stage.reads)
+    return kept[::-1]
+
+
+class StageBuilder:
+    """What a lowering reads its operands through, and adds its stages to."""
+
+    source: Expr  # the node that is being lowered
 
     def __init__(
-        self, target: Target, given: dict[Expr, Tensor], sinks: Sequence[tuple[Expr, Tensor]]
+        self,
+        built: Stages,
+        target: Target,
+        given: Mapping[Expr, Tensor],
+        sinks: Sequence[tuple[Expr, Tensor]],
+        users: Mapping[Expr, list[Expr]],
     ) -> None:
-        self.target = target
-        self.stages: list[Stage] = []
-        self.sizes: dict[Buffer, Dim] = {t.buffer: x.tensor_type.size for x, t in given.items()}
-        self.temporaries: set[Buffer] = set()
-        self.constants: dict[Buffer, bytes] = {}
+        self._built, self.target, self.users = built, target, users
         self.tensors: dict[Expr, Any] = dict(given)
-        self.sinks = [(x, tensor) for x, tensor in sinks if given.get(x) != tensor]
-        self.sizes |= {tensor.buffer: x.tensor_type.size for x, tensor in sinks}
-        self.overwritten = {tensor.buffer for _, tensor in self.sinks}
+        self.overwritten = {tensor.buffer for _, tensor in sinks}
         self.kept: dict[Expr, tuple[Buffer, ...]] = {}  # by a forward kernel, for its backward one
-        self.flags: dict[str, Buffer] = {}  # a byte for each name that may be reported
         self._copies: dict[Expr, Tensor] = {}
         self._elements: dict[tuple[Expr, Index], Scalar] = {}
-
-        values = [value for value, _ in self.sinks]
-        order = postorder(values)
-        self.users = users_of(order)
         self._sinks_of: dict[Expr, list[Tensor]] = {}
-        for value, tensor in self.sinks:
+        for value, tensor in sinks:
             self._sinks_of.setdefault(value, []).append(tensor)
-        stored = materialized_values(order, values, wants_plain_loads)
-        for node in order:
-            self.source = node
-            if node in stored:
-                assert isinstance(node, Call)
-                self.tensors[node] = self._lower(node)
-            elif isinstance(node, TupleItem):
-                self.tensors[node] = self.tensors[node.args[0]][node.index]
-            elif isinstance(node, Constant) and node.data.size != 1:
-                buffer = Buffer(f"constant{len(self.constants)}", node.dtype)
-                self.constants[buffer], self.sizes[buffer] = node.data.tobytes(), node.data.size
-                self.tensors[node] = Tensor(buffer, strides_in_order(node.shape), node.dtype)
-        for value, tensor in self.sinks:
-            self.source = value
-            self._sink(value, tensor)
-        self._drop_unread()
-
-    def _drop_unread(self) -> None:
-        """Elements may simplify so far that nothing reads a stored operand, as in `x[:0]`."""
-        read: set[Buffer] = set()
-        kept = []
-        for stage in reversed(self.stages):
-            if stage.is_check or any(b in read or b not in self.temporaries for b in stage.writes):
-                kept.append(stage)
-                read.update(stage.reads)
-        self.stages = kept[::-1]
 
     # Reading
 
@@ -143,8 +169,8 @@ class Stages:
 
     def reported(self, ok: Scalar, matters: Scalar, name: str) -> Scalar:
         """`ok`. If it is false where it `matters`, the call fails at its end, naming `name`."""
-        flag = self.flags.setdefault(name, Buffer(f"flag{len(self.flags)}", "uint8"))
-        self.sizes[flag] = 1
+        flag = self._built.flags.setdefault(name, Buffer(f"flag{len(self._built.flags)}", "uint8"))
+        self._built.sizes[flag] = 1
         return reported(ok, matters, flag)
 
     def reader(self, node: Expr) -> Reader:
@@ -172,7 +198,7 @@ class Stages:
         tensor = self.tensors.get(node)
         return (
             tensor is not None
-            and tensor.buffer in self.temporaries
+            and tensor.buffer in self._built.temporaries
             and self.users[node] == [user]
             and user.args.count(node) == 1
             and node not in self._sinks_of
@@ -181,37 +207,28 @@ class Stages:
     # Writing
 
     def allocate(self, shape: Shape, dtype: str, order: Sequence[int] | None = None) -> Tensor:
-        buffer = Buffer(f"t{len(self.sizes)}", dtype)
-        self.sizes[buffer] = product(shape)
-        self.temporaries.add(buffer)
+        buffer = Buffer(f"t{len(self._built.sizes)}", dtype)
+        self._built.sizes[buffer] = product(shape)
+        self._built.temporaries.add(buffer)
         return Tensor(buffer, strides_in_order(shape, order), dtype)
 
-    def nbytes(self, buffer: Buffer) -> Dim:
-        return self.sizes[buffer] * itemsize(buffer.dtype)
-
-    def add(
-        self,
-        work: Nest | KernelSpec,
-        writes: Iterable[Buffer],
-        also_reads: Iterable[Buffer] = (),
-        is_check: bool = False,
-    ) -> None:
-        """Add a stage. It reads every buffer that it mentions and does not write."""
-        writes = tuple(writes)
-        reads = [buffer for buffer in buffers_in(work) if buffer not in writes]
-        reads = list(dict.fromkeys([*reads, *also_reads]))
-        self.stages.append(Stage(work, writes, tuple(reads), self.source, is_check))
+    def add(self, spec: KernelSpec, ordering: Ordering = _ANY_TIME) -> None:
+        reads = tuple(dict.fromkeys(spec.reads))
+        self._built.stages.append(Stage(spec, spec.writes, reads, self.source, ordering))
 
     def _add_nest(self, nest: Nest) -> None:
         if product(axis.extent for axis in nest.axes if not axis.reduced) != 0:
-            self.add(merge(nest), [nest.place.buffer], buffers_in(nest.value))
+            merged, result = merge(nest), nest.place.buffer
+            others = (buffer for buffer in buffers_in(merged) if buffer is not result)
+            reads = tuple(dict.fromkeys([*others, *buffers_in(nest.value)]))
+            self._built.stages.append(Stage(merged, (result,), reads, self.source, _ANY_TIME))
 
     def _leading_index(self, value: Scalar, counters: Sequence[Counter]) -> Dim:
         """The index of the load that matters most, which the order of loops should follow."""
 
         def weight(load: Load) -> tuple[int, int]:
             covered = product(c.extent for c in counters if c in variables_of(load.index))
-            return typical(covered), typical(self.sizes[load.buffer])
+            return nominal(covered), nominal(self._built.sizes[load.buffer])
 
         loads = loads_of(value)
         return max(loads, key=weight).index if loads else 0
@@ -292,21 +309,21 @@ class Stages:
 
     def combine_parts(self, result: Buffer, partials: Buffer, parts: Dim, reducer: str) -> None:
         """Combine `parts` partial results, which lie one after another."""
-        width, part = self.sizes[result], Counter("r0", parts)
+        width, part = self._built.sizes[result], Counter("r0", parts)
         counters, (at,) = counters_for("a", (width,))
         term = partials[part.dim * width + at]
         self._add_nest(Nest(result[at], term, tuple(map(Axis, counters)), reducer, (part,)))
 
-    def _lower(self, call: Call) -> Any:
+    def lower(self, call: Call, lowerings: Lowerings) -> Any:
         definition = op_of(call)
         if is_map(call):
             return self.map(call.shape, partial(self._computed, call), call.dtype)
-        lowering = FAMILIES.get(definition) or FAMILIES.get(definition.kind)
+        lowering = lowerings.get(definition) or lowerings.get(definition.kind)
         if lowering is None:
             raise UnsupportedError(f"{definition.name} cannot be compiled", where=str(call.origin))
         return lowering(call, self)
 
-    def _sink(self, node: Expr, tensor: Tensor) -> None:
+    def sink(self, node: Expr, tensor: Tensor) -> None:
         if self.tensors.get(node) == tensor:
             return
         read, (_, at) = self.reader(node), counters_for("a", node.shape)
@@ -322,8 +339,7 @@ def wants_plain_loads(node: Expr) -> bool:
     return op_of(node).kind in (Kind.CONTRACT, Kind.COMPOSITE, Kind.OPAQUE)
 
 
-@family(Kind.REDUCE)
-def _reduce(call: Call, stages: Stages) -> Tensor:
+def lower_reduction(call: Call, stages: StageBuilder) -> Tensor:
     rules, readers = rules_of(call), stages.readers(call)
     return stages.reduction(
         call.shape,

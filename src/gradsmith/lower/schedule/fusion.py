@@ -1,7 +1,7 @@
 """Gathering ordered stages into kernels.
 
 Loop nests share a kernel when they can be cut into the same rows and each row reads only what that
-row wrote. A map joins a contraction when it reads each element of the product in place.
+row wrote. A nest joins any other kernel as its epilogue, where the backend allows that.
 """
 
 from __future__ import annotations
@@ -11,17 +11,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from gradsmith.backends.cpu.gemm.kernel import GemmSpec
-from gradsmith.backends.cpu.rows import RowsSpec
 from gradsmith.ir import Dim
-from gradsmith.ir.dims import exact_quotient, split_linear, substitute, variables_of
-from gradsmith.loops.indexing import linearize
+from gradsmith.ir.dims import exact_quotient, substitute, variables_of
 from gradsmith.loops.scalars import TRUE, Apply, Buffer, Scalar, loads_of, walk, within
+from gradsmith.lower.backend import Backend
 from gradsmith.lower.kernel import KernelSpec
-from gradsmith.lower.nests.nest import Nest, natural_rows, per_row, row_counter, spread
+from gradsmith.lower.nests.nest import Nest, natural_rows, per_row, row_counter
 from gradsmith.lower.nests.stages import Stage, Stages
 from gradsmith.lower.schedule.order import Needs
-from gradsmith.lower.tensors import typical
+from gradsmith.lower.sizes import nominal
 
 _REACH = 12  # kernels that a stage may move past; further would undo the order's savings in memory
 _MOST_STAGES = 16
@@ -32,8 +30,8 @@ _TINY = 1024  # elements of a nest that is not worth fusing for the sake of a sh
 class FusionGroup:
     position: int
     rows: Dim
+    spec: KernelSpec | None  # None for a group of nests
     stages: list[Stage] = field(default_factory=list)
-    epilogue: list[Nest] = field(default_factory=list)
     awaited: bool = False  # whether another group needs it
     reads: set[Buffer] = field(default_factory=set)
     writes: set[Buffer] = field(default_factory=set)
@@ -45,7 +43,7 @@ class FusionGroup:
 
 
 def fuse(
-    stages: Stages, order: Sequence[Stage], needs: Needs
+    stages: Stages, order: Sequence[Stage], needs: Needs, backend: Backend
 ) -> list[tuple[KernelSpec, list[Stage]]]:
     """The spec of each kernel and the stages in it, in the order that they run."""
     groups: list[FusionGroup] = []
@@ -57,39 +55,38 @@ def fuse(
         # Producers first. Either the stage moves up to the group, or the group waits for it.
         for group in sorted(nearby, key=lambda group: group not in before):
             moves_up = group.position >= latest
-            if (moves_up or not group.awaited) and _makes_room(group, stage, stages):
+            if (moves_up or not group.awaited) and _makes_room(group, stage, stages, backend):
                 if not moves_up:
                     index = len(groups) - 1 - nearby.index(group)
                     groups.append(groups.pop(index))
                     group.position = position
                 break
         else:
-            rows = natural_rows(stage.work) if isinstance(stage.work, Nest) else 1
-            groups.append(group := FusionGroup(position, rows))
+            work = stage.work
+            rows, spec = (natural_rows(work), None) if isinstance(work, Nest) else (1, work)
+            groups.append(group := FusionGroup(position, rows, spec))
         group.add(stage)
         home[stage] = group
         for other in before - {group}:
             other.awaited = True
     readers = Tally(buffer for stage in order for buffer in stage.reads)
-    return [(_spec(group, stages, readers), group.stages) for group in groups]
+    return [(_spec(group, stages, readers, backend), group.stages) for group in groups]
 
 
-def _makes_room(group: FusionGroup, stage: Stage, stages: Stages) -> bool:
-    """Whether `stage` can join `group`, whose rows or epilogue are then ready for it."""
-    first, nest = group.stages[0].work, stage.work
-    assert isinstance(nest, Nest)
+def _makes_room(group: FusionGroup, stage: Stage, stages: Stages, backend: Backend) -> bool:
+    """Whether `stage` can join `group`, whose rows or spec are then ready for it."""
+    assert isinstance(stage.work, Nest)
     if len(group.stages) >= _MOST_STAGES:
         return False
-    if isinstance(first, GemmSpec):
-        joined = _as_epilogue(group, first, stage, stages)
-        if joined is None:
-            return False
-        group.epilogue.append(joined)
-    elif isinstance(first, Nest) and (rows := _shared_rows(group, stage, stages)) is not None:
-        group.rows = rows
-    else:
+    if group.spec is None:
+        if (rows := _shared_rows(group, stage, stages)) is not None:
+            group.rows = rows
+        return rows is not None
+    if group.writes.isdisjoint(stage.reads) or stage.work.place.buffer in group.stages[0].reads:
         return False
-    return True
+    joined = backend.with_epilogue(group.spec, stage.work)
+    group.spec = joined or group.spec
+    return joined is not None
 
 
 def _shared_rows(group: FusionGroup, stage: Stage, stages: Stages) -> Dim | None:
@@ -98,20 +95,20 @@ def _shared_rows(group: FusionGroup, stage: Stage, stages: Stages) -> Dim | None
         return 1  # scalars, related or not
     # Small nests that merely could share a kernel stay apart, so that layers have equal kernels.
     if group.writes.isdisjoint(stage.reads) and not any(
-        _TINY < typical(nests[-1].size) < 2 * typical(stages.sizes[buffer])
+        _TINY < nominal(nests[-1].size) < 2 * nominal(stages.sizes[buffer])
         for buffer in group.reads.intersection(stage.reads)
     ):
         return None
     if len({nest.part for nest in nests} - {None}) > 1:
         return None
     # Partial sums fix the number of tasks, which must not hold back much larger work.
-    for summing in (nest for nest in nests if nest.part and typical(nest.part.extent) < 8):
-        if max(typical(nest.work) for nest in nests) > max(4 * typical(summing.work), 4 * _TINY):
+    for summing in (nest for nest in nests if nest.part and nominal(nest.part.extent) < 8):
+        if max(nominal(nest.work) for nest in nests) > max(4 * nominal(summing.work), 4 * _TINY):
             return None
     own = natural_rows(nests[-1])
     # The fewer rows first: with more, the other nest would lose its inner loop.
-    for rows in sorted(dict.fromkeys([group.rows, own]), key=typical):
-        starves = typical(rows) < min(8, max(typical(group.rows), typical(own)))
+    for rows in sorted(dict.fromkeys([group.rows, own]), key=nominal):
+        starves = nominal(rows) < min(8, max(nominal(group.rows), nominal(own)))
         if not starves and _rows_stand_alone(nests, rows, stages):
             return rows
     return None
@@ -150,36 +147,9 @@ def _has_guards(value: Scalar) -> bool:
     return any(isinstance(node, Apply) and node.op == "guarded" for node in walk([value]))
 
 
-def _as_epilogue(
-    group: FusionGroup, product: GemmSpec, stage: Stage, stages: Stages
-) -> Nest | None:
-    """The stage's nest over the counters of the contraction, if it can follow each tile."""
-    nest = stage.work
-    assert isinstance(nest, Nest)
-    if (
-        nest.reducer
-        or product.parts != 1
-        or nest.size != stages.sizes[product.place.buffer]
-        or group.writes.isdisjoint(stage.reads)
-        or nest.place.buffer in group.stages[0].reads
-    ):
-        return None
-    counters = [axis.counter for axis in nest.axes]
-    flat = linearize([counter.dim for counter in counters], [c.extent for c in counters])
-    if nest.place.index != flat:
-        return None
-    joined = nest.over((), spread(product.place.index, counters))
-    written = group.writes | {nest.place.buffer}
-    for each in (*group.epilogue, joined):
-        touched = [load for load in loads_of(each.value) if load.buffer in written]
-        if any(load.index != product.place.index for load in touched):
-            return None
-    vectorizes = all(split_linear(index, product.n) for index in joined.indices())
-    return joined if vectorizes else None
-
-
-def _spec(group: FusionGroup, stages: Stages, readers: Tally[Buffer]) -> KernelSpec:
-    first = group.stages[0].work
+def _spec(
+    group: FusionGroup, stages: Stages, readers: Tally[Buffer], backend: Backend
+) -> KernelSpec:
     inside = Tally(buffer for stage in group.stages for buffer in stage.reads)
     private = tuple(
         buffer
@@ -187,15 +157,12 @@ def _spec(group: FusionGroup, stages: Stages, readers: Tally[Buffer]) -> KernelS
         for buffer in stage.writes
         if buffer in stages.temporaries and readers[buffer] == inside[buffer]
     )
-    if isinstance(first, GemmSpec):
-        return first._replace(epilogue=tuple(group.epilogue), private=private)
-    if not isinstance(first, Nest):
-        return first
+    if group.spec is not None:
+        return group.spec.with_private(private)
     whole = (stage.work for stage in group.stages if isinstance(stage.work, Nest))
     nests = tuple(nest.over(*cut) for nest in whole if (cut := per_row(nest, group.rows)))
     # Only a buffer that the cut nests still load is known to lie in a stretch for each row.
     loaded = {load.buffer for nest in nests for load in loads_of(nest.value)}
-    stretches = tuple(
-        (b, exact_quotient(stages.sizes[b], group.rows) or 0) for b in private if b in loaded
-    )
-    return RowsSpec(group.rows, nests, stretches)
+    private = tuple(buffer for buffer in private if buffer in loaded)
+    stretches = tuple(exact_quotient(stages.sizes[b], group.rows) or 0 for b in private)
+    return backend.rows_kernel(group.rows, nests, private, stretches)

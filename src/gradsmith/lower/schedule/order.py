@@ -4,11 +4,9 @@ from collections import defaultdict
 from collections.abc import Container, Iterator
 from itertools import pairwise
 
-from gradsmith.backends.cpu.collectives import Start, Wait
-from gradsmith.ir import Call
 from gradsmith.loops.scalars import Buffer
 from gradsmith.lower.nests.stages import Stage, Stages
-from gradsmith.lower.tensors import typical
+from gradsmith.lower.sizes import nominal
 
 Needs = dict[Stage, list[Stage]]
 
@@ -27,37 +25,32 @@ def dependencies(stages: Stages, state: Container[Buffer]) -> Needs:
         for buffer in stage.reads:
             readers[buffer].append(stage)
         writer |= {buffer: stage for buffer in stage.writes if buffer not in state}
-        if stage.is_check:
+        if stage.ordering.can_fail:
             needs[stage] += last_check
             last_check = [stage]
     for stage in stages.stages:
         for buffer in stage.writes:
             if buffer in state:
                 needs[stage] += last_check + [r for r in readers[buffer] if r is not stage]
-    _order_exchanges(stages.stages, needs, last_check)
+    _order_background(stages.stages, needs, last_check)
     return {stage: list(dict.fromkeys(before)) for stage, before in needs.items()}
 
 
-def _starts(stages: list[Stage]) -> list[Stage]:
-    starts = [stage for stage in stages if isinstance(stage.work, Start)]
-    return sorted(starts, key=lambda stage: _attribute(stage, "turn"))
+def _in_turn(stages: list[Stage]) -> list[Stage]:
+    """The stages that start background work."""
+    return sorted((s for s in stages if s.ordering.turn), key=lambda s: s.ordering.turn)
 
 
-def _attribute(stage: Stage, name: str) -> int:
-    assert isinstance(stage.source, Call)
-    return int(stage.source.attrs.get(name, 0))
-
-
-def _order_exchanges(stages: list[Stage], needs: Needs, last_check: list[Stage]) -> None:
-    """Exchanges start in turn, and none is under way when a check may end the call."""
-    starts = _starts(stages)
+def _order_background(stages: list[Stage], needs: Needs, last_check: list[Stage]) -> None:
+    """Background work starts in turn, and none is under way when a check may end the call."""
+    starts = _in_turn(stages)
     for earlier, later in pairwise(starts):
         needs[later].append(earlier)
     for stage in starts:
-        needs[stage] += last_check if _attribute(stage, "commits") else []
-    waits = [s for s in stages if isinstance(s.work, Wait) and not _attribute(s, "commits")]
+        needs[stage] += last_check if stage.ordering.commits else []
+    waits = [s for s in stages if s.ordering.waits and not s.ordering.commits]
     for stage in stages:
-        needs[stage] += waits if stage.is_check else []
+        needs[stage] += waits if stage.ordering.can_fail else []
 
 
 def _depth_first(roots: list[Stage], needs: Needs, done: set[Stage]) -> Iterator[Stage]:
@@ -89,21 +82,25 @@ def schedule(stages: Stages, needs: Needs) -> list[Stage]:
             waiting[buffer][stage] = None
 
     def size(buffer: Buffer) -> int:
-        return typical(stages.nbytes(buffer)) if buffer in stages.temporaries else 0
+        return nominal(stages.nbytes(buffer)) if buffer in stages.temporaries else 0
 
     def last_readers(buffer: Buffer) -> list[Stage]:
         """The stages that `buffer` is kept for, if running them now would free memory."""
         left = list(waiting[buffer]) if len(waiting[buffer]) <= 4 else []
-        ready = all(done.issuperset(needs[s]) and not isinstance(s.work, Wait) for s in left)
+        ready = all(done.issuperset(needs[s]) and not s.ordering.waits for s in left)
         made = sum(size(written) for stage in left for written in stage.writes)
         return left if ready and 2 * made <= size(buffer) else []
 
     order: list[Stage] = []
     done.clear()
-    ends = [s for s in stages.stages if not stages.temporaries.issuperset(s.writes) or s.is_check]
-    # An exchange starts as soon as it can, and is waited for only when its result is needed.
-    early = [s for s in _starts(stages.stages) if not _attribute(s, "commits")]
-    waits = [s for s in stages.stages if isinstance(s.work, Wait)]
+    ends = [
+        s
+        for s in stages.stages
+        if not stages.temporaries.issuperset(s.writes) or s.ordering.can_fail
+    ]
+    # Background work starts as soon as it can, and is waited for only when its result is needed.
+    early = [s for s in _in_turn(stages.stages) if not s.ordering.commits]
+    waits = [s for s in stages.stages if s.ordering.waits]
     roots = [*early, *sorted(ends, key=depth.__getitem__), *waits]
     for needed in _depth_first(roots, deepest_first, done):
         queue = [needed]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from gradsmith.backends.cpu.attention.heads import Head, Inputs
 from gradsmith.backends.cpu.gemm.packing import Strip, Sums
@@ -20,12 +20,13 @@ from gradsmith.loops.scalars import (
     number,
 )
 from gradsmith.loops.statements import Assign, Pointer, Statement, Store
-from gradsmith.lower.kernel import Kernel, KernelContext
+from gradsmith.lower.kernel import Kernel, KernelContext, KernelSpec, buffers_in
 
 _BLOCK_STRIPS = 8  # of queries, summed at a time into the gradients of keys and values
 
 
-class Backward(NamedTuple):
+@dataclass(frozen=True)
+class Backward(KernelSpec):
     inputs: Inputs
     dout: Operand
     out: Operand
@@ -33,6 +34,10 @@ class Backward(NamedTuple):
     dq: Operand
     dk: Operand
     dv: Operand
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return tuple(buffers_in((self.dq, self.dk, self.dv)))
 
     def generate(self, context: KernelContext) -> Kernel:
         return _Backward(self, context).generate()

@@ -4,7 +4,7 @@ sequence, and keys that a causal mask hides from all of those queries are never 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from gradsmith.backends.cpu.attention.backward import Backward
 from gradsmith.backends.cpu.attention.heads import Head, Inputs
@@ -15,21 +15,20 @@ from gradsmith.ir.dims import ceil_divide, dim_max, dim_min
 from gradsmith.ir.types import tensor_types
 from gradsmith.loops.nests import across_lanes, loop, padded_loop, vector_loop
 from gradsmith.loops.scalars import (
+    Buffer,
     Local,
     apply,
     number,
     select,
 )
 from gradsmith.loops.statements import Assign, Pointer, Statement, Store
-from gradsmith.lower.kernel import Kernel, KernelContext
-from gradsmith.lower.nests.stages import Stages, family
+from gradsmith.lower.kernel import Kernel, KernelContext, KernelSpec, buffers_in
+from gradsmith.lower.nests.stages import StageBuilder
 from gradsmith.lower.tensors import Tensor
-from gradsmith.ops.nn.attention import attention_backward, attention_forward
+from gradsmith.ops.nn.attention import attention_forward
 
 
-@family(attention_backward)
-@family(attention_forward)
-def _attention(call: Call, stages: Stages) -> list[Tensor]:
+def lower_attention(call: Call, stages: StageBuilder) -> list[Tensor]:
     nodes = call.operands()
     given = {
         name: None
@@ -46,14 +45,19 @@ def _attention(call: Call, stages: Stages) -> list[Tensor]:
         spec = Forward(inputs, *outputs)
     else:
         spec = Backward(inputs, given["dout"], given["out"], given["stats"], *outputs)  # type: ignore[arg-type]
-    stages.add(spec, [tensor.buffer for tensor in results])
+    stages.add(spec)
     return results
 
 
-class Forward(NamedTuple):
+@dataclass(frozen=True)
+class Forward(KernelSpec):
     inputs: Inputs
     out: Operand
     stats: Operand
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return tuple(buffers_in((self.out, self.stats)))
 
     def generate(self, context: KernelContext) -> Kernel:
         (q, k, v, *_), dtype = self.inputs, self.out.value.dtype

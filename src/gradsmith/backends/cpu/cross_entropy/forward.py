@@ -24,7 +24,7 @@ from gradsmith.loops.scalars import (
 )
 from gradsmith.loops.statements import Assign, Pointer, Statement, Store
 from gradsmith.lower.kernel import TASK, KernelContext, clamp
-from gradsmith.lower.tensors import typical
+from gradsmith.lower.sizes import nominal
 from gradsmith.target import Target
 
 FIRST_ROW, ROWS = Symbol("$first_row"), Symbol("$rows")
@@ -34,7 +34,7 @@ _PARTS = 16  # shares of the classes, each with its own sum for dx; fixed, so th
 class ChunkSizes:
     def __init__(self, target: Target, dtype: str, rows: Dim, classes: Dim, features: Dim) -> None:
         tiles = Tiles(KernelContext(target, (), {}), dtype)
-        unit, wide = math.lcm(tiles.rows, tiles.columns), typical(features) > 256
+        unit, wide = math.lcm(tiles.rows, tiles.columns), nominal(features) > 256
         # A wider layer has more weights to stream for each chunk, and can afford longer chunks.
         chunk = (384 if wide else 192) if target.hosted else 16
         # Even without rows there is one chunk, which zeroes the gradients.
@@ -95,7 +95,7 @@ class Blocks:
         self.first, self.rows = FIRST_ROW.dim, ROWS.dim
         self.row_panels = ceil_divide(self.rows, tiles.columns)
         self.budget = context.target.l2_bytes * 3 // 8 // itemsize(self.dtype) // tiles.columns
-        self.group = max(self.budget // max(typical(sizes.chunk) * 4, 2 * sizes.block), 1)
+        self.group = max(self.budget // max(nominal(sizes.chunk) * 4, 2 * sizes.block), 1)
         self.weight_step = int(round_up(sizes.block, tiles.grain) + 1) * tiles.columns
         self.depth = tiles.word_count(self.features)
         self.copy_row = round_up(self.depth, tiles.lanes) + tiles.lanes
@@ -179,7 +179,7 @@ class Blocks:
         offset = (lambda k: k) if self.rounded else spec.weight.last_offset
         body = tiles.fill_offsets(self.by_feature, self.depth, offset)
         first_class, height = block * sizes.block, self.height(body, block)
-        group, step = max(self.budget // max(typical(self.depth), 1), 1), sizes.across_step
+        group, step = max(self.budget // max(nominal(self.depth), 1), 1), sizes.across_step
         best, total = self.locals("best"), self.locals("total")
 
         def exponentiate(rows: list[Dim], places: list[Dim]) -> list[Statement]:

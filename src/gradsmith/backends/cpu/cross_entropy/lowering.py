@@ -9,8 +9,8 @@ them again, unless the forward one was told to keep every chunk's powers.
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from gradsmith.backends.cpu.cross_entropy.backward import SUMMED_ROWS, Gradients
 from gradsmith.backends.cpu.cross_entropy.forward import FIRST_ROW, ROWS, Buffers, ChunkSizes
@@ -20,8 +20,8 @@ from gradsmith.ir.dims import ceil_divide, dim_min
 from gradsmith.loops.nests import loop
 from gradsmith.loops.scalars import TRUE, Buffer, cast
 from gradsmith.loops.statements import Launch, Let, Pointer, Statement
-from gradsmith.lower.kernel import HOST, Kernel, KernelContext
-from gradsmith.lower.nests.stages import Stages, family
+from gradsmith.lower.kernel import HOST, Kernel, KernelContext, KernelSpec
+from gradsmith.lower.nests.stages import StageBuilder
 from gradsmith.lower.tensors import Tensor
 from gradsmith.ops.nn.linear_logsumexp import linear_logsumexp, linear_logsumexp_backward
 
@@ -29,9 +29,7 @@ _BOTH_PASSES = {linear_logsumexp, linear_logsumexp_backward}
 _KEPT = ("powers", "statistics")
 
 
-@family(linear_logsumexp_backward)
-@family(linear_logsumexp)
-def _logsumexp(call: Call, stages: Stages) -> Tensor | list[Tensor | None]:
+def lower_logsumexp(call: Call, stages: StageBuilder) -> Tensor | list[Tensor | None]:
     nodes = call.operands()
     (rows, features), classes, dtype = nodes["x"].shape, nodes["weight"].shape[0], nodes["x"].dtype
     sizes = ChunkSizes(stages.target, dtype, rows, classes, features)
@@ -60,12 +58,12 @@ def _logsumexp(call: Call, stages: Stages) -> Tensor | list[Tensor | None]:
         keeps=saves or bool(saved),
         has_powers=bool(saved),
     )
-    stages.add(spec, filter(None, buffers), also_reads=saved)
+    stages.add(spec)
     assert results[0] is not None
     return results[0] if call.op is linear_logsumexp else results
 
 
-def _twins(call: Call, stages: Stages) -> list[Call]:
+def _twins(call: Call, stages: StageBuilder) -> list[Call]:
     """The calls of the other pass on the same operands, where the forward one keeps its logits."""
     found = []
     for other in stages.users[call.operands()["x"]]:
@@ -79,7 +77,7 @@ def _twins(call: Call, stages: Stages) -> list[Call]:
     return found
 
 
-def _operands(call: Call, stages: Stages) -> list[Any]:
+def _operands(call: Call, stages: StageBuilder) -> list[Any]:
     """`x`, `weight`, `bias` and `dy`."""
     nodes = call.operands()
     rest = [None if (x := nodes.get(n)) is None else operand(stages, x) for n in ("bias", "dy")]
@@ -89,13 +87,23 @@ def _operands(call: Call, stages: Stages) -> list[Any]:
     return [*(Operand(cast(x.value, "bfloat16"), x.counters) for x in factors), *rest]
 
 
-class CrossEntropySpec(NamedTuple):
+@dataclass(frozen=True)
+class CrossEntropySpec(KernelSpec):
     """With `keeps`, each chunk has its own powers, which a forward kernel may have filled."""
 
     buffers: Buffers
     rounded: bool
     keeps: bool
     has_powers: bool
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return tuple(each for each in self.buffers if isinstance(each, Buffer))
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        saved = (getattr(self.buffers, name) for name in _KEPT if self.has_powers)
+        return (*super().reads, *saved)
 
     def generate(self, context: KernelContext) -> Kernel:
         spec, work = self.buffers, Gradients(self.buffers, context, self.rounded)

@@ -5,7 +5,6 @@ from gradsmith.ir import Dim
 from gradsmith.ir.dims import ceil_divide, dim_max, dim_min, round_up
 from gradsmith.ir.dtypes import itemsize
 from gradsmith.lower.kernel import WORKERS
-from gradsmith.lower.tensors import typical
 
 _MOST_SWEEPS = 8
 
@@ -33,7 +32,7 @@ class Blocking:
         packs_a: bool,
         is_distant: bool,
     ) -> None:
-        rows, columns, depth = sizes
+        (rows, columns, depth), likely = sizes, tiles.context.hints.size
         self.strips = ceil_divide(rows, tiles.rows)
         self.panels = ceil_divide(columns, tiles.columns)
 
@@ -46,7 +45,7 @@ class Blocking:
             self.sliced = count > 1
         # A quarter of L2, which the core's other hardware thread may be using too.
         most_panels = max(min(budget // 2 // self.slice, 1024) // tiles.columns, 1)
-        runs = typical(self.panels) / most_panels
+        runs = likely(self.panels) / most_panels
         self.keeps_a = runs >= 2 if packs_a else is_distant and runs >= 6
         most_rows = budget // (128 if self.keeps_a else 64 if self.sliced else 40)
         widest = most_panels * (_MOST_SWEEPS if self.keeps_a else 1)
@@ -54,9 +53,9 @@ class Blocking:
         down = dim_max(ceil_divide(self.strips, max(most_rows // tiles.rows, 1)), 1)
 
         # Every block of rows packs B again, and every block of columns A, if that is packed.
-        each, workers = 1 if packs_a and typical(depth) >= 256 else 4, WORKERS.dim
+        each, workers = 1 if packs_a and likely(depth) >= 256 else 4, WORKERS.dim
         wanted = ceil_divide(dim_min(each * workers, 8 * workers - 7), dim_max(matrices * parts, 1))
-        high, wide = typical(rows), typical(columns)
+        high, wide = likely(rows), likely(columns)
         is_tall = high >= wide if packs_a else high > 4 * wide
         if packs_a and not is_tall:
             across = dim_max(across, dim_min(ceil_divide(wanted, down), self.panels // 8))

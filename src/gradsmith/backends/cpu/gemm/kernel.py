@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -25,9 +27,9 @@ from gradsmith.ir.dtypes import itemsize
 from gradsmith.loops.nests import bind, loop, vector_loop, when
 from gradsmith.loops.scalars import Buffer, Load, Rewriter, Scalar, loads_of, nonnegative
 from gradsmith.loops.statements import Pointer, Statement
-from gradsmith.lower.kernel import TASK, Kernel, KernelContext
-from gradsmith.lower.nests.nest import Nest
-from gradsmith.lower.tensors import typical, typical_stride
+from gradsmith.lower.kernel import TASK, Kernel, KernelContext, KernelSpec
+from gradsmith.lower.nests.nest import Nest, read_in_place
+from gradsmith.lower.sizes import nominal_stride
 
 _PACKED_STRIPS = 8
 _FAR = 256  # bytes between columns of A, from which too few cache sets would hold them
@@ -37,7 +39,8 @@ def index_of(value: Scalar) -> Dim:
     return next((load.index for load in loads_of(value)), 0)
 
 
-class GemmSpec(NamedTuple):
+@dataclass(frozen=True)
+class GemmSpec(KernelSpec):
     """`place = sum(a * b)` over `k`, then `epilogue` on each element while it is in cache.
 
     With several `parts`, each sums a share of `k` into a result of its own. Buffers in `private`
@@ -56,6 +59,17 @@ class GemmSpec(NamedTuple):
     paired: bool = False
     epilogue: tuple[Nest, ...] = ()
     private: tuple[Buffer, ...] = ()
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return (self.place.buffer, *(each.place.buffer for each in self.epilogue))
+
+    def in_place(self) -> Iterable[tuple[Buffer, Buffer]]:
+        factors = {load.buffer for load in loads_of(self.a, self.b)}
+        return (pair for pair in read_in_place(self.epilogue) if pair[1] not in factors)
+
+    def with_private(self, buffers: tuple[Buffer, ...]) -> GemmSpec:
+        return replace(self, private=buffers)
 
     def generate(self, context: KernelContext) -> Kernel:
         return _Generator(self, context).kernel()
@@ -107,14 +121,14 @@ class _Generator:
         self.rows, self.columns, self.depth = (c.extent for c in (spec.m, spec.n, spec.k))
 
         self.address = split_address(spec.a, spec.m, spec.k)
-        far = typical_stride(index_of(spec.a), spec.k) * itemsize(dtype) >= _FAR
+        far = context.hints.stride(index_of(spec.a), spec.k) * itemsize(dtype) >= _FAR
         anywhere = Counter("anywhere", 1 << 40).dim
         by_columns = is_contiguous(lambda m: self.a(0, m, anywhere), tiles.rows)
-        reused = typical(self.columns) > tiles.columns
+        reused = context.hints.size(self.columns) > tiles.columns
         self.packs_columns = (
             by_columns and tiles.lanes > 1 and ((far and reused) or not self.address)
         )
-        in_rows = typical_stride(index_of(spec.a), spec.k) == 1
+        in_rows = nominal_stride(index_of(spec.a), spec.k) == 1
         self.rows_are_distant = in_rows and self.is_distant(spec.a, spec.m, self.rows)
         sizes = (self.rows, self.columns, self.depth)
         self.blocks = blocks = Blocking(
@@ -280,8 +294,11 @@ class _Generator:
 
     def is_distant(self, operand: Scalar, across: Counter, along: Dim) -> bool:
         """Whether an operand is likely to lie outside L2, in runs too far apart to stream."""
-        stride = typical_stride(index_of(operand), across) * itemsize(self.dtype)
-        return stride >= 1024 and stride * typical(along) > self.context.target.l2_bytes
+        stride = self.context.hints.stride(index_of(operand), across) * itemsize(self.dtype)
+        return (
+            stride >= 1024
+            and stride * self.context.hints.size(along) > self.context.target.l2_bytes
+        )
 
     def wish_a(self, at: _Sweep, strip: Dim) -> list[Statement]:
         """This strip's share of the part of A that comes next."""
@@ -305,7 +322,7 @@ class _Generator:
             CounterRange(spec.k, k, self.blocks.slice_depth),
             CounterRange(spec.n, n, at.width),
         )
-        if typical_stride(index_of(spec.b), spec.n) != 1:
+        if nominal_stride(index_of(spec.b), spec.n) != 1:
             rows, run = run, rows
         if not self.is_distant(spec.b, rows.counter, rows.counter.extent):
             return []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from dataclasses import replace
 from functools import partial
 
 from gradsmith.backends.cpu.gemm.kernel import GemmSpec, index_of
@@ -15,20 +16,20 @@ from gradsmith.ir.dims import (
     split_linear,
 )
 from gradsmith.ir.dtypes import compute_dtype, is_float
-from gradsmith.loops.scalars import Apply, Load, Rewriter, Scalar
-from gradsmith.lower.kernel import KernelContext, clamp
-from gradsmith.lower.nests.nest import Axis, by_stride, spread
-from gradsmith.lower.nests.stages import Stages, family
-from gradsmith.lower.tensors import Tensor, counters_for, typical
-from gradsmith.ops.definition import Kind
+from gradsmith.loops.indexing import linearize
+from gradsmith.loops.scalars import Apply, Load, Rewriter, Scalar, loads_of
+from gradsmith.lower.kernel import KernelContext, KernelSpec, clamp
+from gradsmith.lower.nests.nest import Axis, Nest, by_stride, spread
+from gradsmith.lower.nests.stages import StageBuilder
+from gradsmith.lower.sizes import nominal
+from gradsmith.lower.tensors import Tensor, counters_for
 from gradsmith.ops.primitive import Reader, rules_of
 from gradsmith.ops.primitives.views import reshape
 
 _SMALL_RESULT = 70_000  # elements: too few to share out, so the sum is shared out instead
 
 
-@family(Kind.CONTRACT)
-def _contract(call: Call, stages: Stages) -> Tensor:
+def lower_contraction(call: Call, stages: StageBuilder) -> Tensor:
     rules, readers = rules_of(call), [_reader(stages, arg) for arg in call.args]
     first, second, result = rules.terms()
     extents = tuple(rules.sizes()[letter] for letter in rules.summed())
@@ -61,7 +62,7 @@ def _contract(call: Call, stages: Stages) -> Tensor:
     rewrite = Rewriter(values)
     a, b = rewrite(a), rewrite(b)
     tiles = Tiles(KernelContext(stages.target, (), {}), "float32", paired=True)
-    is_long = typical(term.extent) > tiles.grain
+    is_long = nominal(term.extent) > tiles.grain
     paired = stages.target.dots_bfloat16 and is_long and _is_bfloat16(a) and _is_bfloat16(b)
     if paired:
         word = Counter("k", tiles.word_count(term.extent))
@@ -74,11 +75,26 @@ def _contract(call: Call, stages: Stages) -> Tensor:
     parts = clamp(term.extent // 256, 1, 8) if small else 1
     if parts != 1:
         place = stages.allocate((parts, size), place.dtype).buffer[place.index]
-    spec = GemmSpec(a, b, place, matrix, row, column, term, parts, paired)
-    stages.add(spec, [place.buffer])
+    stages.add(GemmSpec(a, b, place, matrix, row, column, term, parts, paired))
     if parts != 1:
         stages.combine_parts(tensor.buffer, place.buffer, parts, "add")
     return tensor._replace(dtype=call.dtype)
+
+
+def with_epilogue(spec: KernelSpec, nest: Nest) -> GemmSpec | None:
+    """A contraction with `nest` run on each finished tile, if that reads the tile in place."""
+    if not isinstance(spec, GemmSpec) or nest.reducer or spec.parts != 1:
+        return None
+    counters = [axis.counter for axis in nest.axes]
+    flat = linearize([counter.dim for counter in counters], [c.extent for c in counters])
+    if nest.size != spec.batch.extent * spec.m.extent * spec.n.extent or nest.place.index != flat:
+        return None
+    joined = nest.over((), spread(spec.place.index, counters))
+    fused = replace(spec, epilogue=(*spec.epilogue, joined))
+    loads, written = loads_of(*(each.value for each in fused.epilogue)), fused.writes
+    if any(load.buffer in written and load.index != spec.place.index for load in loads):
+        return None
+    return fused if all(split_linear(index, spec.n) for index in joined.indices()) else None
 
 
 def _is_bfloat16(x: Scalar) -> bool:
@@ -91,7 +107,7 @@ def _at_term(x: Scalar, term: Counter, index: Dim) -> Scalar:
     return Rewriter({term: index})(x)
 
 
-def _reader(stages: Stages, operand: Expr) -> Reader:
+def _reader(stages: StageBuilder, operand: Expr) -> Reader:
     """Read in place, unless a reshape has left no axis contiguous, as flattening images does."""
     read, (counters, at) = stages.reader(operand), counters_for("a", operand.shape)
     if not isinstance(operand, Call) or operand.op is not reshape or not counters:

@@ -11,7 +11,7 @@ from gradsmith.loops.nests import loop
 from gradsmith.loops.scalars import Buffer, Load, Local, Scalar, apply, as_index, loads_of, number
 from gradsmith.loops.statements import Assign, Pointer, Prefetch, Statement, StoreAddress
 from gradsmith.lower.kernel import KernelContext
-from gradsmith.lower.tensors import typical_stride
+from gradsmith.lower.sizes import nominal_stride
 from gradsmith.target import Target
 
 LINE_BYTES = 64
@@ -58,7 +58,7 @@ class PrefetchQueue:
     def add_block(self, value: Scalar, rows: CounterRange, run: CounterRange) -> list[Statement]:
         """Wish for what `value` reads in a block, if it is one buffer that `run` walks along."""
         loads = loads_of(value)
-        if len(loads) != 1 or typical_stride(loads[0].index, run.counter) != 1:
+        if len(loads) != 1 or nominal_stride(loads[0].index, run.counter) != 1:
             return []
         (load,) = loads
 
