@@ -97,7 +97,7 @@ class Rank:
         trainer, (x, y) = self.trainer("mlp"), batch("mlp", 0, rows=17)
         if resumed:
             trainer.load(self.folder / f"{resumed}.safetensors")
-        name = "x".join(map(str, self.mesh or (1, 1))) + "-again" * bool(resumed)
+        name = "x".join(map(str, self.mesh or (1, 1))) + (f"-after-{resumed}" if resumed else "")
         metrics = {"first": lambda predictions, targets: np.std(predictions[:, 0] * targets)}
         history = trainer.fit(
             x, y, epochs=2, batch_size=8, validation=(x[:5], y[:5]), metrics=metrics,
@@ -129,7 +129,7 @@ class Rank:
         return {"errors": errors, "unchanged": same, "next": float(trainer.update(x, y))}
 
     def skipping(self):
-        """The slope is infinite in the last element, whose optimizer state one rank alone has."""
+        """The gradient is infinite in the last element, whose optimizer state one rank alone has."""
         x, w = var("x", ("n", 1)), var("w", (8192,))
         module = backbone([x], [w], x * gs.op.sqrt(w))
         trainer = gs.Trainer.create(
@@ -154,6 +154,30 @@ class Rank:
             trainer.update(np.ones((1, 1)), np.zeros((1, 4096)))
         return {name: np.unique(value).tolist() for name, value in trainer.export_params().items()}
 
+    def own_loss(self):
+        """A model's own mean over a mask, which counts one row of data index 0, and then none."""
+        x, t, mask = var("x", ("n", 3)), var("t", ("n",)), var("mask", ("n",))
+        w = var("w", (3,))
+        errors = gs.op.sum(x * w, 1) - t
+        module = backbone([x, t, mask], [w], gs.op.sum(errors * errors * mask) / gs.op.sum(mask))
+        trainer = gs.Trainer.create(
+            module, None, OPTIMIZERS.SGD(0.1), parallel_config=self.config()
+        )
+        trainer.load_params([np.ones(3)])
+        losses = [float(trainer.update(self.own(arrays))) for arrays in masked_batches()]
+        score = trainer.evaluate(dict(zip(("x", "t", "mask"), masked_batches()[0], strict=True)))
+        return {"losses": losses, "w": trainer.export_params()["w"], "score": score["loss"]}
+
+    def noise(self):
+        """This rank's rows of two predictions that draw noise."""
+        x, w = var("x", ("n", 3)), var("w", (3,))
+        module = backbone([x], [w], x * w + gs.op.nn.uniform(x.shape))
+        trainer = gs.Trainer.create(
+            module, gs.loss.MSELoss(), OPTIMIZERS.SGD(0.1), parallel_config=self.config()
+        )
+        (rows,) = self.own([np.zeros((ROWS, 3), "float32")])
+        return np.stack([trainer.predict(rows) for _ in range(2)])
+
     def vanish(self, how):
         trainer, arrays = self.trainer("mlp"), self.own(batch("mlp", 0))
         trainer.update(*arrays)
@@ -161,6 +185,11 @@ class Rank:
         if self.rank == 1:
             os.kill(os.getpid(), signal.SIGKILL) if how == "killed" else sys.exit(0)
         trainer.update(*arrays)
+
+
+def masked_batches():
+    x = np.random.default_rng(0).standard_normal((ROWS, 4)).astype("float32")
+    return [[x[:, :3], x[:, 3], np.float32(np.arange(ROWS) >= first)] for first in (3, 4)]
 
 
 def error_of(call, *args):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from gradsmith.training.files.modules import save_module
-from tests.distributed.jobs import Rank
+from tests.distributed.jobs import Rank, masked_batches
 from tests.distributed.models import MODELS, backbone
 
 ROOT = Path(__file__).parents[2]
@@ -23,7 +23,7 @@ TRAINED = {
     (1, 3): ["mlp", "cnn", "tied"],
 }
 MORE = {
-    (2, 1): ["losses", "faults", "skipping", "masters", "collectives:mlp"],
+    (2, 1): ["losses", "faults", "skipping", "masters", "own_loss", "noise", "collectives:mlp"],
     (1, 2): ["losses", "faults", "collectives:tied", "collectives:mlp"],
     (2, 2): ["losses", "faults", "fit"],
     (1, 3): ["losses"],
@@ -69,7 +69,12 @@ def assert_same(found, expected, tolerance=1e-8):
         np.testing.assert_allclose(found[name], expected[name], 0, tolerance, err_msg=name)
 
 
-@pytest.mark.parametrize(("mesh", "name"), [(m, n) for m in TRAINED for n in TRAINED[m]], ids=str)
+def on(mesh, *args):
+    """A case that launches `mesh`. More than two ranks share the cores of a small machine."""
+    return pytest.param(mesh, *args, marks=[pytest.mark.slow] if np.prod(mesh) > 2 else [])
+
+
+@pytest.mark.parametrize(("mesh", "name"), [on(m, n) for m in TRAINED for n in TRAINED[m]], ids=str)
 def test_ten_steps_match_the_single_process(jobs, mesh, name):
     expected, tolerance = jobs.alone("train", name), 1e-4 if name == "head" else 1e-8
     for results in jobs.on(mesh)[0]:
@@ -78,7 +83,7 @@ def test_ten_steps_match_the_single_process(jobs, mesh, name):
         assert_same(found["weights"], expected["weights"], tolerance)
 
 
-@pytest.mark.parametrize("mesh", TRAINED, ids=str)
+@pytest.mark.parametrize("mesh", list(map(on, TRAINED)), ids=str)
 def test_every_loss_matches_the_single_process(jobs, mesh):
     for results in jobs.on(mesh)[0]:
         for name, expected in jobs.alone("losses").items():
@@ -118,7 +123,7 @@ def test_a_narrow_smoothed_head_needs_one_exchange_too(jobs):
     assert len(lines) == 4
 
 
-@pytest.mark.parametrize("mesh", [(2, 1), (1, 2), (2, 2)], ids=str)
+@pytest.mark.parametrize("mesh", [(2, 1), (1, 2), on((2, 2))], ids=str)
 def test_a_fault_on_one_rank_raises_on_all_and_changes_nothing(jobs, mesh):
     expected = {
         "label": ("OutOfRangeError", "label 11 is out of range for size 11"),
@@ -143,10 +148,11 @@ def test_a_fault_on_one_rank_raises_on_all_and_changes_nothing(jobs, mesh):
 
 
 def test_an_update_that_one_rank_skips_raises_on_all(jobs):
+    gradient = 1 / 8192  # small enough for Adam's eps to show
     for results in jobs.on((2, 1))[0]:
         (kind, message), ends = results["skipping"]
         assert kind == "SkippedUpdateError" and "elements of w would" in message
-        assert ends == pytest.approx([1.25, 0])
+        assert ends == pytest.approx([1 + 0.25 * gradient / (gradient + 1e-8), 0])
 
 
 def test_small_updates_add_up_in_a_master_that_ranks_divide(jobs):
@@ -155,6 +161,27 @@ def test_small_updates_add_up_in_a_master_that_ranks_divide(jobs):
         assert results["masters"] == {"w": moved, "view": moved[:1], "unused": [1]}
 
 
+def test_a_models_own_masked_loss_is_that_of_the_whole_batch(jobs):
+    def loss_and_gradient(w, x, t, mask):
+        errors = (x @ w - t) * mask
+        return errors @ errors / mask.sum(), 2 * errors @ x / mask.sum()
+
+    w, losses = np.ones(3), []
+    for arrays in masked_batches():
+        loss, gradient = loss_and_gradient(w, *arrays)
+        w, losses = w - 0.1 * gradient, [*losses, loss]
+    expected = {"losses": losses, "w": w, "score": loss_and_gradient(w, *masked_batches()[0])[0]}
+    for found in (jobs.alone("own_loss"), *(each["own_loss"] for each in jobs.on((2, 1))[0])):
+        assert_same(found, expected, 1e-5)
+
+
+def test_ranks_predict_with_the_fresh_noise_of_the_single_process(jobs):
+    found = np.concatenate([results["noise"] for results in jobs.on((2, 1))[0]], axis=1)
+    np.testing.assert_array_equal(found, jobs.alone("noise"))
+    assert len(np.unique(found)) == found.size
+
+
+@pytest.mark.slow
 def test_fit_divides_the_data_and_only_rank_0_shows_progress(jobs):
     ranks, shown = jobs.on((2, 2))
     for results in ranks:
@@ -163,6 +190,7 @@ def test_fit_divides_the_data_and_only_rank_0_shows_progress(jobs):
     assert shown.count("epoch 2/2") == 1
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_on_other_meshes(jobs):
     jobs.on((2, 2)), jobs.alone("fit")
     expected = jobs.alone("fit", "1x1")["weights"]
