@@ -71,9 +71,17 @@ def _made_up(
     stored = owner.copy_of if owner.copy_of and owner.name not in arrays else owner.name
     if entry.name.startswith(MASTER):
         return arrays[stored].astype("float32") if stored in arrays else None
-    if _is_newer(entry):
+    if _is_newer(entry) or (entry.like and _was_state(owner, entries, arrays)):
         return np.full(tuple(map(int, entry.type.shape)), entry.start, entry.type.dtype)
     return arrays.get(entry.name.removesuffix(owner.name) + stored)
+
+
+def _was_state(weight: Entry, entries: Mapping[str, Entry], arrays: Mapping[str, Array]) -> bool:
+    """Whether `weight` was merged with a running statistic, so that it had nothing to train it."""
+    original = weight.copy_of or weight.name
+    merged = [each for each in entries.values() if original in (each.name, each.copy_of)]
+    is_apart = all(each.name in arrays for each in merged)
+    return not is_apart and any(each.role == Role.STATE for each in merged)
 
 
 def first_state(store: StateStore, optimizer: str) -> state_file.State:
