@@ -10,7 +10,7 @@ from typing import Any
 
 from gradsmith.errors import Error, InvalidTypeError, ScriptError
 from gradsmith.script import forms
-from gradsmith.script.definitions import ModuleReader, Options, read_function
+from gradsmith.script.definitions import DecoratorOptions, ModuleReader, read_function
 from gradsmith.script.expressions import Evaluator
 from gradsmith.script.scope import Context
 from gradsmith.script.source import first_line, python_source
@@ -19,7 +19,7 @@ from gradsmith.script.source import first_line, python_source
 @forms.keyword("I.ir_module")
 def ir_module(cls: Any = None, /, **options: Any) -> Any:
     """Make an `IRModule` of a class of `@R.function`s."""
-    Options.of(options)
+    DecoratorOptions.of(options)
     if cls is None:
         return lambda cls: _read_class(cls, sys._getframe(1))
     return _read_class(cls, sys._getframe(1))
@@ -32,23 +32,23 @@ def function(definition: Any = None, /, **options: Any) -> Any:
     For names that Python cannot spell, `name` gives the function's, and `names` maps identifiers
     to those of parameters and dimensions.
     """
-    return _decorate("R.function", definition, Options.of(options))
+    return _decorate("R.function", definition, DecoratorOptions.of(options))
 
 
 @forms.keyword("T.prim_func")
 def prim_func(definition: Any = None, /, **options: Any) -> Any:
     """Make a loop function, for `R.call_tir`, of a Python definition."""
-    return _decorate("T.prim_func", definition, Options.of(options))
+    return _decorate("T.prim_func", definition, DecoratorOptions.of(options))
 
 
-def _decorate(word: str, definition: Any, options: Options) -> Any:
+def _decorate(word: str, definition: Any, options: DecoratorOptions) -> Any:
     """Do the work of a function's decorator, called from where the function is defined."""
     if definition is None:
         return lambda definition: _read_function(word, definition, options, sys._getframe(1))
     return _read_function(word, definition, options, sys._getframe(2))
 
 
-def _read_function(word: str, definition: Any, options: Options, frame: FrameType) -> Any:
+def _read_function(word: str, definition: Any, options: DecoratorOptions, frame: FrameType) -> Any:
     if not inspect.isfunction(definition):
         raise InvalidTypeError(f"@{word} decorates a function, not {definition!r:.80}")
     code = definition.__code__

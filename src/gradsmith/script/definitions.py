@@ -16,31 +16,38 @@ from gradsmith.script.functions import FunctionReader, is_remark, read_attrs
 from gradsmith.script.loops.parser import LoopReader
 from gradsmith.script.scope import Context, Members
 from gradsmith.script.source import Definition
+from gradsmith.script.versions import VERSION, migrated
 
 
-class Options(NamedTuple):
+class DecoratorOptions(NamedTuple):
     """A decorator's arguments. The last three are Relax's, and change nothing."""
 
     name: str | None = None
     names: Mapping[str, str] = {}
+    version: int = VERSION
     pure: bool = True
     private: bool = False
     check_well_formed: bool = True
 
     @staticmethod
-    def of(named: Mapping[str, Any]) -> Options:
-        for unknown in named.keys() - Options._fields:
+    def of(named: Mapping[str, Any]) -> DecoratorOptions:
+        for unknown in named.keys() - DecoratorOptions._fields:
             raise InvalidTypeError(f"the decorator has no option {unknown}")
-        options = Options(**named)
+        options = DecoratorOptions(**named)
         if not isinstance(options.names, Mapping) or not all(
             isinstance(text, str)
             for text in (options.name or "", *options.names, *options.names.values())
         ):
             raise InvalidTypeError("name is text, and names is a dict from text to text")
+        if options.version != VERSION:
+            raise ScriptError(
+                f"the script has version {options.version!r:.20}, but this gradsmith has {VERSION}",
+                hint="a newer format needs a newer gradsmith",
+            )
         return options
 
 
-def decoration(evaluator: Evaluator, node: Definition) -> tuple[str, Options]:
+def decoration(evaluator: Evaluator, node: Definition) -> tuple[str, DecoratorOptions]:
     """The keyword that decorates `node`, and its options."""
     wanted = ("I.ir_module",) if isinstance(node, ast.ClassDef) else ("R.function", "T.prim_func")
     with evaluator.source.at(node):
@@ -49,12 +56,16 @@ def decoration(evaluator: Evaluator, node: Definition) -> tuple[str, Options]:
             call = decorator if isinstance(decorator, ast.Call) else ast.Call(decorator, [], [])
             word = forms.keyword_of(evaluator.value(call.func))
             if word is not None and word in wanted and not call.args:
-                return word, Options.of(evaluator.arguments(call)[1])
+                return word, DecoratorOptions.of(evaluator.arguments(call)[1])
         raise ScriptError(f"{node.name} must have one decorator, @{wanted[0]}")
 
 
 def read_function(
-    context: Context, names: Mapping[str, Any], node: ast.FunctionDef, word: str, options: Options
+    context: Context,
+    names: Mapping[str, Any],
+    node: ast.FunctionDef,
+    word: str,
+    options: DecoratorOptions,
 ) -> Any:
     name = node.name if options.name is None else options.name
     with context.source.at(node):
@@ -70,7 +81,7 @@ class ModuleReader:
         self.context, self.node = context, node
         self.outside = Evaluator(context, names)
         self.names = {**names, node.name: Members(node.name, self.member)}
-        self.unread: dict[str, tuple[ast.FunctionDef, str, Options]] = {}
+        self.unread: dict[str, tuple[ast.FunctionDef, str, DecoratorOptions]] = {}
         self.titles: dict[str, str] = {}  # the functions' names, by identifier
         self.functions: dict[str, Any] = {}
         self.reading: list[str] = []
@@ -86,7 +97,8 @@ class ModuleReader:
                         raise ScriptError(f"the module already has a function {title!r}")
                     self.titles[identifier] = title
                     taken.add(title)
-        return IRModule({title: self.function(key) for key, title in self.titles.items()}, attrs)
+        functions = {title: self.function(key) for key, title in self.titles.items()}
+        return migrated(IRModule(functions, attrs), self.node)
 
     def declare(self, node: ast.stmt, attrs: dict[str, Any]) -> tuple[str, str] | None:
         """Take in one statement of the class. For a function, return its identifier and name."""

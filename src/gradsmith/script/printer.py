@@ -40,6 +40,7 @@ from gradsmith.script import relax
 from gradsmith.script.constants import MOST_LISTED, spell_array
 from gradsmith.script.literals import listed, parenthesize, quote, spell
 from gradsmith.script.loops.printer import loop_function_lines
+from gradsmith.script.versions import VERSION, needs_version
 
 
 def to_script(node: IRModule | Function | TensorFunction) -> str:
@@ -98,7 +99,8 @@ class _Script:
                 self.loop_functions[id(function)] = f"cls.{self.callee(name)}"
         for name, identifier in zip(module, identifiers, strict=True):
             parts.append(self.function(name, identifier, module[name]))
-        yield from ("@I.ir_module", "class Module:")
+        yield f"@I.ir_module(version={VERSION})" if needs_version(module) else "@I.ir_module"
+        yield "class Module:"
         for position, part in enumerate(parts or [["pass"]]):
             yield from indented(["", *part] if position else part)
 

@@ -5,6 +5,8 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnx.parser
 import torch
 from safetensors.numpy import save_file
 
@@ -35,6 +37,32 @@ def tied():
     return model
 
 
+def onnx_model(nodes, **weights):
+    header = '<ir_version: 8, opset_import: ["" : 17]> g (float[n, 3] x) => (float[n, 3] y)'
+    model = onnx.parser.parse_model(f"{header} {{ {nodes} }}")
+    for name, value in weights.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.full(3, value, "f"), name))
+    return model
+
+
+def normalized_by_torch():
+    norm = torch.nn.InstanceNorm1d(1, affine=True, track_running_stats=True)
+    layers = torch.nn.BatchNorm1d(3), torch.nn.Unflatten(1, (1, 3)), norm, torch.nn.Flatten()
+    return gs.from_torch(torch.nn.Sequential(*layers), (torch.tensor(X),))
+
+
+def normalized_by_onnx():
+    nodes = "y, m, v = BatchNormalization <training_mode = 1> (x, scale, bias, mean, var)"
+    return gs.from_onnx(onnx_model(nodes, scale=2, bias=0.5, mean=0, var=1))
+
+
+def merged_with_statistics():
+    """A bias that is stored as the running mean, and a running variance stored as the scale."""
+    nodes = """bias = Identity(mean)  var = Identity(scale)
+        h = BatchNormalization(x, scale, bias, mean, var)  y = Mul(h, w)"""
+    return gs.from_onnx(onnx_model(nodes, scale=1, mean=0, w=0.5))
+
+
 def trainer_of(module):
     return gs.Trainer.create(module, gs.loss.MSELoss(), gs.optimizer.Adam(0.01), accumulate=2)
 
@@ -63,3 +91,9 @@ if __name__ == "__main__":
         gs.loss.MSELoss(), gs.optimizer.SGD(0.1), [gs.TensorType(("batch", 3))] * 2
     )
     gs.save_module(setup(mixed), HERE / "step.script")
+    gs.save_module(normalized_by_torch(), HERE / "torch_norms.script")
+    gs.save_module(normalized_by_onnx(), HERE / "onnx_norm.script")
+    merged = trainer_of(merged_with_statistics())
+    for _ in range(3):
+        merged.update(X, X)
+    merged.save(HERE / "merged.checkpoint")
