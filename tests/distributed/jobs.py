@@ -129,7 +129,7 @@ class Rank:
         return {"errors": errors, "unchanged": same, "next": float(trainer.update(x, y))}
 
     def skipping(self):
-        """The gradient is infinite in the last element, whose optimizer state one rank alone has."""
+        """The gradient is infinite in the last element, whose optimizer state only one rank has."""
         x, w = var("x", ("n", 1)), var("w", (8192,))
         module = backbone([x], [w], x * gs.op.sqrt(w))
         trainer = gs.Trainer.create(
