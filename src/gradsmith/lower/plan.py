@@ -58,7 +58,8 @@ WORDS = Buffer("arguments", "int64")
 HOST_MARK = 2  # the entry of the host table that a profiled step calls after each kernel
 FLAGS = 16  # bytes into the scratch memory, after the value and the bound of a failed check
 _CLEAR = number(0, "uint8")
-_MOST_EXTREMA = 2
+_MOST_EXTREMA = 2  # in a comparison to prove: each doubles the cases
+_MOST_TERMS = 4  # a longer offset gets a name, so that those above it stay short
 
 
 class Interface(NamedTuple):
@@ -71,6 +72,7 @@ class Interface(NamedTuple):
     reads: Mapping[Var, str]
     writes: Mapping[str, Expr]
     requirements: Sequence[Requirement]
+    checks: Sequence[Expr] = ()  # run in this order, before any write
 
 
 class Skipped(NamedTuple):
@@ -124,7 +126,7 @@ def plan(
 ) -> Plan:
     """`stored` are the materialized values of this very graph, if the caller has found them."""
     views, given, sinks = _bind(interface)
-    stages = build_stages(given, sinks, stored, backend.lowerings, target)
+    stages = build_stages(given, sinks, interface.checks, stored, backend.lowerings, target)
     state = {tensor.buffer for _, tensor in sinks[len(interface.results) :]}
     needs = dependencies(stages, state)
     kernels = fuse(stages, schedule(stages, needs), needs, backend)
@@ -135,7 +137,10 @@ def plan(
 
     scalars = (WORKERS, *interface.symbols)
     start: list[Statement] = [Let(s, Computed(WORDS[n]).dim) for n, s in enumerate(scalars)]
-    requirements = [*interface.requirements, *_addressable([x for x, _ in sinks], target)]
+    requirements = [
+        *interface.requirements,
+        *_addressable([*interface.checks, *(x for x, _ in sinks)], target),
+    ]
     failures: list[Call | Requirement | Skipped] = list(requirements)
     body = list(start)
     for status, requirement in enumerate(requirements, 1):
@@ -312,7 +317,7 @@ def _allot(
     for _, nbytes, below in allotments:
         starts.append(greatest([ends[index] for index in below] or [0]))
         end = starts[-1] + nbytes
-        ends.append(named(end) if len(terms_of(end)) > 4 else end)
+        ends.append(named(end) if len(terms_of(end)) > _MOST_TERMS else end)
     addresses: dict[Buffer, Pointer | Scalar] = {
         each.buffer: Pointer(SCRATCH, base + start)
         for each, start in zip(allotments, starts, strict=True)

@@ -24,6 +24,9 @@ def test_a_running_sum_and_its_gradient(runner):
         ((2, "m", 3), (2, LONG // 3, 3), (1, 2)),
         (("n", 2), (LONG, 2), (0,)),
         ((2, LONG // 2, 2), (2, LONG // 2, 2), (1,)),
+        (("n", "m", "c"), (2, LONG // 2, 3), (1,)),
+        (("n", "m", "k", 2), (2, LONG // 6, 3, 2), (1, 2)),
+        (("n", "m", "k", 2), (2, 3, LONG // 6, 2), (1, 2)),
     ],
 )
 def test_long_sums(declared, shape, axes):
@@ -33,3 +36,11 @@ def test_long_sums(declared, shape, axes):
     np.testing.assert_allclose(run(data), data.sum(axes, "float64"), 5e-5)
     data.flat[5] = np.inf
     np.testing.assert_allclose(run(data), data.sum(axes, "float64"), 5e-5)
+
+
+def test_a_middle_axis_is_summed_whole_around_the_end_of_a_run():
+    x = tensor("n", "m", "c")
+    run = function_of(compiled, [x], op.sum(x, 1))
+    for length in (0, 1, 4096, 4097, 8192, 9000):
+        data = np.random.default_rng(length).integers(-9, 9, (3, length, 19)).astype("float32")
+        np.testing.assert_array_equal(run(data), data.sum(1))

@@ -29,5 +29,5 @@ CPU = Backend(
     },
     rows_kernel=RowsSpec,
     with_epilogue=with_epilogue,
-    parallel_cycles=12_000,
+    parallel_cycles=12_000,  # a few microseconds, which is what waking the pool takes
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 
-from gradsmith.backends.cpu.long_sums import in_runs, is_long, with_totals
+from gradsmith.backends.cpu.long_sums import in_runs, in_stored_runs, is_long, with_totals
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import Atom, Counter, ceil_divide, dim_min
 from gradsmith.ir.dtypes import is_float
@@ -34,13 +34,19 @@ from gradsmith.loops.statements import Assign, For, Statement, Store
 from gradsmith.lower.kernel import TASK, WORKERS, Kernel, KernelContext, KernelSpec, clamp
 from gradsmith.lower.nests.nest import Axis, Nest, read_in_place, row_counter
 
+# The instructions in the vector routine of each op that takes more than one.
 _COSTS = {
     "div": 4, "sqrt": 5, "exp": 12, "expm1": 16, "log": 16, "log1p": 20, "tanh": 20, "erf": 20,
     "sin": 30, "cos": 30, "pow": 80, "fmod": 100,
 }  # fmt: skip
 # Ops that end a long line of dependent instructions, or a branch that two vectors can share.
 _LATENT = frozenset({"exp", "expm1", "log", "log1p", "tanh", "erf", "report"})
-_MOST_LANES = 32
+_MOST_LANES = 32  # more would spill registers
+_LIGHT = 16  # the cost of a turn that waits on its sum, not on its own instructions
+_FEWEST_TURNS = 8  # of a widened loop, so that its tail hardly counts
+_COST_PER_CYCLE = 16  # in one element's instructions: about the lanes times the issue width
+_TASK_CYCLES = 8000  # the least work that repays taking a task
+_TASKS_PER_WORKER = 8  # enough to even out workers that run at different speeds
 _FLAT_BLOCK = 64  # elements: tasks on a flat loop start on a vector and on a cache line
 _TALLEST = 40  # a taller expression is passed on in a register, which bounds recursion
 _ACCUMULATORS = 4  # enough independent sums to hide the latency of an addition
@@ -63,11 +69,12 @@ def lanes_for(context: KernelContext, nests: Sequence[Nest], extent: Dim) -> int
     if lanes == 1 or any(each.reduces for each in nests):
         return lanes
     most = 2 if any(isinstance(node, Apply) and node.op in _LATENT for node in nodes) else 1
-    if any(each.terms for each in nests) and cost_of(*(each.value for each in nests)) <= 16:
+    if any(each.terms for each in nests) and cost_of(*(each.value for each in nests)) <= _LIGHT:
         most = _ACCUMULATORS
     widths = (lanes * count for count in (4, 2) if count <= most and lanes * count <= _MOST_LANES)
     return next(
-        (n for n in widths if extent % n == 0 or context.hints.size(extent) >= 8 * n), lanes
+        (n for n in widths if extent % n == 0 or context.hints.size(extent) >= _FEWEST_TURNS * n),
+        lanes,
     )
 
 
@@ -130,10 +137,18 @@ class RowsSpec(KernelSpec):
     def generate(self, context: KernelContext) -> Kernel:
         rows, row = self.rows, row_counter(self.rows)
         flat = rows != 1 and not any(each.axes for each in self.nests)
-        cycles = rows * sum(each.work * (cost_of(each.value) + 2) for each in self.nests) // 16
+        cycles = (
+            rows
+            * sum(each.work * (cost_of(each.value) + 2) for each in self.nests)
+            // _COST_PER_CYCLE
+        )
         part = next((each.part for each in self.nests if each.part), None)
         blocks = ceil_divide(rows, _FLAT_BLOCK) if flat else rows
-        tasks = part.extent if part else clamp(dim_min(cycles // 8000, blocks), 1, 8 * WORKERS.dim)
+        tasks = (
+            part.extent
+            if part
+            else clamp(dim_min(cycles // _TASK_CYCLES, blocks), 1, _TASKS_PER_WORKER * WORKERS.dim)
+        )
 
         body: list[Statement] = []
         nests = list(self.nests)
@@ -246,8 +261,8 @@ def _pass(
     depth = {n: _sums_in_registers(each) for n, each in enumerate(nests) if each.reduces}
     extent = counters[-1].extent if counters else 1
     lanes, unroll = lanes_for(context, nests, extent) if counters else 1, 1
-    if any(depth.values()) and cost_of(*(each.value for each in nests)) <= 16 and lanes > 1:
-        unroll = _ACCUMULATORS if isinstance(extent, int) and extent >= 8 * lanes else 1
+    if any(depth.values()) and cost_of(*(each.value for each in nests)) <= _LIGHT and lanes > 1:
+        unroll = _ACCUMULATORS if isinstance(extent, int) and extent >= _FEWEST_TURNS * lanes else 1
     sums = {
         n: [Local(f"{name}_sum{n}_{u}", nests[n].value.dtype, lanes) for u in range(unroll)]
         for n in depth
@@ -276,9 +291,13 @@ def _pass(
     for counter in counters[-2::-1]:
         terms.append(terms[-1] * counter.extent)
     long = [n for n in sums if _adds_floats(nests[n]) and is_long(terms[depth[n]])]
+    starts = [each for each in nests if each.part is None and _adds_in_memory(each)]
+    stored = list(filter(_adds_floats, starts))
     for level in range(1, len(counters) + 1):
         if level > 1:
             body = nest([counters[-level]], body)
+            summing = [each for each in stored if each.axes[-level].reduced]
+            body = in_stored_runs(name, body, summing, level, context)
         if is_long(terms[level]):
             carried = [local for n in long if depth[n] >= level for local in sums[n]]
             body = in_runs(body, carried, terms[level - 1])
@@ -286,7 +305,6 @@ def _pass(
             if number in long:
                 body = with_totals(body, sums[number])
             body = _around(nests[number], sums[number], body, _adds_in_memory(nests[number]))
-    starts = [each for each in nests if each.part is None and _adds_in_memory(each)]
     return [*(s for each in starts for s in _clear(each, context)), *body]
 
 

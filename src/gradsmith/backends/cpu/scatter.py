@@ -35,7 +35,7 @@ from gradsmith.lower.tensors import Tensor, counters_for
 from gradsmith.ops.primitive import rules_of
 from gradsmith.ops.primitives.guards import finite_scatter
 
-_ROWS_AHEAD = 16
+_ROWS_AHEAD = 16  # short rows that are updated in the time of one fetch from memory
 _BYTES_AHEAD = 256  # of a row; the processor follows a longer one by itself
 
 

@@ -1,4 +1,4 @@
-"""Which values get a buffer. Every other one is computed inside the loops that use it."""
+"""Materialization: which values get a buffer. Others are computed in the loops that use them."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
@@ -14,7 +14,8 @@ from gradsmith.ops.primitives.views import reshape
 
 _CHEAP = 8  # additions for each element: below this, computing again beats a trip through memory
 _DEEPEST = 20  # ops fused in a line; it bounds the size of a kernel and the depth of recursion
-_MOST_ACCESSES = 6
+_MOST_ACCESSES = 6  # indices that a value is read at: each is another copy of its code
+_MOST_VIEW_ACCESSES = 64  # a copy of a view is only an index
 _MOST_REGROUPINGS = 4  # reshapes in a line: each may multiply the length of an index
 
 
@@ -150,7 +151,7 @@ def _needs_buffer(node: Expr, demand: _Demand, cheap: bool, data_free: bool) -> 
     if demand.regroupings >= _MOST_REGROUPINGS and _regroups(node):
         return True
     if _is_view(node) or _is_widening(node):
-        return demand.depth > 2 * _DEEPEST or len(demand.accesses) > 64
+        return demand.depth > 2 * _DEEPEST or len(demand.accesses) > _MOST_VIEW_ACCESSES
     if demand.addressed or demand.depth > _DEEPEST or len(demand.accesses) > _MOST_ACCESSES:
         return True
     if demand.repeated:

@@ -22,6 +22,8 @@ from gradsmith.loops.indexing import delinearize
 from gradsmith.loops.scalars import Buffer, IndexValue, Load, Rewriter, Scalar, loads_of, walk
 from gradsmith.lower.sizes import nominal_stride
 
+_MOST_SPLITS = 16  # of one nest; a division that is left is only slower
+
 
 class Axis(NamedTuple):
     counter: Counter
@@ -81,7 +83,7 @@ class Loops(NamedTuple):
 
 def refine(nest: Nest) -> Nest:
     """Split each loop whose counter is divided by a factor of its extent, to leave no division."""
-    for number in range(16):
+    for number in range(_MOST_SPLITS):
         split = next(_splits(nest), None)
         if split is None:
             break

@@ -37,9 +37,10 @@ from gradsmith.ops.primitives.views import permute_dims
 from gradsmith.target import Target
 
 _UNROLLED_TERMS = 9  # a reduction this short is written out, and then fuses like any map
-_SERIAL_TERMS = 64
+_SERIAL_TERMS = 64  # a column this short is summed in a register, a row of the input apart
 _SHARE = 16_384  # the least work worth a partial sum of its own
-_ACCURATE_TERMS = 4096  # added one by one in float32, this many are off by 5e-5 at worst
+ACCURATE_TERMS = 4096  # added one by one in float32, this many are off by 5e-5 at worst
+_PARTS = 32  # partial sums of an ordinary reduction, and the fewest terms that each is worth
 _ANY_TIME = Ordering()
 
 
@@ -74,11 +75,12 @@ Lowerings: TypeAlias = Mapping[Op | Kind, Callable[[Call, "StageBuilder"], Any]]
 def build_stages(
     given: Mapping[Expr, Tensor],
     sinks: Sequence[tuple[Expr, Tensor]],
+    checks: Sequence[Expr],
     stored: Collection[Expr] | None,
     lowerings: Lowerings,
     target: Target,
 ) -> Stages:
-    """The stages that `sinks` need, where `given` holds the tensors of the parameters.
+    """The stages that `checks` and `sinks` need, where `given` holds the tensors of the parameters.
 
     Each sink is a value and the tensor to put it in, which may be a parameter's: everything else
     still reads the parameter's old value. `stored` are the materialized values, if known already.
@@ -86,7 +88,7 @@ def build_stages(
     built = Stages(sizes={t.buffer: x.tensor_type.size for x, t in (*given.items(), *sinks)})
     sinks = [(x, tensor) for x, tensor in sinks if given.get(x) != tensor]
     values = [value for value, _ in sinks]
-    order = postorder(values)
+    order = postorder([*checks, *values])
     if stored is None:
         stored = materialized_values(order, values, wants_plain_loads)
     builder = StageBuilder(built, target, given, sinks, users_of(order))
@@ -293,13 +295,15 @@ class StageBuilder:
         if kept and (short or (not leading and isinstance(width, int) and width >= _SHARE)):
             terms = tuple(axis.counter for axis in summed)
             return self._add_nest(nest._replace(axes=tuple(kept), terms=terms))
-        if isinstance(count, int) and count > 32 * _ACCURATE_TERMS:
+        if isinstance(count, int) and count > _PARTS * ACCURATE_TERMS:
             leading = 0  # only leading axes are cut into shares
         nest = nest._replace(axes=(*kept[:leading], *summed, *kept[leading:]))
         # Shares are cut by shape alone, so that the sum is the same on any number of threads.
-        parts = clamp(count // 32, 1, 32)
+        parts = clamp(count // _PARTS, 1, _PARTS)
         # A long sum stays accurate in many short pieces.
-        parts = dim_max(parts, dim_min(count // (_ACCURATE_TERMS if kept else _SHARE), 4096))
+        parts = dim_max(
+            parts, dim_min(count // (ACCURATE_TERMS if kept else _SHARE), ACCURATE_TERMS)
+        )
         if leading or parts == 1:
             return self._add_nest(nest)
         part, result = Counter("part", parts), nest.place

@@ -22,7 +22,9 @@ from gradsmith.lower.schedule.order import Needs
 from gradsmith.lower.sizes import nominal
 
 _REACH = 12  # kernels that a stage may move past; further would undo the order's savings in memory
-_MOST_STAGES = 16
+_MOST_STAGES = 16  # in a kernel; more would spill registers and compile slowly
+_FEWEST_ROWS = 8  # that keep the workers of a common machine busy
+_MOST_HELD_BACK = 4  # times its own work, that a sum in few parts may confine to its few tasks
 _TINY = 1024  # elements of a nest that is not worth fusing for the sake of a shared read
 
 
@@ -102,13 +104,17 @@ def _shared_rows(group: FusionGroup, stage: Stage, stages: Stages) -> Dim | None
     if len({nest.part for nest in nests} - {None}) > 1:
         return None
     # Partial sums fix the number of tasks, which must not hold back much larger work.
-    for summing in (nest for nest in nests if nest.part and nominal(nest.part.extent) < 8):
-        if max(nominal(nest.work) for nest in nests) > max(4 * nominal(summing.work), 4 * _TINY):
+    for summing in (
+        nest for nest in nests if nest.part and nominal(nest.part.extent) < _FEWEST_ROWS
+    ):
+        if max(nominal(nest.work) for nest in nests) > _MOST_HELD_BACK * max(
+            nominal(summing.work), _TINY
+        ):
             return None
     own = natural_rows(nests[-1])
     # The fewer rows first: with more, the other nest would lose its inner loop.
     for rows in sorted(dict.fromkeys([group.rows, own]), key=nominal):
-        starves = nominal(rows) < min(8, max(nominal(group.rows), nominal(own)))
+        starves = nominal(rows) < min(_FEWEST_ROWS, max(nominal(group.rows), nominal(own)))
         if not starves and _rows_stand_alone(nests, rows, stages):
             return rows
     return None

@@ -9,6 +9,7 @@ from gradsmith.lower.nests.stages import Stage, Stages
 from gradsmith.lower.sizes import nominal
 
 Needs = dict[Stage, list[Stage]]
+_MOST_READERS = 4  # run early to free a buffer; looking at more would make scheduling quadratic
 
 
 def dependencies(stages: Stages, state: Container[Buffer]) -> Needs:
@@ -86,7 +87,7 @@ def schedule(stages: Stages, needs: Needs) -> list[Stage]:
 
     def last_readers(buffer: Buffer) -> list[Stage]:
         """The stages that `buffer` is kept for, if running them now would free memory."""
-        left = list(waiting[buffer]) if len(waiting[buffer]) <= 4 else []
+        left = list(waiting[buffer]) if len(waiting[buffer]) <= _MOST_READERS else []
         ready = all(done.issuperset(needs[s]) and not s.ordering.waits for s in left)
         made = sum(size(written) for stage in left for written in stage.writes)
         return left if ready and 2 * made <= size(buffer) else []

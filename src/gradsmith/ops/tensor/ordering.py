@@ -1,15 +1,34 @@
 """Making one value wait for another."""
 
+from typing import Any
+
 from gradsmith.errors import ShapeError
-from gradsmith.ir import Expr, const
-from gradsmith.ops.composite import composite
-from gradsmith.ops.primitives.arithmetic import equal, not_equal, where
+from gradsmith.ir import Array, Expr
+from gradsmith.loops.scalars import Scalar
+from gradsmith.ops.primitive import Elementwise, Gradients, Primitive
 
 
-@composite("grad.after")
-def after(x: Expr, scalar: Expr) -> Expr:
+class After(Elementwise):
     """`x`, once `scalar` has been computed and every check behind it has passed."""
-    if scalar.ndim:
-        raise ShapeError(f"can only wait for a scalar, not {scalar.type}")
-    always = equal(scalar, scalar) | not_equal(scalar, scalar)
-    return where(always, x, const(0, x.dtype))
+
+    # `scalar` is an edge alone. It keeps its checks in the graph, and no kernel reads it.
+    cost = 0
+    x: Expr
+    scalar: Expr
+
+    def result_dtype(self) -> str:
+        if self.scalar.ndim:
+            raise ShapeError(f"can only wait for a scalar, not {self.scalar.type}")
+        return self.x.dtype
+
+    def reference(self, x: Array, scalar: Array) -> Any:
+        return x
+
+    def gradient(self, dy: Expr, y: Expr) -> Gradients:
+        return dy, None
+
+    def compute(self, x: Scalar, scalar: Scalar) -> Scalar:
+        return x
+
+
+after = Primitive("grad.after", After)

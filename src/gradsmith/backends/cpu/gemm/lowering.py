@@ -27,6 +27,8 @@ from gradsmith.ops.primitive import Reader, rules_of
 from gradsmith.ops.primitives.views import reshape
 
 _SMALL_RESULT = 70_000  # elements: too few to share out, so the sum is shared out instead
+_PART_TERMS = 256  # the fewest that repay storing a partial result and adding it up
+_MOST_PARTS = 8  # fixed, so that the sum is the same on any number of threads
 
 
 def lower_contraction(call: Call, stages: StageBuilder) -> Tensor:
@@ -72,7 +74,7 @@ def lower_contraction(call: Call, stages: StageBuilder) -> Tensor:
     tensor = stages.allocate(call.shape, compute_dtype(call.dtype))
     place, size = tensor.buffer[rewrite.index(tensor.place(at).index)], call.tensor_type.size
     small = isinstance(size, int) and size <= _SMALL_RESULT and stages.target.vector_bytes > 0
-    parts = clamp(term.extent // 256, 1, 8) if small else 1
+    parts = clamp(term.extent // _PART_TERMS, 1, _MOST_PARTS) if small else 1
     if parts != 1:
         place = stages.allocate((parts, size), place.dtype).buffer[place.index]
     stages.add(GemmSpec(a, b, place, matrix, row, column, term, parts, paired))
