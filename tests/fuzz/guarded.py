@@ -5,6 +5,7 @@ import mmap
 
 import numpy as np
 
+from gradsmith.codegen.abi import host_table
 from gradsmith.codegen.objects import emit_object
 from gradsmith.driver.pipeline import lower, module_text
 from gradsmith.ir.dims import substitute
@@ -72,7 +73,8 @@ class Guarded:
         # Sizes that the entry will refuse can make a negative figure.
         scratch = fenced(max(self._call("scratch_size", words.ctypes.data), 0), poison, at_end)
         blocks = [block.ctypes.data for block in (memory.state, memory.frozen, scratch, words)]
-        failure = self.failures[self._call("entry", *blocks, ctypes.addressof(pool.host))]
+        host = host_table(**pool.slots)
+        failure = self.failures[self._call("entry", *blocks, ctypes.addressof(host))]
         for array, var in zip(arguments, source.arguments, strict=True):
             assert array.tobytes() == values[var].tobytes(), f"{var.name_hint} was overwritten"
         slots = {name: memory.view(name) for name in source.layout.slots}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from gradsmith.codegen.abi import HOST_SLOTS
 from gradsmith.codegen.expressions import Emitted, Expressions
 from gradsmith.codegen.instructions import transposed
 from gradsmith.codegen.text import FunctionText, Value, literal, sequence
@@ -14,8 +15,6 @@ from gradsmith.loops.scalars import Buffer
 from gradsmith.loops.statements import Body, LoopFunction, Pointer, Statement, written_by
 from gradsmith.target import Target
 
-# The host table holds pointers: a context for the others, then `parallel_for`, then collectives.
-HOST_CONTEXT, HOST_PARALLEL_FOR = 0, 1
 _UNNAMED = "@unnamed"
 
 
@@ -248,15 +247,15 @@ class _FunctionWriter:
         with self.text.branch(self.text.binary("icmp ne", status, literal(0, self.index_type))):
             self.text.line(f"ret {status}\n{self.text.fresh('unreached')}:")
 
-    def call_host(self, host: Buffer, slot: int, args: Sequence[Value]) -> None:
+    def call_host(self, host: Buffer, slot: str, args: Sequence[Value]) -> None:
         text, table = self.text, self.values.names[host]
-        context, callee = (
+        pool, callee = (
             text.here(
                 f"load ptr, {text.here(f'getelementptr ptr, {table}, i32 {n}', 'ptr')}", "ptr"
             )
-            for n in (HOST_CONTEXT, slot)
+            for n in map(HOST_SLOTS.index, ("pool", slot))
         )
-        text.line(f"call void {callee.name}({', '.join(map(str, (context, *args)))})")
+        text.line(f"call void {callee.name}({', '.join(map(str, (pool, *args)))})")
 
     def launch(self, launch: loops.Launch) -> None:
         """Pack the arguments into the context that every launch of this function shares."""
@@ -310,7 +309,7 @@ call void @llvm.aarch64.set.fpcr(i64 %flush)""",
 _LAUNCH = f"""
 define internal void @launch(ptr %host, ptr %task, ptr %context, INDEX %tasks, i32 %wanted) #0 {{
 start:
-  %slot = getelementptr ptr, ptr %host, i32 {HOST_PARALLEL_FOR}
+  %slot = getelementptr ptr, ptr %host, i32 {HOST_SLOTS.index("parallel_for")}
   %parallel_for = load ptr, ptr %slot
   %offered = icmp ne ptr %parallel_for, null
   %worthwhile = icmp ne i32 %wanted, 0

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from gradsmith.backends.cpu.collectives import HOST_ENTRIES
+from gradsmith.codegen.abi import COLLECTIVE_SLOTS
 from gradsmith.distributed.config import ParallelConfig
 from gradsmith.distributed.mpi_binding import load_binding
 from gradsmith.errors import Error, InvalidValueError, UnsupportedError
@@ -195,7 +195,7 @@ class Ranks:
         data, model = divmod(world.rank, model_parallel)
         groups = world.comm.Split(model, data), world.comm.Split(data, model), world.comm.Dup()
         self._library = load_binding(world.mpi, groups)
-        self.host: Sequence[int] = [self._library[name] for name in HOST_ENTRIES]
+        self.host: Sequence[int] = [self._library[name] for name in COLLECTIVE_SLOTS]
 
 
 _ranks = cache(Ranks)

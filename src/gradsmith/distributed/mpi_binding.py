@@ -1,14 +1,15 @@
 """The host table's collectives, made at load time for whichever MPI library mpi4py has loaded.
 
-MPICH's handles are integers and Open MPI's are pointers, so the shim is written around the handles
-and addresses of this process. backends/cpu/collectives.py gives the entries' arguments.
+MPICH's handles are integers and Open MPI's are pointers, so the binding is written around the
+handles and addresses of this process. codegen/abi.py gives the entries' arguments.
 """
 
 import ctypes
 from collections.abc import Sequence
 from typing import Any
 
-from gradsmith.backends.cpu.collectives import HOST_ENTRIES, WIRE_TYPES
+from gradsmith.backends.cpu.collectives import WIRE_TYPES
+from gradsmith.codegen.abi import COLLECTIVE_SLOTS
 from gradsmith.codegen.objects import emit_object
 from gradsmith.ops.collectives import REDUCTIONS
 from gradsmith.runtime.loader import load
@@ -21,7 +22,7 @@ _TYPES = {
 _REDUCTIONS = {"add": "SUM", "max": "MAX", "min": "MIN"}
 
 _START = """
-define void @{name}(ptr %context, ptr %request, ptr %source, ptr %result, i64 %size, i64 %group,
+define void @{name}(ptr %pool, ptr %request, ptr %source, ptr %result, i64 %size, i64 %group,
                     i64 %type, {more}) {{
   %count = trunc i64 %size to i32
   %group.at = getelementptr {handle}, ptr @groups, i64 %group
@@ -37,7 +38,7 @@ define void @{name}(ptr %context, ptr %request, ptr %source, ptr %result, i64 %s
 
 # MPI_Wait would spin, and starve the rank that it waits for if the two share a core.
 _WAIT = """
-define void @wait(ptr %context, ptr %request) {{
+define void @wait(ptr %pool, ptr %request) {{
   %flag = alloca i32
   %status = alloca [16 x i64]
   br label %test
@@ -56,7 +57,7 @@ done:
 
 
 def load_binding(mpi: Any, groups: Sequence[Any]) -> Any:
-    """A library with HOST_ENTRIES. `mpi` is mpi4py.MPI, and `groups` are GROUPS' communicators."""
+    """A library with COLLECTIVE_SLOTS. `mpi` is mpi4py.MPI; `groups` are GROUPS' communicators."""
     # A search from mpi4py's module finds the MPI library that it is linked to.
     library, handle = ctypes.CDLL(mpi.__file__), f"i{8 * mpi._sizeof(mpi.Comm)}"
 
@@ -92,4 +93,4 @@ def load_binding(mpi: Any, groups: Sequence[Any]) -> Any:
         start("reduce_scatter", f"{every}, {own}", "MPI_Ialltoallv", dealt),
         _WAIT.format(test=address("MPI_Test"), pause=address("sched_yield", ctypes.CDLL(None))),
     ]
-    return load(emit_object("\n".join(parts), target), HOST_ENTRIES)
+    return load(emit_object("\n".join(parts), target), COLLECTIVE_SLOTS)

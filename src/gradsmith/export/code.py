@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib.resources import files
 from string import Template
 
+from gradsmith.codegen.abi import MOST_WORKERS
 from gradsmith.codegen.functions import ModuleText
 from gradsmith.codegen.objects import emit_object
 from gradsmith.errors import InvalidValueError
@@ -17,8 +18,6 @@ from gradsmith.ir.dtypes import itemsize
 from gradsmith.lower.memory.state import Placement
 from gradsmith.lower.tensors import ALIGNMENT
 from gradsmith.target import Target
-
-MOST_WORKERS = 1024
 
 # zlib inverts its register on the way in and out, and these are the bare remainders.
 _CRC_TABLE = struct.pack(

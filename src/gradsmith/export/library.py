@@ -4,7 +4,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gradsmith.backends.cpu.collectives import HOST_ENTRIES
+from gradsmith.codegen.abi import COLLECTIVE_SLOTS
 from gradsmith.driver.pipeline import Source, lower
 from gradsmith.driver.plan_search import PlanSearch
 from gradsmith.errors import InvalidTypeError, InvalidValueError, OutOfMemoryError, UnsupportedError
@@ -65,7 +65,7 @@ def _call(
         sizes: dict[Atom, Dim] = {symbol: limits[symbol] for symbol in source.symbols}
         source = PlanSearch(source, target, memory_limit).fitting(sizes, 1)
     plan = lower(source, target)
-    if any(kernel.name in HOST_ENTRIES for kernel in plan.kernels):
+    if any(kernel.name in COLLECTIVE_SLOTS for kernel in plan.kernels):
         raise UnsupportedError("a step with collectives cannot be exported")
     return PublicCall(name, source, plan, gives_loss=name != "predict")
 

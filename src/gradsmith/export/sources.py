@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from string import Template
 
-from gradsmith.export.code import MOST_WORKERS
+from gradsmith.codegen.abi import MOST_WORKERS
 from gradsmith.export.model import Model, PublicCall
 from gradsmith.export.names import identifiers, quoted
 from gradsmith.export.sizes import at_point, example_dims

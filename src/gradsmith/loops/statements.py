@@ -129,10 +129,10 @@ class Launch:
 
 @dataclass(frozen=True)
 class HostCall:
-    """Call entry `slot` of the table at `host` with the table's context and `args`."""
+    """Call the function named `slot` in the table at `host`, with the table's pool and `args`."""
 
     host: Buffer
-    slot: int
+    slot: str
     args: tuple[Pointer | Dim, ...]
 
 

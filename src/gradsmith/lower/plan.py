@@ -55,7 +55,6 @@ from gradsmith.target import Target
 
 STATE, FROZEN, SCRATCH = (Buffer(name, "uint8") for name in ("state", "frozen", "scratch"))
 WORDS = Buffer("arguments", "int64")
-HOST_MARK = 2  # the entry of the host table that a profiled step calls after each kernel
 FLAGS = 16  # bytes into the scratch memory, after the value and the bound of a failed check
 _CLEAR = number(0, "uint8")
 _MOST_EXTREMA = 2  # in a comparison to prove: each doubles the cases
@@ -158,10 +157,10 @@ def plan(
             p if isinstance(p, Pointer) else Pointer(b) for b, p in zip(buffers, found, strict=True)
         ]
         if profiled and position == 0:
-            body.append(loops.HostCall(HOST, HOST_MARK, ()))
+            body.append(loops.HostCall(HOST, "mark", ()))
         body.append(_run(generated, pointers, scalars, len(failures), header, backend))
         if profiled:
-            body.append(loops.HostCall(HOST, HOST_MARK, ()))
+            body.append(loops.HostCall(HOST, "mark", ()))
     if stages.flags:
         failures.append(Skipped(tuple(stages.flags)))
         body += _fail_if_flagged(len(stages.flags), len(failures))

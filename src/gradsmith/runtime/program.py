@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradsmith.backends.cpu.collectives import HOST_ENTRIES
+from gradsmith.codegen.abi import COLLECTIVE_SLOTS, host_table
 from gradsmith.codegen.objects import emit_assembly
 from gradsmith.driver.binary import Binary, build
 from gradsmith.driver.pipeline import Source, lower, module_text
@@ -137,7 +137,7 @@ class Program:
                         hint="use the target native here, and export_library for other machines",
                     )
                 binary = build(source, self.target, profiled)
-                if not self.exchanges and any(k.name in HOST_ENTRIES for k in binary.kernels):
+                if not self.exchanges and any(k.name in COLLECTIVE_SLOTS for k in binary.kernels):
                     raise UnsupportedError("collectives run only in a trainer's parallel_config")
                 self._loaded[key] = _Loaded(binary)
             return self._loaded[key]
@@ -236,8 +236,8 @@ class _Frame:
         self.result_type = source.graph.result.type
         self.is_single = isinstance(self.result_type, TensorType)
         self.only_output = self.outputs[0][3] if self.is_single else None
-        entries = (*self.pool.host, ctypes.cast(mark, ctypes.c_void_p), *program.exchanges)
-        self.host = (ctypes.c_void_p * len(entries))(*entries)
+        slots = self.pool.slots | dict(zip(COLLECTIVE_SLOTS, program.exchanges, strict=False))
+        self.host = host_table(mark=ctypes.cast(mark, ctypes.c_void_p).value, **slots)
         blocks = (memory.state, memory.frozen, memory.scratch)
         pointers = [
             *(b.ctypes.data for b in blocks),

@@ -1,12 +1,7 @@
 """The kernels that exchange tensors between ranks: one starts the exchange, and one waits for it.
 
-They call these entries of the host table, where `group`, `type` and `reduction` are positions in
-GROUPS, WIRE_TYPES and REDUCTIONS, and each of `counts` and `starts` holds an int32 for each rank:
-
-    3 all_reduce(request, source, result, count, group, type, reduction)
-    4 all_gather(request, source, result, count, group, type, counts, starts)
-    5 reduce_scatter(the same, own_counts, own_starts)
-    6 wait(request)
+They call the host table's collectives (codegen/abi.py). `group`, `type` and `reduction` are
+positions in GROUPS, WIRE_TYPES and REDUCTIONS; `counts` and `starts` hold an int32 for each rank.
 
 A reduce-scatter only deals the parts out, and each rank sums what it gets. MPI's own allocates and
 adds far more slowly, and in an order that depends on the library.
@@ -28,8 +23,6 @@ from gradsmith.lower.nests.stages import StageBuilder
 from gradsmith.lower.tensors import Tensor
 from gradsmith.ops.collectives import GROUPS, REDUCTIONS, SUMMABLE, reduce_scatter
 
-HOST_ENTRIES = ("all_reduce", "all_gather", "reduce_scatter", "wait")
-_FIRST_ENTRY = 3
 WIRE_TYPES = (*SUMMABLE, "int8", "int16")
 _REQUEST = 2  # the int32s that MPI's handle takes; the counts and starts follow it
 
@@ -68,7 +61,7 @@ def lower_exchange(call: Call, stages: StageBuilder) -> Tensor:
 
 
 def _call(name: str, *args: Pointer | Dim) -> Statement:
-    return HostCall(HOST, _FIRST_ENTRY + HOST_ENTRIES.index(name), args)
+    return HostCall(HOST, name, args)
 
 
 @dataclass(frozen=True)

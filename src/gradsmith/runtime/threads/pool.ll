@@ -2,50 +2,45 @@
 ; meets the same rows in one kernel after another; whoever finishes early takes from the others.
 ; The caller can finish a job alone, so a sleeping or descheduled worker delays nobody.
 ;
-; Bytes of a pool, each shared word on its own cache line (threads.py allocates it):
-;     0  state: the job's number << 32 | open << 31 | workers inside
-;    64  busy: a caller owns the pool
-;   128  the job's function, 136 its context, 144 the number of workers, 152 quit
-;   192  sleepers, 200 workers started
-;   208  pointers to the system's functions below, which may lie out of a direct call's range
-;   256  a mutex, 384 a condition variable
-;   512  for each worker, 128 apart: its next tile, then the end of its run
+; pool.py fills in the offsets of the pool's fields, which codegen/abi.py explains.
+
+target triple = "$triple"
 
 define internal void @lock(ptr %pool) {
-  %function.at = getelementptr i8, ptr %pool, i64 208
+  %function.at = getelementptr i8, ptr %pool, i64 $pthread_mutex_lock
   %function = load ptr, ptr %function.at
-  %mutex = getelementptr i8, ptr %pool, i64 256
+  %mutex = getelementptr i8, ptr %pool, i64 $mutex
   call i32 %function(ptr %mutex)
   ret void
 }
 
 define internal void @unlock(ptr %pool) {
-  %function.at = getelementptr i8, ptr %pool, i64 216
+  %function.at = getelementptr i8, ptr %pool, i64 $pthread_mutex_unlock
   %function = load ptr, ptr %function.at
-  %mutex = getelementptr i8, ptr %pool, i64 256
+  %mutex = getelementptr i8, ptr %pool, i64 $mutex
   call i32 %function(ptr %mutex)
   ret void
 }
 
 define internal void @wait(ptr %pool) {
-  %function.at = getelementptr i8, ptr %pool, i64 224
+  %function.at = getelementptr i8, ptr %pool, i64 $pthread_cond_wait
   %function = load ptr, ptr %function.at
-  %condition = getelementptr i8, ptr %pool, i64 384
-  %mutex = getelementptr i8, ptr %pool, i64 256
+  %condition = getelementptr i8, ptr %pool, i64 $condition
+  %mutex = getelementptr i8, ptr %pool, i64 $mutex
   call i32 %function(ptr %condition, ptr %mutex)
   ret void
 }
 
 define internal void @broadcast(ptr %pool) {
-  %function.at = getelementptr i8, ptr %pool, i64 232
+  %function.at = getelementptr i8, ptr %pool, i64 $pthread_cond_broadcast
   %function = load ptr, ptr %function.at
-  %condition = getelementptr i8, ptr %pool, i64 384
+  %condition = getelementptr i8, ptr %pool, i64 $condition
   call i32 %function(ptr %condition)
   ret void
 }
 
 define internal void @yield(ptr %pool) {
-  %function.at = getelementptr i8, ptr %pool, i64 240
+  %function.at = getelementptr i8, ptr %pool, i64 $sched_yield
   %function = load ptr, ptr %function.at
   call i32 %function()
   ret void
@@ -53,28 +48,28 @@ define internal void @yield(ptr %pool) {
 
 ; One turn of a spin. Now and then it offers the core, in case threads outnumber cores.
 define internal void @relax(ptr %pool, i64 %turn) {
-  %phase = and i64 %turn, 255
-  %offer = icmp eq i64 %phase, 255
+  %phase = and i64 %turn, $yield_mask
+  %offer = icmp eq i64 %phase, $yield_mask
   br i1 %offer, label %yield, label %pause
 yield:
   call void @yield(ptr %pool)
   ret void
 pause:
-  PAUSE
+  $pause
   ret void
 }
 
 define internal ptr @run_of(ptr %pool, i64 %worker) {
-  %runs = getelementptr i8, ptr %pool, i64 512
-  %run = getelementptr [128 x i8], ptr %runs, i64 %worker
+  %runs = getelementptr i8, ptr %pool, i64 $runs
+  %run = getelementptr [$run x i8], ptr %runs, i64 %worker
   ret ptr %run
 }
 
 define internal void @drain(ptr %pool, i64 %worker) {
 start:
-  %task.at = getelementptr i8, ptr %pool, i64 128
-  %context.at = getelementptr i8, ptr %pool, i64 136
-  %workers.at = getelementptr i8, ptr %pool, i64 144
+  %task.at = getelementptr i8, ptr %pool, i64 $task
+  %context.at = getelementptr i8, ptr %pool, i64 $job
+  %workers.at = getelementptr i8, ptr %pool, i64 $workers
   %task = load ptr, ptr %task.at
   %context = load ptr, ptr %context.at
   %workers = load i64, ptr %workers.at
@@ -111,7 +106,7 @@ define void @wake(ptr %pool) {
 
 define void @parallel_for(ptr %pool, ptr %task, ptr %context, i64 %tiles) {
 start:
-  %busy = getelementptr i8, ptr %pool, i64 64
+  %busy = getelementptr i8, ptr %pool, i64 $busy
   %taken = atomicrmw xchg ptr %busy, i64 1 acquire
   %free = icmp eq i64 %taken, 0
   br i1 %free, label %own, label %inline
@@ -122,9 +117,9 @@ inline:
   %left = icmp slt i64 %tile.next, %tiles
   br i1 %left, label %inline, label %done
 own:
-  %task.at = getelementptr i8, ptr %pool, i64 128
-  %context.at = getelementptr i8, ptr %pool, i64 136
-  %workers.at = getelementptr i8, ptr %pool, i64 144
+  %task.at = getelementptr i8, ptr %pool, i64 $task
+  %context.at = getelementptr i8, ptr %pool, i64 $job
+  %workers.at = getelementptr i8, ptr %pool, i64 $workers
   store ptr %task, ptr %task.at
   store ptr %context, ptr %context.at
   %workers = load i64, ptr %workers.at
@@ -145,7 +140,7 @@ deal:
   br i1 %undealt, label %deal, label %open
 open:
   atomicrmw add ptr %pool, i64 6442450944 seq_cst ; the next job, open
-  %sleepers.at = getelementptr i8, ptr %pool, i64 192
+  %sleepers.at = getelementptr i8, ptr %pool, i64 $sleepers
   %sleepers = load atomic i64, ptr %sleepers.at seq_cst, align 8
   %asleep = icmp ne i64 %sleepers, 0
   br i1 %asleep, label %rouse, label %work
@@ -175,9 +170,9 @@ done:
 
 define ptr @worker(ptr %pool) {
 start:
-  %quit.at = getelementptr i8, ptr %pool, i64 152
-  %sleepers.at = getelementptr i8, ptr %pool, i64 192
-  %started.at = getelementptr i8, ptr %pool, i64 200
+  %quit.at = getelementptr i8, ptr %pool, i64 $quit
+  %sleepers.at = getelementptr i8, ptr %pool, i64 $sleepers
+  %started.at = getelementptr i8, ptr %pool, i64 $started
   %earlier = atomicrmw add ptr %started.at, i64 1 monotonic
   %me = add i64 %earlier, 1
   br label %look
@@ -204,7 +199,7 @@ work:
 spin:
   call void @relax(ptr %pool, i64 %turn)
   %turn.next = add i64 %turn, 1
-  %patient = icmp slt i64 %turn.next, 20000
+  %patient = icmp slt i64 %turn.next, $spins
   br i1 %patient, label %look, label %lie_down
 lie_down:
   call void @lock(ptr %pool)

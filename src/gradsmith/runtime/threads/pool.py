@@ -1,4 +1,4 @@
-"""The process's thread pool, and the host table through which compiled code reaches it."""
+"""The process's thread pool, and how many threads it has."""
 
 import ctypes
 import operator
@@ -6,8 +6,10 @@ import os
 import re
 from functools import cache
 from importlib.resources import files
+from string import Template
 from typing import Any
 
+from gradsmith.codegen.abi import MOST_WORKERS, POOL_ALIGNMENT, POOL_FUNCTIONS, POOL_OFFSETS
 from gradsmith.driver.binary import build_text
 from gradsmith.errors import InvalidValueError
 from gradsmith.runtime.loader import load
@@ -15,13 +17,8 @@ from gradsmith.runtime.platform.locks import Lock
 from gradsmith.runtime.platform.resources import available_cpus
 from gradsmith.target import Target, host_target
 
-_MOST_THREADS = 1024
-# Places in a pool, and the system's functions that it holds pointers to: see pool.ll.
-_WORKERS, _QUIT, _SYSTEM, _MUTEX, _CONDITION, _RUNS = 144, 152, 208, 256, 384, 512
-_SYSTEM_FUNCTIONS = (
-    "pthread_mutex_lock", "pthread_mutex_unlock", "pthread_cond_wait", "pthread_cond_broadcast",
-    "sched_yield",
-)  # fmt: skip
+_SPINS = 20_000  # before a worker sleeps: enough to bridge the gap from one step to the next
+_SPINS_PER_YIELD = 256  # a power of two; a yield is a system call, so most turns only pause
 _PAUSES = {
     "x86_64": "call void @llvm.x86.sse2.pause()",
     "aarch64": "call void @llvm.aarch64.hint(i32 1)",
@@ -29,9 +26,10 @@ _PAUSES = {
 
 
 def pool_text(target: Target) -> str:
-    text = files(__package__).joinpath("pool.ll").read_text()
+    text = Template(files(__package__).joinpath("pool.ll").read_text())
     pause = _PAUSES.get(target.architecture, "")
-    return f'target triple = "{target.triple}"\n' + text.replace("PAUSE", pause)
+    numbers = {"run": POOL_ALIGNMENT, "spins": _SPINS, "yield_mask": _SPINS_PER_YIELD - 1}
+    return text.substitute(POOL_OFFSETS | numbers, triple=target.triple, pause=pause)
 
 
 @cache
@@ -44,24 +42,25 @@ def _library() -> dict[str, int]:
 
 
 class Pool:
-    """`workers - 1` native threads, and `host`, the table that names them to compiled code."""
+    """`workers - 1` native threads, and the host table's `slots` that lead to them."""
 
     def __init__(self, workers: int) -> None:
         self.workers = workers
         self.retired = False
-        self.host = (ctypes.c_void_p * 2)()
+        self.slots: dict[str, int] = {}
         self._threads: list[ctypes.c_void_p] = []
         if workers == 1:
             return
         libc = ctypes.CDLL(None)
-        self._memory = ctypes.create_string_buffer(_RUNS + 128 * (workers + 1))
-        self._base = base = -(-ctypes.addressof(self._memory) // 128) * 128
-        ctypes.c_int64.from_address(base + _WORKERS).value = workers
-        system = (ctypes.c_void_p * len(_SYSTEM_FUNCTIONS)).from_address(base + _SYSTEM)
-        system[:] = [ctypes.cast(libc[name], ctypes.c_void_p) for name in _SYSTEM_FUNCTIONS]
-        libc.pthread_mutex_init(ctypes.c_void_p(base + _MUTEX), None)
-        libc.pthread_cond_init(ctypes.c_void_p(base + _CONDITION), None)
-        self.host[:] = [base, _library()["parallel_for"]]
+        nbytes = POOL_OFFSETS["runs"] + POOL_ALIGNMENT * workers
+        self._memory = ctypes.create_string_buffer(nbytes + POOL_ALIGNMENT)
+        self._base = base = -(-ctypes.addressof(self._memory) // POOL_ALIGNMENT) * POOL_ALIGNMENT
+        self._field("workers").value = workers
+        for name in POOL_FUNCTIONS:
+            self._field(name).value = ctypes.cast(libc[name], ctypes.c_void_p).value
+        libc.pthread_mutex_init(ctypes.byref(self._field("mutex")), None)
+        libc.pthread_cond_init(ctypes.byref(self._field("condition")), None)
+        self.slots = {"pool": base, "parallel_for": _library()["parallel_for"]}
         routine = ctypes.c_void_p(_library()["worker"])
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._memory))  # outlives Python's shutdown
         for _ in range(workers - 1):
@@ -70,11 +69,14 @@ class Pool:
             if libc.pthread_create(ctypes.byref(thread), None, routine, ctypes.c_void_p(base)) == 0:
                 self._threads.append(thread)
 
+    def _field(self, name: str) -> ctypes.c_void_p:
+        return ctypes.c_void_p.from_address(self._base + POOL_OFFSETS[name])
+
     def retire(self) -> None:
         """End the threads. A call that still holds this pool finishes alone."""
         self.retired = True
         if self._threads:
-            ctypes.c_int64.from_address(self._base + _QUIT).value = 1
+            self._field("quit").value = 1
             ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_library()["wake"])(self._base)
             while self._threads:
                 ctypes.CDLL(None).pthread_join(self._threads.pop(), None)
@@ -99,7 +101,7 @@ def requested_threads() -> int | None:
     """The number that the user chose, by `set_num_threads` or else by OMP_NUM_THREADS."""
     # OpenMP takes a list, outermost level first, and ignores a value that it cannot read.
     given = re.fullmatch(r"\s*\+?([0-9]{1,9})\s*(,.*)?", os.environ.get("OMP_NUM_THREADS", ""))
-    return _wanted or (min(int(given[1]), _MOST_THREADS) if given else 0) or None
+    return _wanted or (min(int(given[1]), MOST_WORKERS) if given else 0) or None
 
 
 def num_threads() -> int:
@@ -120,8 +122,8 @@ def set_num_threads(count: Any) -> None:
     Results are the same, bit for bit, on any number.
     """
     global _pool, _wanted
-    if count is not None and not (hasattr(count, "__index__") and 1 <= count <= _MOST_THREADS):
-        raise InvalidValueError(f"the number of threads is 1 to {_MOST_THREADS}, not {count!r}")
+    if count is not None and not (hasattr(count, "__index__") and 1 <= count <= MOST_WORKERS):
+        raise InvalidValueError(f"the number of threads is 1 to {MOST_WORKERS}, not {count!r}")
     with _lock:
         _wanted = None if count is None else operator.index(count)
         if _pool is not None and _pool.workers != num_threads():
