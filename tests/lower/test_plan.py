@@ -27,3 +27,12 @@ def test_sizes_that_would_wrap_around_are_refused():
     assert run(np.ones(3, "float32")) == 9
     with pytest.raises(gs.errors.OutOfMemoryError, match=f"{2**66} bytes"):
         stretched_sums(x, (2**32, 2**32))(np.ones(3, "float32"))
+
+
+def test_an_ordering_runs_the_checks_behind_its_scalar():
+    x, index = tensor(3), tensor("n", dtype="int64", name="index")
+    run = function_of(compiled, [x, index], op.grad.after(x * 2, op.sum(op.take(x, index, 0))))
+    data = np.arange(3, dtype="float32")
+    np.testing.assert_array_equal(run(data, np.array([2, 0])), data * 2)
+    with pytest.raises(gs.errors.OutOfRangeError, match="index 3 is out of range"):
+        run(data, np.array([0, 3]))
