@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError, ShapeError
-from gradsmith.ir import Expr, Tuple, TupleType, const
+from gradsmith.ir import Constant, Expr, Tuple, TupleType, const
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.graph import GRAD, WATCH, flatten, unflatten
 from gradsmith.ir.types import same_type
@@ -38,6 +38,11 @@ class VectorJacobianProduct(Rules):
         for value in (*self.outputs, *self.wrt):
             if not is_float(value.dtype):
                 raise InvalidTypeError(f"{value!r} is {value.type}, and only floats have gradients")
+        if any(isinstance(value, Constant) for value in self.wrt):  # a script repeats its text
+            raise InvalidValueError(
+                "a constant is no value of its own, to take a gradient by",
+                hint="use c = op.grad.watch(constant), both in the outputs and in wrt",
+            )
         if len(self.seeds) != len(self.outputs):
             raise InvalidValueError(f"{len(self.outputs)} outputs have {len(self.seeds)} seeds")
         for output, seed in zip(self.outputs, self.seeds, strict=True):

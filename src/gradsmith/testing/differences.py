@@ -15,6 +15,7 @@ from gradsmith.ops.composite import expand
 from gradsmith.ops.interpreter import evaluate
 from gradsmith.ops.primitives.arithmetic import as_dtype_of, astype
 from gradsmith.ops.primitives.reductions import reduce_sum
+from gradsmith.passes.autodiff.expand import expand_gradients
 from gradsmith.passes.autodiff.reverse import gradients
 from gradsmith.testing.reference import bind, graph_of, nest
 
@@ -48,7 +49,7 @@ def check_grad(
         raise InvalidTypeError(f"{func.name} has no floating parameter to differentiate by")
     tensors: Iterator[Expr] = iter(values)
     result = rewrite(result, replace={param: unflatten(param.type, tensors) for param in params})
-    target, weights = _contracted(result, sizes, rng)
+    target, weights = _contracted(expand_gradients(result), sizes, rng)
     values |= weights
 
     adjoint = IRModule({"adjoint": Function(values, gradients(target, wanted))})
@@ -123,21 +124,21 @@ def _in_float64(node: Expr) -> Expr | None:
 def _differences(
     target: Expr, values: dict[Var, Array], sizes: dict[Atom, Dim], wanted: list[Var], eps: float
 ) -> Iterator[Array]:
-    """The slopes of `target`, from the interpreter and with all its arithmetic in float64."""
+    """The gradients of `target`, from the interpreter and with all its arithmetic in float64."""
     wide = {var: Var(var.name_hint, TensorType(var.shape, "float64")) for var in wanted}
     target = rewrite(expand(target), _in_float64, replace=dict[Expr, Expr](wide.items()))
     point = values | {wide[var]: np.array(values[var], np.float64) for var in wanted}
     for var in wanted:
         x = point[wide[var]]
-        slopes = np.empty(x.shape)
+        estimate = np.empty(x.shape)
         for at in np.ndindex(x.shape):
             middle = x[at]
             x[at] = high = middle + eps
             above = float(evaluate(target, point, sizes))
             x[at] = low = middle - eps
-            slopes[at] = (above - float(evaluate(target, point, sizes))) / (high - low)
+            estimate[at] = (above - float(evaluate(target, point, sizes))) / (high - low)
             x[at] = middle
-        yield slopes
+        yield estimate
 
 
 def _compare(name: str, found: Array, expected: Array, atol: float, rtol: float) -> None:

@@ -10,6 +10,7 @@ from gradsmith.ir import Array, Function, Graph, IRModule, TensorType, Type, Var
 from gradsmith.ir.dims import Atom, Dim
 from gradsmith.ir.unify import Match, solve_dims
 from gradsmith.ops.interpreter import evaluate
+from gradsmith.passes.autodiff.expand import expand_gradients
 from gradsmith.runtime.arrays import as_argument
 
 
@@ -26,7 +27,8 @@ def interpret(func: Function | IRModule, *args: Any) -> Any:
         graph = graph_of(func)
     leaves, sizes = bind(graph.params, args)
     values = nest([param.type for param in graph.params], iter(leaves.values()))
-    return _copied(evaluate(graph.result, dict(zip(graph.params, values, strict=True)), sizes))
+    result = expand_gradients(graph.result)
+    return _copied(evaluate(result, dict(zip(graph.params, values, strict=True)), sizes))
 
 
 def graph_of(func: Function) -> Graph:

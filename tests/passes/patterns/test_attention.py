@@ -7,6 +7,7 @@ import torch
 import gradsmith as gs
 from gradsmith.frontends.onnx.idioms import recognised
 from gradsmith.ir import Call, Origin, TensorType, Tuple, located, postorder, symbol
+from gradsmith.ir.graph import flatten
 from gradsmith.passes.autodiff.reverse import gradients
 from gradsmith.passes.mode import set_mode
 from gradsmith.passes.patterns.attention import recognise_attention
@@ -118,6 +119,10 @@ CAUSAL = {
 }
 
 
+def recognised_in_training(y):
+    return recognise_attention(Tuple([y, gs.grad(op.sum(flatten(y)[0]), TRAINED)])).args[0]
+
+
 def tiled_calls(root):
     calls = (node for node in postorder([root]) if isinstance(node, Call))
     return [call for call in calls if call.op is op.nn.attention_forward]
@@ -135,7 +140,7 @@ def interpreted(root, **changed):
 def checked_call(out):
     """The one tiled call that `out` becomes, having compared values and gradients."""
     plain = in_training(out)
-    tiled = recognise_attention(plain, TRAINED)
+    tiled = recognised_in_training(plain)
     steps = (Tuple([y, *gradients(op.sum(op.sin(y)), TRAINED)]) for y in (tiled, plain))
     for actual, expected in zip(*map(interpreted, steps), strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-9, atol=1e-10, equal_nan=False)
@@ -186,7 +191,7 @@ def test_a_hidden_key_may_hold_anything(mask, fill, garbage):
 
 def test_a_finite_fill_beside_a_bias_is_tiled_only_without_gradients():
     plain = attend(lambda s: hiding(future, LOWEST)(s) + added(left_padding, LOWEST))
-    assert recognise_attention(plain, TRAINED) is plain
+    assert not tiled_calls(recognised_in_training(plain))
     tiled = recognise_attention(plain)
     assert tiled_calls(tiled)
     np.testing.assert_allclose(interpreted(tiled), interpreted(plain), rtol=1e-9)
@@ -242,7 +247,7 @@ LEFT_ALONE = {
 @pytest.mark.parametrize("name", LEFT_ALONE)
 def test_left_alone(name):
     plain = in_training(LEFT_ALONE[name])
-    assert recognise_attention(plain, TRAINED) is plain
+    assert not tiled_calls(recognised_in_training(plain))
 
 
 def test_fixed_sizes_that_suit_the_kernels_are_tiled():

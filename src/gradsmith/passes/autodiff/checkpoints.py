@@ -1,4 +1,7 @@
-"""Second copies of checkpointed regions, for the backward pass to read."""
+"""Second copies of checkpointed regions, for the backward pass to read.
+
+Chen et al., "Training Deep Nets with Sublinear Memory Cost" (2016).
+"""
 
 from collections.abc import Sequence
 

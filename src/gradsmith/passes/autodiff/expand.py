@@ -8,7 +8,7 @@ from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.graph import differentiated_by, pinned
 from gradsmith.ops.composite import Composite, body_of, expand
 from gradsmith.ops.gradient import vjp, watch
-from gradsmith.passes.autodiff.reverse import backpropagate, reachable
+from gradsmith.passes.autodiff.adjoints import backpropagate, reachable, with_rules_only
 
 Value = TypeVar("Value", bound=Expr)
 
@@ -35,18 +35,16 @@ def differentiate(root: Expr) -> Differentiated:
         both = Tuple([*both.args, *expander.forward])
         if any(isinstance(node, Call) and node.op is watch for node in expander.depths):
             both = rewrite(both, _unwatched)
-        if expander.hidden:  # their own rules have served, so their bodies can be opened
+        if expander.hidden:  # any rules of their own have served, so they can be opened
             both = expand(both, keep=lambda call: not holds_gradient(call))
         root, forward = both.args[0], both.args[1:]
-        if not expander.hidden:
-            break
     return Differentiated(root, forward)
 
 
 @young_collections_only()
 def reached(output: Expr, wrt: Sequence[Value]) -> list[Value]:
     """Those of the variables `wrt` from which a differentiable path leads to `output`."""
-    found = reachable(_Expander().visit(output), wrt)
+    found = reachable(with_rules_only(expand_gradients(output)), wrt)
     return [value for value in wrt if value in found]
 
 
@@ -64,7 +62,7 @@ def _unwatched(node: Expr) -> Expr | None:
 
 
 class _Expander:
-    """Rebuilds graphs from ops that have gradient rules, so that any part can be differentiated.
+    """Expands `grad` nodes, and the composites before them that take their rule from their body.
 
     A node's depth counts the backward passes that lie one after another before it. Nothing depends
     on a deeper node, so a pass need not walk the history before its `wrt`: many take linear time.
@@ -73,28 +71,32 @@ class _Expander:
     def __init__(self) -> None:
         self.depths: dict[Expr, int] = {}  # of every finished node
         self.forward: list[Expr] = []
-        self.hidden = False  # whether a composite with a rule of its own holds a `grad` node
+        self.hidden = False  # whether a composite that stays whole holds a `grad` node
 
-    def visit(self, root: Expr, least_depth: int = 0) -> Expr:
+    def visit(self, root: Expr, least_depth: int = 0, is_body: bool = False) -> Expr:
         order = postorder([root], stop=self.depths)
         wrt, images = differentiated_by(order), dict[Expr, Expr]()
+        calls = [node for node in order if isinstance(node, Call) and node.op is vjp]
+        outputs = [output for call in calls for output in call.operands()["outputs"]]
+        forward = set(order if is_body else postorder(outputs, stop=self.depths))
         for node in order:
             args = tuple([images.get(arg, arg) for arg in node.args])
             with located(node.origin):
                 same = args == node.args and not (args and isinstance(args[0], Tuple))
-                image = self._finished(node if same else node.with_args(args), least_depth)
+                image = node if same else node.with_args(args)
+                image = self._finished(image, least_depth, node in forward)
                 if node in wrt and not isinstance(node, Var):
                     image = self.visit(pinned(image), least_depth)
             images[node] = image
         return images.get(root, root)
 
-    def _finished(self, node: Expr, least_depth: int) -> Expr:
+    def _finished(self, node: Expr, least_depth: int, is_forward: bool) -> Expr:
         depth = max([least_depth, *[self.depths[arg] for arg in node.args]]) if node.args else 0
         if isinstance(node, Call) and node.op is vjp:
             return self.visit(self._backward_pass(**node.operands()), depth + 1)
         if isinstance(node, Call) and isinstance(node.op, Composite):
-            if node.op.gradient_rule is None:
-                return self.visit(body_of(node), least_depth)
+            if is_forward and node.op.gradient_rule is None:
+                return self.visit(body_of(node), least_depth, is_body=True)
             self.hidden |= holds_gradient(node)
         self.depths.setdefault(node, depth)
         return node

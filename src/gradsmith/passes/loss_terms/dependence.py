@@ -10,6 +10,7 @@ from gradsmith.ir.types import tensor_types
 from gradsmith.ops import op
 from gradsmith.ops.composite import Composite, body_of
 from gradsmith.ops.definition import Kind, kind_of
+from gradsmith.ops.gradient import vjp
 from gradsmith.ops.nn.modes import mode_rule_of
 from gradsmith.passes.simplify import identity_of
 
@@ -70,7 +71,9 @@ class Dependence:
         """A number that is the same for nodes that compute the same thing in the same way."""
         for node in postorder([root], stop=self._numbers):
             args: Any = tuple(self._numbers[arg] for arg in node.args)
-            key = node if self._is_modal(node) else identity_of(node, args)
+            # A gradient is by one node, and not by another that is equal to it.
+            is_unique = self._is_modal(node) or (isinstance(node, Call) and node.op is vjp)
+            key = node if is_unique else identity_of(node, args)
             self._numbers[node] = self._by_identity.setdefault(key, len(self._by_identity))
         return self._numbers[root]
 

@@ -7,12 +7,11 @@ from typing import NamedTuple
 from gradsmith.ir import Call, Expr, Tuple, Var, postorder, rewrite
 from gradsmith.ir.dtypes import compute_dtype
 from gradsmith.ops import op
-from gradsmith.ops.composite import expand
-from gradsmith.ops.definition import op_of
 from gradsmith.ops.nn.common import size_as
 from gradsmith.ops.nn.likelihood import mean_of
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
-from gradsmith.passes.autodiff.reverse import gradients, influenced
+from gradsmith.passes.autodiff.adjoints import influenced, with_rules_only
+from gradsmith.passes.autodiff.reverse import gradients
 from gradsmith.passes.loss_terms.dependence import Dependence
 from gradsmith.passes.loss_terms.terms import WIDE, Reader, Sort, Term, Terms
 
@@ -65,7 +64,7 @@ def pool_loss(
 
 def _with_gradients(values: Mapping[Var, Expr], trainable: Collection[Var]) -> list[Var]:
     """The keys of those `values` that have a gradient for some of `trainable`."""
-    expanded = expand(Tuple(values.values()), lambda call: op_of(call).gradient_rule is not None)
+    expanded = with_rules_only(Tuple(values.values()))
     reached = influenced(postorder([expanded]), trainable)
     return [var for var, value in zip(values, expanded.args, strict=True) if value in reached]
 

@@ -1,5 +1,7 @@
 """Recognising attention that a model spells out, so that its scores need never exist.
 
+The tiled op is FlashAttention (Dao et al., 2022).
+
     dropout(softmax(mask(q @ k.T * scale + bias))) @ v  ->  nn.attention_forward(q, k, v, ...)
 
 While the products and v are finite, values and gradients stay the same up to rounding, and dropout
@@ -23,10 +25,10 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from gradsmith.ir import Call, Dim, Expr, Shape, Var, const, located, postorder
+from gradsmith.ir import Call, Dim, Expr, Shape, const, located, postorder
 from gradsmith.ir.dims import product, provably_nonnegative
 from gradsmith.ir.garbage import young_collections_only
-from gradsmith.ir.graph import substituted, users_of
+from gradsmith.ir.graph import differentiated_by, substituted, users_of
 from gradsmith.ir.types import same_shape
 from gradsmith.ops import op
 from gradsmith.ops.composite import expand
@@ -34,7 +36,7 @@ from gradsmith.ops.definition import op_of
 from gradsmith.ops.nn.spatial import relaid
 from gradsmith.ops.primitive import rules_of
 from gradsmith.ops.tensor.shapes import permuted, required, reshaped
-from gradsmith.passes.autodiff.reverse import influenced
+from gradsmith.passes.autodiff.adjoints import influenced
 from gradsmith.passes.patterns.attention_match import Edit, Spelled, spelled_from
 from gradsmith.passes.patterns.causal_mask import number_in, triangle_of
 
@@ -70,11 +72,11 @@ class _Scores(NamedTuple):
 
 
 @young_collections_only()
-def recognise_attention(root: Expr, wrt: Sequence[Var] = ()) -> Expr:
-    """`root` with spelled-out attention as the tiled op. `wrt` is all that will get gradients.
+def recognise_attention(root: Expr) -> Expr:
+    """`root` with spelled-out attention as the tiled op. Its `grad` nodes say what is trained.
 
-    Run it after `set_mode`, which gives dropout its keys, and before `recognise_chains`, which
-    expands dropout.
+    Run it after `set_mode`, which gives dropout its keys, and before `recognise_cross_entropy`,
+    which expands dropout.
     """
 
     def may_hold_softmax(node: Expr) -> bool:
@@ -87,7 +89,7 @@ def recognise_attention(root: Expr, wrt: Sequence[Var] = ()) -> Expr:
         return root
     expanded = expand(root, keeps)
     order = postorder([expanded])
-    users, trained = users_of(order), influenced(order, wrt)
+    users, trained = users_of(order), influenced(order, differentiated_by(order))
     answers: dict[Expr, Expr] = {}
     for node in order:
         if not isinstance(node, Call) or node.op is not op.contract or node in answers:
@@ -147,11 +149,12 @@ def _read_edits(q: Expr, edits: Iterable[Edit], trained: set[Expr]) -> _Scores |
     for edit in edits:
         call, position = edit.call, edit.position
         other = call.args[3 - position if call.op is op.where else 1 - position]
+        number = None if other in trained else number_in(other)
         if call.op is op.where:
-            if (fill := number_in(other)) is None:
+            if number is None:
                 return None
             parts = _hiding_parts(call.args[0], position == 1, _MOST_PARTS)
-            terms += [_Term(edit.aligned(part), edit.shape, fill) for part in parts]
+            terms += [_Term(edit.aligned(part), edit.shape, number) for part in parts]
             folded.append(other)
         elif position == 1 and call.op in (op.subtract, op.divide):
             return None
@@ -159,7 +162,7 @@ def _read_edits(q: Expr, edits: Iterable[Edit], trained: set[Expr]) -> _Scores |
             if other in trained:
                 return None
             terms.append(_Term(edit.aligned(other if call.op is op.add else -other), edit.shape))
-        elif (number := number_in(other)) is not None and 0 < number < math.inf:
+        elif number is not None and 0 < number < math.inf:
             factor = number if call.op is op.multiply else 1 / number
             scale, terms = scale * factor, [_scaled(term, factor, q.dtype) for term in terms]
             folded.append(other)

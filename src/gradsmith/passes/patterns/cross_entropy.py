@@ -185,9 +185,9 @@ def share_forward_passes(root: Expr) -> Expr:
     value, as in any cross entropy. Run it after `simplify`, which makes equal operands identical.
     """
     calls = [node for node in postorder([root]) if isinstance(node, Call)]
-    value, slopes = op.nn.linear_logsumexp, op.nn.linear_logsumexp_backward
+    value, backward = op.nn.linear_logsumexp, op.nn.linear_logsumexp_backward
     forward = {(c.args, c.attrs.rounded): c for c in calls if c.op is value}
-    for call in (call for call in calls if call.op is slopes):
+    for call in (call for call in calls if call.op is backward):
         twin = forward.get((call.args[1:], call.attrs.rounded))
         if twin is not None and twin not in postorder(call.args[:1]):
             return share_forward_passes(rewrite(root, replace={twin: call[0], call: call}))

@@ -76,8 +76,8 @@ def _of_softmax(y: Call, axis: int) -> Expr | None:
     match y:
         case Call(op.nn.softmax, [x]) if y.attrs.axis == axis:
             return x
-        case Call(op.divide, [Call(op.exp, [x]) as powers, Call(op.sum, [summed]) as total]):
-            is_total = summed is powers and total.attrs.axis == (axis,) and total.attrs.keepdims
+        case Call(op.divide, [Call(op.exp, [x]) as exps, Call(op.sum, [summed]) as total]):
+            is_total = summed is exps and total.attrs.axis == (axis,) and total.attrs.keepdims
             return x if is_total else None
     return None
 

@@ -37,6 +37,7 @@ from gradsmith.loops.tensor_function import TensorBuffer, TensorFunction
 from gradsmith.ops.call_tir import call_tir
 from gradsmith.ops.composite import expand
 from gradsmith.ops.definition import Kind, kind_of
+from gradsmith.passes.autodiff.expand import expand_gradients, holds_gradient
 from gradsmith.relax.legalize.plain_loops import NestWriter
 
 
@@ -52,11 +53,20 @@ class LegalizeOps:
             raise InvalidTypeError(f"LegalizeOps applies to a module, not to {mod!r:.80}")
         legalizer = _Legalizer(mod)
         functions = {
-            name: legalizer.function(function)
+            name: legalizer.function(_differentiated(mod, name))
             for name, function in mod.functions.items()
             if isinstance(function, Function)
         }
         return mod.with_functions({**functions, **legalizer.added})
+
+
+def _differentiated(mod: IRModule, name: str) -> Function:
+    """The function `name` without `grad` nodes, which could not see through loops."""
+    function = mod[name]
+    if not any(holds_gradient(value) for _, value in function.bindings):
+        return function
+    params, result = mod.graph(name)
+    return Function(params, expand_gradients(result), attrs=function.attrs, name=function.name)
 
 
 class _Legalizer:

@@ -167,7 +167,8 @@ class _Builder:
         masters = {var: self._var(*master_entry(var)[:2]) for var in running_statistics(backbone)}
         key = op.random.fold_in(self._var(SEED, _INTEGER), self._var(CALLS, _INTEGER))
         forward = set_mode(Tuple([*terms, *new_states(backbone, masters)]), True, key)
-        forward = recognise_attention(forward, backbone.trainable)
+        trained = op.grad.vjp([], backbone.trainable, [])
+        forward = recognise_attention(Tuple([forward, trained])).args[0]
         if self.options.splits_classes:  # in float32, where its label's term needs no exchange
             forward = recognise_cross_entropy(forward, least_classes=2)
         else:
