@@ -28,6 +28,7 @@ def assert_tunes(text, out, length, options, monkeypatch, capsys):
     assert loss.item() == pytest.approx(losses[-1], abs=2e-3)
 
 
+@pytest.mark.slow
 def test_a_small_model(tmp_path, monkeypatch, capsys):
     torch.manual_seed(0)
     words = ["one", "two", "three", "four", "five"]

@@ -81,6 +81,7 @@ def test_bad_sources_are_explained_and_not_cached(fashion, tmp_path):
     assert not fashion.CACHE.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fashion_mnist.py", "fashion_cnn.py"])
 def test_the_models_learn_a_tiny_data_set(fashion, tmp_path, monkeypatch, capsys, name):
     monkeypatch.setattr(sys, "argv", [name, str(tmp_path / "site"), "--epochs", "15"])

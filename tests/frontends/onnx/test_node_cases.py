@@ -55,6 +55,7 @@ def assert_documented(counts):
         assert documented == [*(counts[each] for each in outcomes), counts.total()]
 
 
+@pytest.mark.slow
 def test_interpreted_and_a_share_compiled():
     assert_documented(sweep(lambda case: zlib.crc32(case.name.encode()) % COMPILED_ONE_IN == 0))
 
