@@ -1,16 +1,15 @@
 """What every loss does: become a function, give a value, and split into a sum and a count."""
 
 import inspect
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from gradsmith.distributed.config import as_mesh
-from gradsmith.errors import InvalidTypeError, InvalidValueError, ShapeError
-from gradsmith.ir import Expr, Function, IRModule, TensorType, Var, apply_graph
+from gradsmith.errors import Error, InvalidTypeError, InvalidValueError, ShapeError
+from gradsmith.ir import Dim, Expr, Function, TensorType, Var, apply_graph
 from gradsmith.ir.dtypes import compute_dtype, is_float
-from gradsmith.ir.module.equality import structural_equal
 from gradsmith.ir.types import broadcast_shapes, same_shape
+from gradsmith.ops.attributes import Converter
 from gradsmith.ops.nn.common import size_as, widened
 from gradsmith.ops.nn.likelihood import REDUCTIONS, mean_of
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
@@ -108,15 +107,39 @@ class Loss:
                 f"but got ({found})"
             )
         # Imported here so that describing a loss does not load LLVM.
-        from gradsmith.distributed.mpi import is_alone
         from gradsmith.runtime.arrays import array
-        from gradsmith.training.loss.spread import spread_value
+        from gradsmith.training.loss.values import value_of
 
         arrays = {name: array(value) for name, value in given.items()}
         types = {name: _type_of(each) for name, each in arrays.items()}
-        if self.parallel_config is not None and not is_alone(self.parallel_config):
-            return spread_value(self, arrays, types, lambda rows: self._function(named | rows))
-        return _compiled(self._function(named | types))(*arrays.values())
+
+        def function_for(rows: Dim | None) -> Function:
+            return self._function(named | (types if rows is None else self._with_rows(types, rows)))
+
+        return value_of(function_for, list(arrays.values()), self.parallel_config)
+
+    def _with_rows(self, types: Mapping[str, TensorType], rows: Dim) -> dict[str, TensorType]:
+        """`types` with `rows` as the first axis of those that have a row for each prediction."""
+
+        def by_row(type_: TensorType) -> TensorType:
+            return TensorType((rows, *type_.shape[1:]), type_.dtype)
+
+        first = next(iter(types.values()))
+        named = {name: by_row(types[name]) for name in list(types)[: self.num_backbone_outputs]}
+        targets = self.target_types(*named.values())
+        if not first.ndim or any(each.shape[:1] != (rows,) for each in targets.values()):
+            raise ShapeError(f"ranks share the first axis, which for {first} is not one of rows")
+        for name, type_ in list(types.items())[len(named) :]:
+            wanted = targets.get(name, first)
+            if name == "mask" and type_.ndim != wanted.ndim:  # which may come in any shape
+                named[name] = TensorType(wanted.shape, type_.dtype)
+            elif type_.ndim == wanted.ndim and (
+                name in targets or type_.shape[0] == first.shape[0]
+            ):
+                named[name] = by_row(type_)
+            else:
+                named[name] = type_
+        return named
 
     def _builds_itself(self) -> bool:
         return type(self).__call__ is not Loss.__call__
@@ -169,6 +192,15 @@ class Loss:
         return Function(params, self._expression(*args), attrs=attrs, name=self.loss_name)
 
 
+def option(name: str, convert: Converter, value: Any) -> Any:
+    """`value` through one of the converters of ops' attributes; an error names the option."""
+    try:
+        return convert(value, None)
+    except Error as error:
+        error.message = f"{name}: {error.message}"
+        raise
+
+
 def fitted(name: str, value: Expr, predictions: Expr) -> Expr:
     """`value` in the dtype of `predictions`, whose shape it must have or broadcast to."""
     try:
@@ -194,18 +226,3 @@ def _is_array(value: Any) -> bool:
 
 def _type_of(data: Any) -> TensorType:
     return TensorType(data.shape, "int64" if data.dtype.kind in "iu" else data.dtype)
-
-
-_recent: deque[tuple[Function, Callable[..., Any]]] = deque(maxlen=16)
-
-
-def _compiled(function: Function) -> Callable[..., Any]:
-    """`function` as native code. A loop that scores batch after batch compiles only once."""
-    from gradsmith.relax.vm import VirtualMachine, compile, cpu
-
-    for known, run in tuple(_recent):
-        if structural_equal(known, function):
-            return run
-    run = VirtualMachine(compile(IRModule.from_expr(function)), cpu())[function.name]
-    _recent.appendleft((function, run))
-    return run

@@ -14,9 +14,8 @@ from gradsmith.ops.primitives.functions import exp, log
 from gradsmith.ops.primitives.reductions import reduce_sum
 from gradsmith.ops.tensor.statistics import argmax
 from gradsmith.passes.patterns.final_activation import before_sigmoid
-from gradsmith.training.loss.base import Loss, fitted
+from gradsmith.training.loss.base import Loss, fitted, option
 from gradsmith.training.loss.labels import CrossEntropyLoss
-from gradsmith.training.loss.options import option
 from gradsmith.training.loss.registry import register
 
 

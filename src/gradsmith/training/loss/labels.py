@@ -25,15 +25,10 @@ from gradsmith.ops.primitives.arithmetic import as_dtype_of, not_equal, where
 from gradsmith.ops.primitives.markers import check_index
 from gradsmith.ops.primitives.reductions import reduce_sum
 from gradsmith.ops.tensor.shapes import reshaped
-from gradsmith.training.loss.base import Loss
-from gradsmith.training.loss.options import option
+from gradsmith.training.loss.base import Loss, option
 from gradsmith.training.loss.registry import register
 
-_MASK_EPSILON = 1e-5
-
-
-def _like(weights: Expr | None, predictions: Expr) -> Expr | None:
-    return None if weights is None else as_dtype_of(weights, predictions.dtype)
+_MASK_EPSILON = 1e-5  # keeps the mean of an empty mask finite
 
 
 @register
@@ -61,8 +56,12 @@ class CrossEntropyLoss(Loss):
     def class_axis(self, predictions: Expr) -> int:
         return class_axis(self.axis, predictions)
 
+    def _axis_and_weights(self, predictions: Expr, weights: Expr | None) -> tuple[int, Expr | None]:
+        converted = None if weights is None else as_dtype_of(weights, predictions.dtype)
+        return class_axis(self.axis, predictions), converted
+
     def unreduced(self, predictions: Expr, targets: Expr, weights: Expr | None = None) -> Expr:
-        axis, weights = class_axis(self.axis, predictions), _like(weights, predictions)
+        axis, weights = self._axis_and_weights(predictions, weights)
         labels = read_labels(predictions, targets, weights, self.ignore_index, axis)
         log_probs = log_softmax(predictions, axis)
         losses = labels.losses(log_probs, axis)
@@ -76,7 +75,7 @@ class CrossEntropyLoss(Loss):
 
     def count(self, losses: Expr, *args: Any) -> Expr:
         predictions, targets, weights = args
-        axis, weights = class_axis(self.axis, predictions), _like(weights, predictions)
+        axis, weights = self._axis_and_weights(predictions, weights)
         labels = read_labels(predictions, targets, weights, self.ignore_index, axis)
         return labels.total_weight(losses.dtype)
 
@@ -84,7 +83,7 @@ class CrossEntropyLoss(Loss):
         if self.label_smoothing:
             return super()._expression(*args)
         predictions, targets, weights = self._prepared(args)
-        axis, weights = class_axis(self.axis, predictions), _like(weights, predictions)
+        axis, weights = self._axis_and_weights(predictions, weights)
         log_probs = log_softmax(predictions, axis)
         return nll_loss(log_probs, targets, weights, self.reduction, self.ignore_index, axis)
 

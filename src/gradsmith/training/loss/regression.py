@@ -1,8 +1,9 @@
 """Losses on real-valued targets."""
 
+import math
 from typing import Any
 
-from gradsmith.errors import ShapeError
+from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Expr, TensorType
 from gradsmith.ir.types import same_shape
 from gradsmith.ops.attributes import flag, real
@@ -11,9 +12,16 @@ from gradsmith.ops.nn.normalization import normalize
 from gradsmith.ops.primitives.arithmetic import absolute, as_dtype_of, where
 from gradsmith.ops.primitives.reductions import reduce_sum
 from gradsmith.ops.tensor.statistics import mean
-from gradsmith.training.loss.base import Loss, fitted
-from gradsmith.training.loss.options import option, positive
+from gradsmith.training.loss.base import Loss, fitted, option
 from gradsmith.training.loss.registry import register
+
+_PIXEL_EPSILON = 1e-6  # added to a patch's variance, as in masked autoencoders
+
+
+def _positive(value: Any, _: Any = None) -> float:
+    if not 0 < real(value) < math.inf:
+        raise InvalidValueError(f"expected a positive number, not {value}")
+    return float(value)
 
 
 @register
@@ -56,7 +64,7 @@ class HuberLoss(Loss):
         self, reduction: str = "mean", delta: float = 1.0, *, parallel_config: Any = None
     ) -> None:
         super().__init__("huber_loss", 1, reduction, parallel_config=parallel_config)
-        self.delta: float = option("delta", positive, delta)
+        self.delta: float = option("delta", _positive, delta)
 
     def unreduced(self, predictions: Expr, targets: Expr) -> Expr:
         errors = predictions - fitted("targets", targets, predictions)
@@ -105,7 +113,9 @@ class MaskedMSELoss(Loss):
                 f"not {shape}, {targets.shape} and {mask.shape}"
             )
         targets = as_dtype_of(targets, predictions.dtype)
-        errors = predictions - (normalize(targets, -1, 1e-6) if self.norm_pixel_loss else targets)
+        errors = predictions - (
+            normalize(targets, -1, _PIXEL_EPSILON) if self.norm_pixel_loss else targets
+        )
         return mean(errors * errors, -1) * as_dtype_of(mask, predictions.dtype)
 
     def count(self, losses: Expr, *args: Any) -> Expr:
