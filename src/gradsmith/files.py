@@ -24,7 +24,7 @@ def as_path(path: Any) -> Path:
 
 
 @contextmanager
-def accessing(path: PathLike, verb: str) -> Iterator[None]:
+def _accessing(path: PathLike, verb: str) -> Iterator[None]:
     """Turn the system's errors into ours."""
     try:
         yield
@@ -37,7 +37,7 @@ def accessing(path: PathLike, verb: str) -> Iterator[None]:
 @contextmanager
 def reading(path: PathLike) -> Iterator[Path]:
     """A block that reads `path`. A pipe or a device is refused, since it may never end."""
-    with accessing(path, "read"):
+    with _accessing(path, "read"):
         source = as_path(path)
         if not stat.S_ISREG(source.stat().st_mode):
             raise FileError(f"cannot read {path}: it is not a regular file")
@@ -47,7 +47,7 @@ def reading(path: PathLike) -> Iterator[Path]:
 
 def writable(path: PathLike, follow_link: bool = True) -> Path:
     """The file that writing `path` replaces. Ask early, not after hours of training."""
-    with accessing(path, "write"):
+    with _accessing(path, "write"):
         target = Path(os.path.realpath(as_path(path))) if follow_link else as_path(path)
         if target.exists() and not target.is_file():
             raise FileError(f"cannot write {path}: it is not a regular file")
@@ -68,7 +68,7 @@ def replacing(path: PathLike, follow_link: bool = True) -> Iterator[Path]:
     A symbolic link stays one, unless `follow_link` is False. An old file's permissions are kept.
     """
     target = writable(path, follow_link)
-    with accessing(path, "write"):
+    with _accessing(path, "write"):
         # A name has at most 255 bytes, and a character at most 4.
         temporary = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.tmp")
         is_new = not target.exists()
@@ -99,6 +99,6 @@ def write_text(path: PathLike, text: str) -> None:
 
 
 def make_folder(path: PathLike) -> Path:
-    with accessing(path, "create the folder"):
+    with _accessing(path, "create the folder"):
         as_path(path).mkdir(parents=True, exist_ok=True)
     return as_path(path)

@@ -52,6 +52,8 @@ class Target:
 
 
 _SINGLE = ("float32",)
+# The reported L2 sizes packed blocks. A larger one is often shared between cores.
+_LEAST_L2_KIB, _MOST_L2_KIB = 256, 1024
 _X86 = {
     "x86-64": Target("", "x86-64", fma=(), rounding=()),
     "x86-64-v2": Target("", "x86-64-v2", fma=()),
@@ -180,7 +182,7 @@ def host_target() -> Target:
 def _l2_bytes(default: Target) -> int:
     try:
         text = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
-        return min(max(int(text.strip().removesuffix("K")), 256), 1024) << 10
+        return min(max(int(text.strip().removesuffix("K")), _LEAST_L2_KIB), _MOST_L2_KIB) << 10
     except (OSError, ValueError):
         return default.l2_bytes
 

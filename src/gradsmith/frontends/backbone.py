@@ -6,6 +6,7 @@ from dataclasses import replace
 from gradsmith.errors import InvalidValueError, ShapeError, UnsupportedError
 from gradsmith.ir import Expr, Function, IRModule, TensorType, Tuple, Var, Weight
 from gradsmith.ir.types import same_type
+from gradsmith.names import listed
 from gradsmith.ops.strided import VIEWS, StridedView
 
 _PLACES_SHOWN = 3
@@ -76,17 +77,12 @@ class MissingOps:
 
     def add(self, op: str, where: str, reason: str = "") -> None:
         """Note a use of `op`. `reason` says what is wrong with it, if other uses are fine."""
-        self._places.setdefault(f"{op} ({reason})" if reason else op, {})[where] = None
+        places = self._places.setdefault(f"{op} ({reason})" if reason else op, {})
+        places[where or "the model itself"] = None
 
     def check(self, hint: str | None = None) -> None:
         """Raise if anything was noted."""
         if self._places:
-            lines = (f"  {op}, {_listed(places)}" for op, places in self._places.items())
+            lines = (f"  {op}, in {listed(at, _PLACES_SHOWN)}" for op, at in self._places.items())
             heading = "the model uses ops that cannot be imported:"
             raise UnsupportedError("\n".join([heading, *lines]), hint=hint)
-
-
-def _listed(places: Iterable[str]) -> str:
-    names = [place or "the model itself" for place in places]
-    more = len(names) - _PLACES_SHOWN
-    return f"in {', '.join(names[:_PLACES_SHOWN])}" + (f" and {more} more" if more > 0 else "")

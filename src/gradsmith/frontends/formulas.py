@@ -10,7 +10,7 @@ from gradsmith.ir.dtypes import is_float, limits
 from gradsmith.ops import op
 from gradsmith.ops.tensor.shapes import positions, reshaped
 
-_MOST_PICKS = 128
+_MOST_PICKS = 128  # `top_k` adds two reductions to the graph for each
 
 
 def _odd(function: Callable[[Expr], Any]) -> Callable[[Expr], Any]:
@@ -33,7 +33,7 @@ _sinh = _odd(lambda x: -_half_exp(x) * op.expm1(x * -2))
 
 
 def _cosh(x: Expr) -> Any:
-    """Not the mean of two exponentials, whose slopes cancel near 0."""
+    """Not the mean of two exponentials, whose derivatives cancel near 0."""
     half = _sinh(x * 0.5)
     return 1 + 2 * half * half
 
@@ -85,7 +85,7 @@ def truncated_remainder(x: Expr, y: Expr) -> Any:
 
 
 def root(x: Expr, degree: float) -> Expr:
-    """`x ** (1 / degree)`, with slope 0 at 0."""
+    """`x ** (1 / degree)`, with the gradient 0 at 0."""
     zero = op.equal(x, 0)
     safe = op.where(zero, 1, x)
     y: Expr = op.where(zero, 0, op.sqrt(safe) if degree == 2 else safe ** (1 / degree))

@@ -11,6 +11,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,11 @@ from gradsmith.ir.module.callee import Callee
 from gradsmith.ir.nodes import as_expr
 from gradsmith.ops.definition import Op, find_op
 from gradsmith.script import constants, forms, limits, types
-from gradsmith.script.scope import BUILTINS, AttributeArray, Context, Converter
+from gradsmith.script.scope import BUILTINS, AttributeArray, Context
 
 _CALLABLE = (
     types.Tensor, types.Tuple, types.Shape, TensorType, ir.const,
-    forms.shape, forms.op, forms.int64, float, int, len,
+    forms.shape, forms.op, forms.int64, Expr.astype, float, int, len,
 )  # fmt: skip
 _OPS: Mapping[type[ast.AST], str] = {
     ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide",
@@ -136,7 +137,8 @@ class Evaluator:
         return args, named
 
     def call(self, function: Any, args: list[Any], named: dict[str, Any]) -> Any:
-        if isinstance(function, Op | Callee | Converter) or any(function is f for f in _CALLABLE):
+        plain = function.__func__ if isinstance(function, MethodType) else function
+        if isinstance(function, Op | Callee) or any(plain is f for f in _CALLABLE):
             result = self.checked(function(*args, **named))
             limits.check_dim(result)
             if isinstance(function, Op) and isinstance(result.type, TupleType):
@@ -218,8 +220,8 @@ def _power(base: Any, exponent: Any) -> Any:
         return result
     if isinstance(base, float) or isinstance(exponent, float) or exponent < 0:
         return math.pow(base, exponent)
-    if abs(base) > 1 and exponent > 64:
-        raise limits.beyond("an integer has too many bits", 64)
+    if abs(base) > 1 and exponent > limits.MOST_BITS:
+        raise limits.beyond("an integer has too many bits", limits.MOST_BITS)
     return base**exponent
 
 

@@ -24,6 +24,7 @@ MOST_TERMS = 256  # in a dimension, or in the product of a shape
 HIGHEST_DEGREE = 32
 MOST_NESTED_DIMS = 24  # quotients, minima and maxima in one dimension
 LONGEST_DIM_KEY = 4096
+MOST_BITS = 64
 
 _PUNCTUATION = ",.;=([{+-*/%@&|^~<>"
 _DATA = re.compile("(?<![0-9a-f])[0-9a-f]{256}")  # the start of a long run of digits
@@ -65,8 +66,8 @@ def check_text(text: str) -> None:
 
 def check_dim(dim: Any) -> None:
     """Keep arithmetic on dimensions cheap. Values that are not dimensions pass."""
-    if isinstance(dim, int) and dim.bit_length() > 64:
-        raise beyond("an integer has too many bits", 64)
+    if isinstance(dim, int) and dim.bit_length() > MOST_BITS:
+        raise beyond("an integer has too many bits", MOST_BITS)
     if isinstance(dim, Poly):
         _check_polynomial(dim)
 

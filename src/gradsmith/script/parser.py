@@ -13,7 +13,7 @@ from gradsmith.script.definitions import ModuleReader, decoration, read_function
 from gradsmith.script.expressions import Evaluator
 from gradsmith.script.functions import is_remark
 from gradsmith.script.scope import Context, Members
-from gradsmith.script.source import Source
+from gradsmith.script.source import ScriptText
 
 __all__ = ["ir", "parse", "relax", "tir"]
 
@@ -37,7 +37,7 @@ def parse(text: str | bytes, filename: str = "<script>") -> Any:
     The text is read, never executed. Beside its one definition it may have import lines,
     assignments of constants and loop functions.
     """
-    source = Source.from_text(text, str(filename))
+    source = ScriptText.from_text(text, str(filename))
     context = Context(source, in_python=False)
     names: dict[str, Any] = {**_SCRIPT, "gs": _imported("gradsmith")}
     evaluator = Evaluator(context, names)

@@ -12,7 +12,7 @@ from gradsmith.ir import Array, Expr, TensorType, TupleType
 from gradsmith.ops.definition import Op
 from gradsmith.ops.namespace import Namespace
 from gradsmith.script.limits import Budget
-from gradsmith.script.source import Source
+from gradsmith.script.source import ScriptText
 
 BUILTINS: Mapping[str, Any] = {"float": float, "int": int, "len": len, "max": max, "min": min}
 
@@ -35,16 +35,6 @@ class Members:
 
 
 @dataclass(frozen=True)
-class Converter:
-    """`x.astype`, before it is called."""
-
-    value: Expr
-
-    def __call__(self, dtype: Any) -> Expr:
-        return self.value.astype(dtype)
-
-
-@dataclass(frozen=True)
 class AttributeArray:
     """What `R.array` gives. One that is filled may be vast, so only an attribute can hold it."""
 
@@ -59,7 +49,7 @@ class Context:
     """What one parse shares. Only in Python, where the user's program runs anyway, may a script
     read the attributes of objects that are not ours."""
 
-    source: Source
+    source: ScriptText
     in_python: bool
     budget: Budget = field(default_factory=Budget)
 
@@ -67,7 +57,7 @@ class Context:
         if isinstance(owner, Members):
             return owner.find(name)
         if isinstance(owner, Expr) and name == "astype":
-            return Converter(owner)
+            return owner.astype
         for kind, names in _FIELDS.items():
             if isinstance(owner, kind):
                 if name not in names:

@@ -21,13 +21,13 @@ Definition = ast.FunctionDef | ast.ClassDef
 _LONGEST_QUOTE = 200
 
 
-class Source:
+class ScriptText:
     def __init__(self, text: str, filename: str) -> None:
         self.text, self.filename = text, filename
         self._placed: Error | None = None
 
     @staticmethod
-    def from_text(text: Any, filename: str) -> Source:
+    def from_text(text: Any, filename: str) -> ScriptText:
         """Text as editors save it: with any line ending, a byte-order mark, tabs or a margin."""
         if isinstance(text, bytes):
             marked = text[:2] in (b"\xff\xfe", b"\xfe\xff")
@@ -51,7 +51,7 @@ class Source:
         first = re.search(r"(?m)^( *+)[^#\s]", text)
         if first and first[1]:
             text = re.sub(f"(?m)^ {{{len(first[1])}}}", "", text)
-        return Source(text, filename)
+        return ScriptText(text, filename)
 
     @cached_property
     def tree(self) -> ast.Module:
@@ -111,7 +111,7 @@ def first_line(node: Definition) -> int:
     return min(each.lineno for each in (node, *node.decorator_list))
 
 
-def python_source(filename: str, module_globals: dict[str, Any]) -> Source:
+def python_source(filename: str, module_globals: dict[str, Any]) -> ScriptText:
     """The file, notebook cell or `python -c` command that is running; empty if it is lost."""
     linecache.checkcache(filename)
     text = "".join(linecache.getlines(filename, module_globals))
@@ -120,4 +120,4 @@ def python_source(filename: str, module_globals: dict[str, Any]) -> Source:
     return _cached_source(text, filename)
 
 
-_cached_source = lru_cache(maxsize=4)(Source)
+_cached_source = lru_cache(maxsize=4)(ScriptText)

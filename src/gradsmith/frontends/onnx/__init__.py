@@ -10,7 +10,7 @@ from gradsmith.frontends.extras import require_extra
 from gradsmith.ir import IRModule
 
 if TYPE_CHECKING:
-    from gradsmith.frontends.onnx.loading import Source
+    from gradsmith.frontends.onnx.loading import ModelOrPath
 
 __all__ = ["from_onnx", "save_onnx"]
 
@@ -20,21 +20,21 @@ class _Trained(Protocol):
     def export_states(self) -> Mapping[str, Any]: ...
 
 
-def from_onnx(model_or_path: Source) -> IRModule:
+def from_onnx(model_or_path: ModelOrPath) -> IRModule:
     """A module whose `backbone` computes an ONNX model, given as a path, bytes or a `ModelProto`.
 
     Floating initializers other than scalars and masks become parameters under their own names, and
     batch norm's running statistics become states. Dynamic axes stay symbolic.
     """
     require_extra("onnx", "ONNX")
-    from gradsmith.frontends.onnx.importer import import_model
+    from gradsmith.frontends.onnx.importer import Importer
     from gradsmith.frontends.onnx.loading import load_model
 
-    return import_model(load_model(model_or_path))
+    return Importer(load_model(model_or_path)).module()
 
 
 def save_onnx(
-    model_or_path: Source, weights: _Trained | Mapping[str, Any], path: str | PathLike[str]
+    model_or_path: ModelOrPath, weights: _Trained | Mapping[str, Any], path: str | PathLike[str]
 ) -> None:
     """Write the model to `path` with new `weights`: a trainer's, or arrays by initializer name.
 

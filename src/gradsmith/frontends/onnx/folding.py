@@ -26,7 +26,7 @@ from gradsmith.ops.nn.modes import mode_rule_of
 from gradsmith.ops.primitive import rules_of
 from gradsmith.ops.tensor.shapes import reshaped
 
-_MOST_ELEMENTS = 1024
+_MOST_ELEMENTS = 1024  # shapes and index vectors fit; larger tensors are left to the compiled code
 # A size times a float with no more fraction bits than this is exact in float32.
 _LARGEST_DENOMINATOR = 256
 _HOLDS_SIZES = ("int32", "int64", "float32", "float64", "bool")

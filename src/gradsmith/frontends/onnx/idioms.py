@@ -23,8 +23,9 @@ def log_softmax(x: Expr, axis: int) -> Any:
         return x
     wide = as_dtype_of(x, compute_dtype(x.dtype))
     shifted = wide - op.stop_gradient(op.max(wide, axis, True))
-    peaks = op.equal(shifted, 0).astype(wide.dtype)
-    excess = op.sum(op.exp(shifted) - peaks, axis, True) + (op.sum(peaks, axis, True) - 1)
+    is_maximum = op.equal(shifted, 0).astype(wide.dtype)
+    ties = op.sum(is_maximum, axis, True) - 1
+    excess = op.sum(op.exp(shifted) - is_maximum, axis, True) + ties
     exact = as_dtype_of(shifted - op.log1p(excess), x.dtype)
     return op.nn.by_mode(op.nn.log_softmax(x, axis), exact)
 
@@ -55,7 +56,7 @@ def _spelled_log_softmax(y: Expr) -> Any:
     match _operands(y, op.subtract):
         case [scores, total] if logged := _operands(total, op.log):
             match _reduced(logged[0], op.sum):
-                case powers, (axis,) if scores in _operands(powers, op.exp):
+                case exponentials, (axis,) if scores in _operands(exponentials, op.exp):
                     return log_softmax(scores, axis)
     return None
 
@@ -106,12 +107,12 @@ def _spelled_gelu(y: Expr) -> Any:
     for half, x, shifted in _factors(y):
         for one, error in _either_way(shifted, op.add):
             if (_number(half), _number(one)) == (0.5, 1) and (inner := _operands(error, op.erf)):
-                slopes = [_number(b) for a, b in _either_way(inner[0], op.multiply) if a is x]
+                scales = [_number(b) for a, b in _either_way(inner[0], op.multiply) if a is x]
                 match _operands(inner[0], op.divide):
                     case [top, bottom] if top is x and _number(bottom):
-                        slopes.append(1 / _number(bottom))
-                exactly = 1e-15 if y.dtype == "float64" else 1e-7
-                if any(abs(slope - math.sqrt(0.5)) < exactly for slope in slopes):
+                        scales.append(1 / _number(bottom))
+                rounding = 1e-15 if y.dtype == "float64" else 1e-7
+                if any(abs(scale - math.sqrt(0.5)) < rounding for scale in scales):
                     return op.nn.gelu(x)
     return None
 

@@ -21,7 +21,7 @@ from gradsmith.frontends.onnx.sizes import OnnxSizes
 from gradsmith.frontends.onnx.weights import OnnxWeights
 from gradsmith.ir import Constant, Expr, IRModule, Origin, Tuple, Var, located, postorder, rewrite
 
-_DEEPEST_NESTING = 64
+_DEEPEST_NESTING = 64  # ends a function that calls itself before Python's stack does
 _REPORTED = Unavailable("")  # comes from something that is already on the list of missing ops
 _HINT = (
     f"opsets {schemas.OLDEST_OPSET} to {schemas.NEWEST_OPSET} are read, and shapes must follow "
@@ -77,10 +77,6 @@ def _opsets(owner: ModelProto | FunctionProto) -> dict[str, int]:
 def _label(node: NodeProto) -> str:
     domain = schemas.canonical_domain(node.domain)
     return f"{domain}.{node.op_type}" if domain else str(node.op_type)
-
-
-def import_model(model: ModelProto) -> IRModule:
-    return Importer(model).module()
 
 
 class Importer:

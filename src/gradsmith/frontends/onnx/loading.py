@@ -10,12 +10,12 @@ from onnx import ModelProto, TensorProto
 from gradsmith.errors import InvalidTypeError, InvalidValueError
 from gradsmith.frontends.onnx.protos import tensors_of
 
-Source: TypeAlias = ModelProto | bytes | str | os.PathLike[str]
+ModelOrPath: TypeAlias = ModelProto | bytes | str | os.PathLike[str]
 
 _DAMAGED = "it may be truncated or corrupt, or a Git LFS pointer; fetch or export it again"
 
 
-def load_model(source: Source) -> ModelProto:
+def load_model(source: ModelOrPath) -> ModelProto:
     """The model with all its tensors in memory. A `ModelProto` is returned as it is."""
     path = None
     if isinstance(source, ModelProto):

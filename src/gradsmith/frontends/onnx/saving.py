@@ -11,9 +11,10 @@ from onnx import ModelProto, TensorProto
 from gradsmith.errors import InvalidTypeError, InvalidValueError, ShapeError
 from gradsmith.files import PathLike, replacing, writable
 from gradsmith.frontends.onnx.copies import store_apart
-from gradsmith.frontends.onnx.loading import Source, load_model
+from gradsmith.frontends.onnx.loading import ModelOrPath, load_model
 from gradsmith.frontends.onnx.protos import dtype_of, initializers_of, tensors_of
 from gradsmith.ir.dtypes import is_float, numpy_dtype
+from gradsmith.names import listed
 
 # Protobuf cannot write a message of 2 GiB. This leaves room for the graph.
 _MOST_INLINE_BYTES = (1 << 31) - (1 << 27)
@@ -21,7 +22,7 @@ _PAGE = 4096
 _VALUE_FIELDS = ("float_data", "double_data", "int32_data", "int64_data")
 
 
-def save_model(source: Source, weights: Any, destination: PathLike) -> None:
+def save_model(source: ModelOrPath, weights: Any, destination: PathLike) -> None:
     if not isinstance(weights, Mapping):
         raise InvalidTypeError(
             f"the weights are a trainer or a dict of arrays, not {type(weights).__name__}"
@@ -34,9 +35,8 @@ def save_model(source: Source, weights: Any, destination: PathLike) -> None:
     store_apart(model, weights)
     initializers = initializers_of(model)
     if unknown := [repr(name) for name in weights if name not in initializers]:
-        more = f" and {len(unknown) - 5} more" if len(unknown) > 5 else ""
         raise InvalidValueError(
-            f"the model has no initializer named {', '.join(unknown[:5])}{more}",
+            f"the model has no initializer named {listed(unknown, 5)}",
             hint="pass the model that was imported, and merge any adapters first",
         )
     for name, value in weights.items():

@@ -87,9 +87,8 @@ class LoopReader(ScalarEvaluator):
     def value(self, node: ast.expr) -> Any:
         value = super().value(node)
         if isinstance(value, Poly):  # text such as R.shape(["k"]) can name any dimension
-            for name in symbols_of([value]):
-                if name not in self.symbols and self.defined.get(name.name) is not name.dim:
-                    raise ScriptError(f"{name} is not a dimension that the parameters determine")
+            names = symbols_of([value])
+            self.known([name.dim for name in names if self.defined.get(name.name) is not name.dim])
         return value
 
     def read(self, name: str, node: ast.FunctionDef) -> TensorFunction:

@@ -157,7 +157,7 @@ class GivenBatches:
             with suppress(TypeError, NotImplementedError):  # `len` may refuse
                 return fingerprints.of_loader(items)
         if isinstance(items, list | tuple):
-            some = list(fingerprints.spread(items))
+            some = list(fingerprints.sample_of(items))
         elif self.is_single_use:
             some = list(islice(items, 1))
             self._items = chain(some, items)

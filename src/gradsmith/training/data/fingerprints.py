@@ -14,7 +14,7 @@ from gradsmith.runtime.arrays import as_array
 # How many values of an array are read: about a millisecond's worth for a whole data set, and for
 # a batch, which is read at every step, next to nothing.
 SET_VALUES, BATCH_VALUES = 1 << 18, 1 << 10
-_SAMPLED_ITEMS = 64
+_SAMPLED_ITEMS = 64  # of a list, so that a long one costs no more than a short one
 _SAMPLED_ROWS = 4096  # each may cost a read from the disk
 
 
@@ -44,7 +44,7 @@ def of_batches(count: int | None, arrays: Iterable[Any]) -> str:
     return f"{count or 'some'} batches, {checksum(arrays, BATCH_VALUES):08x}"
 
 
-def spread(items: Sequence[Any]) -> Sequence[Any]:
+def sample_of(items: Sequence[Any]) -> Sequence[Any]:
     return items[:: max(len(items) // _SAMPLED_ITEMS, 1)]
 
 
@@ -69,5 +69,5 @@ def _arrays_in(value: Any, depth: int) -> Iterator[Array]:
         with suppress(Error):
             yield as_array(value)
     elif depth and isinstance(value, list | tuple | dict):
-        for item in spread(list(value.values()) if isinstance(value, dict) else value):
+        for item in sample_of(list(value.values()) if isinstance(value, dict) else value):
             yield from _arrays_in(item, depth - 1)

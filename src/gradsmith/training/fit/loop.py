@@ -24,7 +24,7 @@ from gradsmith.training.fit.evaluation import evaluate
 from gradsmith.training.fit.history import History
 from gradsmith.training.fit.metrics import Metric
 from gradsmith.training.fit.position import Position
-from gradsmith.training.fit.progress import Display
+from gradsmith.training.fit.progress import ProgressDisplay
 from gradsmith.training.fit.signals import Interruption
 from gradsmith.training.settings import as_count
 from gradsmith.training.step.routines import CALLS, SEED
@@ -99,7 +99,9 @@ class Fit:
         self.training = self.data.for_training(self.engine.step.train)
         earlier = self.state.position
         self.position = self.state.position = self._starting_position()
-        display = Display(self.epochs, self.training.count, progress and self.engine.rank == 0)
+        display = ProgressDisplay(
+            self.epochs, self.training.count, progress and self.engine.rank == 0
+        )
         with self.interruption.deferring(endings=self.checkpoint is not None):
             try:
                 with closing(display), self.engine.failing_together():
@@ -150,7 +152,7 @@ class Fit:
         best = np.argmin([math.inf if math.isnan(loss) else loss for loss in losses])
         return len(records) >= min(self.epochs, int(best) + 1 + self.patience)
 
-    def _epochs(self, display: Display) -> bool:
+    def _epochs(self, display: ProgressDisplay) -> bool:
         """Train to the end of the run, and say whether something paused it before that."""
         position = self.position
         while not self._is_over(position):
@@ -159,7 +161,7 @@ class Fit:
                 return True
         return False
 
-    def _batches(self, display: Display) -> bool:
+    def _batches(self, display: ProgressDisplay) -> bool:
         position, losses, own_rows = self.position, self.losses, self.engine.own_rows
         shuffle = (self.engine.scalar(SEED), position.epoch) if self.shuffle else None
         epoch, every = len(position.records) + 1, self.checkpoint_every
@@ -189,7 +191,7 @@ class Fit:
                 self._save()
         return False
 
-    def _end_epoch(self, display: Display) -> bool:
+    def _end_epoch(self, display: ProgressDisplay) -> bool:
         position = self.position
         if not position.batch:
             raise InvalidValueError("the data set has no batches")

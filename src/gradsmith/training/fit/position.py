@@ -25,8 +25,8 @@ class Position:
         return self.loss_sum / self.rows if self.rows else math.nan
 
     def to_json(self) -> dict[str, Any]:
-        records = [{key: json_number(x) for key, x in each.items()} for each in self.records]
-        return asdict(self) | {"loss_sum": json_number(self.loss_sum), "records": records}
+        records = [{key: _json_number(x) for key, x in each.items()} for each in self.records]
+        return asdict(self) | {"loss_sum": _json_number(self.loss_sum), "records": records}
 
     @staticmethod
     def from_json(data: Any) -> Position:
@@ -47,7 +47,7 @@ class Position:
         raise ValueError("malformed position")
 
 
-def json_number(value: float) -> float | None:
+def _json_number(value: float) -> float | None:
     """JSON has no NaN or infinity."""
     return value if math.isfinite(value) else None
 

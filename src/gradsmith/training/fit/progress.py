@@ -6,10 +6,10 @@ from datetime import timedelta
 from time import monotonic
 from typing import Any
 
-_BAR_SECONDS, _LINE_SECONDS = 0.1, 30.0
+_BAR_SECONDS, _LINE_SECONDS = 0.1, 30.0  # a bar should look live, and a log stay short
 
 
-class Display:
+class ProgressDisplay:
     """Writes to standard error. `batch` is cheap to call, since it seldom draws anything."""
 
     def __init__(self, epochs: int, batches: int | None, shown: bool) -> None:

@@ -1,6 +1,6 @@
 """The converters, by family. Importing this package fills `node.CONVERTERS`."""
 
-from gradsmith.frontends.onnx.converters import (
+from gradsmith.frontends.onnx.converters import (  # noqa: F401
     attention,
     bits,
     control,
@@ -15,8 +15,3 @@ from gradsmith.frontends.onnx.converters import (
     slicing,
     windows,
 )
-
-__all__ = [
-    "attention", "bits", "control", "elementwise", "fourier", "indexing", "layers", "recurrent",
-    "reductions", "sampling", "shapes", "slicing", "windows",
-]  # fmt: skip

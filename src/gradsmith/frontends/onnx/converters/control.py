@@ -13,7 +13,7 @@ from gradsmith.ir.types import same_type
 from gradsmith.ops import op
 from gradsmith.ops.attributes import wrap_axis
 
-_MOST_STEPS = 4096
+_MOST_STEPS = 4096  # each is a copy of the body in the graph, so compiling takes ever longer
 
 
 def steps_to_unroll(count: Dim) -> int:

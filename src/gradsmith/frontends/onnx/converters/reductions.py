@@ -48,8 +48,8 @@ def _real(reducer: Reducer) -> Reducer:
 
 
 _REDUCERS: dict[str, Reducer] = {
-    "ReduceSum": lambda x, *over: op.sum(x, *over),
-    "ReduceProd": lambda x, *over: op.prod(x, *over),
+    "ReduceSum": op.sum,
+    "ReduceProd": op.prod,
     "ReduceMean": _mean,
     "ReduceMax": _or_if_empty("max", 0),
     "ReduceMin": _or_if_empty("min", 1),
@@ -87,7 +87,7 @@ CONVERTERS.update(ArgMax=_position_of("argmax"), ArgMin=_position_of("argmin"))
 
 
 @converts("TopK")
-def best_few(node: Node, x: Expr, k: Expr) -> Any:
+def top_k_(node: Node, x: Expr, k: Expr) -> Any:
     axis, count = node.axis(x.ndim), int(node.constant(k, "k").item())
     if count < 0:
         raise ShapeError(f"k is {count}")

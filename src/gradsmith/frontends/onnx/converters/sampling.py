@@ -22,9 +22,12 @@ from gradsmith.ops.tensor.shapes import positions
 
 # The weight of an element at a distance from the point that is read.
 Kernel = Callable[[Expr], Any]
+_GRID_CUBIC = -0.75  # the coefficient that ONNX prescribes for GridSample
 
 
 def _cubic(a: float) -> Kernel:
+    """Keys' cubic convolution kernel."""
+
     def kernel(distance: Expr) -> Any:
         d = op.abs(distance)
         near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
@@ -55,8 +58,8 @@ def _inside(index: Expr, size: Dim) -> Any:
 _ROUNDINGS: dict[str, Callable[[Expr], Any]] = {
     "round_prefer_floor": lambda x: op.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: op.floor(x + 0.5),
-    "floor": lambda x: op.floor(x),
-    "ceil": lambda x: op.ceil(x),
+    "floor": op.floor,
+    "ceil": op.ceil,
 }
 _TRANSFORMS = (
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
@@ -208,7 +211,7 @@ def grid_sample(node: Node, x: Expr, grid: Expr) -> Any:
             (coordinate + 1) * 0.5 * (real - 1) if corners else ((coordinate + 1) * real - 1) * 0.5
         )
         if mode == "cubic":  # here each element is pulled in, and not the point
-            taps = _taps(point, _cubic(-0.75), 2)
+            taps = _taps(point, _cubic(_GRID_CUBIC), 2)
             return [(pulled_in(i.astype(grid.dtype), real).astype("int64"), w) for i, w in taps]
         point = pulled_in(point, real)
         if mode == "nearest":
