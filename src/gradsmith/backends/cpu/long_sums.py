@@ -52,7 +52,7 @@ def in_stored_runs(
     inside = [[a.extent for a in each.axes[-level:] if a.reduced] for each in sums]
     if all(provably_at_most(product(extents), ACCURATE_TERMS) for extents in inside):
         return body
-    per_turn = reduce(dim_max, (product(extents[1:]) for extents in inside), 1)
+    per_turn = dim_max(reduce(dim_max, (product(extents[1:]) for extents in inside)), 1)
 
     def carry(run: Counter) -> list[Statement]:
         loops: list[Statement] = []
