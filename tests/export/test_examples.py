@@ -5,6 +5,7 @@ from pathlib import Path
 from tests.export.devices import EMULATED, require, run
 
 ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.slow
 
 
 def test_the_digits_cnn_learns_on_a_cortex_m_in_256_kb(tmp_path):

@@ -87,6 +87,7 @@ def symbols(folder):
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn", "gpt"])
+@pytest.mark.slow
 def test_a_workload_trains_bit_for_bit_and_cleanly_under_valgrind(name, tmp_path):
     target, workload = "x86-64-v3", WORKLOADS[name]
     if not runs_here(resolve_target(target)):
@@ -142,6 +143,7 @@ def small_run(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("target", EMULATED)
+@pytest.mark.slow
 def test_small_models_train_alike_under_emulation(small_run, target, tmp_path):
     require(*EMULATED[target][0])
     trainer, start, batches, here, weights = small_run
@@ -182,6 +184,7 @@ def assorted(x, w, table):
 
 
 @pytest.mark.parametrize("target", EMULATED)
+@pytest.mark.slow
 def test_no_op_needs_a_math_library(target, tmp_path):
     require(*EMULATED[target][0])
     x, *params = var("x", ("n", 4)), var("w", (4, 4)), var("table", (4, 3))

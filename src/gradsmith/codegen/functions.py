@@ -281,6 +281,7 @@ class _FunctionWriter:
         text.line(f"br label %{label}\n{label}:")
 
 
+# 32832 is MXCSR's flush-to-zero and denormals-are-zero bits, and 16777216 is FPCR's flush-to-zero.
 _FLUSH = {
     "x86_64": (
         """%saved = alloca i32

@@ -1,13 +1,16 @@
-"""The library's functions that run a graph, as LLVM text: check, pack the arguments, enter."""
+"""The library's functions that run a graph: check, pack the arguments, enter."""
 
-import struct
 from collections.abc import Sequence
+from functools import partial, reduce
 
+from gradsmith.codegen.abi import CONTEXT_FIELDS, HOST_SLOTS, MOST_WORKERS
 from gradsmith.codegen.expressions import Expressions
-from gradsmith.codegen.functions import ModuleText
 from gradsmith.codegen.text import FunctionText, Value, literal
+from gradsmith.export.context import check_block, field, frozen_slots
 from gradsmith.export.model import PublicCall
+from gradsmith.export.names import c_strings
 from gradsmith.export.status import Status, culprits_of, status_of
+from gradsmith.export.writer import NULL, InterfaceWriter
 from gradsmith.ir.dims import Atom, Dim, Extremum, Quotient, Symbol
 from gradsmith.ir.dims.polynomial import terms_of
 from gradsmith.ir.dtypes import itemsize
@@ -64,142 +67,110 @@ class _Checked:
         return value
 
 
-class CallWriter:
-    """Adds `call` to `module`. `dims` are the fields of the caller's struct of dimensions.
+def write_calls(c: InterfaceWriter, calls: Sequence[PublicCall], dims: Sequence[Symbol]) -> None:
+    """`dims` are the fields of the caller's struct of dimensions."""
+    culprits: list[str] = []  # what the failures of all calls can blame
+    for call in calls:
+        _write_measure(c, call, dims)
+        _write_call(c, call, dims, culprits)
 
-    The names that the call's failures can blame are added to `culprits`, which all calls share.
+    with c.function("scratch_bytes", c.size, "ptr", c.size, public=True) as (given, workers):
+        c.give_if(c.apply("sub", workers, 1), "uge", MOST_WORKERS, 0)
+        sizes = c.array(max(len(call.ports) for call in calls), c.size)
+        needs = [c.call(f"measure_{call.name}", given, workers, sizes) for call in calls]
+        c.give(reduce(partial(c.text.intrinsic, "umax"), needs))
+
+    spelled, spans = c_strings(culprits)
+    with c.function("culprit", "ptr", "ptr", public=True) as (context,):
+        c.give_if(context, "eq", NULL, NULL)
+        c.give_if(check_block(c, context, "scratch", itemsize("int32")), "ne", Status.OK, NULL)
+        index = c.apply("sub", c.load("i32", field(c, context, "scratch")), 1)
+        c.give_if(index, "uge", len(culprits), NULL)
+        (start,) = c.row(c.table(spans[name][:1] for name in culprits), index, 1)
+        c.give(c.at(c.constant(spelled), start))
+
+
+def _write_measure(c: InterfaceWriter, call: PublicCall, dims: Sequence[Symbol]) -> None:
+    """`measure(dims, workers, sizes)` gives the scratch bytes, or 0 for unusable dimensions.
+
+    It leaves the bytes of each port in `sizes`.
     """
-
-    def __init__(
-        self, module: ModuleText, call: PublicCall, dims: Sequence[Symbol], culprits: list[str]
-    ) -> None:
-        self.module, self.call, self.dims, self.culprits = module, call, dims, culprits
-        self.size = f"i{module.target.pointer_bits}"
-        self.measure = f"@{call.name}.measure"
-
-    def write(self, prefix: str) -> None:
-        self.module.definitions += [self._measure(), self._public(prefix)]
-
-    def _dim(self, text: FunctionText, symbol: Symbol) -> Value:
-        field = f"getelementptr {self.size}, ptr %dims, i32 {self.dims.index(symbol)}"
-        return text.here(f"load {self.size}, {text.here(field, 'ptr')}", self.size)
-
-    def _measure(self) -> str:
-        """`measure(dims, workers, sizes)` gives the scratch bytes, or 0 for unusable dimensions.
-
-        It leaves the bytes of each port in `sizes`.
-        """
-        call, size, text = self.call, self.size, FunctionText(self.module.declarations)
+    size = c.size
+    with c.function(f"measure_{call.name}", size, "ptr", size, "ptr") as (given, workers, sizes):
         if call.symbols:
-            _return_if(text, text.here("icmp eq ptr %dims, null", "i1"), literal(0, size))
-        checked = _Checked(text, self.module.target.pointer_bits)
-        checked.names[WORKERS] = Value("%workers", size)
+            c.give_if(given, "eq", NULL, 0)
+        checked = _Checked(c.text, c.module.target.pointer_bits)
+        checked.names[WORKERS] = workers
         for symbol in call.symbols:
-            checked.names[symbol] = self._dim(text, symbol)
+            checked.names[symbol] = c.load(size, given, dims.index(symbol))
             checked.require_nonnegative(checked.names[symbol])
         for margin in call.margins:
             checked.require_nonnegative(checked.index(margin))
         for extent in call.extents:
             checked.index(extent)
         for number, port in enumerate(call.ports):
-            nbytes = checked.index(port.type.nbytes)
-            text.line(f"store {nbytes}, {_element(text, size, '%sizes', number)}")
+            c.store(checked.index(port.type.nbytes), c.at(sizes, number, size))
         for let in call.plan.sizing:
             checked.names[let.name] = checked.index(let.value)
         total = checked.index(call.plan.total)
-        text.line(f"ret {text.select(checked.failed, literal(0, size), total)}")
-        head = f"define internal {size} {self.measure}(ptr %dims, {size} %workers, ptr %sizes) #2"
-        return f"{head} {{\n{text.finish()}\n}}"
+        c.give(c.text.select(checked.failed, literal(0, size), total))
 
-    def _public(self, prefix: str) -> str:
-        call, size, module = self.call, self.size, self.module
-        text = FunctionText(module.declarations)
-        params = ["ptr %context", "ptr %dims"]
-        params += [f"ptr %port{n}, {size} %bytes{n}" for n in range(len(call.ports))]
 
-        def propagate(expression: str) -> None:
-            status = text.here(f"call i32 {expression}", "i32")
-            _return_if(text, text.binary("icmp ne", status, literal(0, "i32")), status)
-
-        propagate("@check_loaded(ptr %context)")
-        workers = text.here(f"call {size} @workers_of(ptr %context)", size)
-        _return_if(text, text.here(f"icmp eq {workers}, 0", "i1"), _code(Status.BAD_ARGUMENT))
-        sizes = text.allocate(f"[{len(call.ports)} x {size}]")
-        needed = text.here(f"call {size} {self.measure}(ptr %dims, {workers}, ptr {sizes})", size)
-        propagate(f"@check_scratch(ptr %context, {needed})")
-        pointers = [f"%port{n}" for n in range(len(call.ports))]
+def _write_call(
+    c: InterfaceWriter, call: PublicCall, dims: Sequence[Symbol], culprits: list[str]
+) -> None:
+    size, module, count = c.size, c.module, len(call.ports)
+    types = ["ptr", "ptr", *["ptr", size] * count, *["ptr"] * call.gives_loss]
+    with c.function(call.name, "i32", *types, public=True) as (context, given, *rest):
+        text, pointers, lengths = c.text, rest[: 2 * count : 2], rest[1::2]
+        c.require(c.call("check_loaded", context))
+        alone = c.compare(field(c, context, "parallel_for"), "eq", NULL)
+        workers = text.select(alone, literal(1, size), field(c, context, "workers"))
+        c.give_if(c.apply("sub", workers, 1), "uge", MOST_WORKERS, Status.BAD_ARGUMENT)
+        sizes = c.array(count, size)
+        needed = c.call(f"measure_{call.name}", given, workers, sizes)
+        c.give_if(needed, "eq", 0, Status.BAD_DIMS)
+        c.require(check_block(c, context, "scratch", needed))
         for n, port in enumerate(call.ports):
-            needed = text.here(f"load {size}, {_element(text, size, sizes, n)}", size)
-            alignment = literal(itemsize(port.type.dtype), size)
-            propagate(f"@check_buffer(ptr %port{n}, {size} %bytes{n}, {needed}, {alignment})")
+            needs = c.load(size, sizes, n), itemsize(port.type.dtype)
+            c.require(c.call("check_buffer", pointers[n], lengths[n], *needs))
         if call.gives_loss:
-            params.append("ptr %loss")
-            pointers.append(text.allocate("double"))
+            pointers.append(c.array(1, "double"))
 
-        words = [workers, *(self._dim(text, symbol) for symbol in call.symbols)]
-        words += [text.here(f"ptrtoint ptr {pointer} to {size}", size) for pointer in pointers]
-        packed = text.allocate(f"[{len(words)} x i64]")
+        words = [workers, *(c.load(size, given, dims.index(symbol)) for symbol in call.symbols)]
+        words += [text.convert("ptrtoint", pointer, size) for pointer in pointers]
+        packed = c.array(len(words), "i64")
         for number, word in enumerate(words):
-            wide = text.resize(word, "i64", signed=False)
-            text.line(f"store {wide}, {_element(text, 'i64', packed, number)}")
-        blocks = [
-            text.here(f"call ptr @{block}_of(ptr %context)", "ptr")
-            for block in ("state", "frozen", "scratch", "host")
-        ]
-        args = ", ".join(map(str, [*blocks[:3], f"ptr {packed}", blocks[3]]))
+            c.store(text.resize(word, "i64", signed=False), c.at(packed, number, "i64"))
+        scratch = field(c, context, "scratch")
+        host = c.at(context, CONTEXT_FIELDS.index(HOST_SLOTS[0]), "ptr")
+        args = (field(c, context, "state"), frozen_slots(c, context), scratch, packed, host)
         module.use_constants(call.plan.constants)
-        entry = f"%failure = call {size} {module.add(call.plan.entry, cold=True)}({args})"
-        text.line("\n".join(module.flushing(entry)))
+        entry = f"{module.add(call.plan.entry, cold=True)}({', '.join(map(str, args))})"
+        text.line("\n".join(module.flushing(f"%failure = call {size} {entry}")))
 
-        codes = module.add_constant(bytes([Status.OK, *map(status_of, call.plan.failures)]))
-        place = text.here(f"getelementptr i8, ptr {codes}, {size} %failure", "ptr")
-        status = text.resize(text.here(f"load i8, {place}", "i8"), "i32", signed=False)
-        self._blame(text)
+        outcomes = [(Status.OK, -1)]  # with the place of its first culprit, if it has any
+        for failure in call.plan.failures:
+            names = culprits_of(failure)
+            outcomes.append((status_of(failure), len(culprits) if names else -1))
+            culprits += names
+        outcome = c.row(c.table(outcomes), Value("%failure", size), 2)
+        status, first = (text.resize(word, "i32") for word in outcome)
+        # A failure leaves a number in the first word of the scratch memory, which counts from one
+        # into its own culprits. This makes it count into all.
+        among_all = c.apply("add", c.load("i32", scratch), first)
+        c.store(text.select(c.compare(first, "slt", 0), literal(0, "i32"), among_all), scratch)
+        c.require(status)
         if call.gives_loss:
-            wanted = text.here("icmp ne ptr %loss, null", "i1")
-            with text.branch(text.binary("and", wanted, text.here(f"icmp eq {status}, 0", "i1"))):
-                self._widen_loss(text, pointers[-1])
-        text.line(f"ret {status}")
-        return f"define i32 @{prefix}_{call.name}({', '.join(params)}) #2 {{\n{text.finish()}\n}}"
-
-    def _blame(self, text: FunctionText) -> None:
-        starts = [-1]
-        for names in map(culprits_of, self.call.plan.failures):
-            starts.append(len(self.culprits) if names else -1)
-            self.culprits += names
-        table = self.module.add_constant(struct.pack(f"<{len(starts)}i", *starts))
-        place = text.here(f"getelementptr i32, ptr {table}, {self.size} %failure", "ptr")
-        text.line(f"call void @blame(ptr %context, {text.here(f'load i32, {place}', 'i32')})")
-
-    def _widen_loss(self, text: FunctionText, result: str) -> None:
-        (type_,) = self.call.results
-        assert type_.size == 1, "a loss is one number"
-        narrow, wide = Buffer("narrow", type_.dtype), Buffer("wide", "float64")
-        values = Expressions(text, self.module.target, self.module.routines)
-        values.names.update({narrow: Value(result, "ptr"), wide: Value("%loss", "ptr")})
-        values.store(wide, 0, cast(narrow[0], "float64"))
+            with c.when(rest[-1], "ne", NULL):
+                _widen_loss(c, call, pointers[-1], rest[-1])
+        c.give(Status.OK)
 
 
-def scratch_function(writers: Sequence[CallWriter]) -> str:
-    """`most_scratch(dims, workers)`: the most that any of the calls needs."""
-    size, text = writers[0].size, FunctionText(writers[0].module.declarations)
-    sizes = text.allocate(f"[{max(len(each.call.ports) for each in writers)} x {size}]")
-    most = literal(0, size)
-    for each in writers:
-        needed = f"call {size} {each.measure}(ptr %dims, {size} %workers, ptr {sizes})"
-        most = text.intrinsic("umax", most, text.here(needed, size))
-    head = f"define internal {size} @most_scratch(ptr %dims, {size} %workers) #2"
-    return f"{head} {{\n{text.finish()}\nret {most}\n}}"
-
-
-def _code(status: Status) -> Value:
-    return literal(status, "i32")
-
-
-def _element(text: FunctionText, type_: str, array: str, number: int) -> Value:
-    return text.here(f"getelementptr {type_}, ptr {array}, i32 {number}", "ptr")
-
-
-def _return_if(text: FunctionText, condition: Value, result: Value) -> None:
-    with text.branch(condition):
-        text.line(f"ret {result}\n{text.fresh('unreached')}:")
+def _widen_loss(c: InterfaceWriter, call: PublicCall, result: Value, loss: Value) -> None:
+    (type_,) = call.results
+    assert type_.size == 1, "a loss is one number"
+    narrow, wide = Buffer("narrow", type_.dtype), Buffer("wide", "float64")
+    values = Expressions(c.text, c.module.target, c.module.routines)
+    values.names.update({narrow: result, wide: loss})
+    values.store(wide, 0, cast(narrow[0], "float64"))

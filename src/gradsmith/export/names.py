@@ -1,4 +1,4 @@
-"""Users' names, which may be any text, as C identifiers and comments."""
+"""Users' names, which may be any text, as C identifiers, strings and comments."""
 
 import re
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ restrict return short signed sizeof static static_assert static_cast stderr stdi
 switch template this thread_local throw true try typedef typeid typename typeof typeof_unqual union
 unix unsigned using virtual void volatile while xor xor_eq
 """
-_LONGEST = 48
+_LONGEST = 48  # with suffixes, within the 63 characters that C99 promises to tell apart
 
 
 def check_library_name(name: str) -> None:
@@ -46,6 +46,16 @@ def identifiers(hints: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
         used |= {name, f"{name}_bytes"}
         names.append(name)
     return names
+
+
+def c_strings(names: Iterable[str]) -> tuple[bytes, dict[str, tuple[int, int]]]:
+    """The names end to end, and the start and the length of each, with its final zero."""
+    text, spans = bytearray(), {}
+    for name in dict.fromkeys(names):
+        spelled = name.encode(errors="surrogatepass") + b"\0"
+        spans[name] = len(text), len(spelled)
+        text += spelled
+    return bytes(text), spans
 
 
 def quoted(text: str) -> str:

@@ -12,9 +12,9 @@ from gradsmith.lower.kernel import WORKERS
 
 Range: TypeAlias = tuple[int, int]  # both ends included
 
-_MOST_SPLITS = 200
+_MOST_SPLITS = 200  # of the branch and bound: more would only tighten a bound that already holds
 _USUAL_SIZES = (4, 8, 16, 2, 1, 32, 64, 128, 256, 512, 1024, 3, 5, 6, 7)
-_MOST_TRIES = 4000
+_MOST_TRIES = 4000  # all combinations for three dimensions; a failed search only spoils the example
 
 
 class Ranges:

@@ -1,7 +1,7 @@
 """The state file: a header, a description that identifies the model, then row-major arrays.
 
-library.ll reads and writes the same bytes. It compares the description as bytes, so the way that
-`header` spells it is part of the format.
+The library (storage.py) reads and writes these too. It compares the description as bytes, so the
+way that `header` spells it is part of the format.
 """
 
 import hashlib
@@ -19,8 +19,8 @@ from gradsmith.ir import Array
 from gradsmith.ir.dtypes import DTYPES, itemsize, numpy_dtype
 
 MAGIC, VERSION = b"GSMSTATE", 1
-_FIXED = struct.Struct("<8sIIQ")  # magic, version, CRC-32 of the rest, length of the description
-_SUMMED_FROM = 16
+FIXED = struct.Struct("<8sIIQ")  # magic, version, CRC-32 of the rest, length of the description
+CHECKSUM_AT, SUMMED_FROM = 12, 16
 _MOST_AXES = 64  # NumPy's limit, which also keeps the product of the sizes quick
 
 
@@ -53,35 +53,35 @@ def header(state: State) -> bytes:
     """All that comes before the arrays, with a checksum of zero."""
     arrays = [[n, state.arrays[n].dtype.name, state.arrays[n].shape] for n in state.order]
     text = _spelled({"optimizer": state.optimizer, "frozen": state.frozen_digest, "arrays": arrays})
-    return _FIXED.pack(MAGIC, VERSION, 0, len(text)) + text
+    return FIXED.pack(MAGIC, VERSION, 0, len(text)) + text
 
 
 def encode(state: State) -> bytearray:
     data = bytearray(header(state))
     for name in state.order:
         data += state.arrays[name].tobytes()
-    struct.pack_into("<I", data, _SUMMED_FROM - 4, zlib.crc32(memoryview(data)[_SUMMED_FROM:]))
+    struct.pack_into("<I", data, CHECKSUM_AT, zlib.crc32(memoryview(data)[SUMMED_FROM:]))
     return data
 
 
 def decode(data: bytes, source: str) -> State:
     """The inverse of `encode`. Errors call the file `source`."""
-    if len(data) < _FIXED.size or not data.startswith(MAGIC):
+    if len(data) < FIXED.size or not data.startswith(MAGIC):
         raise InvalidValueError(f"{source} is truncated or not the state of an exported library")
-    _, version, checksum, length = _FIXED.unpack_from(data)
+    _, version, checksum, length = FIXED.unpack_from(data)
     if version != VERSION:
         raise UnsupportedError(
             f"{source} has the state format version {version}, and this gradsmith reads only "
             f"version {VERSION}",
             hint="a newer format needs a newer gradsmith",
         )
-    if checksum != zlib.crc32(memoryview(data)[_SUMMED_FROM:]):
+    if checksum != zlib.crc32(memoryview(data)[SUMMED_FROM:]):
         raise InvalidValueError(
             f"{source} is truncated or corrupt: its contents do not match its checksum"
         )
-    start = _FIXED.size + length
+    start = FIXED.size + length
     try:
-        match json.loads(data[_FIXED.size : start]):
+        match json.loads(data[FIXED.size : start]):
             case {"optimizer": str(optimizer), "frozen": str(frozen), "arrays": list(listed)}:
                 return State(optimizer, frozen, _arrays(listed, memoryview(data)[start:]))
     except (ValueError, OverflowError, RecursionError):
