@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -5,16 +6,25 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from tests.manual import PAGES, ROOT, run
+
+# Pages that need processes of their own: for ranks, or because they register ops or losses.
+LAUNCHERS = {
+    "distributed.md": [Path(sys.executable).with_name("mpiexec"), "-n", "4"],
+    "extending.md": [],
+    "losses.md": [],
+}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tour.md", "docs/extending.md"])
-def test_the_examples_run(page, tmp_path):
-    text = (ROOT / page).read_text(encoding="utf-8")
-    examples = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
-    assert examples
-    (tmp_path / "examples.py").write_text("\n".join(examples), encoding="utf-8")
-    subprocess.run([sys.executable, "examples.py"], cwd=tmp_path, check=True)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if page.name in LAUNCHERS:
+        monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+        command = [*LAUNCHERS[page.name], sys.executable, "-m", "tests.manual", page]
+        subprocess.run(command, check=True, timeout=300)
+    else:
+        run(page)
 
 
 def prose(page):
@@ -27,7 +37,7 @@ def anchors(page):
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in PAGES:
         for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose(page)):
             path, _, anchor = link.partition("#")
             target = page.parent / path if path else page
