@@ -5,7 +5,7 @@ from functools import partial, reduce
 
 from gradsmith.codegen.abi import CONTEXT_FIELDS, HOST_SLOTS, MOST_WORKERS
 from gradsmith.codegen.expressions import Expressions
-from gradsmith.codegen.text import FunctionText, Value, literal
+from gradsmith.codegen.text import Value, literal
 from gradsmith.export.context import check_block, field, frozen_slots
 from gradsmith.export.model import PublicCall
 from gradsmith.export.names import c_strings
@@ -19,15 +19,18 @@ from gradsmith.lower.kernel import WORKERS
 
 
 class _Checked:
-    """Index arithmetic that remembers, in `failed`, whether any step overflowed."""
+    """Index arithmetic that makes its function give 0 as soon as a step overflows."""
 
-    def __init__(self, text: FunctionText, bits: int) -> None:
-        self.text, self.bits, self.type = text, bits, f"i{bits}"
+    def __init__(self, c: InterfaceWriter) -> None:
+        self.c, self.text, self.bits, self.type = c, c.text, c.module.target.pointer_bits, c.size
         self.names: dict[Atom, Value] = {}
-        self.failed = literal(0, "i1")
+        self.tested: set[Value] = set()
 
     def fail_if(self, condition: Value) -> None:
-        self.failed = self.text.binary("or", self.failed, condition)
+        if condition not in self.tested:
+            self.tested.add(condition)
+            with self.text.branch(condition):
+                self.c.give(0)
 
     def require_nonnegative(self, value: Value) -> None:
         self.fail_if(self.text.binary("icmp slt", value, literal(0, self.type)))
@@ -99,7 +102,7 @@ def _write_measure(c: InterfaceWriter, call: PublicCall, dims: Sequence[Symbol])
     with c.function(f"measure_{call.name}", size, "ptr", size, "ptr") as (given, workers, sizes):
         if call.symbols:
             c.give_if(given, "eq", NULL, 0)
-        checked = _Checked(c.text, c.module.target.pointer_bits)
+        checked = _Checked(c)
         checked.names[WORKERS] = workers
         for symbol in call.symbols:
             checked.names[symbol] = c.load(size, given, dims.index(symbol))
@@ -112,8 +115,7 @@ def _write_measure(c: InterfaceWriter, call: PublicCall, dims: Sequence[Symbol])
             c.store(checked.index(port.type.nbytes), c.at(sizes, number, size))
         for let in call.plan.sizing:
             checked.names[let.name] = checked.index(let.value)
-        total = checked.index(call.plan.total)
-        c.give(c.text.select(checked.failed, literal(0, size), total))
+        c.give(checked.index(call.plan.total))
 
 
 def _write_call(
