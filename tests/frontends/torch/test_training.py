@@ -15,6 +15,7 @@ SHAPES = [(2, 9), (3, 5), (1, 7), (2, 4), (3, 6)]  # batch and sequence, step by
 
 def assert_trains_alike(model, batches, dynamic=None, lr=1e-3):
     """`batches` pairs keyword inputs with labels, or with None if the model gives its own loss."""
+    before = {name: value.clone() for name, value in model.state_dict().items()}
     own_loss = batches[0][1] is None
     backbone = gs.from_torch(model, batches[0][0], dynamic)
     loss = None if own_loss else gs.loss.CrossEntropyLoss()
@@ -34,7 +35,18 @@ def assert_trains_alike(model, batches, dynamic=None, lr=1e-3):
     exported = trainer.export_params() | trainer.export_states()
     trained = {name: torch.from_numpy(value) for name, value in exported.items()}
     torch.testing.assert_close(trained, dict(model.state_dict()), rtol=1e-3, atol=1e-3)
+    assert_changed_alike(before, trained, model)
     model.load_state_dict(trained, strict=True)
+
+
+def assert_changed_alike(before, trained, model):
+    """At a low rate the weights barely move, so only their changes can tell a wrong step."""
+    actual, expected = (
+        torch.cat([(after[name] - before[name]).ravel() for name, _ in model.named_parameters()])
+        for after in (trained, model.state_dict())
+    )
+    # ResNet-50 differs by under 2%, and a rate that is wrong by a tenth gives 10%.
+    assert (actual - expected).norm() < 0.05 * expected.norm()
 
 
 def without_dropout(model):
