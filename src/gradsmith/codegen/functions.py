@@ -23,6 +23,7 @@ class ModuleText:
 
     def __init__(self, target: Target, constants: Mapping[Buffer, bytes] | None = None) -> None:
         self.target = target
+        self.shrinks_steps = not target.hosted  # a microcontroller has little room for code
         self.declarations: dict[str, str] = {}
         self.routines: dict[str, str] = {}
         self.definitions: list[str] = []
@@ -101,7 +102,7 @@ class ModuleText:
         if target.vector_bytes == 64:
             common += ' "min-legal-vector-width"="512" "prefer-vector-width"="512"'
         # Code that runs once a step is long and cold, and optimizing it only costs time.
-        cold = "optnone" if target.hosted else "minsize"
+        cold = "minsize" if self.shrinks_steps else "optnone"
         groups = ("", cold, "minsize optsize")  # kernels, steps, and a library's interface
         attributes = [f"attributes #{n} = {{ {common} {more} }}" for n, more in enumerate(groups)]
         flushes = f"@flushes = private constant i1 {int(not self.has_subnormal)}"

@@ -11,10 +11,14 @@ from gradsmith.export.storage import write_storage
 from gradsmith.export.writer import InterfaceWriter
 from gradsmith.target import Target
 
+_SHORT_STEP = 100  # kernels: LLVM shrinks such a step quickly, and in a small library it shows
+
 
 def object_code(model: Model, calls: Sequence[PublicCall], target: Target, name: str) -> bytes:
-    writer = InterfaceWriter(ModuleText(target), name)
+    module = ModuleText(target)
+    module.shrinks_steps |= all(len(call.plan.kernels) <= _SHORT_STEP for call in calls)
+    writer = InterfaceWriter(module, name)
     write_checks(writer, model)
     write_storage(writer, model)
     write_calls(writer, calls, model.train.symbols)
-    return emit_object(str(writer.module), target)
+    return emit_object(str(module), target)
