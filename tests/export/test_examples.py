@@ -2,6 +2,8 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.export.devices import EMULATED, require, run
 
 ROOT = Path(__file__).parents[2]
