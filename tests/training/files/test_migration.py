@@ -10,6 +10,7 @@ import gradsmith as gs
 from gradsmith.ir import Weight
 from gradsmith.training.files.checkpoint import read_weights
 from gradsmith.training.files.migration import migrated
+from tests.data.first_release import write
 from tests.data.first_release.write import HERE, Mixed, X, tied, trainer_of
 from tests.export.devices import Device, shared
 from tests.training.models import backbone, everything, var
@@ -68,6 +69,17 @@ def test_a_trainer_that_cannot_untie_views_does_not_merge_them():
     with pytest.raises(gs.Error, match=r'trained apart(.|\n)*with_attr\("views", \(\)\)'):
         trainer.load(HERE / "tied.checkpoint")
     assert trainer.steps == 0
+
+
+def test_weights_that_were_merged_with_statistics_start_to_train():
+    trainer, stored = trainer_of(write.merged_with_statistics()), HERE / "merged.checkpoint"
+    trainer.load(stored)
+    old = read_weights(stored)
+    old |= {"bias": old["mean"], "var": old["scale"]}
+    np.testing.assert_equal(trainer.export_params() | trainer.export_states(), old)
+    trainer.update(X, X)
+    assert trainer.steps == 2
+    assert all((new != old[name]).any() for name, new in trainer.export_params().items())
 
 
 def test_a_stored_step_trains():
