@@ -231,3 +231,12 @@ def test_any_op_on_any_arguments_gives_our_error_or_a_valid_function():
         with contextlib.suppress(gs.Error):
             function = function_of(f"return R.{name}({', '.join(args)})", OPERANDS)
             assert gs.well_formed(function)
+
+
+def test_a_decorated_function_may_call_grad():
+    @gs.script.R.function
+    def gradient(x: gs.TensorType((3,))):
+        return gs.grad(gs.op.sum(x * x), x)
+
+    found = gs.testing.interpret(gs.IRModule.from_expr(gradient), "main", [1, 2, 3])
+    assert found.tolist() == [2, 4, 6]

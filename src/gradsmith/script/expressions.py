@@ -23,12 +23,13 @@ from gradsmith.ir.dims import dim_max, dim_min
 from gradsmith.ir.module.callee import Callee
 from gradsmith.ir.nodes import as_expr
 from gradsmith.ops.definition import Op, find_op
+from gradsmith.ops.gradient import grad
 from gradsmith.script import constants, forms, limits, types
 from gradsmith.script.scope import BUILTINS, AttributeArray, Context
 
 _CALLABLE = (
     types.Tensor, types.Tuple, types.Shape, TensorType, ir.const,
-    forms.shape, forms.op, forms.int64, Expr.astype, float, int, len,
+    forms.shape, forms.op, forms.int64, Expr.astype, grad, float, int, len,
 )  # fmt: skip
 _OPS: Mapping[type[ast.AST], str] = {
     ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide",
