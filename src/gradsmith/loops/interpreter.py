@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,25 +14,10 @@ from gradsmith.ir.dims.polynomial import terms_of
 from gradsmith.ir.dtypes import is_float, is_integer, numpy_dtype, truncated
 from gradsmith.loops.guards import Guard
 from gradsmith.loops.nests import nest
+from gradsmith.loops.opcodes import OPCODES
 from gradsmith.loops.scalars import Apply, Buffer, Computed, Const, IndexValue, Load, Local, Scalar
 from gradsmith.loops.statements import Assign, Body, For, If, Let, Store
 from gradsmith.loops.tensor_function import TensorFunction
-
-_FUNCTIONS: Mapping[str, Callable[..., Any]] = {
-    "add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "abs": np.abs,
-    "min": np.minimum, "max": np.maximum, "lt": np.less, "le": np.less_equal, "eq": np.equal,
-    "ne": np.not_equal, "and": operator.and_, "or": operator.or_, "xor": operator.xor,
-    "not": np.invert, "shl": np.left_shift, "sar": np.right_shift, "sqrt": np.sqrt,
-    "floor": np.floor, "ceil": np.ceil, "round": np.rint, "exp": np.exp, "expm1": np.expm1,
-    "log": np.log, "log1p": np.log1p, "tanh": np.tanh, "erf": math.erf, "sin": np.sin,
-    "cos": np.cos, "pow": np.power, "fmod": np.fmod, "round_float16": np.float16,
-    "round_bfloat16": lambda x: numpy_dtype("bfloat16").type(x),
-    "div": lambda a, b: a / b if a.dtype.kind == "f" else a // b,
-    "shr": lambda a, b: a.view(f"u{a.itemsize}") >> b.view(f"u{b.itemsize}"),
-    "fma": lambda a, b, c: float(a) * float(b) + float(c),
-    "select": lambda condition, a, b: a if condition else b,
-    "nonnegative": lambda x: x >= 0,
-}  # fmt: skip
 
 
 def run(
@@ -105,8 +89,9 @@ class _Machine:
         args = [self.scalar(arg) for arg in node.args]
         if node.op == "bitcast":
             return args[0].view(node.dtype)
-        if node.op != "cast":
-            return _FUNCTIONS[node.op](*args)
+        if reference := OPCODES[node.op].reference:
+            return reference(*args)
+        assert node.op == "cast", node.op
         if is_float(node.args[0].dtype) and is_integer(node.dtype):
             return truncated(np.asarray(args[0]), node.dtype)
         return args[0]

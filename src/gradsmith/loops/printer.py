@@ -14,6 +14,7 @@ from gradsmith.ir.dims.polynomial import render, terms_of
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.identifiers import Identifiers
 from gradsmith.loops import statements as loops
+from gradsmith.loops.opcodes import OPCODES
 from gradsmith.loops.scalars import (
     Apply,
     Buffer,
@@ -32,12 +33,7 @@ RESERVED = ("I", "R", "T", "Module", "cls", "float", "min", "max", "range")
 
 # How tightly each form binds, as in Python.
 _CONDITIONAL, _COMPARISON, _UNARY, _ATOM = 0, 1, 8, 9
-_INFIX = {
-    "lt": ("<", 1), "le": ("<=", 1), "eq": ("==", 1), "ne": ("!=", 1), "or": ("|", 2),
-    "xor": ("^", 3), "and": ("&", 4), "shl": ("<<", 5), "sar": (">>", 5), "add": ("+", 6),
-    "sub": ("-", 6), "mul": ("*", 7), "div": ("/", 7),
-}  # fmt: skip
-_PREFIX = {"neg": "-", "not": "~"}
+_TIGHTNESS = {"|": 2, "^": 3, "&": 4, "<<": 5, ">>": 5, "+": 6, "-": 6, "*": 7, "/": 7}
 
 
 def indented(lines: Iterable[str]) -> list[str]:
@@ -113,19 +109,20 @@ class LoopPrinter:
 
     def application(self, node: Apply) -> tuple[str, int]:
         op, args = node.op, node.args
-        if op in _INFIX:
-            sign, tightness = _INFIX[op]
+        sign = OPCODES[op].sign
+        if sign and len(args) == 2:
+            tightness = _TIGHTNESS.get(sign, _COMPARISON)
             sign = "//" if op == "div" and not is_float(node.dtype) else sign
             left = self.operand(args[0], args[1], tightness + (tightness == _COMPARISON))
             return f"{left} {sign} {self.operand(args[1], args[0], tightness + 1)}", tightness
-        if op in _PREFIX and not isinstance(args[0], Const):
-            return _PREFIX[op] + self.scalar(args[0], _UNARY), _UNARY
+        if sign and not isinstance(args[0], Const):
+            return sign + self.scalar(args[0], _UNARY), _UNARY
         if op == "nonnegative" and isinstance(args[0], IndexValue):
             return f"{self.index(args[0].index)} >= 0", _COMPARISON
         if op == "guarded":
             taken, condition, other = (self.scalar(args[i], _COMPARISON) for i in (1, 0, 2))
             return f"{taken} if {condition} else {other}", _CONDITIONAL
-        word = {"cast": node.dtype, "not": "invert"}.get(op, op)
+        word = node.dtype if op == "cast" else OPCODES[op].word or op
         listed = [*map(self.scalar, args), *([f'"{node.dtype}"'] if op == "bitcast" else [])]
         return f"T.{word}({', '.join(listed)})", _ATOM
 

@@ -25,6 +25,7 @@ from gradsmith.ir.dims import (
 )
 from gradsmith.ir.dims.polynomial import CACHE_SIZE, Interned
 from gradsmith.ir.dtypes import compute_dtype, is_float
+from gradsmith.loops.opcodes import OPCODES
 
 Index: TypeAlias = tuple[Dim, ...]
 
@@ -152,20 +153,14 @@ def lane_counter(lanes: int) -> Counter:
 
 
 class Apply(Scalar):
-    """`Apply(op, dtype, args)`. Make one with `apply`, `select`, `cast` or `guarded`.
-
-    Any number: add sub mul neg abs, min max (NaN wins), lt le eq ne, select, cast, bitcast.
-    Floats: div fma sqrt floor ceil round (to even), round_float16 round_bfloat16, and the functions
-    of `codegen.math`. Integers: div (rounds down; by zero gives zero), shl, shr (logical), sar.
-    Integers and bool: and or xor not. `guarded` is a select that evaluates only the side it takes.
-    `dot_bfloat16(a, b, c)` adds to `c` two products, of the bfloat16 halves of `a` and `b`.
-    """
+    """`Apply(op, dtype, args)`. Make one with `apply`, `select`, `cast` or `guarded`."""
 
     __slots__ = ("op",)
-    op: str
+    op: str  # a key of `OPCODES`
 
     def _fill(self, *fields: Any) -> None:
         self.op, dtype, args = fields
+        assert len(args) == OPCODES[self.op].arity, self.op
         self._over(dtype, args)
 
 

@@ -3,9 +3,10 @@
 import typing as _typing
 
 from gradsmith.ir import TensorType as Buffer
+from gradsmith.loops.opcodes import SCALAR_DTYPES
 from gradsmith.script.decorators import prim_func
 from gradsmith.script.forms import int64, only_in_scripts
-from gradsmith.script.loops.scalars import FUNCTIONS, SCALAR_DTYPES
+from gradsmith.script.loops.scalars import FUNCTIONS
 
 _STATEMENTS = ("alloc_buffer", "check", "index", "parallel", "require")
 _WORDS = {

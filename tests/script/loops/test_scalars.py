@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 import gradsmith as gs
+from gradsmith.loops.opcodes import OPCODES, SCALAR_DTYPES
 from gradsmith.script import R
-from gradsmith.script.loops.scalars import FUNCTIONS, SCALAR_DTYPES
 from tests.ops.running import compiled, interpreted, value
 
 SIGNS = ["+", "-", "*", "/", "//", "&", "|", "^", "<<", ">>", "<", "<=", ">", ">=", "==", "!="]
 FORMS = [
     *(f"a {sign} b" for sign in SIGNS),
-    *(f"T.{name}({', '.join('aba'[:count])})" for name, (count, _) in FUNCTIONS.items()),
+    *(f"T.{op.word}({', '.join('aba'[: op.arity])})" for op in OPCODES.values() if op.word),
     *(f"T.{dtype}(a)" for dtype in SCALAR_DTYPES),
     *(f'T.bitcast(a, "{dtype}")' for dtype in SCALAR_DTYPES if dtype != "float32"),
     'T.bitcast(a + 1065353216, "float32")',  # near 1.0: a step reads denormals as zero

@@ -19,6 +19,7 @@ from gradsmith.loops.nests import (
     nest,
     vector_loop,
 )
+from gradsmith.loops.opcodes import OPCODES
 from gradsmith.loops.scalars import (
     Apply,
     Buffer,
@@ -34,13 +35,6 @@ from gradsmith.loops.statements import Assign, For, Statement, Store
 from gradsmith.lower.kernel import TASK, WORKERS, Kernel, KernelContext, KernelSpec, clamp
 from gradsmith.lower.nests.nest import Axis, Nest, read_in_place, row_counter
 
-# The instructions in the vector routine of each op that takes more than one.
-_COSTS = {
-    "div": 4, "sqrt": 5, "exp": 12, "expm1": 16, "log": 16, "log1p": 20, "tanh": 20, "erf": 20,
-    "sin": 30, "cos": 30, "pow": 80, "fmod": 100,
-}  # fmt: skip
-# Ops that end a long line of dependent instructions, or a branch that two vectors can share.
-_LATENT = frozenset({"exp", "expm1", "log", "log1p", "tanh", "erf", "report"})
 _MOST_LANES = 32  # more would spill registers
 _LIGHT = 16  # the cost of a turn that waits on its sum, not on its own instructions
 _FEWEST_TURNS = 8  # of a widened loop, so that its tail hardly counts
@@ -55,7 +49,7 @@ _ACCUMULATORS = 4  # enough independent sums to hide the latency of an addition
 def cost_of(*values: Scalar) -> int:
     """Roughly the instructions for one vector of `values`."""
     nodes = [node for node in walk(values) if isinstance(node, Apply | Load)]
-    return sum(_COSTS.get(node.op, 1) if isinstance(node, Apply) else 2 for node in nodes)
+    return sum(OPCODES[node.op].cost if isinstance(node, Apply) else 2 for node in nodes)
 
 
 def lanes_for(context: KernelContext, nests: Sequence[Nest], extent: Dim) -> int:
@@ -68,7 +62,7 @@ def lanes_for(context: KernelContext, nests: Sequence[Nest], extent: Dim) -> int
     lanes = context.lanes("float64" if any(n.dtype == "float64" for n in nodes) else "float32")
     if lanes == 1 or any(each.reduces for each in nests):
         return lanes
-    most = 2 if any(isinstance(node, Apply) and node.op in _LATENT for node in nodes) else 1
+    most = 2 if any(isinstance(node, Apply) and OPCODES[node.op].latent for node in nodes) else 1
     if any(each.terms for each in nests) and cost_of(*(each.value for each in nests)) <= _LIGHT:
         most = _ACCUMULATORS
     widths = (lanes * count for count in (4, 2) if count <= most and lanes * count <= _MOST_LANES)

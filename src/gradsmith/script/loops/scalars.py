@@ -8,7 +8,8 @@ from typing import Any
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError, ScriptError
 from gradsmith.ir import Dim, Poly, const
-from gradsmith.ir.dtypes import INTEGERS, as_dtype, is_float, itemsize
+from gradsmith.ir.dtypes import as_dtype, is_float, itemsize
+from gradsmith.loops.opcodes import NUMERIC_DTYPES, OPCODES, SCALAR_DTYPES
 from gradsmith.loops.scalars import (
     Apply,
     Buffer,
@@ -21,25 +22,11 @@ from gradsmith.loops.scalars import (
 from gradsmith.script import forms
 from gradsmith.script.expressions import Evaluator
 
-_FLOATS = ("float32", "float64")
-_NUMBERS = (*_FLOATS, *INTEGERS)
-_BITS = (*INTEGERS, "bool")
-SCALAR_DTYPES = (*_NUMBERS, "bool")
-
-_FLOAT_FUNCTIONS = "sqrt floor ceil round exp expm1 log log1p tanh erf sin cos"
-# The number of operands of each function in `T`, and the dtypes that it takes.
-FUNCTIONS: Mapping[str, tuple[int, Sequence[str]]] = {
-    **dict.fromkeys(_FLOAT_FUNCTIONS.split(), (1, _FLOATS)),
-    "round_float16": (1, ("float32",)), "round_bfloat16": (1, ("float32",)),
-    "pow": (2, _FLOATS), "fmod": (2, _FLOATS), "fma": (3, _FLOATS),
-    "abs": (1, _NUMBERS), "neg": (1, _NUMBERS), "invert": (1, _BITS), "shr": (2, INTEGERS),
-    "min": (2, SCALAR_DTYPES), "max": (2, SCALAR_DTYPES),
-}  # fmt: skip
-_OPERATORS: Mapping[type[ast.AST], tuple[str, Sequence[str]]] = {
-    ast.Add: ("add", _NUMBERS), ast.Sub: ("sub", _NUMBERS), ast.Mult: ("mul", _NUMBERS),
-    ast.Div: ("div", _FLOATS), ast.FloorDiv: ("div", INTEGERS), ast.USub: ("neg", _NUMBERS),
-    ast.BitAnd: ("and", _BITS), ast.BitOr: ("or", _BITS), ast.BitXor: ("xor", _BITS),
-    ast.Invert: ("not", _BITS), ast.LShift: ("shl", INTEGERS), ast.RShift: ("sar", INTEGERS),
+FUNCTIONS = {opcode.word: name for name, opcode in OPCODES.items() if opcode.word}  # `T.<word>`
+_OPERATORS: Mapping[type[ast.AST], str] = {
+    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.FloorDiv: "div",
+    ast.USub: "neg", ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor", ast.Invert: "not",
+    ast.LShift: "shl", ast.RShift: "sar",
 }  # fmt: skip
 _COMPARISONS: Mapping[type[ast.AST], str] = {
     ast.Lt: "lt", ast.LtE: "le", ast.Gt: "lt", ast.GtE: "le", ast.Eq: "eq", ast.NotEq: "ne",
@@ -106,7 +93,7 @@ def _convert(value: Any, dtype: str) -> Scalar:
 
 def _bitcast(value: Any, dtype: Any) -> Scalar:
     source, name = as_scalar(value), as_dtype(dtype)
-    if itemsize(source.dtype) != itemsize(name) or not {source.dtype, name} <= set(_NUMBERS):
+    if itemsize(source.dtype) != itemsize(name) or not {source.dtype, name} <= set(NUMERIC_DTYPES):
         raise InvalidValueError(f"cannot take the bits of {source.dtype} as {name}")
     return Apply("bitcast", name, (source,))
 
@@ -132,7 +119,10 @@ class ScalarEvaluator(Evaluator):
     def on_scalars(self, op: type[ast.AST], *operands: Any) -> Scalar:
         if op not in _OPERATORS:
             raise ScriptError("elements have no %, ** or @", hint="use T.fmod, T.pow or //")
-        name, accepted = _OPERATORS[op]
+        name = _OPERATORS[op]
+        accepted = OPCODES[name].dtypes
+        if name == "div":  # `/` is for floats, and `//` for integers
+            accepted = [dtype for dtype in accepted if is_float(dtype) == (op is ast.Div)]
         args = _alike(name, operands, accepted)
         return Apply(name, args[0].dtype, args)
 
@@ -145,14 +135,14 @@ class ScalarEvaluator(Evaluator):
         word = forms.keyword_of(function) or ""
         name = word.removeprefix("T.")
         counts = {"select": 3, "bitcast": 2, **dict.fromkeys(SCALAR_DTYPES, 1)}
-        count = FUNCTIONS[name][0] if name in FUNCTIONS else counts.get(name)
+        count = OPCODES[FUNCTIONS[name]].arity if name in FUNCTIONS else counts.get(name)
         if count is None:
             return super().call(function, args, named)
         if named or len(args) != count:
             raise InvalidTypeError(f"{word} takes {count} arguments, by position")
         if name in FUNCTIONS:
-            operands = _alike(word, args, FUNCTIONS[name][1])
-            return Apply("not" if name == "invert" else name, operands[0].dtype, operands)
+            operands = _alike(word, args, OPCODES[FUNCTIONS[name]].dtypes)
+            return Apply(FUNCTIONS[name], operands[0].dtype, operands)
         if name == "select":
             return _choice(name, *args)
         return _bitcast(*args) if name == "bitcast" else _convert(args[0], name)
