@@ -21,6 +21,7 @@ from gradsmith.lower.plan import FLAGS, KernelInfo, Skipped
 from gradsmith.names import listed
 from gradsmith.ops.definition import Requirement, find_op
 from gradsmith.ops.primitive import Primitive
+from gradsmith.ops.primitives.markers import Check
 from gradsmith.target import Target
 
 
@@ -36,8 +37,9 @@ class CheckInfo(NamedTuple):
         value = scratch[:8].view(np.float64 if self.of_floats else np.int64).item()
         definition = find_op(self.op)
         assert isinstance(definition, Primitive)
-        rules: Any = definition.rules((), dict(self.attrs))
-        error: Error = rules.failure(value, scratch[8:16].view(np.int64).item())
+        rules = definition.rules((), dict(self.attrs))
+        assert isinstance(rules, Check)
+        error = rules.failure(value, scratch[8:16].view(np.int64).item())
         error.where = self.where
         return error
 

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any
 
 from gradsmith.ir import Call
 from gradsmith.lower.plan import Skipped
 from gradsmith.ops import op
 from gradsmith.ops.definition import Requirement
-from gradsmith.ops.primitive import rules_of
+from gradsmith.ops.primitives.markers import Check
 
 
 class Status(IntEnum):
@@ -56,6 +55,5 @@ def status_of(failure: Call | Requirement | Skipped) -> Status:
 def culprits_of(failure: Call | Requirement | Skipped) -> Sequence[str]:
     """The names that the first word of scratch memory counts into, from one, after `failure`."""
     if isinstance(failure, Call):
-        rules: Any = rules_of(failure)
-        return tuple(rules.culprits())
+        return Check.of(failure).culprits()
     return failure.names if isinstance(failure, Skipped) else ()

@@ -4,6 +4,7 @@ An exchange is among the `ranks` that differ only along the mesh axis `over`. Ev
 exchanges in one order, which is that of their `turn`. Among one rank, each is the identity.
 """
 
+from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Annotated, Any
 
@@ -53,8 +54,8 @@ class Collective(Rules):
     kind = Kind.OPAQUE
     x: Expr
 
-    def group_size(self) -> int:
-        raise NotImplementedError
+    @abstractmethod
+    def group_size(self) -> int: ...
 
     def counted(self) -> Iterable[Dim]:
         """How many elements a rank sends, and how many it gets."""

@@ -51,6 +51,9 @@ class VectorJacobianProduct(Rules):
                 raise error(f"the output {output!r} is {output.type}, but its seed is {seed.type}")
         return TupleType(value.type for value in self.wrt)
 
+    def reference(self, *operands: Any) -> Any:
+        raise AssertionError("gradients are expanded before a graph is run")
+
 
 vjp = Primitive(GRAD, VectorJacobianProduct)
 

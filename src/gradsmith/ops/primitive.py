@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, ClassVar, TypeAlias, get_origin, get_type_hints
+from typing import Any, ClassVar, Self, TypeAlias, get_origin, get_type_hints
 
 from gradsmith.errors import InvalidTypeError, ShapeError
 from gradsmith.ir import Call, Expr, Shape, TensorType, Type
@@ -22,27 +23,36 @@ Gradients: TypeAlias = Sequence[Expr | None]
 NUMBERS = (*FLOATS, *INTEGERS)
 
 
-class Rules:
+class Rules(ABC):
     """The definition of a primitive. Its annotated fields are the op's parameters, in order.
 
     An instance stands for one call, so `self.x` is that call's operand and `self.axis` its
-    attribute. Besides the methods here, a subclass defines `reference(*arrays)`, the NumPy value,
-    which reads only its arguments and the attributes; and, unless it has a kernel of its own,
-    `lower(at, *readers)`, the scalar at index `at` of the result.
+    attribute. Each kind of op has a subclass that adds what the back end asks of that kind: those
+    below, and `Contract`, `Scatter`, `RunningSum` and `Check` in `primitives`. A method declared
+    with `*args, **kwargs` is defined with one parameter for each operand.
     """
 
     kind: ClassVar[Kind]
     cost: ClassVar[int] = 0  # for one element, in additions; decides what is worth storing
-    reference: Callable[..., Any]
-    lower: Callable[..., Scalar]
     args: ClassVar[tuple[Expr, ...]]  # every operand, flat; set on instances
 
     def __init__(self, args: Iterable[Expr], fields: Mapping[str, Any]) -> None:
         vars(self).update(fields, args=tuple(args))
 
+    @classmethod
+    def of(cls, call: Call) -> Self:
+        """The rules of a call that is known to be of this class."""
+        rules = rules_of(call)
+        assert isinstance(rules, cls), call.op
+        return rules
+
+    @abstractmethod
     def infer(self) -> Type:
         """Check the call and return its type. It may assign attributes their canonical values."""
-        raise NotImplementedError
+
+    @abstractmethod
+    def reference(self, *args: Any, **kwargs: Any) -> Any:
+        """The NumPy value, from the operands' arrays and the attributes alone."""
 
     def requirements(self) -> Iterable[Requirement]:
         """What must hold of the sizes; whatever cannot be decided now is checked at entry."""
@@ -61,12 +71,9 @@ class Primitive(Op):
     """`Primitive(name, rules)` registers the op that a subclass of `Rules` defines."""
 
     def __init__(self, name: str, rules: type[Rules]) -> None:
+        assert not inspect.isabstract(rules), f"{name} lacks {set(rules.__abstractmethods__)}"
         hints = get_type_hints(rules, include_extras=True)
-        fields = {
-            field: hint
-            for field, hint in hints.items()
-            if get_origin(hint) not in (ClassVar, Callable)
-        }
+        fields = {name: hint for name, hint in hints.items() if get_origin(hint) is not ClassVar}
         either, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
         signature = inspect.Signature(
             [inspect.Parameter(f, either, default=getattr(rules, f, empty)) for f in fields]
@@ -85,7 +92,7 @@ class Primitive(Op):
         return Attrs({name: getattr(rules, name) for name in attributes}), type_
 
 
-def rules_of(call: Call, attrs: Mapping[str, Any] | None = None) -> Any:
+def rules_of(call: Call, attrs: Mapping[str, Any] | None = None) -> Rules:
     """The `Rules` of a primitive's call."""
     assert isinstance(call.op, Primitive), call.op
     fields = call.operands()
@@ -114,13 +121,44 @@ def broadcast_index(at: Index, shape: Shape) -> Index:
     return tuple(0 if size == 1 else index for index, size in zip(trailing, shape, strict=True))
 
 
-class Elementwise(Rules):
-    """Operands of one dtype, broadcast together. A subclass defines `compute(*scalars)`."""
+class Pointwise(Rules):
+    """An op whose elements need no loop each, so that it can be fused into what reads it."""
+
+    @abstractmethod
+    def lower(self, at: Index, *args: Any, **kwargs: Any) -> Scalar:
+        """Element `at` of the result, from a `Reader` for each operand."""
+
+
+class Reindexing(Pointwise):
+    kind = Kind.REINDEX
+
+
+class ReduceRules(Rules):
+    kind = Kind.REDUCE
+
+    @abstractmethod
+    def reducer(self) -> str:
+        """The scalar opcode that combines terms."""
+
+    @abstractmethod
+    def reduced(self) -> Shape:
+        """The extents of the terms."""
+
+    @abstractmethod
+    def lower(self, at: Index, over: Index, x: Reader) -> Scalar:
+        """Term `over` of element `at`."""
+
+
+class Elementwise(Pointwise):
+    """Operands of one dtype, broadcast together."""
 
     kind = Kind.ELEMENTWISE
     cost = 1
     accepts: ClassVar[Sequence[str]] = NUMBERS
-    compute: Callable[..., Scalar]
+
+    @abstractmethod
+    def compute(self, *args: Any, **kwargs: Any) -> Scalar:
+        """An element of the result, from a `Scalar` of each operand."""
 
     def result_dtype(self) -> str:
         return common_dtype(self.args, self.accepts)

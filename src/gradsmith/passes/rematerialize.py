@@ -15,7 +15,7 @@ from gradsmith.ir.types import tensor_types
 from gradsmith.ops import op
 from gradsmith.ops.composite import body_of
 from gradsmith.ops.definition import Kind, kind_of
-from gradsmith.ops.primitive import rules_of
+from gradsmith.ops.primitives.contraction import Contract
 
 _FLOPS_PER_ELEMENT = 32  # of a contraction, in the time that storing an element takes
 _NEGLIGIBLE = 16  # times less work
@@ -201,4 +201,4 @@ def _contraction_flops(node: Expr) -> Dim:
         return 0
     if kind_of(node) is Kind.COMPOSITE:
         return sum(map(_contraction_flops, postorder([body_of(node)], stop=node.args)))
-    return 2 * product(rules_of(node).sizes().values()) if kind_of(node) is Kind.CONTRACT else 0
+    return 2 * product(Contract.of(node).sizes().values()) if kind_of(node) is Kind.CONTRACT else 0

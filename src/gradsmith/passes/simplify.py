@@ -57,7 +57,7 @@ def _simpler(node: Expr) -> Expr | None:
     if not isinstance(node, Call) or not isinstance(node.op, Primitive):
         return None
     if (own := rules_of(node).simplified()) is not None:
-        return own  # type: ignore[no-any-return]
+        return own
     if node.op.kind is Kind.ELEMENTWISE:
         if all(isinstance(arg, Constant) and arg.data.size == 1 for arg in node.args):
             return Constant(evaluate(node))

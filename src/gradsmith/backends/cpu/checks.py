@@ -14,11 +14,11 @@ from gradsmith.loops.statements import Assign, Pointer, Return, Statement, Store
 from gradsmith.lower.kernel import FAILURE, STATUS, Kernel, KernelContext, KernelSpec, Ordering
 from gradsmith.lower.nests.stages import StageBuilder
 from gradsmith.lower.tensors import Tensor
-from gradsmith.ops.primitive import rules_of
+from gradsmith.ops.primitives.markers import Check
 
 
 def lower_check(call: Call, stages: StageBuilder) -> Tensor:
-    rules, (read,) = rules_of(call), stages.readers(call)
+    rules, (read,) = Check.of(call), stages.readers(call)
     position = Counter("position", call.tensor_type.size)
     at = delinearize(position.dim, call.shape)
     tensor = stages.allocate(call.shape, call.dtype)

@@ -24,7 +24,7 @@ from gradsmith.loops.tensor_function import LoopStage, TensorBuffer
 from gradsmith.lower.kernel import HOST, Kernel, KernelContext, KernelSpec
 from gradsmith.lower.nests.stages import StageBuilder
 from gradsmith.lower.tensors import Tensor
-from gradsmith.ops.primitive import rules_of
+from gradsmith.ops.call_tir import RunLoops
 
 _MOST_TASKS = 64  # several for each worker, since the cost of a turn is unknown
 # No identifier in a script can be one of these.
@@ -32,7 +32,7 @@ _TASK, _WORKER, _ELEMENT = Symbol("task#"), Symbol("worker#"), "element#"
 
 
 def lower_loop_call(call: Call, stages: StageBuilder) -> list[Tensor]:
-    rules = rules_of(call)
+    rules = RunLoops.of(call)
     function, sizes = rules.func, rules.sizes()
     inputs = tuple(stages.dense(arg).buffer for arg in call.args)
     results = [stages.allocate(each.shape, each.dtype) for each in tensor_types(call.type)]

@@ -32,15 +32,15 @@ from gradsmith.lower.kernel import TASK, WORKERS, Kernel, KernelContext, KernelS
 from gradsmith.lower.nests.nest import spread
 from gradsmith.lower.nests.stages import StageBuilder
 from gradsmith.lower.tensors import Tensor, counters_for
-from gradsmith.ops.primitive import rules_of
 from gradsmith.ops.primitives.guards import finite_scatter
+from gradsmith.ops.primitives.indexed import Scatter
 
 _ROWS_AHEAD = 16  # short rows that are updated in the time of one fetch from memory
 _BYTES_AHEAD = 256  # of a row; the processor follows a longer one by itself
 
 
 def lower_scatter(call: Call, stages: StageBuilder) -> Tensor:
-    rules, base = rules_of(call), call.args[0]
+    rules, base = Scatter.of(call), call.args[0]
     _, *indices, updates = stages.readers(call)
     counters, at = counters_for("a", rules.selection())
     where, value = rules.place(at, indices), updates(at)
@@ -55,7 +55,7 @@ def lower_scatter(call: Call, stages: StageBuilder) -> Tensor:
         update = apply(rules.reduction, place, value)
         if call.op is finite_scatter:
             ok, was_finite = (apply("abs", x) < math.inf for x in (update, place))
-            update = select(stages.reported(ok, was_finite, rules.name), update, place)
+            update = select(stages.reported(ok, was_finite, call.attrs.name), update, place)
         spec = ScatterSpec(
             place,
             update,

@@ -16,6 +16,8 @@ from gradsmith.ops import op
 from gradsmith.ops.collectives import REDUCTIONS
 from gradsmith.ops.definition import Kind, op_of
 from gradsmith.ops.primitive import Primitive, rules_of
+from gradsmith.ops.primitives.contraction import Contract
+from gradsmith.ops.primitives.indexed import Indexed
 from gradsmith.ops.primitives.markers import Identity
 from gradsmith.ops.primitives.reductions import Reduction
 from gradsmith.ops.primitives.slices import Lattice
@@ -74,10 +76,10 @@ def _candidates(call: Call, units: Dim) -> Iterator[ShardingRule]:
     rules, kind = rules_of(call), definition.kind
     if kind is Kind.ELEMENTWISE or isinstance(rules, Identity) or call.op is op.broadcast_to:
         return (ShardingRule(_aligned(call.args, call.ndim, a), [a]) for a in range(call.ndim))
-    if kind is Kind.CONTRACT:
+    if isinstance(rules, Contract):
         *operands, result = rules.terms()
         return (_by_letter(c, operands, [result]) for c in dict.fromkeys("".join(operands)))
-    if kind in (Kind.GATHER, Kind.SCATTER):
+    if isinstance(rules, Indexed):
         return _indexed(call, rules, units)
     if isinstance(rules, Reduction):
         return _reduction(call, rules, units)

@@ -23,7 +23,7 @@ from gradsmith.ops.composite import body_of
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.interpreter import evaluate
 from gradsmith.ops.nn.modes import mode_rule_of
-from gradsmith.ops.primitive import rules_of
+from gradsmith.ops.primitive import ReduceRules, rules_of
 from gradsmith.ops.tensor.shapes import reshaped
 
 _MOST_ELEMENTS = 1024  # shapes and index vectors fit; larger tensors are left to the compiled code
@@ -155,7 +155,7 @@ def _symbolic(call: Call, args: list[Array]) -> Any:
         return rules.reference(*args)
     if kind is Kind.ELEMENTWISE and (rule := _scalar_rule(call)):
         return _on_arrays(rule, len(args))(*(arg.astype(object) for arg in args))
-    if kind is Kind.REDUCE and "axis" in call.attrs:
+    if isinstance(rules, ReduceRules) and "axis" in call.attrs:
         (total,) = args
         for axis in call.attrs.axis:
             total = _on_arrays(_REDUCERS[rules.reducer()], 2).reduce(total, axis, keepdims=True)

@@ -9,7 +9,7 @@ from gradsmith.ir.dims import product, provably_at_most
 from gradsmith.ir.dims.polynomial import CACHE_SIZE
 from gradsmith.ir.dtypes import HALVES, is_integer
 from gradsmith.ops.definition import Kind, kind_of
-from gradsmith.ops.primitive import Primitive, rules_of
+from gradsmith.ops.primitive import Primitive, ReduceRules
 from gradsmith.ops.primitives.views import reshape
 
 _CHEAP = 8  # additions for each element: below this, computing again beats a trip through memory
@@ -24,7 +24,7 @@ def is_map(node: Expr) -> bool:
     kind = kind_of(node)
     if kind is Kind.REDUCE:
         assert isinstance(node, Call)
-        return set(rules_of(node).reduced()) <= {1}
+        return set(ReduceRules.of(node).reduced()) <= {1}
     return kind in (Kind.ELEMENTWISE, Kind.REINDEX, Kind.GATHER)
 
 

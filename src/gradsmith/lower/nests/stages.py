@@ -31,7 +31,7 @@ from gradsmith.lower.nests.nest import Axis, Nest, by_stride, merge, refine
 from gradsmith.lower.sizes import nominal
 from gradsmith.lower.tensors import Tensor, counters_for, strides_in_order
 from gradsmith.ops.definition import Kind, Op, op_of
-from gradsmith.ops.primitive import Reader, broadcast_index, rules_of
+from gradsmith.ops.primitive import Pointwise, Reader, ReduceRules, broadcast_index
 from gradsmith.ops.primitives.guards import report
 from gradsmith.ops.primitives.views import permute_dims
 from gradsmith.target import Target
@@ -161,13 +161,13 @@ class StageBuilder:
         return self._elements[node, at]
 
     def _computed(self, call: Call, at: Index) -> Scalar:
-        rules = rules_of(call)
-        over = [(0,) * len(rules.reduced())] if rules.kind is Kind.REDUCE else []
         if call.op is report:
             ok, matters = (self.element(x, broadcast_index(at, x.shape)) for x in call.args)
-            return self.reported(ok, matters, rules.name)
-        value: Scalar = rules.lower(at, *over, *self.readers(call))
-        return value
+            return self.reported(ok, matters, call.attrs.name)
+        if op_of(call).kind is Kind.REDUCE:  # of one term
+            rules = ReduceRules.of(call)
+            return rules.lower(at, (0,) * len(rules.reduced()), *self.readers(call))
+        return Pointwise.of(call).lower(at, *self.readers(call))
 
     def reported(self, ok: Scalar, matters: Scalar, name: str) -> Scalar:
         """`ok`. If it is false where it `matters`, the call fails at its end, naming `name`."""
@@ -344,7 +344,7 @@ def wants_plain_loads(node: Expr) -> bool:
 
 
 def lower_reduction(call: Call, stages: StageBuilder) -> Tensor:
-    rules, readers = rules_of(call), stages.readers(call)
+    rules, readers = ReduceRules.of(call), stages.readers(call)
     return stages.reduction(
         call.shape,
         call.dtype,

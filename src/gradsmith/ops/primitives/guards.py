@@ -26,6 +26,9 @@ class Report(Elementwise):
     def reference(self, ok: Array, matters: Array) -> Array:
         return ok
 
+    def compute(self, ok: Scalar, matters: Scalar) -> Scalar:
+        raise AssertionError("a report needs a flag to set, which only `StageBuilder` has")
+
 
 report = Primitive("internal.report", Report)
 

@@ -29,6 +29,7 @@ from gradsmith.ops.definition import Kind, Requirement
 from gradsmith.ops.primitive import (
     NUMBERS,
     Gradients,
+    Pointwise,
     Primitive,
     Reader,
     Rules,
@@ -79,7 +80,7 @@ class Indexed(Rules):
         return tuple(np.clip(i, 0, max(n - 1, 0)) for i, n in zip(indices, x.shape, strict=False))
 
 
-class Gather(Indexed):
+class Gather(Indexed, Pointwise):
     """`x[*indices]`, with indices clamped to their axes."""
 
     kind = Kind.GATHER

@@ -1,5 +1,6 @@
 """Primitives that pass a tensor on unchanged, and mean something to a pass or to the runtime."""
 
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,11 +12,16 @@ from gradsmith.ir.dtypes import FLOATS, INTEGERS
 from gradsmith.loops.scalars import Index, Scalar, apply, cast, index_value, select
 from gradsmith.ops.attributes import Flag, Int, Size, Sizes, Text
 from gradsmith.ops.definition import Kind, Requirement
-from gradsmith.ops.primitive import Gradients, Primitive, Reader, Rules, common_dtype
+from gradsmith.ops.primitive import (
+    Gradients,
+    Primitive,
+    Reader,
+    Reindexing,
+    common_dtype,
+)
 
 
-class Identity(Rules):
-    kind = Kind.REINDEX
+class Identity(Reindexing):
     x: Expr
 
     def infer(self) -> TensorType:
@@ -88,13 +94,16 @@ require = Primitive("require", Required)
 
 
 class Check(Identity):
-    """Fails the whole call, before any state changes, if `passes` is false of an element.
-
-    `failure(value, bound)` is then the error, for the first such element and the run-time value of
-    `bound()`.
-    """
+    """Fails the whole call, before any state changes, if `passes` is false of an element."""
 
     kind = Kind.CHECK
+
+    @abstractmethod
+    def passes(self, x: Scalar) -> Scalar: ...
+
+    @abstractmethod
+    def failure(self, value: float, bound: int) -> Error:
+        """The error, for the first element that fails and the run-time value of `bound()`."""
 
     def bound(self) -> Dim:
         return 0

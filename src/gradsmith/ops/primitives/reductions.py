@@ -1,8 +1,4 @@
-"""Reductions and the scan.
-
-A primitive of kind REDUCE has `reducer()`, the scalar op that combines terms, and `reduced()`, the
-extents of the terms; its `lower(at, over, *readers)` gives term `over` of element `at`.
-"""
+"""Reductions and the scan."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
@@ -16,13 +12,20 @@ from gradsmith.ir.dtypes import DTYPES
 from gradsmith.loops.scalars import Index, Scalar
 from gradsmith.ops.attributes import Axes, Axis, Flag
 from gradsmith.ops.definition import Kind, Requirement
-from gradsmith.ops.primitive import NUMBERS, Gradients, Primitive, Reader, Rules, common_dtype
+from gradsmith.ops.primitive import (
+    NUMBERS,
+    Gradients,
+    Primitive,
+    Reader,
+    ReduceRules,
+    Rules,
+    common_dtype,
+)
 from gradsmith.ops.primitives.arithmetic import equal, where
 from gradsmith.ops.primitives.views import broadcast_to, reshape
 
 
-class Reduction(Rules):
-    kind = Kind.REDUCE
+class Reduction(ReduceRules):
     accepts: ClassVar[Sequence[str]] = NUMBERS
     combine: ClassVar[tuple[str, np.ufunc]]
 

@@ -15,8 +15,16 @@ from gradsmith.ir.dtypes import numpy_dtype
 from gradsmith.ir.types import same_shape
 from gradsmith.loops.scalars import TRUE, Index, Scalar, guarded, nonnegative, number, within
 from gradsmith.ops.attributes import Axis, AxisList, Ints, Real, Sizes
-from gradsmith.ops.definition import Kind, Requirement
-from gradsmith.ops.primitive import NUMBERS, Gradients, Primitive, Reader, Rules, common_dtype
+from gradsmith.ops.definition import Requirement
+from gradsmith.ops.primitive import (
+    NUMBERS,
+    Gradients,
+    Primitive,
+    Reader,
+    ReduceRules,
+    Reindexing,
+    common_dtype,
+)
 from gradsmith.ops.primitives.views import ViewRules, sizes_are_nonnegative
 
 
@@ -111,10 +119,9 @@ def _replaced(values: Sequence[Dim], axis: int, value: Dim) -> Shape:
     return (*values[:axis], value, *values[axis + 1 :])
 
 
-class Concat(Rules):
+class Concat(Reindexing):
     """`tensors` joined along `axis`."""
 
-    kind = Kind.REINDEX
     cost = 2
     tensors: Sequence[Expr]
     axis: Axis = 0
@@ -222,10 +229,9 @@ class Windows(ViewRules):
 windows = Primitive("windows", Windows)
 
 
-class Fold(Rules):
+class Fold(ReduceRules):
     """The adjoint of `windows`: each window is added back in place, on axes of `lengths`."""
 
-    kind = Kind.REDUCE
     x: Expr
     axes: AxisList
     lengths: Sizes

@@ -12,12 +12,17 @@ from gradsmith.ir.types import broadcast_shapes, same_shape
 from gradsmith.loops.indexing import delinearize, linearize
 from gradsmith.loops.scalars import Index, Scalar, cast, index_value
 from gradsmith.ops.attributes import DType, Size, Sizes, axis_list
-from gradsmith.ops.definition import Kind, Requirement
-from gradsmith.ops.primitive import Gradients, Primitive, Reader, Rules, broadcast_index
+from gradsmith.ops.definition import Requirement
+from gradsmith.ops.primitive import (
+    Gradients,
+    Primitive,
+    Reader,
+    Reindexing,
+    broadcast_index,
+)
 
 
-class ViewRules(Rules):
-    kind = Kind.REINDEX
+class ViewRules(Reindexing):
     x: Expr
 
 
@@ -158,10 +163,9 @@ def unstretched(x: Expr) -> Expr:
     return x.args[0] if isinstance(x, Call) and x.op is broadcast_to else x
 
 
-class Iota(Rules):
+class Iota(Reindexing):
     """The int64 vector `0, 1, ..., size - 1`."""
 
-    kind = Kind.REINDEX
     size: Size
 
     def infer(self) -> TensorType:
@@ -180,10 +184,9 @@ class Iota(Rules):
 iota = Primitive("iota", Iota)
 
 
-class DimValue(Rules):
+class DimValue(Reindexing):
     """A dimension as a scalar tensor."""
 
-    kind = Kind.REINDEX
     dim: Size
     dtype: DType = "int64"
 

@@ -25,7 +25,7 @@ from gradsmith.ops.composite import Composite, body_of
 from gradsmith.ops.definition import Kind, Op, kind_of, op_of
 from gradsmith.ops.nn.common import size_as, widened
 from gradsmith.ops.nn.modes import mode_rule_of
-from gradsmith.ops.primitive import Primitive, rules_of
+from gradsmith.ops.primitive import Primitive, ReduceRules, rules_of
 from gradsmith.ops.primitives.arithmetic import as_dtype_of, is_constant
 from gradsmith.ops.primitives.markers import Identity
 from gradsmith.ops.primitives.views import unstretched
@@ -207,7 +207,7 @@ class Reader:
             raise _NotPoolableError
         if call.op is op.sum:
             shape = call.args[0].shape
-            self._counts[call] = [*accumulate(shape, mul), product(rules_of(call).reduced())]
+            self._counts[call] = [*accumulate(shape, mul), product(ReduceRules.of(call).reduced())]
         at = next((n for n, x in enumerate(call.args) if _are_scaled(self._terms[x])), None)
         if at is None or call.args[at] not in self.dependence.with_rows:
             return [Term(Sort.SUM, as_dtype_of(call, WIDE))]

@@ -35,6 +35,7 @@ from gradsmith.ops.composite import expand
 from gradsmith.ops.definition import op_of
 from gradsmith.ops.nn.spatial import relaid
 from gradsmith.ops.primitive import rules_of
+from gradsmith.ops.primitives.contraction import Contract
 from gradsmith.ops.tensor.shapes import permuted, required, reshaped
 from gradsmith.passes.autodiff.adjoints import influenced
 from gradsmith.passes.patterns.attention_match import Edit, Spelled, spelled_from
@@ -132,7 +133,7 @@ def _tiled(found: Spelled, trained: set[Expr]) -> Expr | None:
     elif _may_hide_a_row(terms, diagonal):
         out = op.where(op.equal(inverse, 0), math.nan, out)
     out = reshaped(relaid(out, "bihd", "bhid"), out_shape)
-    return relaid(out, found.out_letters, rules_of(found.second).terms()[2])
+    return relaid(out, found.out_letters, Contract.of(found.second).terms()[2])
 
 
 def _suits_kernels(q: Expr, v: Expr) -> bool:

@@ -16,7 +16,7 @@ from gradsmith.ir.dims import product, provably_equal
 from gradsmith.ir.types import same_shape
 from gradsmith.ops import op
 from gradsmith.ops.nn.spatial import relaid
-from gradsmith.ops.primitive import rules_of
+from gradsmith.ops.primitives.contraction import Contract
 from gradsmith.ops.tensor.shapes import permuted, reshaped
 from gradsmith.passes.patterns.causal_mask import number_in
 
@@ -54,7 +54,7 @@ class Factor(NamedTuple):
         """`x` as (*leading, sequence, feature), stretched over the leading axes that it lacks."""
         missing = "".join(letter for letter in self.wanted if letter not in self.letters)
         x = reshaped(self.x, (1,) * len(missing) + self.x.shape)
-        x, sizes = relaid(x, missing + self.letters, self.wanted), rules_of(product).sizes()
+        x, sizes = relaid(x, missing + self.letters, self.wanted), Contract.of(product).sizes()
         return op.broadcast_to(x, [sizes[letter] for letter in self.wanted]) if missing else x
 
 
@@ -73,8 +73,8 @@ class Spelled(NamedTuple):
 
 def spelled_from(first: Call, users: Users) -> Spelled | None:
     """The attention whose scores start as the contraction `first`."""
-    *terms, result = rules_of(first).terms()
-    feature: str = rules_of(first).summed()
+    *terms, result = Contract.of(first).terms()
+    feature: str = Contract.of(first).summed()
     own = [[c for c in result if c not in other] for other in reversed(terms)]
     if len(feature) != 1 or not all(own):
         return None
@@ -140,11 +140,11 @@ def _regrouped(reshape: Call, frame: Frame) -> Frame | None:
 
 def _values(second: Call, position: int, frame: Frame) -> tuple[Factor, str] | None:
     """The other operand of `second` and its result's subscripts, if it sums over the keys."""
-    terms = rules_of(second).terms()
+    terms = Contract.of(second).terms()
     weights, letters = terms[position], terms[1 - position]
     *leading, query, key = (weights[axis] for axis in frame)
     features = [letter for letter in letters if letter not in weights]
-    if rules_of(second).summed() != key or query in letters or len(features) != 1:
+    if Contract.of(second).summed() != key or query in letters or len(features) != 1:
         return None
     v = Factor(second.args[1 - position], letters, "".join([*leading, key, *features]))
     return v, "".join([*leading, query, *features])

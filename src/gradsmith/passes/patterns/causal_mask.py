@@ -16,7 +16,7 @@ from gradsmith.loops.scalars import Index
 from gradsmith.ops import op
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.interpreter import evaluate
-from gradsmith.ops.primitive import broadcast_index, rules_of
+from gradsmith.ops.primitive import Pointwise, broadcast_index
 
 _MOST_READS = 128  # of elements, in one proof: it bounds the time and the depth of recursion
 
@@ -80,7 +80,8 @@ class _Proof:
         if node.op is op.dim_value:
             return _index(node.attrs.dim, node.dtype)
         if node.op in _VIEWS:
-            return self.element(node.args[0], rules_of(node).lower(at, lambda source: source))
+            source: Any = Pointwise.of(node).lower(at, lambda index: index)  # where it reads
+            return self.element(node.args[0], source)
         if kind_of(node) is not Kind.ELEMENTWISE:
             return None
         operands = []

@@ -18,7 +18,7 @@ from gradsmith.ir.types import same_shape
 from gradsmith.ops import op
 from gradsmith.ops.composite import expand
 from gradsmith.ops.definition import op_of
-from gradsmith.ops.primitive import rules_of
+from gradsmith.ops.primitives.contraction import Contract
 
 LEAST_CLASSES = 1024  # with fewer, the logits are no larger than other activations
 
@@ -154,7 +154,7 @@ def _logits(node: Call, found: dict[Expr, Logits], least_classes: int) -> Logits
 
 def _linear(node: Call, least_classes: int) -> Logits | None:
     (x, weight), classes = node.args, node.shape[-1] if node.ndim else None
-    first, second, result = rules_of(node).terms()
+    first, second, result = Contract.of(node).terms()
     if not isinstance(classes, int) or classes < least_classes or node.dtype in HALVES:
         return None
     if not is_float(node.dtype) or not first or first[:-1] != result[:-1]:

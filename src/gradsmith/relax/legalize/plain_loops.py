@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from gradsmith.errors import UnsupportedError
-from gradsmith.ir import Call, Constant, Dim, Expr, Shape, TensorType, Tuple, postorder
+from gradsmith.ir import Call, Constant, Dim, Expr, TensorType, Tuple, postorder
 from gradsmith.ir.dims import Atom, Counter, Symbol, provably_nonnegative, substitute, variables_of
 from gradsmith.ir.dtypes import compute_dtype, is_float
 from gradsmith.ir.graph import flatten, users_of
@@ -33,7 +33,9 @@ from gradsmith.loops.scalars import (
 from gradsmith.loops.statements import Assign, Body, Let, Statement, Store
 from gradsmith.loops.tensor_function import LoopStage, SizeCheck, TensorBuffer, ValueCheck
 from gradsmith.ops.definition import Kind, kind_of
-from gradsmith.ops.primitive import Reader, rules_of
+from gradsmith.ops.primitive import Pointwise, Reader, ReduceRules, rules_of
+from gradsmith.ops.primitives.contraction import Contract
+from gradsmith.ops.primitives.indexed import Scatter
 from gradsmith.ops.primitives.views import permute_dims
 
 _DEEPEST_INLINING = 12  # ops in one nest
@@ -132,7 +134,7 @@ class NestWriter:
             return number(node.data.item(), node.dtype)
         assert isinstance(node, Call), node
         if (node, at) not in self.elements:
-            self.elements[node, at] = rules_of(node).lower(at, *self.readers(node))
+            self.elements[node, at] = Pointwise.of(node).lower(at, *self.readers(node))
         return self.elements[node, at]
 
     def readers(self, call: Call) -> list[Reader]:
@@ -183,11 +185,12 @@ class NestWriter:
     def reduce(self, call: Call, buffer: Buffer) -> None:
         rules, readers = rules_of(call), self.readers(call)
         counters, at = self.span("i", call.shape)
-        if kind_of(call) is Kind.CONTRACT:
+        if isinstance(rules, Contract):
             reducer, sizes = "add", rules.sizes()
             inner, over = self.span("k", (sizes[letter] for letter in rules.summed()))
             term = apply("mul", *rules.factors(at, over, *readers))
         else:
+            assert isinstance(rules, ReduceRules)
             reducer = rules.reducer()
             inner, over = self.span("k", rules.reduced())
             term = rules.lower(at, over, *readers)
@@ -211,8 +214,8 @@ class NestWriter:
     def scatter(self, call: Call, buffer: Buffer) -> None:
         """Only the axes that the indices do not address are parallel, as those cannot collide."""
         self.fill(call, buffer, call.args[0])
-        rules, (_, *indices, updates) = rules_of(call), self.readers(call)
-        selection: Shape = rules.selection()
+        rules, (_, *indices, updates) = Scatter.of(call), self.readers(call)
+        selection = rules.selection()
         split = len(selection) - (call.ndim - len(indices))
         counters, others = self.span("i", selection[split:])
         inner, which = self.span("k", selection[:split])

@@ -23,7 +23,8 @@ from gradsmith.lower.nests.nest import Axis, Nest, by_stride, spread
 from gradsmith.lower.nests.stages import StageBuilder
 from gradsmith.lower.sizes import nominal
 from gradsmith.lower.tensors import Tensor, counters_for
-from gradsmith.ops.primitive import Reader, rules_of
+from gradsmith.ops.primitive import Reader
+from gradsmith.ops.primitives.contraction import Contract
 from gradsmith.ops.primitives.views import reshape
 
 _SMALL_RESULT = 70_000  # elements: too few to share out, so the sum is shared out instead
@@ -32,7 +33,7 @@ _MOST_PARTS = 8  # fixed, so that the sum is the same on any number of threads
 
 
 def lower_contraction(call: Call, stages: StageBuilder) -> Tensor:
-    rules, readers = rules_of(call), [_reader(stages, arg) for arg in call.args]
+    rules, readers = Contract.of(call), [_reader(stages, arg) for arg in call.args]
     first, second, result = rules.terms()
     extents = tuple(rules.sizes()[letter] for letter in rules.summed())
     (kept, at), (summed, over) = counters_for("a", call.shape), counters_for("r", extents)
