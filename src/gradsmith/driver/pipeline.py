@@ -19,7 +19,7 @@ from gradsmith.ops.composite import expand
 from gradsmith.ops.definition import Requirement
 from gradsmith.ops.primitive import Primitive, rules_of
 from gradsmith.passes.guard_updates import Update, contract_updates, guard_updates
-from gradsmith.passes.patterns.cross_entropy import share_forward_passes
+from gradsmith.passes.patterns.cross_entropy import keep_logits, share_forward_passes
 from gradsmith.passes.rematerialize import not_worth_keeping, rematerialize
 from gradsmith.passes.simplify import simplify
 from gradsmith.target import Target
@@ -80,7 +80,7 @@ def simplified(source: Source, observe: Observer = _unobserved) -> Simplified:
     observe("expand", values := expand(values, keep=lambda call: call.op in CPU.lowerings))
     # Before simplifying, which may drop the very op whose sizes would have been wrong.
     requirements = _requirements(values, set(source.symbols))
-    observe("simplify", values := share_forward_passes(simplify(values)))
+    observe("simplify", values := keep_logits(share_forward_passes(simplify(values))))
     if source.writes:
         observe("guard", values := _guarded(source, values))
     return Simplified(values, requirements)

@@ -138,7 +138,6 @@ class StageBuilder:
         self._built, self.target, self.users = built, target, users
         self.tensors: dict[Expr, Any] = dict(given)
         self.overwritten = {tensor.buffer for _, tensor in sinks}
-        self.kept: dict[Expr, tuple[Buffer, ...]] = {}  # by a forward kernel, for its backward one
         self._copies: dict[Expr, Tensor] = {}
         self._elements: dict[tuple[Expr, Index], Scalar] = {}
         self._sinks_of: dict[Expr, list[Tensor]] = {}

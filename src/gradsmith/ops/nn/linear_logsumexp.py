@@ -48,7 +48,30 @@ def linear_logsumexp_backward(
     """`(y, dx, dweight, dbias)`: the value of `nn.linear_logsumexp` and its gradients."""
     if not same_shape(dy.shape, x.shape[:1]):
         raise ShapeError(f"dy, {dy.type}, must have an entry for each row of {x.type}")
-    y = logsumexp(never_empty(_logits(x, weight, bias, rounded)), 1)
+    return _backward(dy, _logits(x, weight, bias, rounded), x, weight, rounded)
+
+
+@composite("internal.linear_logsumexp_and_logits")
+def logsumexp_and_logits(
+    x: Expr, weight: Expr, bias: Expr | None = None, rounded: Flag = False
+) -> tuple[Expr, Expr]:
+    """`(y, logits)`. A backend lays the logits out as it likes: only the op below reads them."""
+    logits = _logits(x, weight, bias, rounded)
+    return logsumexp(never_empty(logits), 1), logits
+
+
+@composite("internal.linear_logsumexp_backward_from_logits")
+def backward_from_logits(
+    dy: Expr, logits: Expr, x: Expr, weight: Expr, rounded: Flag = False
+) -> tuple[Expr, Expr, Expr, Expr]:
+    """`nn.linear_logsumexp_backward`, without the product that gave `logits`."""
+    return _backward(dy, logits, x, weight, rounded)
+
+
+def _backward(
+    dy: Expr, logits: Expr, x: Expr, weight: Expr, rounded: bool
+) -> tuple[Expr, Expr, Expr, Expr]:
+    y = logsumexp(never_empty(logits), 1)
     assert logsumexp.gradient_rule is not None and isinstance(y, Call)
     (padded,) = logsumexp.gradient_rule(y, dy)
     dlogits = slice_(padded, (0, 0), (x.shape[0], weight.shape[0]), (1, 1))

@@ -72,12 +72,12 @@ def test_rounded_products_take_bfloat16_and_sum_in_float32(target, classes, feat
         dy, x, w, b = (rng.standard_normal(shape).astype("float32") for shape in shapes)
         w /= np.sqrt(features)
         logits = to_bfloat16(x) @ to_bfloat16(w).T + b
-        slopes = to_bfloat16(dy[:, None] * special.softmax(logits, 1))
+        dlogits = to_bfloat16(dy[:, None] * special.softmax(logits, 1))
         y, *found = run(dy, x, w, b)
         np.testing.assert_allclose(y, special.logsumexp(logits, 1), rtol=1e-6)
-        expected = (slopes @ to_bfloat16(w), slopes.T @ to_bfloat16(x), slopes.sum(0))
+        expected = (dlogits @ to_bfloat16(w), dlogits.T @ to_bfloat16(x), dlogits.sum(0))
         for actual, desired in zip(found, expected, strict=True):
-            # A few slopes fall on the other side of a rounding. Unrounded ones would be 2e-3 off.
+            # A few dlogits fall on the other side of a rounding. Unrounded ones would be 2e-3 off.
             assert np.linalg.norm(actual - desired) <= 2e-4 * np.linalg.norm(desired)
 
 
@@ -107,6 +107,22 @@ def test_kept_logits_are_found_though_other_activations_are_rebuilt():
     plan = lower(source, host_target(), observe=lambda name, _: passes.append(name))
     flops = sum(kernel.flops for kernel in plan.kernels if kernel.name == "linear_logsumexp")
     assert "recompute" in passes and flops == 3 * 2 * hidden.shape[0] * 50 * 512
+
+
+def test_two_backward_passes_read_the_same_kept_logits():
+    shapes = {"x": (403, 9), "w": (250, 9), "b": (250,)}
+    params = [gs.Var(name, gs.TensorType(shape)) for name, shape in shapes.items()]
+    y = gs.op.nn.linear_logsumexp(*params, keep=True)
+    passes = [gs.op.nn.linear_logsumexp_backward(dy, *params) for dy in (y, y * y)]
+    program = Program(Graph(tuple(params), Tuple([each[n] for each in passes for n in range(4)])))
+    rng = np.random.default_rng(0)
+    x, w, b = (rng.standard_normal(shape).astype("float32") for shape in shapes.values())
+    dy = special.logsumexp(x.astype("float64") @ w.T + b, 1)
+    expected = [*backward(dy, x, w, b), *backward(dy * dy, x, w, b)]
+    for actual, desired in zip(program(Memory(), x, w, b), expected, strict=True):
+        np.testing.assert_allclose(actual, desired, rtol=2e-5, atol=2e-6 * abs(desired).max())
+    kernels = [k for k in program.profile(Memory(), x, w, b) if k.name == "linear_logsumexp"]
+    assert sum(k.flops for k in kernels) == 5 * 2 * 403 * 250 * 9
 
 
 def test_huge_logits_stay_finite_and_nan_survives():

@@ -53,7 +53,7 @@ class ChunkSizes:
         self.temporaries = {
             "across": self.chunk // tiles.columns * self.across_step,
             "down": self.padded_features // tiles.columns * self.down_step,
-            "powers": self.blocks * self.block_size,
+            "exponentials": self.blocks * self.block_size,
             "statistics": 2 * (self.blocks + 1) * self.chunk,
             "partial_dx": self.parts * self.part_size,
         }
@@ -72,7 +72,7 @@ class Buffers(NamedTuple):
     dbias: Buffer | None
     across: Buffer  # the chunk of x, packed with its rows as columns
     down: Buffer | None  # the same, packed as it stands
-    powers: Buffer | None
+    exponentials: Buffer | None
     statistics: Buffer  # each block's peaks and sums, then the chunk's peaks and factors
     partial_dx: Buffer | None
 
@@ -175,7 +175,8 @@ class Blocks:
 
     def logits(self) -> list[Statement]:
         spec, sizes, tiles, block = self.spec, self.sizes, self.tiles, TASK.dim
-        into, base = (spec.powers, block * sizes.block_size) if spec.powers else (self.local, 0)
+        into = spec.exponentials or self.local
+        base = block * sizes.block_size if spec.exponentials else 0
         offset = (lambda k: k) if self.rounded else spec.weight.last_offset
         body = tiles.fill_offsets(self.by_feature, self.depth, offset)
         first_class, height = block * sizes.block, self.height(body, block)
@@ -188,7 +189,7 @@ class Blocks:
                 return product if spec.bias is None else product + spec.bias(first_class + c)
 
             def compare(c: Dim) -> list[Statement]:
-                # A NaN need not win here: it reaches the sum of powers anyway.
+                # A NaN need not win here: it reaches the sum of exponentials anyway.
                 return [
                     Assign(b, select(logit(c, p) > b, logit(c, p), b))
                     for b, p in zip(best, places, strict=True)
@@ -230,7 +231,7 @@ class Blocks:
                 corner = base + first * sizes.panel_step + n * tiles.rows * tiles.columns
                 c = Sums(Pointer(into, corner), tiles.columns, sizes.panel_step)
                 wishes = [self.wishes.clear(), *self.wish_weights(start + tiles.rows, tiles.rows)]
-                if spec.powers:
+                if spec.exponentials:
                     size = tiles.rows * tiles.columns
                     wishes += self.wishes.add(
                         Pointer(into, corner + size), size, count, sizes.panel_step
@@ -243,7 +244,7 @@ class Blocks:
         return body + loop("group", ceil_divide(self.row_panels, group), panels)
 
     def combine(self) -> list[Statement]:
-        """Each row's logsumexp from its blocks, and the factor that makes powers gradients."""
+        """Each row's logsumexp from its blocks, and its factor for the gradients."""
         spec, sizes, lanes = self.spec, self.sizes, self.tiles.lanes
         statistics = spec.statistics
         best, total = (Local(name, self.dtype, lanes) for name in ("best", "total"))

@@ -1,10 +1,10 @@
 """A linear layer tiled together with its logsumexp, and with that one's gradients.
 
 Rows go a chunk at a time. The chunk's logits are computed transposed, in blocks of classes, so the
-weights are read in place and every reduction runs across whole vectors. Each block keeps its powers
-relative to its own peak; once all peaks are known, one factor turns them into gradients, and the
-logits are not computed a second time. A backward pass that must wait for the value does compute
-them again, unless the forward one was told to keep every chunk's powers.
+weights are read in place and every reduction runs across whole vectors. Each block stores its
+exponentials relative to its own row maxima, and the blocks are merged as in the online softmax
+(Milakov and Gimelshein, 2018). One factor for each row and block then turns the exponentials into
+gradients, so the logits are computed once.
 """
 
 from __future__ import annotations
@@ -22,59 +22,42 @@ from gradsmith.loops.scalars import TRUE, Buffer, cast
 from gradsmith.loops.statements import Launch, Let, Pointer, Statement
 from gradsmith.lower.kernel import HOST, Kernel, KernelContext, KernelSpec
 from gradsmith.lower.nests.stages import StageBuilder
-from gradsmith.lower.tensors import Tensor
-from gradsmith.ops.nn.linear_logsumexp import linear_logsumexp, linear_logsumexp_backward
+from gradsmith.ops.nn import linear_logsumexp as ops
 
-_BOTH_PASSES = {linear_logsumexp, linear_logsumexp_backward}
-_KEPT = ("powers", "statistics")
+LOGSUMEXP_OPS = (
+    ops.linear_logsumexp,
+    ops.linear_logsumexp_backward,
+    ops.logsumexp_and_logits,
+    ops.backward_from_logits,
+)
+# The buffers that stand for a value of logits. Each has a part for every chunk.
+_LOGITS = ("exponentials", "statistics")
 
 
-def lower_logsumexp(call: Call, stages: StageBuilder) -> Tensor | list[Tensor | None]:
+def lower_logsumexp(call: Call, stages: StageBuilder) -> Any:
     nodes = call.operands()
     (rows, features), classes, dtype = nodes["x"].shape, nodes["weight"].shape[0], nodes["x"].dtype
     sizes = ChunkSizes(stages.target, dtype, rows, classes, features)
-    used = {user.index for user in stages.users[call] if isinstance(user, TupleItem)}
+    gives_logits, takes_logits = call.op is ops.logsumexp_and_logits, "logits" in nodes
+    used = {u.index for u in stages.users[call] if isinstance(u, TupleItem) and "dy" in nodes}
     shapes = [(rows,), (rows, features), (sizes.padded_classes, sizes.padded_features), (classes,)]
     results = [stages.allocate(s, dtype) if n in used | {0} else None for n, s in enumerate(shapes)]
 
-    twins = _twins(call, stages)
-    saves = bool(twins) and call.op is linear_logsumexp
-    saved = next((stages.kept[twin] for twin in twins if twin in stages.kept), ())
-    wanted = {"down": 2 in used, "powers": saves or bool(used - {0}), "partial_dx": 1 in used}
-    temporaries: dict[str, Buffer | None] = dict(zip(_KEPT, saved, strict=False))
+    exponentials = gives_logits or bool(used - {0})
+    wanted = {"down": 2 in used, "exponentials": exponentials, "partial_dx": 1 in used}
+    temporaries = dict(stages.tensors[nodes["logits"]]) if takes_logits else {}
     for name, size in sizes.temporaries.items():
-        if name not in temporaries:
-            shape = (sizes.chunks if saves and name in _KEPT else 1, size)
-            is_wanted = wanted.get(name, True)
-            temporaries[name] = stages.allocate(shape, dtype).buffer if is_wanted else None
-    if saves:
-        stages.kept[call] = tuple(filter(None, map(temporaries.get, _KEPT)))
+        if name not in temporaries and wanted.get(name, True):
+            chunks = sizes.chunks if gives_logits and name in _LOGITS else 1
+            temporaries[name] = stages.allocate((chunks, size), dtype).buffer
 
     buffers: list[Any] = [tensor and tensor.buffer for tensor in results]
     buffers += map(temporaries.get, sizes.temporaries)
-    spec = CrossEntropySpec(
-        Buffers(*_operands(call, stages), *buffers),
-        call.attrs.rounded,
-        keeps=saves or bool(saved),
-        has_powers=bool(saved),
-    )
-    stages.add(spec)
-    assert results[0] is not None
-    return results[0] if call.op is linear_logsumexp else results
-
-
-def _twins(call: Call, stages: StageBuilder) -> list[Call]:
-    """The calls of the other pass on the same operands, where the forward one keeps its logits."""
-    found = []
-    for other in stages.users[call.operands()["x"]]:
-        if isinstance(other, Call) and {call.op, other.op} == _BOTH_PASSES:
-            forward, backward = (call, other) if call.op is linear_logsumexp else (other, call)
-            same = (forward.args, forward.attrs.rounded) == (
-                backward.args[1:],
-                backward.attrs.rounded,
-            )
-            found += [other] if same and forward.attrs.keep else []
-    return found
+    operands = Buffers(*_operands(call, stages), *buffers)
+    stages.add(CrossEntropySpec(operands, call.attrs.rounded, gives_logits, takes_logits))
+    if gives_logits:
+        return results[0], {name: temporaries[name] for name in _LOGITS}
+    return results if "dy" in nodes else results[0]
 
 
 def _operands(call: Call, stages: StageBuilder) -> list[Any]:
@@ -89,12 +72,12 @@ def _operands(call: Call, stages: StageBuilder) -> list[Any]:
 
 @dataclass(frozen=True)
 class CrossEntropySpec(KernelSpec):
-    """With `keeps`, each chunk has its own powers, which a forward kernel may have filled."""
+    """Any of `LOGSUMEXP_OPS`. Unless it gives or takes logits, the chunks reuse one's memory."""
 
     buffers: Buffers
     rounded: bool
-    keeps: bool
-    has_powers: bool
+    gives_logits: bool
+    takes_logits: bool
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
@@ -102,22 +85,23 @@ class CrossEntropySpec(KernelSpec):
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
-        saved = (getattr(self.buffers, name) for name in _KEPT if self.has_powers)
+        saved = (getattr(self.buffers, name) for name in _LOGITS if self.takes_logits)
         return (*super().reads, *saved)
 
     def generate(self, context: KernelContext) -> Kernel:
         spec, work = self.buffers, Gradients(self.buffers, context, self.rounded)
         sizes = work.sizes
         phases: list[tuple[str, list[Statement], Dim]] = [("pack", work.pack(), 2)]
-        if not self.has_powers:
+        if not self.takes_logits:
             phases.append(("logits", work.logits(), sizes.blocks))
         phases.append(("logsumexp", work.combine(), work.row_panels))
-        if spec.powers and spec.dy is not None:
-            phases.append(("gradients", work.gradients(spec.powers), sizes.parts))
+        if spec.exponentials and spec.dy is not None:
+            phases.append(("gradients", work.gradients(spec.exponentials), sizes.parts))
         if spec.dx and spec.partial_dx:
             statements = work.sum_parts(spec.dx, spec.partial_dx)
             phases.append(("sum_parts", statements, ceil_divide(work.rows, SUMMED_ROWS)))
-        steps = {getattr(spec, name): sizes.temporaries[name] for name in _KEPT if self.keeps}
+        kept = _LOGITS if self.gives_logits or self.takes_logits else ()
+        steps = {getattr(spec, name): sizes.temporaries[name] for name in kept}
 
         def chunk(index: Dim) -> list[Statement]:
             first = index * sizes.chunk
@@ -132,6 +116,6 @@ class CrossEntropySpec(KernelSpec):
                 body.append(Launch(function, tasks, (*args, first, work.rows), HOST, TRUE))
             return body
 
-        products = (not self.has_powers) + bool(spec.dx) + bool(spec.dweight)
+        products = (not self.takes_logits) + bool(spec.dx) + bool(spec.dweight)
         flops = 2 * products * work.all_rows * work.classes * work.features
         return Kernel("linear_logsumexp", loop("chunk", sizes.chunks, chunk), flops=flops)
