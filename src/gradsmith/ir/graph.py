@@ -1,7 +1,7 @@
 """Walking and rewriting expression graphs, in linear time and without recursion."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from gradsmith.ir import hooks
 from gradsmith.ir.dims import Atom, Dim
@@ -19,6 +19,10 @@ class Graph(NamedTuple):
 
     params: tuple[Var, ...]
     result: Expr
+
+
+def is_call(node: Expr, op: object) -> TypeGuard[Call]:
+    return isinstance(node, Call) and node.op is op
 
 
 def postorder(roots: Iterable[Expr], stop: Container[Expr] = ()) -> list[Expr]:
@@ -84,6 +88,22 @@ def rewrite(
     return images[root]
 
 
+def on_images(node: Expr, images: Mapping[Expr, Expr]) -> Expr:
+    """`node` with each argument replaced by its image."""
+    args = tuple(images[arg] for arg in node.args)
+    if args == node.args:
+        return node
+    with located(node.origin):
+        return node.with_args(args)
+
+
+def rebuilt(root: Expr, images: dict[Expr, Expr]) -> Expr:
+    """The image of `root`. `images` gains the nodes beneath it, so many calls take linear time."""
+    for node in postorder([root], stop=images):
+        images[node] = on_images(node, images)
+    return images[root]
+
+
 def substituted(order: Sequence[Expr], answers: Mapping[Expr, Expr]) -> Expr:
     """The last of `order` with nodes replaced by `answers`, which are built on earlier nodes."""
     images: dict[Expr, Expr] = {}
@@ -91,11 +111,7 @@ def substituted(order: Sequence[Expr], answers: Mapping[Expr, Expr]) -> Expr:
     for node in order:
         answer = answers.get(node, node)
         answer = pinned(answer) if answer is not node and node in wrt else answer
-        for each in postorder([answer], stop=images):
-            args = tuple(images[arg] for arg in each.args)
-            with located(each.origin):
-                images[each] = each if args == each.args else each.with_args(args)
-        images[node] = images[answer]
+        images[node] = rebuilt(answer, images)
     return images[order[-1]]
 
 

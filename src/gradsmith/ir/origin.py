@@ -1,7 +1,5 @@
 """Where a node came from, in the user's terms. Errors and profiles speak through this."""
 
-from __future__ import annotations
-
 from contextvars import ContextVar
 from types import TracebackType
 from typing import NamedTuple

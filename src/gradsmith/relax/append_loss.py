@@ -21,6 +21,7 @@ from gradsmith.ir import (
     symbol,
 )
 from gradsmith.ir.dims import Atom
+from gradsmith.ir.graph import rebuilt
 from gradsmith.ir.module.verifier import parameter_symbols, verify_function
 from gradsmith.ir.nodes import resize
 from gradsmith.ir.types import substitute_type
@@ -110,46 +111,35 @@ def _check_loss(loss: Function, count: int) -> None:
             raise InvalidValueError(f"the loss calls {value.callee}, a function of another module")
 
 
-class _Copier:
-    """Copies a function's bindings over fresh variables, with `sizes` for its dimensions."""
-
-    def __init__(
-        self, images: Mapping[Var, Expr], sizes: Mapping[Atom, Dim], bindings: list[Binding]
-    ) -> None:
-        self.images: dict[Expr, Expr] = dict(images.items())
-        self.sizes, self.bindings = sizes, bindings
-
-    def expression(self, expr: Expr) -> Expr:
-        for node in postorder([expr], stop=self.images):
-            args = [self.images[arg] for arg in node.args]
+def _copy(
+    function: Function, images: dict[Expr, Expr], sizes: Mapping[Atom, Dim], bindings: list[Binding]
+) -> Expr:
+    """The result of `function`, whose bindings are copied over fresh variables and `sizes`."""
+    for var, value in function.bindings:
+        for node in postorder([value], stop=images) if sizes else ():
             with located(node.origin):
-                copy = resize(node, args, self.sizes) if self.sizes else node.with_args(args)
-            self.images[node] = copy
-        return self.images[expr]
-
-    def body(self, function: Function) -> Expr:
-        for var, value in function.bindings:
-            copy = self.expression(value)
-            self.images[var] = fresh = Var(var.name_hint, copy.type)
-            self.bindings.append(Binding(fresh, copy))
-        return self.expression(function.result)
+                images[node] = resize(node, [images[arg] for arg in node.args], sizes)
+        copy = rebuilt(value, images)
+        images[var] = fresh = Var(var.name_hint, copy.type)
+        bindings.append(Binding(fresh, copy))
+    return rebuilt(function.result, images)
 
 
 def _join(name: str, backbone: Function, loss: Function, count: int) -> Function:
     bindings: list[Binding] = []
     own = {param: Var(param.name_hint, param.type) for param in backbone.params}
-    first = _Copier(own, {}, bindings)
-    returned = first.body(backbone)
-    outputs = {first.images[var] for block in backbone.blocks for var in block.outputs}
+    images: dict[Expr, Expr] = dict(own.items())
+    returned = _copy(backbone, images, {}, bindings)
+    outputs = {images[var] for block in backbone.blocks for var in block.outputs}
     results = _fields(returned, bindings)
     consumed, others = results[:count], results[count:]
 
     sizes = _loss_sizes(backbone, loss, consumed)
     rest = {p: Var(p.name_hint, substitute_type(p.type, sizes)) for p in loss.params[count:]}
-    second = _Copier({**dict(zip(loss.params, consumed, strict=False)), **rest}, sizes, bindings)
-    value = second.body(loss)
+    images = dict(zip(loss.params, [*consumed, *rest.values()], strict=True))
+    value = _copy(loss, images, sizes, bindings)
     outputs -= {returned, *consumed}
-    outputs.update(second.images[var] for block in loss.blocks for var in block.outputs)
+    outputs.update(images[var] for block in loss.blocks for var in block.outputs)
     outputs.update([value, *others])
 
     block = Block(tuple(bindings), True, frozenset(var for var, _ in bindings if var in outputs))

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError
-from gradsmith.ir import Array, Call, Expr, Function, IRModule, TensorType, Var, const, rewrite
+from gradsmith.ir import Array, Expr, Function, IRModule, TensorType, Var, const, rewrite
 from gradsmith.ir.dims import Atom, Dim, substitute, symbols_of
 from gradsmith.ir.dtypes import is_float
-from gradsmith.ir.graph import flatten, unflatten
+from gradsmith.ir.graph import flatten, is_call, unflatten
 from gradsmith.ir.types import tensor_types
 from gradsmith.ops.composite import expand
 from gradsmith.ops.interpreter import evaluate
@@ -117,8 +117,7 @@ def _contracted(
 def _in_float64(node: Expr) -> Expr | None:
     if not isinstance(node.type, TensorType) or not is_float(node.dtype):
         return None
-    rounds = isinstance(node, Call) and node.op is astype
-    return as_dtype_of(node.args[0] if rounds else node, "float64")
+    return as_dtype_of(node.args[0] if is_call(node, astype) else node, "float64")
 
 
 def _differences(

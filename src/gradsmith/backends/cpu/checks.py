@@ -1,7 +1,5 @@
 """The kernel that validates values, before anything is changed."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from gradsmith.ir import Call, Dim

@@ -7,8 +7,6 @@ A reduce-scatter only deals the parts out, and each rank sums what it gets. MPI'
 adds far more slowly, and in an order that depends on the library.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from gradsmith.errors import UnsupportedError

@@ -1,7 +1,5 @@
 """The kernel that calls a loop function of the module."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from gradsmith.ir import Call, Dim

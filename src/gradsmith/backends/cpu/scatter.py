@@ -1,7 +1,5 @@
 """Kernels whose turns depend on earlier ones: scatters and running sums."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Symbolic dimensions: names, floor division, minimum and maximum over polynomials."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache

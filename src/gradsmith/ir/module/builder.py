@@ -1,15 +1,13 @@
 """Building functions one binding at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError
-from gradsmith.ir.graph import postorder
+from gradsmith.ir.graph import on_images, postorder
 from gradsmith.ir.module.callee import Callee
-from gradsmith.ir.module.function import Binding, Block, Function, bind_nested, over_variables
+from gradsmith.ir.module.function import Binding, Block, Function, bind_nested
 from gradsmith.ir.module.module import IRModule
 from gradsmith.ir.module.verifier import verify_function
 from gradsmith.ir.nodes import Constant, Expr, Var, as_expr
@@ -47,7 +45,7 @@ class Body:
         else:
             for arg in expr.args:
                 self.atom(arg)
-            value = over_variables(expr, self._bound)
+            value = on_images(expr, self._bound)
             self._bound[expr] = var
         self.bindings.append(Binding(var, value))
         return var

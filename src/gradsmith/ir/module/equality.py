@@ -1,7 +1,5 @@
 """Structural equality: the same program, whatever its variables and dimensions are called."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError
 from gradsmith.ir import hooks
-from gradsmith.ir.graph import Graph, postorder, rewrite
+from gradsmith.ir.graph import Graph, on_images, postorder, rewrite
 from gradsmith.ir.nodes import Constant, Expr, Tuple, Var, as_expr
 from gradsmith.ir.origin import NOWHERE, located
 from gradsmith.ir.types import Type
@@ -38,22 +38,13 @@ def bind_nested(expr: Expr, bound: dict[Expr, Expr], bindings: list[Binding]) ->
         if isinstance(node, Var | Constant):
             bound[node] = node
             continue
-        value = over_variables(node, bound)
+        value = on_images(node, bound)
         if isinstance(node, Tuple):
             bound[node] = value
         else:
             bound[node] = var = Var(node.origin.name or "lv", node.type)
             bindings.append(Binding(var, value))
     return bound[expr]
-
-
-def over_variables(node: Expr, bound: Mapping[Expr, Expr]) -> Expr:
-    """`node` with each argument replaced by what `bound` has for it."""
-    args = tuple(bound[arg] for arg in node.args)
-    if args == node.args:
-        return node
-    with located(node.origin):
-        return node.with_args(args)
 
 
 class Function:

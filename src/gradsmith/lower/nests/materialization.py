@@ -8,6 +8,7 @@ from gradsmith.ir import Call, Constant, Expr, Shape
 from gradsmith.ir.dims import product, provably_at_most
 from gradsmith.ir.dims.polynomial import CACHE_SIZE
 from gradsmith.ir.dtypes import HALVES, is_integer
+from gradsmith.ir.graph import is_call
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.primitive import Primitive, ReduceRules
 from gradsmith.ops.primitives.views import reshape
@@ -39,7 +40,7 @@ def _is_view(node: Expr) -> bool:
 
 def _regroups(node: Expr) -> bool:
     """Whether `node` is a view that finds an element by dividing its index."""
-    if not isinstance(node, Call) or node.op is not reshape:
+    if not is_call(node, reshape):
         return False
     before, after = ([size for size in x.shape if size != 1] for x in (node.args[0], node))
     return len(before) > 1 and before != after

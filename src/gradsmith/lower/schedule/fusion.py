@@ -4,8 +4,6 @@ Loop nests share a kernel when they can be cut into the same rows and each row r
 row wrote. A nest joins any other kernel as its epilogue, where the backend allows that.
 """
 
-from __future__ import annotations
-
 from collections import Counter as Tally
 from collections.abc import Sequence
 from dataclasses import dataclass, field

@@ -5,18 +5,9 @@ from itertools import compress
 from typing import Any, TypeAlias
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError, ShapeError, UnsupportedError
-from gradsmith.ir import (
-    Call,
-    Expr,
-    TensorType,
-    Tuple,
-    Type,
-    Var,
-    located,
-    postorder,
-)
+from gradsmith.ir import Call, Expr, TensorType, Tuple, Type, Var, located, postorder
 from gradsmith.ir.dtypes import is_float
-from gradsmith.ir.graph import flatten, holder, pinned
+from gradsmith.ir.graph import flatten, holder, is_call, pinned
 from gradsmith.ir.types import tensor_types
 from gradsmith.ops.composite import Composite, body_of, expand
 from gradsmith.ops.definition import op_of
@@ -75,7 +66,7 @@ def influenced(order: Sequence[Expr], sources: Iterable[Expr]) -> set[Expr]:
     """The nodes that a gradient can pass through on its way to `sources`."""
     found = set(sources)
     for node in order:
-        stops = isinstance(node, Call) and node.op is stop_gradient
+        stops = is_call(node, stop_gradient)
         if not stops and not found.isdisjoint(node.args) and holds_floats(node.type):
             found.add(node)
     return found

@@ -5,14 +5,10 @@ Chen et al., "Training Deep Nets with Sublinear Memory Cost" (2016).
 
 from collections.abc import Sequence
 
-from gradsmith.ir import Call, Expr, located
-from gradsmith.ops.definition import Op
+from gradsmith.ir import Expr, located
+from gradsmith.ir.graph import is_call
 from gradsmith.ops.gradient import watch
 from gradsmith.ops.primitives.markers import end_checkpoint, recompute, start_checkpoint
-
-
-def _calls(node: Expr, op: Op) -> bool:
-    return isinstance(node, Call) and node.op is op
 
 
 def _regions(order: Sequence[Expr]) -> dict[Expr, Expr]:
@@ -29,9 +25,9 @@ def _regions(order: Sequence[Expr]) -> dict[Expr, Expr]:
         return node
 
     for node in order:
-        if _calls(node, start_checkpoint):
+        if is_call(node, start_checkpoint):
             leaders[node] = node
-        elif not _calls(node, end_checkpoint):
+        elif not is_call(node, end_checkpoint):
             for arg in node.args:
                 if arg in leaders:
                     leaders[leader(arg)] = leaders.setdefault(node, leader(arg))
@@ -44,15 +40,15 @@ def recomputed_copies(order: Sequence[Expr]) -> dict[Expr, Expr]:
     The copies start from `grad.recompute` of the region's inputs, so no pass merges them with the
     originals, which are then free to die early. Each region has a tag of its own.
     """
-    taken = (node.attrs.tag for node in order if isinstance(node, Call) and node.op is recompute)
+    taken = (node.attrs.tag for node in order if is_call(node, recompute))
     first_tag = max(taken, default=0) + 1
     tags: dict[Expr, int] = {}
     copies: dict[Expr, Expr] = {}
     for node, region in _regions(order).items():
         with located(node.origin):
-            if _calls(node, start_checkpoint):
+            if is_call(node, start_checkpoint):
                 tag = tags.setdefault(region, first_tag + len(tags))
                 copies[node] = recompute(node.args[0], tag)
-            elif not _calls(node, watch):  # a gradient by it would miss the uses of a copy
+            elif not is_call(node, watch):  # a gradient by it would miss the uses of a copy
                 copies[node] = node.with_args([copies.get(arg, arg) for arg in node.args])
     return copies

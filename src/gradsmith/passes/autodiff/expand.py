@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from gradsmith.ir import Call, Expr, Tuple, Var, located, postorder, rewrite
 from gradsmith.ir.garbage import young_collections_only
-from gradsmith.ir.graph import differentiated_by, pinned
+from gradsmith.ir.graph import differentiated_by, is_call, pinned
 from gradsmith.ops.composite import Composite, body_of, expand
 from gradsmith.ops.gradient import vjp, watch
 from gradsmith.passes.autodiff.adjoints import backpropagate, reachable, with_rules_only
@@ -33,8 +33,8 @@ def differentiate(root: Expr) -> Differentiated:
         expander = _Expander()
         both = expander.visit(Tuple([root, *forward]))
         both = Tuple([*both.args, *expander.forward])
-        if any(isinstance(node, Call) and node.op is watch for node in expander.depths):
-            both = rewrite(both, _unwatched)
+        if any(is_call(node, watch) for node in expander.depths):
+            both = rewrite(both, lambda node: node.args[0] if is_call(node, watch) else None)
         if expander.hidden:  # any rules of their own have served, so they can be opened
             both = expand(both, keep=lambda call: not holds_gradient(call))
         root, forward = both.args[0], both.args[1:]
@@ -57,10 +57,6 @@ def holds_gradient(node: Expr) -> bool:
     return node.op is vjp
 
 
-def _unwatched(node: Expr) -> Expr | None:
-    return node.args[0] if isinstance(node, Call) and node.op is watch else None
-
-
 class _Expander:
     """Expands `grad` nodes, and the composites before them that take their rule from their body.
 
@@ -76,7 +72,7 @@ class _Expander:
     def visit(self, root: Expr, least_depth: int = 0, is_body: bool = False) -> Expr:
         order = postorder([root], stop=self.depths)
         wrt, images = differentiated_by(order), dict[Expr, Expr]()
-        calls = [node for node in order if isinstance(node, Call) and node.op is vjp]
+        calls = [node for node in order if is_call(node, vjp)]
         outputs = [output for call in calls for output in call.operands()["outputs"]]
         forward = set(order if is_body else postorder(outputs, stop=self.depths))
         for node in order:
@@ -92,7 +88,7 @@ class _Expander:
 
     def _finished(self, node: Expr, least_depth: int, is_forward: bool) -> Expr:
         depth = max([least_depth, *[self.depths[arg] for arg in node.args]]) if node.args else 0
-        if isinstance(node, Call) and node.op is vjp:
+        if is_call(node, vjp):
             return self.visit(self._backward_pass(**node.operands()), depth + 1)
         if isinstance(node, Call) and isinstance(node.op, Composite):
             if is_forward and node.op.gradient_rule is None:

@@ -3,19 +3,9 @@
 from collections.abc import Sequence
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError
-from gradsmith.ir import (
-    Call,
-    Expr,
-    Function,
-    IRModule,
-    TensorType,
-    Tuple,
-    TupleType,
-    Var,
-    postorder,
-)
+from gradsmith.ir import Expr, Function, IRModule, TensorType, Tuple, TupleType, Var, postorder
 from gradsmith.ir.dtypes import is_float
-from gradsmith.ir.graph import field, flatten, unflatten
+from gradsmith.ir.graph import field, flatten, is_call, unflatten
 from gradsmith.ops.composite import expand
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.gradient import grad
@@ -54,10 +44,8 @@ def _gradient_node(target: Expr, wrt: Sequence[Var]) -> Expr:
 
 
 def _can_fail(root: Expr) -> bool:
-    return any(
-        kind_of(node) is Kind.CHECK or (isinstance(node, Call) and node.op is require)
-        for node in postorder([expand(root)])
-    )
+    nodes = postorder([expand(root)])
+    return any(kind_of(node) is Kind.CHECK or is_call(node, require) for node in nodes)
 
 
 class Gradient:

@@ -6,6 +6,7 @@ from typing import Any
 
 from gradsmith.ir import Call, Dim, Expr, Shape, TensorType, Var, postorder
 from gradsmith.ir.dims import exact_quotient, symbols_of
+from gradsmith.ir.graph import is_call
 from gradsmith.ir.types import tensor_types
 from gradsmith.ops import op
 from gradsmith.ops.composite import Composite, body_of
@@ -72,7 +73,7 @@ class Dependence:
         for node in postorder([root], stop=self._numbers):
             args: Any = tuple(self._numbers[arg] for arg in node.args)
             # A gradient is by one node, and not by another that is equal to it.
-            is_unique = self._is_modal(node) or (isinstance(node, Call) and node.op is vjp)
+            is_unique = self._is_modal(node) or is_call(node, vjp)
             key = node if is_unique else identity_of(node, args)
             self._numbers[node] = self._by_identity.setdefault(key, len(self._by_identity))
         return self._numbers[root]

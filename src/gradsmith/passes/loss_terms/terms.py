@@ -1,4 +1,4 @@
-"""Reading the end of a loss as a sum of terms, each a batch's own value times a pooled scale.
+"""Reading the end of a loss as a sum of terms, each a batch's own value times a common scale.
 
     sum(l * mask) / maximum(sum(mask), 1)  ->  [sum(l * mask)] * (1 / maximum(total[sum(mask)], 1))
 
@@ -19,7 +19,7 @@ from gradsmith.errors import Error
 from gradsmith.ir import Call, Constant, Dim, Expr, TensorType, Tuple, TupleItem, Var, const
 from gradsmith.ir.dims import dim_max, exact_quotient, product
 from gradsmith.ir.dtypes import is_float, is_integer
-from gradsmith.ir.graph import field, postorder
+from gradsmith.ir.graph import field, is_call, postorder
 from gradsmith.ops import op
 from gradsmith.ops.composite import Composite, body_of
 from gradsmith.ops.definition import Kind, Op, kind_of, op_of
@@ -46,7 +46,7 @@ class Sort(Enum):
     FIXED = auto()  # they are equal
     CALL = auto()  # they are taken to be alike, and averaged
     OPAQUE = auto()  # it does not, as with a maximum: they are averaged
-    POOLED = auto()  # the term is written in totals already
+    CLOSED = auto()  # the term is written in totals already
 
 
 class Term(NamedTuple):
@@ -58,7 +58,7 @@ class Term(NamedTuple):
 Terms: TypeAlias = list[Term]
 
 
-class _NotPoolableError(Exception):
+class _NotDecomposableError(Exception):
     """A node is no function of totals of a fixed shape."""
 
 
@@ -101,11 +101,11 @@ class Reader:
         if term.sort is Sort.SUM:
             total = self.total(term.value)
             return total if term.scale is None else _scaled(total, term.scale)
-        return term.value if term.sort in (Sort.FIXED, Sort.POOLED) else self.average(term.value)
+        return term.value if term.sort in (Sort.FIXED, Sort.CLOSED) else self.average(term.value)
 
     def _variable(self, table: dict[Var, Expr], value: Expr) -> Var:
         if not _is_static(value):
-            raise _NotPoolableError
+            raise _NotDecomposableError
         key = table is self.totals, self.dependence.number(value)
         if key not in self._variables:
             self._variables[key] = Var("total", TensorType(value.shape, WIDE))
@@ -132,7 +132,7 @@ class Reader:
         if isinstance(node, TupleItem):
             whole = node.args[0] if isinstance(node.args[0], Tuple) else self._body(node.args[0])
             body = None if whole is None else field(whole, node.index)
-        elif isinstance(node, Call) and node.op is op.nn.by_mode:
+        elif is_call(node, op.nn.by_mode):
             body = node.args[0 if self.training else 1]
         elif isinstance(node, Call) and _is_its_body(node):
             body = body_of(node)
@@ -163,7 +163,7 @@ class Reader:
                 terms = self._of_scalars(node)
             else:
                 terms = self._reduced(node)
-        except _NotPoolableError:
+        except _NotDecomposableError:
             return self._whole(node)
         for x in sources:  # a sum may become a mean until it gets another scale
             if x in self._counts and _scales(self._terms[x]) == _scales(terms):
@@ -182,7 +182,7 @@ class Reader:
                     return [_times(_stretched(term, call), scale) for term in self._terms[x]]
         places = [at for at, x in enumerate(args) if _are_scaled(self._terms[x])]
         if len(places) != 1 or args[places[0]] not in with_rows or not _is_linear(call, places[0]):
-            raise _NotPoolableError
+            raise _NotDecomposableError
         (at,) = places
         return [t._replace(value=_with_arg(call, at, t.value)) for t in self._terms[args[at]]]
 
@@ -193,7 +193,7 @@ class Reader:
                 as_dtype_of(call if call.op is op.any else op.logical_not(call), WIDE)
             )
             holds = found > 0 if call.op is op.any else op.equal(found, 0)
-            return [Term(Sort.POOLED, holds.astype(WIDE))]
+            return [Term(Sort.CLOSED, holds.astype(WIDE))]
         if call.op is op.scatter and call.attrs.reduction == "add":  # a histogram
             base, *rest = call.args
             if self.dependence.is_proportional(rest[-1].tensor_type.size):
@@ -204,19 +204,17 @@ class Reader:
         if call.op not in (op.sum, op.contract) or not all(
             map(self.dependence.is_proportional, sizes)
         ):
-            raise _NotPoolableError
+            raise _NotDecomposableError
         if call.op is op.sum:
             shape = call.args[0].shape
             self._counts[call] = [*accumulate(shape, mul), product(ReduceRules.of(call).reduced())]
         at = next((n for n, x in enumerate(call.args) if _are_scaled(self._terms[x])), None)
         if at is None or call.args[at] not in self.dependence.with_rows:
             return [Term(Sort.SUM, as_dtype_of(call, WIDE))]
-        args = [widened(x) for x in call.args]
+        wide = call.with_args([widened(x) for x in call.args])
         return [
-            Term(
-                Sort.SUM, call.with_args([*args[:at], widened(x), *args[at + 1 :]]).astype(WIDE), s
-            )
-            for _, x, s in self._terms[call.args[at]]
+            Term(Sort.SUM, _with_arg(wide, at, widened(x)).astype(WIDE), scale)
+            for _, x, scale in self._terms[call.args[at]]
         ]
 
     def _of_scalars(self, call: Call) -> Terms:
@@ -225,7 +223,7 @@ class Reader:
             return self._of_size(call.attrs.dim)
         operands = [self._terms[x] for x in call.args]
         if not operands:
-            raise _NotPoolableError
+            raise _NotDecomposableError
         if call.op is op.stop_gradient:
             return [
                 Term(sort, op.stop_gradient(x), scale if scale is None else op.stop_gradient(scale))
@@ -247,7 +245,7 @@ class Reader:
             return [Term(Sort.SUM, size_as(size, WIDE))]
         if isinstance(offset := size - rows, int):
             return [Term(Sort.SUM, size_as(rows, WIDE)), Term(Sort.FIXED, const(offset, WIDE))]
-        raise _NotPoolableError
+        raise _NotDecomposableError
 
     def _linear(self, call: Call, operands: Sequence[Terms]) -> Terms | None:
         if call.op is op.astype:
@@ -275,7 +273,7 @@ class Reader:
             per_row = (t._replace(value=t.value / width) for t in terms)
             return [_times(_stretched(term, call), 1 / count) for term in per_row]
         level = self.dependence.levels[factor]
-        stays_closed = any(term.sort in (Sort.FIXED, Sort.POOLED) for term in terms)
+        stays_closed = any(term.sort in (Sort.FIXED, Sort.CLOSED) for term in terms)
         if level is Level.FIXED or (level is Level.CALL and not stays_closed):
             wide, is_first = as_dtype_of(factor, WIDE), x is call.args[0]
             pairs = ([t.value, wide] if is_first else [wide, t.value] for t in terms)
@@ -286,17 +284,17 @@ class Reader:
             scale = self._scale(call, factor)
             return [_times(_stretched(term, call), scale) for term in terms]
         if call.op is op.divide:  # a count for each column
-            return [Term(Sort.POOLED, _scaled(self._operand(x), 1 / self._divisor(call)))]
+            return [Term(Sort.CLOSED, _scaled(self._operand(x), 1 / self._divisor(call)))]
         return None
 
     def _width(self, call: Call, x: Expr, factor: Expr) -> int | Expr | None:
         """The `w` for which `call` divides the sum `x` by `w * rows`, if it does."""
         rows, (term, *more) = self.dependence.rows, self._terms[factor]
         if self.dependence.is_symbolic:
-            is_size = getattr(term.value, "op", None) is op.dim_value and term.scale is None
-            if call.op is not op.divide or more or not is_size or term.sort is not Sort.SUM:
+            is_total = not more and term.sort is Sort.SUM and term.scale is None
+            if call.op is not op.divide or not is_total or not is_call(term.value, op.dim_value):
                 return None
-            width = exact_quotient(term.value.attrs.dim, rows)  # type: ignore[attr-defined]
+            width = exact_quotient(term.value.attrs.dim, rows)
             return width if isinstance(width, int) and width else None
         # With a fixed batch a count is a plain number, known by being the number of terms summed.
         if call.op is op.contract:
@@ -312,9 +310,9 @@ class Reader:
         return all(self.dependence.levels[x] is Level.FIXED for x in nodes)
 
     def _is_scale(self, x: Expr) -> bool:
-        is_pooled = all(term.sort is not Sort.OPAQUE for term in self._terms[x])
+        has_total = all(term.sort is not Sort.OPAQUE for term in self._terms[x])
         is_of_batch = self.dependence.levels[x] is Level.BATCH
-        return is_of_batch and is_pooled and is_float(x.dtype) and x.tensor_type.size == 1
+        return is_of_batch and has_total and is_float(x.dtype) and x.tensor_type.size == 1
 
     def _scale(self, call: Call, factor: Expr) -> Expr:
         scale = 1 / self._divisor(call) if call.op is op.divide else self._operand(factor)
@@ -356,7 +354,7 @@ class Reader:
         """`x` written in totals: in `WIDE` if it is floating, and else in its own dtype."""
         sorts = {term.sort for term in self._terms[x]}
         if Sort.OPAQUE in sorts or (Sort.CALL in sorts and not is_float(x.dtype)):
-            raise _NotPoolableError
+            raise _NotDecomposableError
         if self._are_fixed([x]) and not is_float(x.dtype):
             return x
         return as_dtype_of(self.closed(self._terms[x]), WIDE if is_float(x.dtype) else x.dtype)
@@ -364,15 +362,15 @@ class Reader:
     def _nonlinear(self, call: Call) -> Terms:
         is_plain = kind_of(call) is not Kind.OPAQUE and mode_rule_of(call) is None
         if not is_plain or not _is_static(call) or any(True for _ in call.attrs.dims()):
-            raise _NotPoolableError
+            raise _NotDecomposableError
         args = [self._operand(x) for x in call.args]
         if call.op is op.divide:
             self._divisor(call)
         try:
             value = call.with_args(args)
         except Error:  # an op of the user's that takes one dtype only
-            raise _NotPoolableError from None
-        return [Term(Sort.POOLED, as_dtype_of(value, WIDE))]
+            raise _NotDecomposableError from None
+        return [Term(Sort.CLOSED, as_dtype_of(value, WIDE))]
 
 
 def _is_its_body(call: Call) -> bool:
@@ -406,7 +404,7 @@ def _orders(call: Call) -> list[tuple[Expr, Expr]]:
     return [(a, b)] if call.op is op.divide else [(a, b), (b, a)]
 
 
-def _with_arg(call: Call, at: int, value: Expr) -> Expr:
+def _with_arg(call: Expr, at: int, value: Expr) -> Expr:
     return call.with_args([*call.args[:at], value, *call.args[at + 1 :]])
 
 
@@ -423,7 +421,7 @@ def _times(term: Term, scale: Expr) -> Term:
 def _scaled(total: Expr, scale: Expr) -> Expr:
     """The product, in which nothing over a count of 0 is 0, since a part may have no labels.
 
-    Anything else over 0 is still infinite. That is added, so that the slope does not read `total`.
+    Anything else over 0 is still infinite. That is added, so that no gradient reads `total`.
     """
     is_empty = op.isinf(scale)
     beyond = op.where(is_empty & op.not_equal(total, 0), const(math.inf, WIDE), 0)
@@ -432,9 +430,9 @@ def _scaled(total: Expr, scale: Expr) -> Expr:
 
 def _spells(x: Expr, count: Dim, inverse: bool) -> bool:
     """Whether `x` is the number `count`, or its `inverse` as float32 rounds that."""
-    while isinstance(x, Call) and x.op is op.astype:
+    while is_call(x, op.astype):
         (x,) = x.args
     if isinstance(x, Constant) and x.data.size == 1 and isinstance(count, int):
         value = float(x.data.item())
         return math.isclose(value * count, 1, rel_tol=1e-6) if inverse else value == count
-    return not inverse and isinstance(x, Call) and x.op is op.dim_value and x.attrs.dim == count
+    return not inverse and is_call(x, op.dim_value) and x.attrs.dim == count

@@ -19,8 +19,6 @@ Also left alone: scores or weights with another use, half precision, a bias that
 (which is as large as the scores), and sizes that the tiled kernels are slow at.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -28,7 +26,7 @@ from typing import NamedTuple
 from gradsmith.ir import Call, Dim, Expr, Shape, const, located, postorder
 from gradsmith.ir.dims import product, provably_nonnegative
 from gradsmith.ir.garbage import young_collections_only
-from gradsmith.ir.graph import differentiated_by, substituted, users_of
+from gradsmith.ir.graph import differentiated_by, is_call, substituted, users_of
 from gradsmith.ir.types import same_shape
 from gradsmith.ops import op
 from gradsmith.ops.composite import expand
@@ -39,7 +37,7 @@ from gradsmith.ops.primitives.contraction import Contract
 from gradsmith.ops.tensor.shapes import permuted, required, reshaped
 from gradsmith.passes.autodiff.adjoints import influenced
 from gradsmith.passes.patterns.attention_match import Edit, Spelled, spelled_from
-from gradsmith.passes.patterns.causal_mask import number_in, triangle_of
+from gradsmith.passes.patterns.causal_mask import causal_mask_of, number_in
 
 _HIDING = -1e7  # a score this low has no weight beside an ordinary one
 _ABSORBING = -1e30  # adding an ordinary score to this leaves it as it is
@@ -93,7 +91,7 @@ def recognise_attention(root: Expr) -> Expr:
     users, trained = users_of(order), influenced(order, differentiated_by(order))
     answers: dict[Expr, Expr] = {}
     for node in order:
-        if not isinstance(node, Call) or node.op is not op.contract or node in answers:
+        if not is_call(node, op.contract) or node in answers:
             continue
         found = spelled_from(node, users) if node.dtype in ("float32", "float64") else None
         if found is not None and found.second not in answers:
@@ -212,15 +210,15 @@ def _common_leading(terms: Iterable[_Term], default: Shape) -> Shape | None:
 def _without_causal(terms: list[_Term]) -> tuple[Dim | None, list[_Term], list[Expr]]:
     """The diagonal of a term that the op's causal form can replace, the others, and its tensor."""
     for term in terms:
-        triangle = triangle_of(term.x, term.shape)
-        if triangle is None or triangle.diagonal is None or triangle.lower or not triangle.upper:
+        mask = causal_mask_of(term.x, term.shape)
+        if mask is None or mask.diagonal is None or mask.lower or not mask.upper:
             continue
         others = [each for each in terms if each is not term]
-        level = float(triangle.upper) if term.fill is None else term.fill
+        level = float(mask.upper) if term.fill is None else term.fill
         # A finite level leaves a key some weight in a row whose other keys are all as low.
-        sees_a_key = not others and provably_nonnegative(triangle.diagonal)
+        sees_a_key = not others and provably_nonnegative(mask.diagonal)
         if (level == -math.inf and not _finite_fills(others)) or (level <= _HIDING and sees_a_key):
-            return triangle.diagonal, others, [term.x]
+            return mask.diagonal, others, [term.x]
     return None, terms, []
 
 

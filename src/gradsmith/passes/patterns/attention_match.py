@@ -5,8 +5,6 @@ A *frame* lists a tensor's axes as (*leading, query, key). Along the way the lea
 split and merged, but each matrix of scores keeps its row-major place among them.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias

@@ -1,8 +1,6 @@
 """Proving that a tensor holds one number up to a diagonal and another above it, as a causal mask
 does. It may be a constant or a comparison of indices, under any views and elementwise ops."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -37,7 +35,7 @@ _MARGINS: dict[Any, Callable[[Dim, Dim], Dim]] = {  # at least 0 where the compa
 }
 
 
-class Triangle(NamedTuple):
+class CausalMask(NamedTuple):
     """`lower` where `column <= row + diagonal`, else `upper`. With no diagonal they are equal."""
 
     diagonal: Dim | None
@@ -45,24 +43,24 @@ class Triangle(NamedTuple):
     upper: Any
 
 
-_Element: TypeAlias = Triangle | Poly | None  # a polynomial in the indices, or None for unknown
+_Element: TypeAlias = CausalMask | Poly | None  # a polynomial in the indices, or None for unknown
 
 
-def triangle_of(x: Expr, shape: Shape) -> Triangle | None:
+def causal_mask_of(x: Expr, shape: Shape) -> CausalMask | None:
     """What every matrix of `x`, broadcast to `shape`, provably holds."""
     at = tuple(Counter(f"t{axis}", size).dim for axis, size in enumerate(shape))
     found = _Proof(at[-2] - at[-1]).element(x, broadcast_index(at, x.shape))
-    return found if isinstance(found, Triangle) else None
+    return found if isinstance(found, CausalMask) else None
 
 
 def number_in(x: Expr) -> float | None:
     """The one number that `x` provably holds everywhere."""
-    found = triangle_of(x, (1, 1, *x.shape))
+    found = causal_mask_of(x, (1, 1, *x.shape))
     return float(found.lower) if found is not None and found.diagonal is None else None
 
 
-def _uniform(value: Any) -> Triangle:
-    return Triangle(None, value, value)
+def _uniform(value: Any) -> CausalMask:
+    return CausalMask(None, value, value)
 
 
 class _Proof:
@@ -89,27 +87,27 @@ class _Proof:
             if (operand := self.element(arg, broadcast_index(at, arg.shape))) is None:
                 return None
             operands.append(operand)
-        triangles = [each for each in operands if isinstance(each, Triangle)]
-        if len(triangles) == len(operands):
-            return _on_both_sides(node, triangles)
+        masks = [each for each in operands if isinstance(each, CausalMask)]
+        if len(masks) == len(operands):
+            return _on_both_sides(node, masks)
         return self._on_indices(node, operands)
 
-    def _on_indices(self, node: Call, operands: Sequence[Triangle | Poly]) -> _Element:
+    def _on_indices(self, node: Call, operands: Sequence[CausalMask | Poly]) -> _Element:
         if node.args[0].dtype not in _INDEX_DTYPES:
             return None
-        if any(isinstance(each, Triangle) and each.diagonal is not None for each in operands):
+        if any(isinstance(each, CausalMask) and each.diagonal is not None for each in operands):
             return None
-        dims = [int(each.lower) if isinstance(each, Triangle) else each for each in operands]
+        dims = [int(each.lower) if isinstance(each, CausalMask) else each for each in operands]
         if node.op in _MARGINS:
             return self._split(_MARGINS[node.op](*dims), np.True_, np.False_)
         return _index(_ARITHMETIC[node.op](*dims), node.dtype) if node.op in _ARITHMETIC else None
 
-    def _split(self, margin: Dim, inside: Any, outside: Any) -> Triangle | None:
+    def _split(self, margin: Dim, inside: Any, outside: Any) -> CausalMask | None:
         """`inside` where `margin >= 0` and `outside` elsewhere, if a diagonal parts the two."""
         for each, lower, upper in ((margin, inside, outside), (-margin - 1, outside, inside)):
             diagonal = each - self.row_less_column
             if not any(isinstance(atom, Counter) for atom in variables_of(diagonal)):
-                return Triangle(diagonal, lower, upper)
+                return CausalMask(diagonal, lower, upper)
         return None
 
     def _in_constant(self, data: Array, at: Index) -> _Element:
@@ -138,10 +136,10 @@ def _index(dim: Dim, dtype: str) -> _Element:
     return _uniform(np.array(dim).astype(numpy_dtype(dtype)))
 
 
-def _on_both_sides(node: Call, operands: Sequence[Triangle]) -> Triangle | None:
+def _on_both_sides(node: Call, operands: Sequence[CausalMask]) -> CausalMask | None:
     diagonals = {each.diagonal for each in operands} - {None}
     if len(diagonals) > 1:
         return None
     pairs = [Constant(np.array([each.lower, each.upper])) for each in operands]
     lower, upper = evaluate(node.with_args(pairs))
-    return Triangle(diagonals.pop(), lower, upper) if diagonals else _uniform(lower)
+    return CausalMask(diagonals.pop(), lower, upper) if diagonals else _uniform(lower)

@@ -3,11 +3,10 @@
 permute_dims(softmax(x, -1), (0, 2, 1))  ->  permute_dims(x, (0, 2, 1)), for classes on axis 1
 """
 
-from gradsmith.ir import Call, Expr, TupleItem
+from gradsmith.ir import Call, Expr, Tuple, TupleItem
 from gradsmith.ir.dims import product
 from gradsmith.ir.dtypes import is_float
-from gradsmith.ir.graph import field
-from gradsmith.ir.nodes import Tuple
+from gradsmith.ir.graph import field, is_call
 from gradsmith.ops import op
 from gradsmith.ops.composite import Composite, body_of
 from gradsmith.ops.definition import op_of
@@ -88,8 +87,7 @@ def _of_sigmoid(y: Call) -> Expr | None:
             return x
         case Call(op.divide, [top, Call(op.add, [a, b])]) if is_constant(top, 1):
             for one, power in ((a, b), (b, a)):
-                is_power = isinstance(power, Call) and power.op is op.exp
-                if is_constant(one, 1) and is_power and power.type == y.type:
+                if is_constant(one, 1) and is_call(power, op.exp) and power.type == y.type:
                     return -power.args[0]
     return None
 

@@ -1,7 +1,5 @@
 """LegalizeOps: every op call as a call of a loop function that the module holds."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 
@@ -25,8 +23,8 @@ from gradsmith.ir import (
     symbol,
 )
 from gradsmith.ir.dims import Atom, Symbol, symbols_of
+from gradsmith.ir.graph import rebuilt
 from gradsmith.ir.identifiers import Identifiers
-from gradsmith.ir.module.function import over_variables
 from gradsmith.ir.module.verifier import dims_of
 from gradsmith.ir.nodes import resize
 from gradsmith.ir.types import substitute_type
@@ -79,18 +77,12 @@ class _Legalizer:
     def function(self, function: Function) -> Function:
         # What `shape_of` knows of its elements is lost, so some variables need another type.
         images: dict[Expr, Expr] = {}
-
-        def updated(expr: Expr) -> Expr:
-            for node in postorder([expr], stop=images):
-                images[node] = over_variables(node, images)
-            return images[expr]
-
         blocks = []
         for block in function.blocks:
             bindings, outputs = [], set()
             for var, old in block.bindings:
                 with located(old.origin):
-                    value = self.legalized(updated(old))
+                    value = self.legalized(rebuilt(old, images))
                 images[var] = new = (
                     var if var.type == value.type else Var(var.name_hint, value.type)
                 )
@@ -98,7 +90,7 @@ class _Legalizer:
                 if var in block.outputs:
                     outputs.add(new)
             blocks.append(Block(tuple(bindings), block.dataflow, frozenset(outputs)))
-        params, result, attrs = function.params, updated(function.result), function.attrs
+        params, result, attrs = function.params, rebuilt(function.result, images), function.attrs
         return Function(params, result, blocks=blocks, attrs=attrs, name=function.name)
 
     def legalized(self, value: Expr) -> Expr:

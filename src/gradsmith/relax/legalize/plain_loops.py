@@ -1,7 +1,5 @@
 """Plain loop nests for a graph of primitives: readable, and not tuned."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Iterable, Sequence
 from functools import partial
