@@ -5,10 +5,12 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from gradsmith import op
+from gradsmith import grad, op
+from gradsmith.errors import UnsupportedError
 from gradsmith.ir import Tuple, const, symbol
 from gradsmith.ir.dims import symbols_of
 from gradsmith.ops.interpreter import evaluate
+from gradsmith.passes.autodiff.expand import expand_gradients
 from gradsmith.passes.autodiff.reverse import gradients
 from gradsmith.passes.loss_terms.pool import pool_loss
 from gradsmith.passes.mode import set_mode
@@ -44,7 +46,7 @@ class Batch:
     def run(self, root, rows=slice(None), known=()):
         arrays = dict(zip(self.arguments, (X[rows], T[rows], MASK[rows], Y[rows]), strict=True))
         sizes = dict.fromkeys(symbols_of(self.x.shape), len(X[rows]))
-        return evaluate(root, {**arrays, self.w: W, **dict(known)}, sizes)
+        return evaluate(expand_gradients(root), {**arrays, self.w: W, **dict(known)}, sizes)
 
 
 EXACT = {
@@ -73,6 +75,7 @@ EXACT = {
     "learned scale": lambda b: b.nll() * op.exp(-op.mean(b.w)) + op.mean(b.w),
     "sum and mean": lambda b: op.sum(b.e) + b.nll(),
     "stacked": lambda b: op.sum(op.stack([op.sum(b.e), b.nll(), op.sum(b.p)])),
+    "gradient penalty": lambda b: op.mean(op.square(grad(op.sum(b.e), b.x))),
     "root of a mean": lambda b: op.sqrt(op.mean(b.e) + 1e-8),
     "dice": lambda b: 1 - 2 * op.sum(op.sigmoid(b.p) * b.m) / (op.sum(op.sigmoid(b.p)) + b.count),
 }  # fmt: skip
@@ -154,3 +157,12 @@ def test_a_mean_counts_tokens_when_the_length_varies():
         for part in (np.ones((2, 1), "float32"), np.zeros((2, 4), "float32"))
     ]
     assert evaluate(pooled.of([const(a + b) for a, b in zip(*shares, strict=True)])) == 0.2
+
+
+@pytest.mark.parametrize("rows", ["n", 4])
+@pytest.mark.parametrize("inner", ["mean", "masked", "ignored labels", "root of a mean"])
+def test_a_gradient_of_a_mean_by_the_rows_is_refused(inner, rows):
+    b = Batch(rows)
+    penalty = op.mean(op.square(grad(EXACT[inner](b), b.x)))
+    with pytest.raises(UnsupportedError, match="gradient of the sum"):
+        pool_loss(penalty, b.arguments, [b.w], [b.w], training=False)

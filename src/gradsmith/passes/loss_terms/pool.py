@@ -4,13 +4,18 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from gradsmith.ir import Call, Expr, Tuple, Var, postorder, rewrite
+from gradsmith.errors import UnsupportedError
+from gradsmith.ir import Expr, Tuple, Var, postorder, rewrite
 from gradsmith.ir.dtypes import compute_dtype
+from gradsmith.ir.graph import is_call
 from gradsmith.ops import op
+from gradsmith.ops.composite import expand
+from gradsmith.ops.gradient import vjp
 from gradsmith.ops.nn.common import size_as
 from gradsmith.ops.nn.likelihood import mean_of
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.passes.autodiff.adjoints import influenced, with_rules_only
+from gradsmith.passes.autodiff.expand import holds_gradient
 from gradsmith.passes.autodiff.reverse import gradients
 from gradsmith.passes.loss_terms.dependence import Dependence
 from gradsmith.passes.loss_terms.terms import WIDE, Reader, Sort, Term, Terms
@@ -46,7 +51,9 @@ def pool_loss(
     the parts, weighted by their counted labels. So, in `training`, are means with different counts,
     which would each need a backward pass; the totals that have a gradient are then all scalars.
     """
-    reader = Reader(Dependence(arguments, params), training)
+    dependence = Dependence(arguments, params)
+    _refuse_gradients_of_means(loss, Reader(dependence, training))
+    reader = Reader(dependence, training)
     terms = reader.read(loss)
     if training:
         terms = _for_gradients(reader, terms, trainable)
@@ -60,6 +67,24 @@ def pool_loss(
     used = set(postorder([whole]))
     totals = {var: share for var, share in reader.totals.items() if var in used}
     return Pooled(totals, whole, compute_dtype(loss.dtype))
+
+
+def _refuse_gradients_of_means(loss: Expr, reader: Reader) -> None:
+    """Each row of such a gradient is divided by the whole batch's count, which no part knows."""
+    opened = expand(loss, keep=lambda call: not holds_gradient(call))
+    for call in (node for node in postorder([opened]) if is_call(node, vjp)):
+        outputs, wrt, seeds = call.operands().values()
+        reader.dependence.add(call)
+        terms = (term for x in (*outputs, *seeds) for term in reader.read(x))
+        if not reader.dependence.with_rows.isdisjoint(wrt) and any(
+            term.scale is not None or term.sort is Sort.CLOSED for term in terms
+        ):
+            raise UnsupportedError(
+                "the gradient of a batch's mean by its rows changes with the batch's size, "
+                "so accumulate and evaluate cannot give the loss of one large batch",
+                hint="take the gradient of the sum over the rows",
+                where=str(call.origin),
+            )
 
 
 def _with_gradients(values: Mapping[Var, Expr], trainable: Collection[Var]) -> list[Var]:
@@ -101,7 +126,7 @@ def _counted_labels(reader: Reader, trainable: Collection[Var]) -> Expr:
     for var in _with_gradients(shares, trainable):
         del shares[var]
     labels = [shares[var] for var, is_of_labels in found if is_of_labels and var in shares]
-    masks = [x for x in shares.values() if not (isinstance(x, Call) and x.op is op.dim_value)]
+    masks = [x for x in shares.values() if not is_call(x, op.dim_value)]
     masks = [x for x in masks if x.args]  # a fixed size is a constant
     counts = labels or masks or [*shares.values(), size_as(reader.dependence.rows, WIDE)][:1]
     sums: list[Expr] = [op.sum(op.abs(x)) for x in dict.fromkeys(counts)]
