@@ -1,12 +1,13 @@
-"""The public API is frozen: it is compared with the listing in data/api.txt.
+"""What the manual shows keeps working: the package is compared with the listing in data/api.txt.
 
-After exporting a name on purpose, list it with `python -m tests.test_api`.
+`python -m tests.test_api [gs.Trainer.fit ...]` lists new ops, commands and the names given.
 """
 
 import ast
 import inspect
+import sys
 from enum import Enum
-from functools import cache
+from functools import cache, reduce
 from pathlib import Path
 
 import pytest
@@ -15,27 +16,14 @@ import typer
 import gradsmith as gs
 from gradsmith.cli.commands import app
 from gradsmith.ir import Call, Weight
-from gradsmith.ops.definition import public_ops
+from gradsmith.ops.definition import Op, public_ops
 from gradsmith.runtime.arrays import Result
 from gradsmith.training.engine.reports import Profile, Summary
 from gradsmith.training.fit.history import History
 
 LISTING = Path(__file__).parent / "data" / "api.txt"
 # Users are handed these, but never name them: their members are public, their constructors not.
-HANDED_OUT = (Call, History, Profile, Result, Summary, Weight)
-# Members that the compiler's packages share. The manual leaves them out, and they may change.
-UNLISTED = {
-    "Expr": {"origin", "tensor_type", "with_args"},
-    "Call": {"arity", "op", "operands"},
-    "Var": {"args"},
-    "Function": {"bindings", "blocks", "graph", "result"},
-    "IRModule": {"graph"},
-    "Loss": {"reductions"},
-    "Profile": {"kernels"},
-    "SetupTrainer": {"loss", "loss_args", "optimizer"},
-    "VirtualMachine": {"executable"},
-}
-SPECIAL = {"__call__", "__contains__", "__getitem__", "__iter__", "__len__"}
+HANDED_OUT = {cls.__name__: cls for cls in (Call, History, Profile, Result, Summary, Weight)}
 
 
 def parameters(function, bound=False):
@@ -63,38 +51,21 @@ def declared(cls):
     return {*vars(cls), *inspect.get_annotations(cls), *assigned}
 
 
-def members(path, cls):
-    ours = [base for base in cls.__mro__ if base.__module__.startswith("gradsmith.")]
-    hidden = {name for base in ours for name in UNLISTED.get(base.__name__, ())}
-    for name in sorted({name for base in ours for name in declared(base)} - hidden):
-        if name in SPECIAL or not name.startswith("_"):
-            value, static = getattr(cls, name, None), inspect.getattr_static(cls, name, None)
-            is_method = inspect.isfunction(value) or inspect.ismethod(value)
-            takes_self = inspect.isfunction(static)
-            yield f"{path}.{name}", parameters(value, takes_self) if is_method else ""
-
-
-def namespace(path, module, seen):
-    """What `module` exports. Something that was met before shows as `= <its first name>`."""
-    names = dir(module) if module is gs.script.T else module.__all__
-    values = {f"{path}.{name}": getattr(module, name) for name in sorted(names)}
-    # What is listed under its own name comes first, so that the others are its aliases.
-    for name, value in sorted(values.items(), key=lambda item: not is_own_name(*item)):
-        if value in seen:
-            yield name, f" = {seen[value]}"
-            continue
-        seen[value] = name
-        is_called = inspect.isfunction(value) or inspect.isclass(value)
-        yield name, parameters(value) if is_called else ""
-        if inspect.isclass(value):
-            yield from members(name, value)
-    for name, value in values.items():
-        if inspect.ismodule(value) and seen[value] == name:
-            yield from namespace(name, value, seen)
-
-
-def is_own_name(path, value):
-    return f".{getattr(value, '__name__', '')}".endswith(path[path.rindex(".") :])
+def described(name):
+    """What follows `name` in the listing, or None if there is no such thing."""
+    root, *path = name.split(".")
+    if not path:
+        return commands().get(name)
+    owner = reduce(lambda x, part: getattr(x, part, None), path[:-1], HANDED_OUT.get(root, gs))
+    value = getattr(owner, path[-1], None)
+    if not inspect.isclass(owner):
+        is_called = inspect.isfunction(value) or isinstance(value, type | Op)
+        return None if value is None else parameters(value) if is_called else ""
+    ours = (base for base in owner.__mro__ if base.__module__.startswith("gradsmith."))
+    if not any(path[-1] in declared(base) for base in ours):
+        return None
+    takes_self = inspect.isfunction(inspect.getattr_static(owner, path[-1], None))
+    return parameters(value, takes_self) if inspect.isroutine(value) else ""
 
 
 def command(path, node):
@@ -117,15 +88,13 @@ def command(path, node):
 
 
 @cache
-def present():
-    """Each public name, with what follows it in the listing."""
-    ops = {f"gs.op.{name}": op for name, op in public_ops().items()}
-    found = {name: parameters(op) for name, op in ops.items()}
-    found.update(namespace("gs", gs, {op: name for name, op in ops.items()}))
-    for cls in HANDED_OUT:
-        found.update(members(cls.__name__, cls))
-    found.update(command("gradsmith", typer.main.get_command(app)))
-    return found
+def commands():
+    return dict(command("gradsmith", typer.main.get_command(app)))
+
+
+def always_listed():
+    """Stored scripts name ops, so each is public whether or not the manual shows it."""
+    return {*(f"gs.op.{name}" for name in public_ops()), *commands()}
 
 
 def stored():
@@ -159,11 +128,11 @@ def compatible(old, new):
 
 
 def broken():
-    now = present()
+    changes = ((name, old, described(name)) for name, old in stored().items())
     return [
-        f"{name}{old} is now {name + now[name] if name in now else 'gone'}"
-        for name, old in stored().items()
-        if name not in now or not compatible(old, now[name])
+        f"{name}{old} is now {'gone' if new is None else name + new}"
+        for name, old, new in changes
+        if new is None or not compatible(old, new)
     ]
 
 
@@ -171,9 +140,8 @@ def test_nothing_listed_is_gone_or_changed():
     assert broken() == []
 
 
-def test_every_public_name_is_listed():
-    unlisted = sorted(present().keys() - stored().keys())
-    assert unlisted == [], "make these private, or run python -m tests.test_api"
+def test_every_op_and_command_is_listed():
+    assert sorted(always_listed() - stored().keys()) == [], "run python -m tests.test_api"
 
 
 def test_scripts_reach_every_op():
@@ -209,5 +177,6 @@ def test_only_additions_with_defaults_are_compatible(new, allowed):
 if __name__ == "__main__":
     if faults := broken():
         raise SystemExit("\n".join(["these would break users' programs:", *faults]))
-    lines = (f"{name}{rest}\n" for name, rest in sorted(present().items()))
+    names = sorted({*stored(), *always_listed(), *sys.argv[1:]})
+    lines = [name + described(name) + "\n" for name in names]
     LISTING.write_text("".join(lines), encoding="utf-8")
