@@ -1,4 +1,4 @@
-"""Operands of the tiled chains, as scalars over counters of their own."""
+"""Operands of the attention and cross-entropy kernels, as scalars over counters of their own."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.primitives.guards import check_gradients
 
 SMALL = 4096  # elements of a tensor whose exchange costs more in latency than in bytes
-_BUCKET_TENSORS = 32
+_BUCKET_TENSORS = 32  # more save exchanges, but delay the first sum and lengthen the concat
 
 
 def is_collective(node: Expr) -> TypeGuard[Call]:

@@ -1,4 +1,8 @@
-"""Splitting a graph along one axis of the mesh. A mesh of two axes takes two passes."""
+"""Splitting a graph along one axis of the mesh. A mesh of two axes takes two passes.
+
+As in GSPMD (Xu et al., 2021), placements spread from a few annotated values through each op's
+sharding rules, and an exchange is inserted wherever an operand is not placed as its rule needs.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -16,6 +20,7 @@ from gradsmith.distributed.sharding.rules import (
 from gradsmith.errors import UnsupportedError
 from gradsmith.ir import Call, Dim, Expr, TensorType, Tuple, TupleItem, located
 from gradsmith.ir.graph import field, users_of
+from gradsmith.ir.types import tensor_types
 from gradsmith.ops import op
 from gradsmith.ops.collectives import shard
 from gradsmith.ops.definition import Kind, kind_of
@@ -23,7 +28,9 @@ from gradsmith.ops.primitives.arithmetic import is_constant
 from gradsmith.ops.primitives.views import unstretched
 
 _MAPS = (Kind.ELEMENTWISE, Kind.REINDEX)
-_DEEPEST = 40  # ops in a line that are redone on a part, instead of cutting their whole result
+# Ops in a line that are redone on a part, instead of cutting their whole result. Each is a
+# recursive call, so the limit keeps Python's stack short.
+_DEEPEST = 40
 
 
 def split_graph(
@@ -82,12 +89,13 @@ class _Splitter:
         self.tuples: dict[Expr, Expr] = {}
         self.sparse: set[Expr] = set()  # partial sums of looked-up rows: cheap to keep unsummed
         self.logsumexps: dict[tuple[tuple[Expr, ...], bool], tuple[Expr, Expr]] = {}
-        # A sum that ends up split, as a gradient does in split optimizer state, is scattered.
-        self.wishes = {x: place for x, place in wanted.items() if isinstance(place, Split)}
+        # A sum that ends up split, as a gradient does in ZeRO (Rajbhandari et al., 2020), is
+        # reduce-scattered.
+        self.final_splits = {x: place for x, place in wanted.items() if isinstance(place, Split)}
         for node in reversed(order):
-            if node in self.wishes and kind_of(node) is Kind.ELEMENTWISE:
+            if node in self.final_splits and kind_of(node) is Kind.ELEMENTWISE:
                 same = [arg for arg in node.args if arg.shape == node.shape]
-                self.wishes |= dict.fromkeys(same, self.wishes[node])
+                self.final_splits |= dict.fromkeys(same, self.final_splits[node])
 
     def record(self, node: Expr, local: Expr, placement: Placement) -> None:
         self.placements[node], self.locals[node, placement] = placement, local
@@ -113,17 +121,17 @@ class _Splitter:
         if placement is None and kind_of(node) in _MAPS and depth < _DEEPEST:
             assert isinstance(node, Call)
             if all(self.placements[arg] is None for arg in node.args):
-                for way in sharding_rules(node, wanted.units):
-                    if way.results[0] == wanted.axis:
-                        return self._run(node, way, wanted.units, depth + 1)
+                for rule in sharding_rules(node, wanted.units):
+                    if rule.results[0] == wanted.axis:
+                        return self._run(node, rule, wanted.units, depth + 1)
         return group.cut(self.local(node, None), wanted)
 
-    def _operands(self, call: Call, way: ShardingRule, units: Dim, depth: int = 0) -> list[Expr]:
-        pairs = zip(call.args, way.operands, strict=True)
+    def _operands(self, call: Call, rule: ShardingRule, units: Dim, depth: int = 0) -> list[Expr]:
+        pairs = zip(call.args, rule.operands, strict=True)
         return [self.local(arg, _placement(place, units), depth) for arg, place in pairs]
 
-    def _run(self, call: Call, way: ShardingRule, units: Dim, depth: int = 0) -> Expr:
-        return run_locally(call, way, self.group, units, self._operands(call, way, units, depth))
+    def _run(self, call: Call, rule: ShardingRule, units: Dim, depth: int = 0) -> Expr:
+        return run_locally(call, rule, self.group, units, self._operands(call, rule, units, depth))
 
     def visit(self, node: Expr) -> None:
         if isinstance(node, TupleItem):
@@ -186,33 +194,31 @@ class _Splitter:
         return self.placements[x] == SUM and (len(self.users[x]) == 1 or x in self.sparse)
 
     def _choices(self, call: Call) -> Iterator[tuple[ShardingRule, Dim]]:
-        """The ways that leave a split operand where it is, those that keep the batch first."""
+        """The rules that leave a split operand where it is, those that keep the batch first."""
         places = [self.placements[arg] for arg in call.args]
         splits = [(at, place) for at, place in enumerate(places) if isinstance(place, Split)]
         for at, (axis, units) in sorted(splits, key=lambda each: isinstance(each[1].units, int)):
-            for way in sharding_rules(call, units):
-                pairs = zip(call.args, way.operands, strict=True)
+            for rule in sharding_rules(call, units):
+                pairs = zip(call.args, rule.operands, strict=True)
                 terms = [arg for arg, place in pairs if place == SUM]
-                if way.operands[at] == axis and all(
+                if rule.operands[at] == axis and all(
                     self.placements[x] == SUM or _is_zeros(x) for x in terms
                 ):
-                    yield way, units
+                    yield rule, units
 
     def _visit_call(self, call: Call) -> None:
         for at, arg in enumerate(call.args):
             is_table = at == 0 and kind_of(call) is Kind.SCATTER
             if isinstance(self.placements[arg], Partial) and not is_table:
-                wish = self.wishes.get(arg)
-                self.record(arg, self.local(arg, wish), wish)
-        whole = ShardingRule(
-            [None] * len(call.args), [None] * len(getattr(call.type, "fields", "x"))
-        )
-        way, units = next(self._choices(call), (whole, 1))
-        places = [_placement(place, units) for place in way.results]
+                split = self.final_splits.get(arg)
+                self.record(arg, self.local(arg, split), split)
+        whole = ShardingRule([None] * len(call.args), [None for _ in tensor_types(call.type)])
+        rule, units = next(self._choices(call), (whole, 1))
+        places = [_placement(place, units) for place in rule.results]
         if call.op.name in (LOGSUMEXP, LOGSUMEXP_BACKWARD) and places[0] == SUM:
-            local, places[0] = self._by_class(call, self._operands(call, way, units)), None
+            local, places[0] = self._by_class(call, self._operands(call, rule, units)), None
         else:
-            local = self._run(call, way, units)
+            local = self._run(call, rule, units)
         if isinstance(call.type, TensorType):
             self.record(call, local, places[0])
         else:
@@ -227,13 +233,16 @@ class _Splitter:
         if key not in self.logsumexps:
             own = op.nn.linear_logsumexp(*locals_, rounded=rounded, keep=self.keeps_logits)
             every = self.group.combined(self.group.in_own_row(own), SUM, None)
-            peak = op.max(every, 0)
-            peak = op.where(op.isinf(peak), 0, peak)
-            self.logsumexps[key] = own, peak + op.log(op.sum(op.exp(every - peak), 0))
+            maximum = op.max(every, 0)
+            maximum = op.where(op.isinf(maximum), 0, maximum)
+            self.logsumexps[key] = own, maximum + op.log(op.sum(op.exp(every - maximum), 0))
         return self.logsumexps[key]
 
     def _by_class(self, call: Call, args: Sequence[Expr]) -> Expr:
-        """A linear layer's logsumexp, or its backward pass, where each rank has some classes."""
+        """A linear layer's logsumexp, or its backward pass, where each rank has some classes.
+
+        As in Megatron-LM (Shoeybi et al., 2019), ranks exchange numbers for each row, not logits.
+        """
         if call.op.name == LOGSUMEXP:
             return self._logsumexps(call, args)[1]
         own, whole = self._logsumexps(call, args[1:])

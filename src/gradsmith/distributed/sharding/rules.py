@@ -1,6 +1,6 @@
-"""The ways in which each op can run on parts of its operands, with no exchange.
+"""Sharding rules: how each op can run on parts of its operands, with no exchange.
 
-An op with no way that suits runs on whole operands, so a missing rule costs only time.
+An op with no rule that suits runs on whole operands, so a missing rule costs only time.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -60,13 +60,13 @@ def stays_whole(call: Call) -> bool:
 
 
 def sharding_rules(call: Call, units: Dim) -> Iterator[ShardingRule]:
-    """The ways to run `call` with axes split into `units` runs."""
+    """The rules for running `call` with axes split into `units` runs."""
     shapes = [arg.shape for arg in call.args] + [each.shape for each in tensor_types(call.type)]
-    for way in _candidates(call, units):
-        places = zip(shapes, (*way.operands, *way.results), strict=False)
+    for rule in _candidates(call, units):
+        places = zip(shapes, (*rule.operands, *rule.results), strict=False)
         sizes = [shape[axis] for shape, axis in places if isinstance(axis, int)]
         if all(size != 0 and exact_quotient(size, units) is not None for size in sizes):
-            yield way
+            yield rule
 
 
 def _candidates(call: Call, units: Dim) -> Iterator[ShardingRule]:
@@ -105,12 +105,12 @@ def _tiled(call: Call) -> Iterator[ShardingRule]:
     named, results = _TILED[call.op.name]
     terms = [named[name] for name, value in call.operands().items() if value is not None]
     for letter in filter(str.isupper, dict.fromkeys("".join(terms))):
-        way = _by_letter(letter, terms, results)
+        rule = _by_letter(letter, terms, results)
         if letter in _SCORES and call.operands()["bias"] is not None:
             at = terms.index(_SCORES)
             if call.args[at].shape[_SCORES.index(letter)] == 1:
-                way = way._replace(operands=[*way.operands[:at], None, *way.operands[at + 1 :]])
-        yield way
+                rule = rule._replace(operands=[*rule.operands[:at], None, *rule.operands[at + 1 :]])
+        yield rule
 
 
 def _reindexing(call: Call, rules: Any) -> Iterator[ShardingRule]:
@@ -173,7 +173,7 @@ def _indexed(call: Call, rules: Any, units: Dim) -> Iterator[ShardingRule]:
     scatters, count = op_of(call).kind is Kind.SCATTER, len(indices)
     leading = len(selection) - (x.ndim - count)
 
-    def way(
+    def indexing(
         table: Place, places: Sequence[Place], chosen: Place, build: Any = None
     ) -> ShardingRule:
         if scatters:
@@ -181,19 +181,19 @@ def _indexed(call: Call, rules: Any, units: Dim) -> Iterator[ShardingRule]:
         return ShardingRule([table, *places], [chosen], build)
 
     for axis in range(count, x.ndim):
-        yield way(axis, [None] * count, axis - count + leading)
+        yield indexing(axis, [None] * count, axis - count + leading)
     adds = not scatters or rules.reduction == "add"
     for axis in range(leading):
         places = _aligned(indices, leading, axis)
         for at, index in enumerate(indices):
             if places[at] is not None and _counts_up_to(index, x.shape[at]):
-                yield way(at, places, axis, partial(_row_by_row, call, at))
+                yield indexing(at, places, axis, partial(_row_by_row, call, at))
         if adds:
-            yield way(SUM if scatters else None, places, axis)
+            yield indexing(SUM if scatters else None, places, axis)
     if adds and isinstance(units, int) and x.dtype != "bool":
         for at in range(count):
             build = partial(_own_entries, call, at, count)
-            yield way(at, [None] * count, None if scatters else SUM, build)
+            yield indexing(at, [None] * count, None if scatters else SUM, build)
 
 
 def _counts_up_to(index: Expr, size: Dim) -> bool:
@@ -224,12 +224,12 @@ def _own_entries(
 
 
 def run_locally(
-    call: Call, way: ShardingRule, group: Group, units: Dim, args: Sequence[Expr]
+    call: Call, rule: ShardingRule, group: Group, units: Dim, args: Sequence[Expr]
 ) -> Expr:
     """This rank's result of `call`, given its parts of the operands."""
-    if way.build is not None:
-        return way.build(group, units, args)
-    axis = way.results[0]
+    if rule.build is not None:
+        return rule.build(group, units, args)
+    axis = rule.results[0]
     if "shape" in call.attrs and isinstance(axis, int):
         shape = group.local_shape(call.shape, Split(axis, units))
         return call.op(**call.operands(args), **{**call.attrs, "shape": shape})

@@ -75,7 +75,7 @@ def _sources(x: Expr, axis: int, products: int) -> Iterator[tuple[Var, int]]:
         if kind in (Kind.ELEMENTWISE, Kind.REINDEX) or (kind is Kind.CONTRACT and products):
             assert isinstance(node, Call)
             left = products - (kind is Kind.CONTRACT)
-            for way in sharding_rules(node, size):
-                pairs = zip(node.args, way.operands, strict=True)
-                if way.results[0] == axis:
+            for rule in sharding_rules(node, size):
+                pairs = zip(node.args, rule.operands, strict=True)
+                if rule.results[0] == axis:
                     pending += [(arg, at, left) for arg, at in pairs if isinstance(at, int)]

@@ -7,10 +7,10 @@ Only the logsumexp needs every class. Smoothing's sum over classes is `x @ sum(w
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gradsmith.ir import Call, Expr, Shape, TensorType, located, postorder, rewrite
+from gradsmith.ir import Call, Expr, Shape, TensorType, postorder, rewrite
 from gradsmith.ir.dims import product
 from gradsmith.ir.dtypes import HALVES, is_float
 from gradsmith.ir.graph import substituted, users_of
@@ -185,10 +185,13 @@ def share_forward_passes(root: Expr) -> Expr:
     That saves a matmul in four, and works when the gradient flowing in does not depend on the
     value, as in any cross entropy. Run it after `simplify`, which makes equal operands identical.
     """
-    for forward, backward in _both_passes(root):
-        if forward not in postorder(backward.args[:1]):
-            shared = {forward: backward[0], backward: backward}
-            return share_forward_passes(rewrite(root, replace=shared))
+    calls = [node for node in postorder([root]) if isinstance(node, Call)]
+    value, backward = op.nn.linear_logsumexp, op.nn.linear_logsumexp_backward
+    forward = {(c.args, c.attrs.rounded): c for c in calls if c.op is value}
+    for call in (call for call in calls if call.op is backward):
+        twin = forward.get((call.args[1:], call.attrs.rounded))
+        if twin is not None and twin not in postorder(call.args[:1]):
+            return share_forward_passes(rewrite(root, replace={twin: call[0], call: call}))
     return root
 
 
@@ -197,27 +200,17 @@ def keep_logits(root: Expr) -> Expr:
 
     Run it after `share_forward_passes`, and after sharding, which has no rules for the new ops.
     """
-    sources = {back: forward for forward, back in _both_passes(root) if forward.attrs.keep}
-    if not sources:
-        return root
-    images: dict[Expr, Expr] = {}
-    for node in postorder([root]):
-        args = tuple(images[arg] for arg in node.args)
-        with located(node.origin):
-            if isinstance(node, Call) and node in sources:
-                logits = images[sources[node]].args[0][1]
-                images[node] = backward_from_logits(args[0], logits, *args[1:3], node.attrs.rounded)
-            elif isinstance(node, Call) and node in sources.values():
-                images[node] = logsumexp_and_logits(*args, rounded=node.attrs.rounded)[0]
-            else:
-                images[node] = node if args == node.args else node.with_args(args)
-    return images[root]
+    kept: dict[tuple[tuple[Expr, ...], bool], Expr] = {}
 
+    def rule(node: Expr) -> Expr | None:
+        if isinstance(node, Call) and node.op is op.nn.linear_logsumexp and node.attrs.keep:
+            rounded = node.attrs.rounded
+            y, kept[node.args, rounded] = logsumexp_and_logits(**node.operands(), rounded=rounded)
+            return y
+        if isinstance(node, Call) and node.op is op.nn.linear_logsumexp_backward:
+            (dy, x, weight), rounded = node.args[:3], node.attrs.rounded
+            if (logits := kept.get((node.args[1:], rounded))) is not None:
+                return backward_from_logits(dy, logits, x, weight, rounded)
+        return None
 
-def _both_passes(root: Expr) -> Iterator[tuple[Call, Call]]:
-    """Each `linear_logsumexp` with each backward pass that has the very same operands."""
-    calls = [node for node in postorder([root]) if isinstance(node, Call)]
-    forward = {(c.args, c.attrs.rounded): c for c in calls if c.op is op.nn.linear_logsumexp}
-    for call in (call for call in calls if call.op is op.nn.linear_logsumexp_backward):
-        if (key := (call.args[1:], call.attrs.rounded)) in forward:
-            yield forward[key], call
+    return rewrite(root, rule)

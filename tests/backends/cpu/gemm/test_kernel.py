@@ -34,7 +34,7 @@ def assert_exact(program, form, sizes, dtype="float32"):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_blocks_slices_and_sweeps_cover_the_product(form):
+def test_the_mc_kc_and_nc_blocks_cover_the_product(form):
     program = product(form, {"m": 131, "n": 1237, "k": "k"}, CRAMPED)
     for depth in (300, 1, 0):
         assert_exact(program, form, {"m": 131, "n": 1237, "k": depth})

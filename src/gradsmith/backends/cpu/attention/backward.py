@@ -1,4 +1,4 @@
-"""The backward pass of tiled attention. See `attention`."""
+"""The backward pass of tiled attention."""
 
 from __future__ import annotations
 
@@ -6,27 +6,22 @@ import math
 from dataclasses import dataclass
 
 from gradsmith.backends.cpu.attention.heads import Head, Inputs
-from gradsmith.backends.cpu.gemm.packing import Strip, Sums
+from gradsmith.backends.cpu.gemm.packing import MrBlock, Sums
 from gradsmith.backends.cpu.operands import Operand
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import ceil_divide, dim_min, round_up
 from gradsmith.loops.nests import across_lanes, bind, loop, padded_loop, vector_loop
-from gradsmith.loops.scalars import (
-    Buffer,
-    Local,
-    apply,
-    guarded,
-    nonnegative,
-    number,
-)
+from gradsmith.loops.scalars import Buffer, Local, apply, guarded, nonnegative, number
 from gradsmith.loops.statements import Assign, Pointer, Statement, Store
 from gradsmith.lower.kernel import Kernel, KernelContext, KernelSpec, buffers_in
 
-_BLOCK_STRIPS = 8  # of queries, summed at a time into the gradients of keys and values
+# MR blocks of queries that go into dk and dv at a time. More make fewer passes over those, but
+# hold more rows of scores in cache.
+_QUERY_BLOCKS = 8
 
 
 @dataclass(frozen=True)
-class Backward(KernelSpec):
+class AttentionBackwardSpec(KernelSpec):
     inputs: Inputs
     dout: Operand
     out: Operand
@@ -46,10 +41,10 @@ class Backward(KernelSpec):
 class _Backward(Head):
     """A task takes a key head, with all the query heads that share it."""
 
-    def __init__(self, spec: Backward, context: KernelContext) -> None:
+    def __init__(self, spec: AttentionBackwardSpec, context: KernelContext) -> None:
         super().__init__(spec.inputs, context, spec.dq.value.dtype)
         self.spec = spec
-        self.block = block = self.tiles.rows * _BLOCK_STRIPS
+        self.block = block = self.tiles.mr * _QUERY_BLOCKS
         self.dout_offsets = self.table("dout_offsets", self.values, spec.dout.last_offset)
         self.by_query = self.table("by_query", block, lambda i: i * self.score_row)
         self.keys_across = self.panels("keys_across", self.features, self.keys)
@@ -58,7 +53,7 @@ class _Backward(Head):
         self.q_block = self.panels("q_block", block, self.features)
         self.dout_block = self.panels("dout_block", block, self.values)
         self.weights = context.workspace("weights", self.dtype, block * self.score_row)
-        self.slopes = context.workspace("slopes", self.dtype, block * self.score_row)
+        self.dscores = context.workspace("dscores", self.dtype, block * self.score_row)
         self.dq = self.matrix("dq", 1, self.features)
         self.dk = self.matrix("dk", self.keys, self.features)
         self.dv = self.matrix("dv", self.keys, self.values)
@@ -74,7 +69,7 @@ class _Backward(Head):
         ]
 
         def clear(buffer: Buffer, row: Dim) -> list[Statement]:
-            size = round_up(self.keys, self.tiles.rows) * row
+            size = round_up(self.keys, self.tiles.mr) * row
             return vector_loop("n", size, lanes, lambda n: [Store(buffer, n, zero)])
 
         def each_head(member: Dim) -> list[Statement]:
@@ -104,43 +99,42 @@ class _Backward(Head):
         q, dout, batch, tiles = self.inputs.q, self.spec.dout, self.batch, self.tiles
         body: list[Statement] = []
         count = bind(body, "count", dim_min(self.queries - start, self.block), self.block + 1)
-        key_strips = ceil_divide(self.seen(body, "block_limit", start + count - 1), tiles.rows)
+        key_blocks = ceil_divide(self.seen(body, "block_limit", start + count - 1), tiles.mr)
 
-        def query_strip(number_: Dim) -> list[Statement]:
-            offset, body = number_ * tiles.rows, list[Statement]()
-            first, height = start + offset, dim_min(count - offset, tiles.rows)
+        def query_block(number_: Dim) -> list[Statement]:
+            offset, body = number_ * tiles.mr, list[Statement]()
+            first, height = start + offset, dim_min(count - offset, tiles.mr)
             corner = offset * self.score_row
             limit = self.seen(body, "limit", first + height - 1)
             for x, offsets, across, into in (
                 (q, self.q_offsets, self.keys_across, self.weights),
-                (dout, self.dout_offsets, self.values_across, self.slopes),
+                (dout, self.dout_offsets, self.values_across, self.dscores),
             ):
-                rows = [
-                    x.address(batch, dim_min(first + r, self.queries - 1), head, 0)
-                    for r in range(tiles.rows)
-                ]
+                rows = self.query_rows(x, batch, first, head)
                 scores = Sums(Pointer(into, corner), self.score_row)
-                body.append(self.multiply(Strip(rows, offsets, x.shape[3]), across, scores, limit))
+                body.append(
+                    self.multiply(MrBlock(rows, offsets, x.shape[3]), across, scores, limit)
+                )
 
             def each(r: Dim) -> list[Statement]:
                 row = corner + r * self.score_row
-                return self.one_query(first + r, head, row, limit, key_strips * tiles.rows)
+                return self.one_query(first + r, head, row, limit, key_blocks * tiles.mr)
 
-            slopes = Strip(self.strip_of(self.slopes, corner, self.score_row), self.in_order, limit)
+            a = MrBlock(self.rows_of(self.dscores, corner, self.score_row), self.in_order, limit)
             return [
                 *body,
                 *loop("r", height, each),
-                self.multiply(slopes, self.keys_down, Sums(Pointer(self.dq[0]), self.dq[1])),
+                self.multiply(a, self.keys_down, Sums(Pointer(self.dq[0]), self.dq[1])),
                 *self.copy_out(self.dq, self.spec.dq, first, height, head),
             ]
 
-        def key_strip(number_: Dim) -> list[Statement]:
-            first, body = number_ * tiles.rows, list[Statement]()
+        def key_block(number_: Dim) -> list[Statement]:
+            first, body = number_ * tiles.mr, list[Statement]()
             for factors, b, (c, row) in (
                 (self.weights, self.dout_block, self.dv),
-                (self.slopes, self.q_block, self.dk),
+                (self.dscores, self.q_block, self.dk),
             ):
-                a = Strip(self.strip_of(factors, first, 1), self.by_query, count)
+                a = MrBlock(self.rows_of(factors, first, 1), self.by_query, count)
                 body.append(
                     self.multiply(a, b, Sums(Pointer(c, first * row), row), accumulate=True)
                 )
@@ -150,17 +144,17 @@ class _Backward(Head):
             *body,
             *self.pack(self.q_block, count, lambda i, d: q(batch, start + i, head, d)),
             *self.pack(self.dout_block, count, lambda i, d: dout(batch, start + i, head, d)),
-            *loop("strip", ceil_divide(count, tiles.rows), query_strip),
-            *loop("strip", key_strips, key_strip),
+            *loop("tile_row", ceil_divide(count, tiles.mr), query_block),
+            *loop("tile_row", key_blocks, key_block),
         ]
 
     def one_query(
         self, query: Dim, head: Dim, row: Dim, limit: Dim, filled: Dim
     ) -> list[Statement]:
-        """Turn a row of products into probabilities and slopes, then zeros up to `filled`."""
+        """Turn a row of products into probabilities and their gradients, zero up to `filled`."""
         spec, batch, lanes = self.spec, self.batch, self.tiles.lanes
         zero = number(0, self.dtype)
-        dot, weight, slope = (Local(name, self.dtype, lanes) for name in ("dot", "weight", "slope"))
+        dot, weight, dscore = (Local(n, self.dtype, lanes) for n in ("dot", "weight", "dscore"))
         expected = Local("expected", self.dtype, 1)
         body: list[Statement] = [Assign(dot, zero)]
         seen = self.seen(body, "seen", query)
@@ -171,21 +165,21 @@ class _Backward(Head):
 
         def each(j: Dim) -> list[Statement]:
             at = (batch, head, query, j)
-            peak, inverse = (spec.stats(batch, head, query, n) for n in (0, 1))
+            maximum, inverse = (spec.stats(batch, head, query, n) for n in (0, 1))
             score = self.score(self.weights[row + j], at, seen)
-            change = self.dropped(self.slopes[row + j], at) - expected
-            dscore = weight * change * self.inputs.scale
+            change = self.dropped(self.dscores[row + j], at) - expected
+            gradient = weight * change * self.inputs.scale
             if self.inputs.floor not in (None, -math.inf):  # a replaced score can have weight
-                dscore = guarded(nonnegative(seen - 1 - j), self.unless_replaced(dscore, at), 0)
+                gradient = guarded(nonnegative(seen - 1 - j), self.unless_replaced(gradient, at), 0)
             return [
-                Assign(weight, apply("exp", score - peak) * inverse),
-                Assign(slope, dscore),
+                Assign(weight, apply("exp", score - maximum) * inverse),
+                Assign(dscore, gradient),
                 Store(self.weights, row + j, self.dropped(weight, at)),
-                Store(self.slopes, row + j, slope),
+                Store(self.dscores, row + j, dscore),
             ]
 
         def fill(j: Dim) -> list[Statement]:
-            return [Store(self.weights, row + j, zero), Store(self.slopes, row + j, zero)]
+            return [Store(self.weights, row + j, zero), Store(self.dscores, row + j, zero)]
 
         body += vector_loop("d", self.values, lanes, add_product)
         body += [Assign(expected, across_lanes("add", dot)), *padded_loop("j", limit, lanes, each)]

@@ -1,4 +1,4 @@
-"""Tiled attention. A task takes one head and a few queries at a time, so memory is linear in the
+"""The forward pass. A task takes one head, MR queries at a time, so memory is linear in the
 sequence, and keys that a causal mask hides from all of those queries are never touched."""
 
 from __future__ import annotations
@@ -6,21 +6,15 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from gradsmith.backends.cpu.attention.backward import Backward
+from gradsmith.backends.cpu.attention.backward import AttentionBackwardSpec
 from gradsmith.backends.cpu.attention.heads import Head, Inputs
-from gradsmith.backends.cpu.gemm.packing import Strip, Sums
+from gradsmith.backends.cpu.gemm.packing import MrBlock, Sums
 from gradsmith.backends.cpu.operands import Operand, addressed, operand, stored
 from gradsmith.ir import Call, Dim
 from gradsmith.ir.dims import ceil_divide, dim_max, dim_min
 from gradsmith.ir.types import tensor_types
 from gradsmith.loops.nests import across_lanes, loop, padded_loop, vector_loop
-from gradsmith.loops.scalars import (
-    Buffer,
-    Local,
-    apply,
-    number,
-    select,
-)
+from gradsmith.loops.scalars import Buffer, Local, apply, number, select
 from gradsmith.loops.statements import Assign, Pointer, Statement, Store
 from gradsmith.lower.kernel import Kernel, KernelContext, KernelSpec, buffers_in
 from gradsmith.lower.nests.stages import StageBuilder
@@ -40,17 +34,17 @@ def lower_attention(call: Call, stages: StageBuilder) -> list[Tensor]:
     types = list(tensor_types(call.type))
     results = [stages.allocate(each.shape, each.dtype) for each in types]
     outputs = [stored(tensor, each.shape) for tensor, each in zip(results, types, strict=True)]
-    spec: Forward | Backward
+    spec: AttentionSpec | AttentionBackwardSpec
     if call.op is attention_forward:
-        spec = Forward(inputs, *outputs)
+        spec = AttentionSpec(inputs, *outputs)
     else:
-        spec = Backward(inputs, given["dout"], given["out"], given["stats"], *outputs)  # type: ignore[arg-type]
+        spec = AttentionBackwardSpec(inputs, given["dout"], given["out"], given["stats"], *outputs)  # type: ignore[arg-type]
     stages.add(spec)
     return results
 
 
 @dataclass(frozen=True)
-class Forward(KernelSpec):
+class AttentionSpec(KernelSpec):
     inputs: Inputs
     out: Operand
     stats: Operand
@@ -64,25 +58,25 @@ class Forward(KernelSpec):
         h = Head(self.inputs, context, dtype)
         tiles, lanes = h.tiles, h.tiles.lanes
         keys, values = h.panels("keys", h.features, h.keys), h.panels("values", h.keys, h.values)
-        scores = context.workspace("scores", dtype, tiles.rows * h.score_row)
+        scores = context.workspace("scores", dtype, tiles.mr * h.score_row)
         sums, sums_row = h.matrix("sums", 1, h.values)
         batch, head = h.position(h.heads)
         key_head = head // dim_max(h.group, 1)
         best, total, value = (Local(name, dtype, lanes) for name in ("best", "total", "value"))
         row_value = Local("row_value", dtype, 1)
 
-        def strip(number_: Dim) -> list[Statement]:
-            first, body = number_ * tiles.rows, list[Statement]()
-            height = dim_min(h.queries - first, tiles.rows)
+        def mr_block(number_: Dim) -> list[Statement]:
+            first, body = number_ * tiles.mr, list[Statement]()
+            height = dim_min(h.queries - first, tiles.mr)
             limit = h.seen(body, "limit", first + height - 1)
 
-            def find_peak(r: Dim) -> list[Statement]:
+            def find_maximum(r: Dim) -> list[Statement]:
                 row = list[Statement]()
                 seen = h.seen(row, "seen", first + r)
 
                 def each(j: Dim) -> list[Statement]:
                     score = h.score(scores[r * h.score_row + j], (batch, head, first + r, j), seen)
-                    # A NaN need not win here: it reaches the sum of powers anyway.
+                    # A NaN need not win here: it reaches the sum of exponentials anyway.
                     higher = Assign(best, select(value > best, value, best))
                     return [Assign(value, score), higher, Store(scores, r * h.score_row + j, value)]
 
@@ -90,16 +84,16 @@ class Forward(KernelSpec):
                     Assign(best, number(-math.inf, dtype)),
                     *padded_loop("j", limit, lanes, each),
                 ]
-                peak = across_lanes("max", best)
-                finite = select(peak.eq(-math.inf), 0, peak)
+                maximum = across_lanes("max", best)
+                finite = select(maximum.eq(-math.inf), 0, maximum)
                 return [*row, self.stats.store(finite, batch, head, first + r, 0)]
 
             def exponentiate(r: Dim) -> list[Statement]:
                 def each(j: Dim) -> list[Statement]:
                     at = r * h.score_row + j
                     kept = h.dropped(value, (batch, head, first + r, j))
-                    power = Assign(value, apply("exp", scores[at] - row_value))
-                    return [power, Assign(total, total + value), Store(scores, at, kept)]
+                    exponential = Assign(value, apply("exp", scores[at] - row_value))
+                    return [exponential, Assign(total, total + value), Store(scores, at, kept)]
 
                 whole = across_lanes("add", total)
                 return [
@@ -116,13 +110,12 @@ class Forward(KernelSpec):
 
                 return vector_loop("d", h.values, lanes, each)
 
-            rows = tiles.strip(first, h.queries, lambda i: q.address(batch, i, head, 0))
-            queries = Strip(rows, h.q_offsets, h.features)
-            weights = Strip(h.strip_of(scores, 0, h.score_row), h.in_order, limit)
+            queries = MrBlock(h.query_rows(q, batch, first, head), h.q_offsets, h.features)
+            weights = MrBlock(h.rows_of(scores, 0, h.score_row), h.in_order, limit)
             return [
                 *body,
                 h.multiply(queries, keys, Sums(Pointer(scores), h.score_row), limit),
-                *loop("r", height, find_peak),
+                *loop("r", height, find_maximum),
                 *loop("r", height, exponentiate),
                 h.multiply(weights, values, Sums(Pointer(sums), sums_row)),
                 *loop("r", height, finish),
@@ -131,6 +124,6 @@ class Forward(KernelSpec):
         body = [
             *h.pack(keys, h.features, lambda d, j: k(batch, j, key_head, d)),
             *h.pack(values, h.keys, lambda j, d: v(batch, j, key_head, d)),
-            *loop("strip", ceil_divide(h.queries, tiles.rows), strip),
+            *loop("tile_row", ceil_divide(h.queries, tiles.mr), mr_block),
         ]
         return h.kernel("attention", body, h.batches * h.heads, h.features + h.values)

@@ -1,4 +1,4 @@
-"""What both passes of tiled attention share. See `attention`."""
+"""What both passes of tiled attention share."""
 
 from __future__ import annotations
 
@@ -6,24 +6,19 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gradsmith.backends.cpu.gemm.packing import Matrix, Panels, Strip, Sums, Tiles
+from gradsmith.backends.cpu.gemm.packing import SHUFFLE_LANES, Matrix, MrBlock, Panels, Sums, Tiles
 from gradsmith.backends.cpu.operands import Operand
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import ceil_divide, dim_max, round_up
 from gradsmith.loops.indexing import linearize
 from gradsmith.loops.nests import bind
-from gradsmith.loops.scalars import (
-    Buffer,
-    Scalar,
-    guarded,
-    index_value,
-    nonnegative,
-    select,
-)
+from gradsmith.loops.scalars import Buffer, Scalar, guarded, index_value, nonnegative, select
 from gradsmith.loops.statements import Pointer, Statement
 from gradsmith.lower.kernel import TASK, Kernel, KernelContext, clamp
 from gradsmith.ops.primitive import broadcast_index
 from gradsmith.ops.primitives.random import uniform
+
+_FLOPS_PER_CYCLE = 16  # rough: it only says if threads are worth waking
 
 
 class Inputs(NamedTuple):
@@ -55,8 +50,8 @@ class Head:
         _, self.keys, self.key_heads, self.values = inputs.v.shape
         self.tiles = tiles = Tiles(context, dtype, result=(None, self.features))
         self.group = self.heads // dim_max(self.key_heads, 1)
-        # Room for whole strips of keys, and rows that are no power of two apart.
-        self.score_row = round_up(self.keys + tiles.rows, 2 * tiles.columns) + tiles.lanes
+        # Room for whole MR blocks of keys, and rows that are no power of two apart.
+        self.score_row = round_up(self.keys + tiles.mr, 2 * tiles.nr) + tiles.lanes
         self.start: list[Statement] = []
         self.in_order = self.table("in_order", self.keys, lambda j: j)
         self.q_offsets = self.table("q_offsets", self.features, inputs.q.last_offset)
@@ -67,26 +62,29 @@ class Head:
         return Pointer(buffer)
 
     def panels(self, name: str, depth: Dim, width: Dim) -> Packed:
-        step = (round_up(depth, 8) + 1) * self.tiles.columns
-        size = step * ceil_divide(width, self.tiles.columns)
+        step = self.tiles.panel_step(round_up(depth, SHUFFLE_LANES))
+        size = step * ceil_divide(width, self.tiles.nr)
         return Packed(self.context.workspace(name, self.dtype, size), step, width)
 
     def matrix(self, name: str, rows: Dim, columns: Dim) -> tuple[Buffer, Dim]:
         """A row-major buffer with room for whole tiles, and the distance between its rows."""
-        row = round_up(columns, self.tiles.columns)
-        return self.context.workspace(name, self.dtype, round_up(rows, self.tiles.rows) * row), row
+        row = round_up(columns, self.tiles.nr)
+        return self.context.workspace(name, self.dtype, round_up(rows, self.tiles.mr) * row), row
 
     def pack(self, into: Packed, depth: Dim, read: Matrix) -> list[Statement]:
         return self.tiles.pack(Pointer(into.buffer), into.step, depth, into.width, read)
 
     def multiply(
-        self, a: Strip, b: Packed, c: Sums, width: Dim | None = None, accumulate: bool = False
+        self, a: MrBlock, b: Packed, c: Sums, width: Dim | None = None, accumulate: bool = False
     ) -> Statement:
-        panels = ceil_divide(b.width if width is None else width, self.tiles.columns)
+        panels = ceil_divide(b.width if width is None else width, self.tiles.nr)
         return self.tiles.multiply(a, Panels(Pointer(b.buffer), b.step, panels), c, int(accumulate))
 
-    def strip_of(self, buffer: Buffer, start: Dim, step: Dim) -> list[Pointer]:
-        return [Pointer(buffer, start + r * step) for r in range(self.tiles.rows)]
+    def rows_of(self, buffer: Buffer, start: Dim, step: Dim) -> list[Pointer]:
+        return [Pointer(buffer, start + r * step) for r in range(self.tiles.mr)]
+
+    def query_rows(self, x: Operand, batch: Dim, first: Dim, head: Dim) -> list[Pointer]:
+        return self.tiles.mr_block(first, self.queries, lambda i: x.address(batch, i, head, 0))
 
     def seen(self, body: list[Statement], name: str, query: Dim) -> Dim:
         """How many keys `query` sees."""
@@ -129,4 +127,4 @@ class Head:
     def kernel(self, name: str, body: list[Statement], tasks: Dim, products: Dim) -> Kernel:
         pairs = self.batches * self.heads * self.queries * self.keys
         flops = (2 if self.inputs.diagonal is None else 1) * pairs * products
-        return Kernel(name, self.start + body, tasks, flops // 16 + pairs, flops)
+        return Kernel(name, self.start + body, tasks, flops // _FLOPS_PER_CYCLE + pairs, flops)

@@ -1,34 +1,25 @@
-"""The gradients that a chunk of logits adds to. See `logits`."""
+"""The gradients that a chunk of logits adds to."""
 
 from __future__ import annotations
 
-from gradsmith.backends.cpu.cross_entropy.forward import Blocks, Buffers
-from gradsmith.backends.cpu.gemm.packing import Matrix, Panels, Strip, Sums
+from gradsmith.backends.cpu.cross_entropy.forward import Buffers, ForwardPhases
+from gradsmith.backends.cpu.gemm.packing import Matrix, MrBlock, Panels, Sums
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import ceil_divide, dim_min
 from gradsmith.loops.nests import across_lanes, loop, padded_loop, vector_loop, when
-from gradsmith.loops.scalars import (
-    Buffer,
-    Local,
-    Scalar,
-    apply,
-    cast,
-    guarded,
-    nonnegative,
-    number,
-)
+from gradsmith.loops.scalars import Buffer, Local, Scalar, apply, cast, guarded, nonnegative, number
 from gradsmith.loops.statements import Assign, Pointer, Statement, Store
 from gradsmith.lower.kernel import TASK, KernelContext
 
-SUMMED_ROWS = 32  # of dx, in a task that adds up its parts
+SUMMED_ROWS = 32  # of dx for a task that adds up its parts: few, so that a chunk has many tasks
 
 
-class Gradients(Blocks):
-    """The phases that turn a chunk's powers into gradients."""
+class BackwardPhases(ForwardPhases):
+    """The phases that turn a chunk's exponentials into gradients."""
 
     def __init__(self, spec: Buffers, context: KernelContext, rounded: bool) -> None:
         super().__init__(spec, context, rounded)
-        # A block's slopes as the left operand of the sum over rows, and of that over classes.
+        # A block's gradients as the left operand of the sum over rows, and of that over classes.
         self.over_rows, self.over_classes = (
             context.workspace(name, self.dtype, self.sizes.block_size)
             if self.tiles.paired
@@ -36,40 +27,41 @@ class Gradients(Blocks):
             for name in ("row_pairs", "class_pairs")
         )
 
-    def gradients(self, powers: Buffer) -> list[Statement]:
+    def gradients(self, exponentials: Buffer) -> list[Statement]:
         spec, sizes, tiles = self.spec, self.sizes, self.tiles
         body = tiles.fill_offsets(self.by_row, tiles.word_count(self.rows), self.place_of)
-        body += tiles.fill_offsets(self.by_class, sizes.block, lambda c: c * tiles.columns)
+        body += tiles.fill_offsets(self.by_class, sizes.block, lambda c: c * tiles.nr)
         if (partial := spec.partial_dx) is not None:
             zero, start = number(0, self.dtype), TASK.dim * sizes.part_size
             body += vector_loop(
                 "n", sizes.part_size, tiles.lanes, lambda n: [Store(partial, start + n, zero)]
             )
         first, stop = (sizes.blocks * (TASK.dim + n) // sizes.parts for n in (0, 1))
-        return body + loop("block", stop, lambda block: self.block_gradients(powers, block), first)
+        return body + loop("block", stop, lambda n: self.block_gradients(exponentials, n), first)
 
     def place_of(self, row: Dim) -> Dim:
         """Where a row's value for a block's first class is."""
-        return row // self.tiles.columns * self.sizes.panel_step + row % self.tiles.columns
+        return row // self.tiles.nr * self.sizes.panel_step + row % self.tiles.nr
 
-    def block_gradients(self, powers: Buffer, block: Dim) -> list[Statement]:
+    def block_gradients(self, exponentials: Buffer, block: Dim) -> list[Statement]:
         sizes, tiles, statistics = self.sizes, self.tiles, self.spec.statistics
         body: list[Statement] = []
         first_class, height = block * sizes.block, self.height(body, block)
-        whole, span = self.peaks(sizes.blocks), self.group * tiles.columns
+        base = block * sizes.block_size
+        whole, span = self.maxima(sizes.blocks), self.group * tiles.nr
 
         def scale(rows: list[Dim], places: list[Dim]) -> list[Statement]:
             factors = [
-                apply("exp", statistics[self.peaks(block) + r] - statistics[whole + r])
+                apply("exp", statistics[self.maxima(block) + r] - statistics[whole + r])
                 * statistics[whole + sizes.chunk + r]
                 for r in rows
             ]
 
             def each(c: Dim) -> list[Statement]:
-                at = [place + c * tiles.columns for place in places]
+                at = [place + c * tiles.nr for place in places]
                 dtype = "bfloat16" if self.rounded else self.dtype
                 return [
-                    Store(self.local, n, cast(powers[block * sizes.block_size + n] * f, dtype))
+                    Store(self.local, n, cast(exponentials[base + n] * f, dtype))
                     for n, f in zip(at, self.locals("factor"), strict=True)
                 ]
 
@@ -77,7 +69,7 @@ class Gradients(Blocks):
 
         def features(index: Dim) -> list[Statement]:
             part = (first_class, height, index * span, dim_min(self.features - index * span, span))
-            following = Pointer(powers, (block + 1) * sizes.block_size)
+            following = Pointer(exponentials, (block + 1) * sizes.block_size)
             return self.into_dweight(*part) + self.into_dx(*part, following)
 
         body += loop("panel", self.row_panels, lambda panel: self.each_vector(panel, scale))
@@ -90,25 +82,23 @@ class Gradients(Blocks):
     def pair_up(self, height: Dim) -> list[Statement]:
         spec, tiles = self.spec, self.tiles
 
-        def slope(r: Dim, c: Dim) -> Scalar:
-            return self.local[self.place_of(r) + c * tiles.columns]
+        def gradient(r: Dim, c: Dim) -> Scalar:
+            return self.local[self.place_of(r) + c * tiles.nr]
 
         def fill(into: Buffer, rows: Dim, classes: Dim, word: Matrix) -> list[Statement]:
             def each(r: Dim, c: Dim) -> list[Statement]:
-                return [Store(into, self.place_of(r) + c * tiles.columns, word(r, c))]
+                return [Store(into, self.place_of(r) + c * tiles.nr, word(r, c))]
 
             return padded_loop(
                 "row", rows, tiles.lanes, lambda r: loop("class", classes, lambda c: each(r, c))
             )
 
-        def of_rows(k: Dim, c: Dim) -> Scalar:
-            return tiles.words(lambda r: slope(r, c), self.rows, k)
-
         def of_classes(r: Dim, k: Dim) -> Scalar:
-            return tiles.words(lambda c: slope(r, c), height, k)
+            return tiles.words(lambda c: gradient(r, c), height, k)
 
         body: list[Statement] = []
         if spec.dweight:
+            of_rows = tiles.by_words(gradient, self.rows)
             body += fill(self.over_rows, tiles.word_count(self.rows), height, of_rows)
         if spec.dx:
             body += fill(self.over_classes, self.rows, tiles.word_count(height), of_classes)
@@ -120,7 +110,7 @@ class Gradients(Blocks):
         total = Local("bias_total", self.dtype, tiles.lanes)
 
         def add(row: Dim) -> list[Statement]:
-            return [Assign(total, total + self.local[self.place_of(row) + c * tiles.columns])]
+            return [Assign(total, total + self.local[self.place_of(row) + c * tiles.nr])]
 
         earlier = guarded(nonnegative(self.first - 1), dbias[first_class + c], 0)
         return [
@@ -135,54 +125,52 @@ class Gradients(Blocks):
         sizes, tiles, dweight, down = self.sizes, self.tiles, self.spec.dweight, self.spec.down
         if dweight is None or down is None:
             return []
-        start, row = Pointer(down, first // tiles.columns * sizes.down_step), sizes.padded_features
-        b = Panels(start, sizes.down_step, ceil_divide(width, tiles.columns))
+        start, row = Pointer(down, first // tiles.nr * sizes.down_step), sizes.padded_features
+        b = Panels(start, sizes.down_step, ceil_divide(width, tiles.nr))
 
-        def strip(n: Dim) -> list[Statement]:
-            top = n * tiles.rows
-            rows = [Pointer(self.over_rows, (top + r) * tiles.columns) for r in range(tiles.rows)]
-            a = Strip(rows, Pointer(self.by_row), tiles.word_count(self.rows))
+        def mr_block(n: Dim) -> list[Statement]:
+            top = n * tiles.mr
+            rows = [Pointer(self.over_rows, (top + r) * tiles.nr) for r in range(tiles.mr)]
+            a = MrBlock(rows, Pointer(self.by_row), tiles.word_count(self.rows))
             c = Sums(Pointer(dweight, (first_class + top) * row + first), row)
-            below = Pointer(dweight, c.start.index + tiles.rows * row)
+            below = Pointer(dweight, c.start.index + tiles.mr * row)
             return [
-                self.wishes.clear(),
-                *self.wishes.add(below, width, tiles.rows, row),
-                *when(nonnegative(-first), self.wish_weights(first_class + top, tiles.rows)),
-                tiles.multiply(a, b, c, self.first, self.wishes),
+                self.queue.clear(),
+                *self.queue.add(below, width, tiles.mr, row),
+                *when(nonnegative(-first), self.prefetch_weights(first_class + top, tiles.mr)),
+                tiles.multiply(a, b, c, self.first, self.queue),
             ]
 
-        return loop("strip", ceil_divide(height, tiles.rows), strip)
+        return loop("tile_row", ceil_divide(height, tiles.mr), mr_block)
 
     def into_dx(
         self, first_class: Dim, height: Dim, first: Dim, width: Dim, following: Pointer
     ) -> list[Statement]:
-        """Meanwhile the powers of the next block, at `following`, are fetched."""
+        """Meanwhile the exponentials of the next block, at `following`, are fetched."""
         sizes, tiles, partial = self.sizes, self.tiles, self.spec.partial_dx
         if partial is None:
             return []
         depth, row = tiles.word_count(height), sizes.padded_features
-        b = Panels(Pointer(self.packed), self.weight_step, ceil_divide(width, tiles.columns))
+        b = Panels(Pointer(self.packed), self.weight_step, ceil_divide(width, tiles.nr))
+        weight = tiles.by_words(lambda c, d: self.spec.weight(first_class + c, first + d), height)
 
-        def weight(k: Dim, d: Dim) -> Scalar:
-            return tiles.words(lambda c: self.spec.weight(first_class + c, first + d), height, k)
-
-        def slopes(r: Dim) -> Pointer:
+        def gradient_row(r: Dim) -> Pointer:
             return Pointer(self.over_classes, self.place_of(r))
 
-        def strip(n: Dim) -> list[Statement]:
-            top = n * tiles.rows
-            a = Strip(tiles.strip(top, self.rows, slopes), Pointer(self.by_class), depth)
+        def mr_block(n: Dim) -> list[Statement]:
+            top = n * tiles.mr
+            a = MrBlock(tiles.mr_block(top, self.rows, gradient_row), Pointer(self.by_class), depth)
             c = Sums(Pointer(partial, TASK.dim * sizes.part_size + top * row + first), row)
-            share = ceil_divide(sizes.block_size, ceil_divide(sizes.chunk, tiles.rows))
-            powers = Pointer(following.buffer, following.index + n * share)
+            share = ceil_divide(sizes.block_size, ceil_divide(sizes.chunk, tiles.mr))
+            ahead = Pointer(following.buffer, following.index + n * share)
             return [
-                self.wishes.clear(),
-                *when(nonnegative(-first), self.wishes.add(powers, share)),
-                tiles.multiply(a, b, c, 1, self.wishes),
+                self.queue.clear(),
+                *when(nonnegative(-first), self.queue.add(ahead, share)),
+                tiles.multiply(a, b, c, 1, self.queue),
             ]
 
         pack = tiles.pack(b.start, b.step, depth, width, weight)
-        return pack + loop("strip", ceil_divide(self.rows, tiles.rows), strip)
+        return pack + loop("tile_row", ceil_divide(self.rows, tiles.mr), mr_block)
 
     def sum_parts(self, dx: Buffer, partial: Buffer) -> list[Statement]:
         sizes, total = self.sizes, Local("dx_total", self.dtype, self.tiles.lanes)

@@ -1,4 +1,4 @@
-"""A chunk of logits in blocks of classes, and its logsumexp. See `logits`."""
+"""A chunk of logits in blocks of classes, and its logsumexp."""
 
 from __future__ import annotations
 
@@ -6,22 +6,14 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gradsmith.backends.cpu.gemm.packing import Panels, Strip, Sums, Tiles
+from gradsmith.backends.cpu.gemm.packing import MrBlock, Panels, Sums, Tiles
 from gradsmith.backends.cpu.gemm.prefetch import CounterRange, PrefetchQueue
 from gradsmith.backends.cpu.operands import Operand
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import Symbol, ceil_divide, dim_max, dim_min, round_up
 from gradsmith.ir.dtypes import itemsize
 from gradsmith.loops.nests import bind, in_lanes, loop, vector_loop, when
-from gradsmith.loops.scalars import (
-    Buffer,
-    Local,
-    Scalar,
-    apply,
-    nonnegative,
-    number,
-    select,
-)
+from gradsmith.loops.scalars import Buffer, Local, Scalar, apply, nonnegative, number, select
 from gradsmith.loops.statements import Assign, Pointer, Statement, Store
 from gradsmith.lower.kernel import TASK, KernelContext, clamp
 from gradsmith.lower.sizes import nominal
@@ -29,30 +21,38 @@ from gradsmith.target import Target
 
 FIRST_ROW, ROWS = Symbol("$first_row"), Symbol("$rows")
 _PARTS = 16  # shares of the classes, each with its own sum for dx; fixed, so that results repeat
+# Rows of a chunk. A longer one streams the weights less often, but holds more exponentials, so only
+# a layer with more than `_WIDE` features gets it. Each is a whole number of most tiles.
+_CHUNK, _WIDE_CHUNK, _WIDE = 192, 384, 256
+_BLOCK = 192  # classes: more store fewer row maxima, but a block must stay in L2 between its uses
+_BARE_METAL_SIZE = 16  # of a chunk and of a block, where memory counts for more than speed
+_L2_EIGHTHS = 3  # for the panels in use; the rest is for the block and the weights passing through
+# A backward group of panels leaves room for this many of a chunk's depth, and of a block's. Larger
+# groups read the block less often, but crowd it out of L2.
+_CHUNK_PANELS, _BLOCK_PANELS = 4, 2
 
 
 class ChunkSizes:
     def __init__(self, target: Target, dtype: str, rows: Dim, classes: Dim, features: Dim) -> None:
         tiles = Tiles(KernelContext(target, (), {}), dtype)
-        unit, wide = math.lcm(tiles.rows, tiles.columns), nominal(features) > 256
-        # A wider layer has more weights to stream for each chunk, and can afford longer chunks.
-        chunk = (384 if wide else 192) if target.hosted else 16
+        unit, wide = math.lcm(tiles.mr, tiles.nr), nominal(features) > _WIDE
+        chunk = (_WIDE_CHUNK if wide else _CHUNK) if target.hosted else _BARE_METAL_SIZE
         # Even without rows there is one chunk, which zeroes the gradients.
         self.chunks = dim_max(ceil_divide(rows, round_up(chunk, unit)), 1)
-        self.chunk = dim_max(ceil_divide(rows, self.chunks * tiles.columns), 1) * tiles.columns
-        self.block = int(round_up(192 if target.hosted else 16, tiles.rows))
+        self.chunk = dim_max(ceil_divide(rows, self.chunks * tiles.nr), 1) * tiles.nr
+        self.block = int(round_up(_BLOCK if target.hosted else _BARE_METAL_SIZE, tiles.mr))
         self.blocks = ceil_divide(classes, self.block)
         self.parts = clamp(self.blocks, 1, _PARTS if target.hosted else 1)
-        self.padded_classes = round_up(classes, tiles.rows)
-        self.padded_features = round_up(features, tiles.columns)
-        self.across_step = round_up(features, tiles.grain) * tiles.columns
-        self.down_step = round_up(self.chunk, tiles.grain) * tiles.columns
-        self.panel_step = (self.block + 1) * tiles.columns  # odd, to spread over the cache's sets
-        self.block_size = self.chunk // tiles.columns * self.panel_step
-        self.part_size = round_up(self.chunk, tiles.rows) * self.padded_features
+        self.padded_classes = round_up(classes, tiles.mr)
+        self.padded_features = round_up(features, tiles.nr)
+        self.across_step = round_up(features, tiles.k_alignment) * tiles.nr
+        self.down_step = round_up(self.chunk, tiles.k_alignment) * tiles.nr
+        self.panel_step = tiles.panel_step(self.block)
+        self.block_size = self.chunk // tiles.nr * self.panel_step
+        self.part_size = round_up(self.chunk, tiles.mr) * self.padded_features
         self.temporaries = {
-            "across": self.chunk // tiles.columns * self.across_step,
-            "down": self.padded_features // tiles.columns * self.down_step,
+            "across": self.chunk // tiles.nr * self.across_step,
+            "down": self.padded_features // tiles.nr * self.down_step,
             "exponentials": self.blocks * self.block_size,
             "statistics": 2 * (self.blocks + 1) * self.chunk,
             "partial_dx": self.parts * self.part_size,
@@ -73,15 +73,15 @@ class Buffers(NamedTuple):
     across: Buffer  # the chunk of x, packed with its rows as columns
     down: Buffer | None  # the same, packed as it stands
     exponentials: Buffer | None
-    statistics: Buffer  # each block's peaks and sums, then the chunk's peaks and factors
+    statistics: Buffer  # each block's row maxima and sums, then the chunk's maxima and factors
     partial_dx: Buffer | None
 
 
-def _finite(peak: Scalar) -> Scalar:
-    return select(apply("abs", peak).eq(math.inf), 0, peak)
+def _finite(maximum: Scalar) -> Scalar:
+    return select(apply("abs", maximum).eq(math.inf), 0, maximum)
 
 
-class Blocks:
+class ForwardPhases:
     """The phases that compute the logsumexp of one chunk of rows."""
 
     def __init__(self, spec: Buffers, context: KernelContext, rounded: bool) -> None:
@@ -93,14 +93,15 @@ class Blocks:
             context.target, self.dtype, self.all_rows, self.classes, self.features
         )
         self.first, self.rows = FIRST_ROW.dim, ROWS.dim
-        self.row_panels = ceil_divide(self.rows, tiles.columns)
-        self.budget = context.target.l2_bytes * 3 // 8 // itemsize(self.dtype) // tiles.columns
-        self.group = max(self.budget // max(nominal(sizes.chunk) * 4, 2 * sizes.block), 1)
-        self.weight_step = int(round_up(sizes.block, tiles.grain) + 1) * tiles.columns
+        self.row_panels = ceil_divide(self.rows, tiles.nr)
+        self.budget = context.target.l2_bytes * _L2_EIGHTHS // 8 // itemsize(self.dtype) // tiles.nr
+        cost = max(_CHUNK_PANELS * nominal(sizes.chunk), _BLOCK_PANELS * sizes.block)
+        self.group = max(self.budget // cost, 1)
+        self.weight_step = tiles.panel_step(round_up(sizes.block, tiles.k_alignment))
         self.depth = tiles.word_count(self.features)
         self.copy_row = round_up(self.depth, tiles.lanes) + tiles.lanes
-        self.copied = context.workspace("strip", self.dtype, rounded * tiles.rows * self.copy_row)
-        self.wishes = PrefetchQueue(context)
+        self.copied = context.workspace("packed_a", self.dtype, rounded * tiles.mr * self.copy_row)
+        self.queue = PrefetchQueue(context)
         self.local = context.workspace("block", self.dtype, sizes.block_size)
         self.packed = context.workspace("weights", self.dtype, self.group * self.weight_step)
         self.by_feature = context.workspace("by_feature", "int64", self.depth)
@@ -109,26 +110,17 @@ class Blocks:
 
     def pack(self) -> list[Statement]:
         spec, sizes, tiles, x = self.spec, self.sizes, self.tiles, self.spec.x
-        across = tiles.pack(
-            Pointer(spec.across),
-            sizes.across_step,
-            self.depth,
-            self.rows,
-            lambda k, r: tiles.words(lambda d: x(self.first + r, d), self.features, k),
-        )
+        words = tiles.by_words(lambda d, r: x(self.first + r, d), self.features)
+        across = tiles.pack(Pointer(spec.across), sizes.across_step, self.depth, self.rows, words)
         down: list[Statement] = []
         if spec.down is not None:
-            down = tiles.pack(
-                Pointer(spec.down),
-                sizes.down_step,
-                tiles.word_count(self.rows),
-                self.features,
-                lambda k, d: tiles.words(lambda r: x(self.first + r, d), self.rows, k),
-            )
+            words = tiles.by_words(lambda r, d: x(self.first + r, d), self.rows)
+            depth = tiles.word_count(self.rows)
+            down = tiles.pack(Pointer(spec.down), sizes.down_step, depth, self.features, words)
         return when(nonnegative(-TASK.dim), across, down)
 
-    def peaks(self, block: Dim) -> Dim:
-        """Where a block's peaks are in `statistics`. Its sums follow, a chunk later."""
+    def maxima(self, block: Dim) -> Dim:
+        """Where a block's row maxima are in `statistics`. Its sums follow, a chunk later."""
         return 2 * block * self.sizes.chunk
 
     def height(self, body: list[Statement], block: Dim) -> Dim:
@@ -144,7 +136,7 @@ class Blocks:
         def lanes(lane: Dim) -> list[Statement]:
             columns = [v * tiles.lanes + lane for v in range(tiles.vectors)]
             return body(
-                [panel * tiles.columns + c for c in columns],
+                [panel * tiles.nr + c for c in columns],
                 [panel * self.sizes.panel_step + c for c in columns],
             )
 
@@ -155,23 +147,23 @@ class Blocks:
             Local(f"{name}{v}", self.dtype, self.tiles.lanes) for v in range(self.tiles.vectors)
         ]
 
-    def weight_strip(self, start: Dim) -> tuple[list[Statement], list[Pointer]]:
-        """The statements that prepare the weights of a strip of classes, and their rows."""
+    def weight_rows(self, start: Dim) -> tuple[list[Statement], list[Pointer]]:
+        """The statements that prepare the weights of an MR block of classes, and their rows."""
         tiles, weight = self.tiles, self.spec.weight
         if not self.rounded:
-            return [], tiles.strip(start, self.classes, lambda c: weight.address(c, 0))
+            return [], tiles.mr_block(start, self.classes, lambda c: weight.address(c, 0))
 
         def word(c: Dim, k: Dim) -> Scalar:
             return tiles.words(lambda d: weight(c, d), self.features, k)
 
         into = Pointer(self.copied)
-        return tiles.copy_strip(into, self.copy_row, start, self.classes, self.depth, word)
+        return tiles.copy_mr_block(into, self.copy_row, start, self.classes, self.depth, word)
 
-    def wish_weights(self, start: Dim, count: Dim) -> list[Statement]:
-        """Wish for the weights of `count` classes, if each one's lie together."""
+    def prefetch_weights(self, start: Dim, count: Dim) -> list[Statement]:
+        """Prefetch the weights of `count` classes, if each one's lie together."""
         c, d = self.spec.weight.counters
         rows, run = CounterRange(c, start, count), CounterRange(d, 0, self.features)
-        return self.wishes.add_block(self.spec.weight.value, rows, run)
+        return self.queue.add_block(self.spec.weight.value, rows, run)
 
     def logits(self) -> list[Statement]:
         spec, sizes, tiles, block = self.spec, self.sizes, self.tiles, TASK.dim
@@ -181,11 +173,11 @@ class Blocks:
         body = tiles.fill_offsets(self.by_feature, self.depth, offset)
         first_class, height = block * sizes.block, self.height(body, block)
         group, step = max(self.budget // max(nominal(self.depth), 1), 1), sizes.across_step
-        best, total = self.locals("best"), self.locals("total")
+        best, total, terms = map(self.locals, ("best", "total", "term"))
 
         def exponentiate(rows: list[Dim], places: list[Dim]) -> list[Statement]:
             def logit(c: Dim, place: Dim) -> Scalar:
-                product = into[base + place + c * tiles.columns]
+                product = into[base + place + c * tiles.nr]
                 return product if spec.bias is None else product + spec.bias(first_class + c)
 
             def compare(c: Dim) -> list[Statement]:
@@ -197,14 +189,12 @@ class Blocks:
 
             def add(c: Dim) -> list[Statement]:
                 body: list[Statement] = []
-                for power, peak, sum_, place in zip(
-                    self.locals("power"), best, total, places, strict=True
-                ):
+                for term, maximum, sum_, place in zip(terms, best, total, places, strict=True):
                     body += [
-                        Assign(power, apply("exp", logit(c, place) - _finite(peak))),
-                        Assign(sum_, sum_ + power),
+                        Assign(term, apply("exp", logit(c, place) - _finite(maximum))),
+                        Assign(sum_, sum_ + term),
+                        Store(into, base + place + c * tiles.nr, term),
                     ]
-                    body.append(Store(into, base + place + c * tiles.columns, power))
                 return body
 
             def save(at: Dim, values: list[Local]) -> list[Statement]:
@@ -216,29 +206,29 @@ class Blocks:
                 *(Assign(each, number(0, self.dtype)) for each in total),
                 *loop("class", height, compare),
                 *loop("class", height, add),
-                *save(self.peaks(block), best),
-                *save(self.peaks(block) + sizes.chunk, total),
+                *save(self.maxima(block), best),
+                *save(self.maxima(block) + sizes.chunk, total),
             ]
 
         def panels(index: Dim) -> list[Statement]:
             first, count = index * group, dim_min(self.row_panels - index * group, group)
 
-            def strip(n: Dim) -> list[Statement]:
-                start = first_class + n * tiles.rows
-                prepare, rows = self.weight_strip(start)
-                a = Strip(rows, Pointer(self.by_feature), self.depth)
+            def mr_block(n: Dim) -> list[Statement]:
+                start = first_class + n * tiles.mr
+                prepare, rows = self.weight_rows(start)
+                a = MrBlock(rows, Pointer(self.by_feature), self.depth)
                 b = Panels(Pointer(spec.across, first * step), step, count)
-                corner = base + first * sizes.panel_step + n * tiles.rows * tiles.columns
-                c = Sums(Pointer(into, corner), tiles.columns, sizes.panel_step)
-                wishes = [self.wishes.clear(), *self.wish_weights(start + tiles.rows, tiles.rows)]
+                corner = base + first * sizes.panel_step + n * tiles.mr * tiles.nr
+                c = Sums(Pointer(into, corner), tiles.nr, sizes.panel_step)
+                ahead = [self.queue.clear(), *self.prefetch_weights(start + tiles.mr, tiles.mr)]
                 if spec.exponentials:
-                    size = tiles.rows * tiles.columns
-                    wishes += self.wishes.add(
+                    size = tiles.mr * tiles.nr
+                    ahead += self.queue.add(
                         Pointer(into, corner + size), size, count, sizes.panel_step
                     )
-                return [*prepare, *wishes, tiles.multiply(a, b, c, 0, self.wishes)]
+                return [*prepare, *ahead, tiles.multiply(a, b, c, 0, self.queue)]
 
-            body = loop("strip", ceil_divide(height, tiles.rows), strip)
+            body = loop("tile_row", ceil_divide(height, tiles.mr), mr_block)
             return body + loop("panel", count, lambda p: self.each_vector(first + p, exponentiate))
 
         return body + loop("group", ceil_divide(self.row_panels, group), panels)
@@ -248,17 +238,17 @@ class Blocks:
         spec, sizes, lanes = self.spec, self.sizes, self.tiles.lanes
         statistics = spec.statistics
         best, total = (Local(name, self.dtype, lanes) for name in ("best", "total"))
-        first, whole = TASK.dim * self.tiles.columns, self.peaks(sizes.blocks)
+        first, whole = TASK.dim * self.tiles.nr, self.maxima(sizes.blocks)
 
         def rows(index: Dim) -> list[Statement]:
             r = first + index
 
             def compare(block: Dim) -> list[Statement]:
-                peak = statistics[self.peaks(block) + r]
-                return [Assign(best, apply("max", best, peak), whole=True)]
+                maximum = statistics[self.maxima(block) + r]
+                return [Assign(best, apply("max", best, maximum), whole=True)]
 
             def add(block: Dim) -> list[Statement]:
-                at = self.peaks(block) + r
+                at = self.maxima(block) + r
                 term = apply("exp", statistics[at] - best) * statistics[at + sizes.chunk]
                 return [Assign(total, total + term, whole=True)]
 
@@ -278,4 +268,4 @@ class Blocks:
                 ]
             return body
 
-        return vector_loop("row", dim_min(self.rows - first, self.tiles.columns), lanes, rows)
+        return vector_loop("row", dim_min(self.rows - first, self.tiles.nr), lanes, rows)

@@ -12,7 +12,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gradsmith.backends.cpu.cross_entropy.backward import SUMMED_ROWS, Gradients
+from gradsmith.backends.cpu.cross_entropy.backward import SUMMED_ROWS, BackwardPhases
 from gradsmith.backends.cpu.cross_entropy.forward import FIRST_ROW, ROWS, Buffers, ChunkSizes
 from gradsmith.backends.cpu.operands import Operand, addressed, operand
 from gradsmith.ir import Call, Dim, TupleItem
@@ -38,14 +38,15 @@ def lower_logsumexp(call: Call, stages: StageBuilder) -> Any:
     nodes = call.operands()
     (rows, features), classes, dtype = nodes["x"].shape, nodes["weight"].shape[0], nodes["x"].dtype
     sizes = ChunkSizes(stages.target, dtype, rows, classes, features)
-    gives_logits, takes_logits = call.op is ops.logsumexp_and_logits, "logits" in nodes
-    used = {u.index for u in stages.users[call] if isinstance(u, TupleItem) and "dy" in nodes}
+    read = {user.index for user in stages.users[call] if isinstance(user, TupleItem)}
+    gives_logits = call.op is ops.logsumexp_and_logits and 1 in read
+    used = read if "dy" in nodes else set()
     shapes = [(rows,), (rows, features), (sizes.padded_classes, sizes.padded_features), (classes,)]
     results = [stages.allocate(s, dtype) if n in used | {0} else None for n, s in enumerate(shapes)]
 
     exponentials = gives_logits or bool(used - {0})
     wanted = {"down": 2 in used, "exponentials": exponentials, "partial_dx": 1 in used}
-    temporaries = dict(stages.tensors[nodes["logits"]]) if takes_logits else {}
+    temporaries = dict(stages.tensors[nodes["logits"]]) if "logits" in nodes else {}
     for name, size in sizes.temporaries.items():
         if name not in temporaries and wanted.get(name, True):
             chunks = sizes.chunks if gives_logits and name in _LOGITS else 1
@@ -54,10 +55,10 @@ def lower_logsumexp(call: Call, stages: StageBuilder) -> Any:
     buffers: list[Any] = [tensor and tensor.buffer for tensor in results]
     buffers += map(temporaries.get, sizes.temporaries)
     operands = Buffers(*_operands(call, stages), *buffers)
-    stages.add(CrossEntropySpec(operands, call.attrs.rounded, gives_logits, takes_logits))
+    stages.add(CrossEntropySpec(operands, call.attrs.rounded, gives_logits, "logits" in nodes))
     if gives_logits:
         return results[0], {name: temporaries[name] for name in _LOGITS}
-    return results if "dy" in nodes else results[0]
+    return results[0] if call.op is ops.linear_logsumexp else results
 
 
 def _operands(call: Call, stages: StageBuilder) -> list[Any]:
@@ -89,7 +90,7 @@ class CrossEntropySpec(KernelSpec):
         return (*super().reads, *saved)
 
     def generate(self, context: KernelContext) -> Kernel:
-        spec, work = self.buffers, Gradients(self.buffers, context, self.rounded)
+        spec, work = self.buffers, BackwardPhases(self.buffers, context, self.rounded)
         sizes = work.sizes
         phases: list[tuple[str, list[Statement], Dim]] = [("pack", work.pack(), 2)]
         if not self.takes_logits:

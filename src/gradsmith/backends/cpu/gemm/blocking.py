@@ -6,7 +6,21 @@ from gradsmith.ir.dims import ceil_divide, dim_max, dim_min, round_up
 from gradsmith.ir.dtypes import itemsize
 from gradsmith.lower.kernel import WORKERS
 
-_MOST_SWEEPS = 8
+_KC_BYTES = 1024  # of each row of an MR block, so that the block takes a small part of L1
+_LEAST_NC, _USUAL_NC = 16, 128  # KC shrinks to keep the first, and grows in a large L2
+_KC_SLACK = 4  # a sum up to a quarter longer than KC stays whole, which saves a pass over C
+_MOST_NC = 1024  # bounds the rows of sums that wait for the epilogue
+_MOST_NC_BLOCKS = 8  # of a task: more share one copy of A, but each has partial sums to hold
+# The NC blocks that repay keeping A: few if it is packed anyway, more if the copy is extra work.
+_TO_KEEP_PACKED_A, _TO_KEEP_DISTANT_A = 2, 6
+# MC is half of L2 over one of these. A tall task packs B less often, but for each of its rows it
+# may hold a copy of A and partial sums, only partial sums, or nothing.
+_ROW_COST_WITH_A, _ROW_COST_WITH_SUMS, _ROW_COST = 128, 64, 40
+_TASKS_PER_WORKER = 4  # spare tasks even out the load, but each one packs its operands again
+_COSTLY_DEPTH = 256  # a packed A this deep is not packed again for the sake of spare tasks
+_LEAST_MC = 128  # the rows that repay packing B for one more task
+_LEAST_PANELS, _LEAST_PANELS_PACKED_A = 2, 8  # the panels that repay reading or packing A again
+_TALL = 4  # rows for each column from which to cut rows, where cutting columns packs nothing more
 
 
 def _evened(blocks: Dim, most: Dim) -> Dim:
@@ -16,11 +30,10 @@ def _evened(blocks: Dim, most: Dim) -> Dim:
 
 
 class Blocking:
-    """The sum goes in slices, and each of `matrices` results in `down` by `across` blocks.
+    """The sum goes in KC blocks, and each of `matrices` results in `down` by `across` tasks.
 
-    A block is `sweeps` runs of panels, each of which fits in L2 when it is packed. There are
-    several only where A is packed or distant, so that one copy serves them all (`keeps_a`).
-    The slices depend on the shape alone, and the rest never changes the result.
+    A task has several NC blocks only where A is packed or distant, so that one copy serves them
+    all (`keeps_a`). KC depends on the shape alone, and the rest never changes the result.
     """
 
     def __init__(
@@ -33,42 +46,46 @@ class Blocking:
         is_distant: bool,
     ) -> None:
         (rows, columns, depth), likely = sizes, tiles.context.hints.size
-        self.strips = ceil_divide(rows, tiles.rows)
-        self.panels = ceil_divide(columns, tiles.columns)
+        self.mr_blocks = ceil_divide(rows, tiles.mr)
+        self.panels = ceil_divide(columns, tiles.nr)
 
-        budget = tiles.context.target.l2_bytes // 2 // itemsize(tiles.dtype)
-        usual = max(min(1024 // itemsize(tiles.dtype), budget // 32), budget // 256)
-        self.slice, self.sliced = usual, True
+        half_l2 = tiles.context.target.l2_bytes // 2 // itemsize(tiles.dtype)
+        b_room = half_l2 // 2  # the core's other hardware thread may be using L2 too
+        kc = max(min(_KC_BYTES // itemsize(tiles.dtype), b_room // _LEAST_NC), b_room // _USUAL_NC)
+        self.kc, self.splits_k = kc, True
         if isinstance(depth, int) and parts == 1:
-            count = 1 if depth <= usual * 5 // 4 else -(-depth // usual)
-            self.slice = int(round_up(ceil_divide(depth, count), tiles.grain))
-            self.sliced = count > 1
-        # A quarter of L2, which the core's other hardware thread may be using too.
-        most_panels = max(min(budget // 2 // self.slice, 1024) // tiles.columns, 1)
-        runs = likely(self.panels) / most_panels
-        self.keeps_a = runs >= 2 if packs_a else is_distant and runs >= 6
-        most_rows = budget // (128 if self.keeps_a else 64 if self.sliced else 40)
-        widest = most_panels * (_MOST_SWEEPS if self.keeps_a else 1)
+            count = 1 if depth <= kc + kc // _KC_SLACK else -(-depth // kc)
+            self.kc = int(round_up(ceil_divide(depth, count), tiles.k_alignment))
+            self.splits_k = count > 1
+        most_panels = max(min(b_room // self.kc, _MOST_NC) // tiles.nr, 1)
+        enough = _TO_KEEP_PACKED_A if packs_a else _TO_KEEP_DISTANT_A
+        self.keeps_a = (packs_a or is_distant) and likely(self.panels) / most_panels >= enough
+        row_cost = _ROW_COST_WITH_SUMS if self.splits_k else _ROW_COST
+        mc = half_l2 // (_ROW_COST_WITH_A if self.keeps_a else row_cost)
+        widest = most_panels * (_MOST_NC_BLOCKS if self.keeps_a else 1)
         across = dim_max(ceil_divide(self.panels, widest), 1)
-        down = dim_max(ceil_divide(self.strips, max(most_rows // tiles.rows, 1)), 1)
+        down = dim_max(ceil_divide(self.mr_blocks, max(mc // tiles.mr, 1)), 1)
 
         # Every block of rows packs B again, and every block of columns A, if that is packed.
-        each, workers = 1 if packs_a and likely(depth) >= 256 else 4, WORKERS.dim
-        wanted = ceil_divide(dim_min(each * workers, 8 * workers - 7), dim_max(matrices * parts, 1))
+        each = 1 if packs_a and likely(depth) >= _COSTLY_DEPTH else _TASKS_PER_WORKER
+        unless_alone = 1 + 2 * _TASKS_PER_WORKER * (WORKERS.dim - 1)  # one worker wants one task
+        tasks = dim_min(each * WORKERS.dim, unless_alone)
+        wanted = ceil_divide(tasks, dim_max(matrices * parts, 1))
         high, wide = likely(rows), likely(columns)
-        is_tall = high >= wide if packs_a else high > 4 * wide
+        is_tall = high >= wide if packs_a else high > _TALL * wide
         if packs_a and not is_tall:
-            across = dim_max(across, dim_min(ceil_divide(wanted, down), self.panels // 8))
-        down = dim_max(down, dim_min(ceil_divide(wanted, across), rows // 128))
-        across = dim_max(across, dim_min(ceil_divide(wanted, down), self.panels // 2))
+            most = self.panels // _LEAST_PANELS_PACKED_A
+            across = dim_max(across, dim_min(ceil_divide(wanted, down), most))
+        down = dim_max(down, dim_min(ceil_divide(wanted, across), rows // _LEAST_MC))
+        across = dim_max(across, dim_min(ceil_divide(wanted, down), self.panels // _LEAST_PANELS))
         # The longer axis is cut into a multiple of the workers, so that they finish together.
-        self.down = _evened(down, self.strips) if is_tall else down
+        self.down = _evened(down, self.mr_blocks) if is_tall else down
         self.across = across if is_tall else _evened(across, self.panels)
 
-        self.sweeps: Dim = 1
+        self.nc_blocks: Dim = 1
         if self.keeps_a:
-            self.sweeps = dim_max(ceil_divide(self.panels, self.across * most_panels), 1)
+            self.nc_blocks = dim_max(ceil_divide(self.panels, self.across * most_panels), 1)
         # The most that a task has of each.
-        self.task_strips = ceil_divide(self.strips, self.down)
-        self.sweep_panels = dim_min(self.panels, most_panels)
-        self.slice_depth = dim_min(round_up(depth, tiles.grain), self.slice)
+        self.task_mr_blocks = ceil_divide(self.mr_blocks, self.down)
+        self.nc_panels = dim_min(self.panels, most_panels)
+        self.kc_depth = dim_min(round_up(depth, tiles.k_alignment), self.kc)

@@ -8,7 +8,15 @@ from functools import partial
 from typing import NamedTuple
 
 from gradsmith.backends.cpu.gemm.blocking import Blocking
-from gradsmith.backends.cpu.gemm.packing import Panels, Strip, Sums, Tiles, is_contiguous
+from gradsmith.backends.cpu.gemm.packing import (
+    ANYWHERE,
+    SHUFFLE_LANES,
+    MrBlock,
+    Panels,
+    Sums,
+    Tiles,
+    is_contiguous,
+)
 from gradsmith.backends.cpu.gemm.prefetch import CounterRange, PrefetchQueue
 from gradsmith.backends.cpu.rows import lanes_for, one_turn
 from gradsmith.ir import Dim
@@ -31,8 +39,11 @@ from gradsmith.lower.kernel import TASK, Kernel, KernelContext, KernelSpec
 from gradsmith.lower.nests.nest import Nest, read_in_place
 from gradsmith.lower.sizes import nominal_stride
 
-_PACKED_STRIPS = 8
+_PACKED_TOGETHER = 8  # MR blocks of a column-major A, so that the cache lines read are used up
 _FAR = 256  # bytes between columns of A, from which too few cache sets would hold them
+_DISTANT = 1024  # bytes between runs, from which hardware prefetching is not counted on
+_C_PADDING = 16  # elements after a row of sums: whole vectors, and at least a cache line
+_FLOPS_PER_CYCLE, _RESULTS_PER_CYCLE = 24, 4  # rough: they only say if threads are worth waking
 
 
 def index_of(value: Scalar) -> Dim:
@@ -96,10 +107,10 @@ def _share(body: list[Statement], name: str, total: Dim, index: Dim, count: Dim)
     return start, _named(body, f"{name}s", total * (index + 1) // count - start)
 
 
-class _Sweep(NamedTuple):
-    """Where a task is: in one slice of the sum, on one run of panels."""
+class _Position(NamedTuple):
+    """Where a task is: in one KC block of the sum, on one NC block of columns."""
 
-    earlier: Dim  # slices already summed
+    earlier: Dim  # KC blocks already summed
     is_last: Scalar
     first_k: Dim
     depth: Dim
@@ -111,8 +122,8 @@ class _Sweep(NamedTuple):
 
 
 class _Generator:
-    """A task takes a block of the result. For each slice of `k` it packs a run of B's panels,
-    which then stays in the L2 cache while strips of A pass through L1."""
+    """A task takes a block of the result. For each KC block and NC block it packs B, which
+    then stays in the L2 cache while MR blocks of A pass through L1."""
 
     def __init__(self, spec: GemmSpec, context: KernelContext) -> None:
         self.spec, self.context = spec, context
@@ -122,9 +133,8 @@ class _Generator:
 
         self.address = split_address(spec.a, spec.m, spec.k)
         far = context.hints.stride(index_of(spec.a), spec.k) * itemsize(dtype) >= _FAR
-        anywhere = Counter("anywhere", 1 << 40).dim
-        by_columns = is_contiguous(lambda m: self.a(0, m, anywhere), tiles.rows)
-        reused = context.hints.size(self.columns) > tiles.columns
+        by_columns = is_contiguous(lambda m: self.a(0, m, ANYWHERE), tiles.mr)
+        reused = context.hints.size(self.columns) > tiles.nr
         self.packs_columns = (
             by_columns and tiles.lanes > 1 and ((far and reused) or not self.address)
         )
@@ -132,30 +142,25 @@ class _Generator:
         self.rows_are_distant = in_rows and self.is_distant(spec.a, spec.m, self.rows)
         sizes = (self.rows, self.columns, self.depth)
         self.blocks = blocks = Blocking(
-            tiles,
-            sizes,
-            spec.batch.extent,
-            spec.parts,
-            self.packs_columns,
-            self.rows_are_distant,
+            tiles, sizes, spec.batch.extent, spec.parts, self.packs_columns, self.rows_are_distant
         )
         if blocks.keeps_a:
             self.address = None
 
         # Each is a little longer than needed: a power of two apart, they would share cache sets.
-        self.panel_size = (blocks.slice_depth + 1) * tiles.columns
-        self.copy_row = blocks.slice_depth + max(tiles.lanes, 2)
-        self.strip_size = self.copy_row * tiles.rows
-        self.c_row = blocks.sweep_panels * tiles.columns + (16 if tiles.lanes > 1 else 0)
-        summed = blocks.task_strips * blocks.sweeps if blocks.sliced else 1
-        copies: Dim = _PACKED_STRIPS if self.packs_columns else 0 if self.address else 1
+        self.panel_size = tiles.panel_step(blocks.kc_depth)
+        self.copy_row = blocks.kc_depth + max(tiles.lanes, 2)
+        self.a_step = self.copy_row * tiles.mr
+        self.c_row = blocks.nc_panels * tiles.nr + (_C_PADDING if tiles.lanes > 1 else 0)
+        summed = blocks.task_mr_blocks * blocks.nc_blocks if blocks.splits_k else 1
+        copies: Dim = _PACKED_TOGETHER if self.packs_columns else 0 if self.address else 1
         if blocks.keeps_a:
-            copies = round_up(blocks.task_strips, _PACKED_STRIPS)
-        self.wishes = PrefetchQueue(context)
-        self.offsets = context.workspace("offsets", "int64", blocks.slice_depth)
-        self.packed = context.workspace("packed_b", dtype, blocks.sweep_panels * self.panel_size)
-        self.sums = context.workspace("sums", dtype, summed * tiles.rows * self.c_row)
-        self.copied = context.workspace("packed_a", dtype, copies * self.strip_size)
+            copies = round_up(blocks.task_mr_blocks, _PACKED_TOGETHER)
+        self.queue = PrefetchQueue(context)
+        self.offsets = context.workspace("offsets", "int64", blocks.kc_depth)
+        self.packed = context.workspace("packed_b", dtype, blocks.nc_panels * self.panel_size)
+        self.sums = context.workspace("sums", dtype, summed * tiles.mr * self.c_row)
+        self.copied = context.workspace("packed_a", dtype, copies * self.a_step)
 
     def a(self, batch: Dim, m: Dim, k: Dim) -> Scalar:
         spec = self.spec
@@ -178,49 +183,54 @@ class _Generator:
         self.batch = bind(body, "matrix", rest, matrices) if matrices != 1 else 0
         size = matrices * self.rows * self.columns
         self.place = spec.place.buffer[spec.place.index + places[2][0] * size]
-        self.first_strip, self.strips = _share(body, "strip", blocks.strips, *places[1])
-        self.most_strips = _named(body, "most_strips", blocks.task_strips)
-        sweeps = _named(body, "sweeps", blocks.sweeps)
-        first, grains = _share(body, "grain", ceil_divide(self.depth, tiles.grain), *places[2])
-        start, length = first * tiles.grain, self.depth
+        self.first_mr_block, self.mr_blocks = _share(body, "tile_row", blocks.mr_blocks, *places[1])
+        self.most_mr_blocks = _named(body, "most_tile_rows", blocks.task_mr_blocks)
+        nc_blocks = _named(body, "wide_blocks", blocks.nc_blocks)
+        first, units = _share(
+            body, "k_unit", ceil_divide(self.depth, tiles.k_alignment), *places[2]
+        )
+        start, length = first * tiles.k_alignment, self.depth
         if spec.parts != 1:
-            length = self._extent(body, "length", self.depth, start, grains * tiles.grain)
-        slices = dim_max(ceil_divide(length, blocks.slice), 1) if blocks.sliced else 1
+            length = self._extent(body, "length", self.depth, start, units * tiles.k_alignment)
+        kc_blocks = dim_max(ceil_divide(length, blocks.kc), 1) if blocks.splits_k else 1
 
-        def one_sweep(index: Dim, number: Dim) -> list[Statement]:
+        def one_block(index: Dim, number: Dim) -> list[Statement]:
             body: list[Statement] = []
-            depth = self._extent(body, "depth", length, index * blocks.slice, blocks.slice)
-            run = block * sweeps + number
-            panel, panels = _share(body, "panel", blocks.panels, run, across * sweeps)
-            column = panel * tiles.columns
-            width = self._extent(body, "width", self.columns, column, panels * tiles.columns)
-            is_last, first_k = nonnegative(index + 1 - slices), start + index * blocks.slice
-            # After its last sweep, a worker is likely to take the next task.
-            later = index + (number + 1) // sweeps
-            next_run = (block + later // slices) * sweeps + (number + 1) % sweeps
-            next_panel = blocks.panels * (next_run % (across * sweeps)) // (across * sweeps)
+            depth = self._extent(body, "depth", length, index * blocks.kc, blocks.kc)
+            run = block * nc_blocks + number
+            panel, panels = _share(body, "panel", blocks.panels, run, across * nc_blocks)
+            column = panel * tiles.nr
+            width = self._extent(body, "width", self.columns, column, panels * tiles.nr)
+            is_last, first_k = nonnegative(index + 1 - kc_blocks), start + index * blocks.kc
+            # After its last NC block, a worker is likely to take the next task.
+            later = index + (number + 1) // nc_blocks
+            next_run = (block + later // kc_blocks) * nc_blocks + (number + 1) % nc_blocks
+            next_panel = blocks.panels * (next_run % (across * nc_blocks)) // (across * nc_blocks)
             following = (
-                _named(body, "next_k", start + later % slices * blocks.slice),
-                _named(body, "next_column", next_panel * tiles.columns),
+                _named(body, "next_k", start + later % kc_blocks * blocks.kc),
+                _named(body, "next_column", next_panel * tiles.nr),
             )
-            at = _Sweep(index, is_last, first_k, depth, number, column, panels, width, following)
-            return body + self.sweep(at)
+            at = _Position(index, is_last, first_k, depth, number, column, panels, width, following)
+            return body + self.macro_kernel(at)
 
-        body += loop("slice", slices, lambda i: loop("sweep", sweeps, partial(one_sweep, i)))
+        body += loop(
+            "term_block", kc_blocks, lambda i: loop("wide_block", nc_blocks, partial(one_block, i))
+        )
         tasks = matrices * spec.parts * blocks.down * blocks.across
         results = matrices * self.rows * self.columns
         flops = 2 * results * self.depth
-        cycles = flops // 24 + results // 4
+        cycles = flops // _FLOPS_PER_CYCLE + results // _RESULTS_PER_CYCLE
         return Kernel("contraction", body, tasks, cycles, flops * (2 if spec.paired else 1))
 
     def _extent(self, body: list[Statement], name: str, total: Dim, start: Dim, most: Dim) -> Dim:
         """`min(most, total - start)`, still visibly a multiple of what `total` is a multiple of."""
         length = dim_min(most, total - start)
-        units = (self.tiles.columns, self.tiles.lanes, 8, 1)
+        units = (self.tiles.nr, self.tiles.lanes, SHUFFLE_LANES, 1)
         unit = next(n for n in units if total % n == 0 and most % n == 0 and start % n == 0)
         return _named(body, name, length // unit) * unit
 
-    def sweep(self, at: _Sweep) -> list[Statement]:
+    def macro_kernel(self, at: _Position) -> list[Statement]:
+        """Pack a block of B, and multiply each of the task's MR blocks by it."""
         spec, tiles = self.spec, self.tiles
 
         def b(k: Dim, n: Dim) -> Scalar:
@@ -228,122 +238,121 @@ class _Generator:
 
         def offset(k: Dim) -> Dim:
             if self.packs_columns or not self.address:
-                return k * tiles.rows if self.packs_columns else k
+                return k * tiles.mr if self.packs_columns else k
             return substitute(self.address[1], {spec.batch: self.batch, spec.k: at.first_k + k})
 
-        def strip(number: Dim) -> list[Statement]:
-            row = (self.first_strip + number) * tiles.rows
+        def mr_block(number: Dim) -> list[Statement]:
+            row = (self.first_mr_block + number) * tiles.mr
             body, rows = self.rows_of_a(at, number, row)
-            place = at.number * self.most_strips + number if self.blocks.sliced else 0
-            sums = place * tiles.rows * self.c_row
+            place = at.number * self.most_mr_blocks + number if self.blocks.splits_k else 0
+            sums = place * tiles.mr * self.c_row
 
-            a = Strip(rows, Pointer(self.offsets), at.depth)
+            a = MrBlock(rows, Pointer(self.offsets), at.depth)
             b = Panels(Pointer(self.packed), self.panel_size, at.panels)
             c = Sums(Pointer(self.sums, sums), self.c_row)
             body += [
-                self.wishes.clear(),
-                *when(at.is_last, self.wish_epilogue(at, row)),
-                *self.wish_a(at, number),
-                *self.wish_b(at, number),
-                tiles.multiply(a, b, c, at.earlier, self.wishes),
+                self.queue.clear(),
+                *when(at.is_last, self.prefetch_epilogue(at, row)),
+                *self.prefetch_a(at, number),
+                *self.prefetch_b(at, number),
+                tiles.multiply(a, b, c, at.earlier, self.queue),
             ]
-            height = dim_min(self.rows - row, tiles.rows)
+            height = dim_min(self.rows - row, tiles.mr)
             finish = loop("r", height, lambda r: self.finish(at, row + r, sums + r * self.c_row))
             return body + when(at.is_last, finish)
 
         return [
             *tiles.pack(Pointer(self.packed), self.panel_size, at.depth, at.width, b),
             *tiles.fill_offsets(self.offsets, at.depth, offset),
-            *loop("strip", self.strips, strip),
+            *loop("tile_row", self.mr_blocks, mr_block),
         ]
 
     def rows_of_a(
-        self, at: _Sweep, number: Dim, first_row: Dim
+        self, at: _Position, number: Dim, first_row: Dim
     ) -> tuple[list[Statement], list[Pointer]]:
-        """The statements that prepare a strip of A, and its rows."""
+        """The statements that prepare an MR block of A, and its rows."""
         spec, tiles, copied = self.spec, self.tiles, self.copied
 
         def a(m: Dim, k: Dim) -> Scalar:
             return self.a(self.batch, m, at.first_k + k)
 
         if self.packs_columns:
-            turn = number % _PACKED_STRIPS
-            place = (number if self.blocks.keeps_a else turn) * self.strip_size
-            into = Pointer(copied, place - turn * self.strip_size)
-            end = dim_min(self.rows, (self.first_strip + self.strips) * tiles.rows)
-            pack = tiles.pack_strips(
-                into, self.strip_size, _PACKED_STRIPS, first_row, end, at.depth, a
+            turn = number % _PACKED_TOGETHER
+            place = (number if self.blocks.keeps_a else turn) * self.a_step
+            into = Pointer(copied, place - turn * self.a_step)
+            end = dim_min(self.rows, (self.first_mr_block + self.mr_blocks) * tiles.mr)
+            pack = tiles.pack_mr_blocks(
+                into, self.a_step, _PACKED_TOGETHER, first_row, end, at.depth, a
             )
-            rows = [Pointer(copied, place + r) for r in range(tiles.rows)]
+            rows = [Pointer(copied, place + r) for r in range(tiles.mr)]
             return when(nonnegative(-turn - at.number), pack), rows
         if self.address:
             assert isinstance(spec.a, Load)
             buffer, by_row = spec.a.buffer, self.address[0]
             body: list[Statement] = []
             rows = []
-            for r in range(tiles.rows):
+            for r in range(tiles.mr):
                 m = bind(body, f"m{r}", dim_min(first_row + r, self.rows - 1), self.rows)
                 rows.append(
                     Pointer(buffer, substitute(by_row, {spec.batch: self.batch, spec.m: m}))
                 )
             return body, rows
 
-        into = Pointer(copied, number * self.strip_size if self.blocks.keeps_a else 0)
-        copy, rows = tiles.copy_strip(into, self.copy_row, first_row, self.rows, at.depth, a)
+        into = Pointer(copied, number * self.a_step if self.blocks.keeps_a else 0)
+        copy, rows = tiles.copy_mr_block(into, self.copy_row, first_row, self.rows, at.depth, a)
         return when(nonnegative(-at.number), copy), rows
 
     def is_distant(self, operand: Scalar, across: Counter, along: Dim) -> bool:
         """Whether an operand is likely to lie outside L2, in runs too far apart to stream."""
         stride = self.context.hints.stride(index_of(operand), across) * itemsize(self.dtype)
         return (
-            stride >= 1024
+            stride >= _DISTANT
             and stride * self.context.hints.size(along) > self.context.target.l2_bytes
         )
 
-    def wish_a(self, at: _Sweep, strip: Dim) -> list[Statement]:
-        """This strip's share of the part of A that comes next."""
-        m, k, height = self.spec.m, self.spec.k, self.tiles.rows
+    def prefetch_a(self, at: _Position, mr_block: Dim) -> list[Statement]:
+        """This MR block's share of the part of A that comes next."""
+        m, k, height = self.spec.m, self.spec.k, self.tiles.mr
         if self.packs_columns:
-            share = ceil_divide(at.depth, _PACKED_STRIPS)
-            following = self.first_strip + round_up(strip + 1, _PACKED_STRIPS)
-            rows = CounterRange(k, at.first_k + strip % _PACKED_STRIPS * share, share)
-            run = CounterRange(m, following * height, _PACKED_STRIPS * height)
-        elif self.rows_are_distant and self.blocks.sliced:
-            rows = CounterRange(m, (self.first_strip + strip + 1) * height, height)
+            share = ceil_divide(at.depth, _PACKED_TOGETHER)
+            following = self.first_mr_block + round_up(mr_block + 1, _PACKED_TOGETHER)
+            rows = CounterRange(k, at.first_k + mr_block % _PACKED_TOGETHER * share, share)
+            run = CounterRange(m, following * height, _PACKED_TOGETHER * height)
+        elif self.rows_are_distant and self.blocks.splits_k:
+            rows = CounterRange(m, (self.first_mr_block + mr_block + 1) * height, height)
             run = CounterRange(k, at.first_k, at.depth)
         else:
             return []
-        return when(nonnegative(-at.number), self.wish(self.spec.a, rows, run))
+        return when(nonnegative(-at.number), self.prefetch(self.spec.a, rows, run))
 
-    def wish_b(self, at: _Sweep, strip: Dim) -> list[Statement]:
-        """This strip's share of the block of B that is packed next."""
+    def prefetch_b(self, at: _Position, mr_block: Dim) -> list[Statement]:
+        """This MR block's share of the block of B that is packed next."""
         spec, (k, n) = self.spec, at.following
-        rows, run = (
-            CounterRange(spec.k, k, self.blocks.slice_depth),
-            CounterRange(spec.n, n, at.width),
-        )
+        rows = CounterRange(spec.k, k, self.blocks.kc_depth)
+        run = CounterRange(spec.n, n, at.width)
         if nominal_stride(index_of(spec.b), spec.n) != 1:
             rows, run = run, rows
         if not self.is_distant(spec.b, rows.counter, rows.counter.extent):
             return []
-        share = ceil_divide(rows.length, self.strips)
-        return self.wish(spec.b, CounterRange(rows.counter, rows.start + strip * share, share), run)
+        share = ceil_divide(rows.length, self.mr_blocks)
+        return self.prefetch(
+            spec.b, CounterRange(rows.counter, rows.start + mr_block * share, share), run
+        )
 
-    def wish_epilogue(self, at: _Sweep, row: Dim) -> list[Statement]:
-        """What the epilogue will touch under this strip."""
+    def prefetch_epilogue(self, at: _Position, row: Dim) -> list[Statement]:
+        """What the epilogue will touch under this MR block."""
         spec = self.spec
         values = [each for nest in spec.epilogue for each in (nest.place, nest.value)]
         loads = (x for x in loads_of(self.place, *values) if x.index == self.place.index)
-        rows, run = (
-            CounterRange(spec.m, row, self.tiles.rows),
-            CounterRange(spec.n, at.first_column, at.width),
-        )
-        return [s for x in loads if x.buffer not in spec.private for s in self.wish(x, rows, run)]
+        rows = CounterRange(spec.m, row, self.tiles.mr)
+        run = CounterRange(spec.n, at.first_column, at.width)
+        stored = (x for x in loads if x.buffer not in spec.private)
+        return [each for x in stored for each in self.prefetch(x, rows, run)]
 
-    def wish(self, value: Scalar, rows: CounterRange, run: CounterRange) -> list[Statement]:
-        return self.wishes.add_block(Rewriter({self.spec.batch: self.batch})(value), rows, run)
+    def prefetch(self, value: Scalar, rows: CounterRange, run: CounterRange) -> list[Statement]:
+        return self.queue.add_block(Rewriter({self.spec.batch: self.batch})(value), rows, run)
 
-    def finish(self, at: _Sweep, row: Dim, sums: Dim) -> list[Statement]:
+    def finish(self, at: _Position, row: Dim, sums: Dim) -> list[Statement]:
         """The epilogue on one finished row."""
         spec = self.spec
         column = Counter("column", 1 << 62)

@@ -9,12 +9,7 @@ from functools import partial
 from gradsmith.backends.cpu.gemm.kernel import GemmSpec, index_of
 from gradsmith.backends.cpu.gemm.packing import Tiles
 from gradsmith.ir import Call, Dim, Expr
-from gradsmith.ir.dims import (
-    Atom,
-    Counter,
-    product,
-    split_linear,
-)
+from gradsmith.ir.dims import Atom, Counter, product, split_linear
 from gradsmith.ir.dtypes import compute_dtype, is_float
 from gradsmith.loops.indexing import linearize
 from gradsmith.loops.scalars import Apply, Load, Rewriter, Scalar, loads_of
@@ -65,7 +60,7 @@ def lower_contraction(call: Call, stages: StageBuilder) -> Tensor:
     rewrite = Rewriter(values)
     a, b = rewrite(a), rewrite(b)
     tiles = Tiles(KernelContext(stages.target, (), {}), "float32", paired=True)
-    is_long = nominal(term.extent) > tiles.grain
+    is_long = nominal(term.extent) > tiles.k_alignment
     paired = stages.target.dots_bfloat16 and is_long and _is_bfloat16(a) and _is_bfloat16(b)
     if paired:
         word = Counter("k", tiles.word_count(term.extent))

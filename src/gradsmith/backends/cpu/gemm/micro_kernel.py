@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from gradsmith.backends.cpu.gemm.prefetch import LINE_BYTES, wish_bytes
+from gradsmith.backends.cpu.gemm.prefetch import LINE_BYTES, entry_bytes
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import Atom, Symbol, dim_max, round_up
 from gradsmith.ir.dtypes import itemsize
@@ -28,19 +28,20 @@ from gradsmith.loops.statements import (
 )
 from gradsmith.target import Target
 
-_UNROLL = 4
-_B_AHEAD = 1024  # bytes
+_UNROLL = 4  # steps of k that share one branch and one look at the prefetch queue
+_B_AHEAD = 1024  # bytes: far enough to hide L2's latency, near enough to be in L1 still
+_STREAMED_LINES = 2  # in a step of k: the processor's own prefetching keeps up with no more
 
 
 def _choices(target: Target, dtype: str) -> dict[tuple[int, int], float]:
-    """Rows and vectors, each with its rough speed on whole tiles.
+    """MR, and NR in vectors, each with its rough speed on whole tiles, relative to the best.
 
     A tile, one row of B and one element of A must fit the vector registers, and a pointer for each
     row the general ones. Narrower tiles load more for each product.
     """
     if target.lanes(itemsize(dtype)) == 1:
         return {(4, 4): 1}
-    if target.registers < 32:
+    if target.registers < 32:  # without FMA, each product takes a register too
         return {(6, 2): 1, (8, 1): 0.6} if dtype in target.fma else {(4, 2): 1}
     if target.vector_bytes < 64:
         return {(5, 4): 1}
@@ -64,15 +65,27 @@ def tile_shape(
 
 
 def micro_kernel(target: Target, dtype: str, paired: bool, rows: int, vectors: int) -> LoopFunction:
-    """The function behind `Tiles.multiply`."""
+    """The function behind `Tiles.multiply`. With MR = `rows` and NR = `vectors` vectors, it sets
+
+        c[p * c_step + r * c_row + n] = sum(row_r[offsets[k]] * b[p * b_step + k * NR + n])
+
+    over `k < depth`, in order, for each `p < panels`, `r < MR` and `n < NR`.
+
+    - The sum is added to C if `accumulate` is above zero. Otherwise C's old values are not read.
+    - There are no edges: all MR rows and NR columns are read and written, so the caller repeats
+      a row of A, pads B and leaves room in C. `depth` and `panels` may be zero.
+    - Steps count elements, and no pointer need be aligned to a vector. C overlaps neither A nor B.
+    - With `paired`, an element of A or B is two bfloat16 terms, and C is float32.
+    - The first `queued` addresses of `queue` are prefetched meanwhile, as far as time allows.
+    """
     lanes, line = target.lanes(itemsize(dtype)), LINE_BYTES // itemsize(dtype)
     columns, unroll = vectors * lanes, _UNROLL if lanes > 1 else 1
     b, c, offsets = Buffer("b", dtype), Buffer("c", dtype), Buffer("offsets", "int64")
     a = [Buffer(f"row{r}", dtype) for r in range(rows)]
     sizes = [Symbol(n) for n in ("depth", "panels", "accumulate", "c_row", "c_step", "b_step")]
     depth, panels, accumulate, c_row, c_step, b_step = (size.dim for size in sizes)
-    wishes, wished = Buffer("wishes", "int64"), Symbol("wished")
-    begin, grant = _granting(target, wishes, wished.dim, panels * (depth // unroll))
+    queue, queued = Buffer("queue", "int64"), Symbol("queued")
+    begin, issue = _draining(target, queue, queued.dim, panels * (depth // unroll))
     sums = {(r, v): Local(f"sum{r}_{v}", dtype, lanes) for r in range(rows) for v in range(vectors)}
     lines = range(0, columns, line) if lanes > 1 else ()
     step_op = "dot_bfloat16" if paired else "fma"
@@ -80,17 +93,16 @@ def micro_kernel(target: Target, dtype: str, paired: bool, rows: int, vectors: i
     def tile(panel: Dim, lane: Dim) -> list[Statement]:
         def step(k: Dim) -> list[Statement]:
             at, column = panel * b_step + k * columns, as_index(offsets[k])
-            # The processor's own prefetching keeps up with two lines a step, and no more.
             ahead = [Prefetch(Pointer(b, at + _B_AHEAD // itemsize(dtype) + n)) for n in lines]
             products = [
                 Assign(total, apply(step_op, a[r][column], b[at + v * lanes + lane], total))
                 for (r, v), total in sums.items()
             ]
-            return [*ahead, *products] if len(ahead) > 2 else [*products]
+            return [*ahead, *products] if len(ahead) > _STREAMED_LINES else [*products]
 
         def steps(group: Dim) -> list[Statement]:
             # With the branch last, LLVM would sink the products past it and spill their terms.
-            return [*grant, *(each for u in range(unroll) for each in step(group * unroll + u))]
+            return [*issue, *(each for u in range(unroll) for each in step(group * unroll + u))]
 
         corner = panel * c_step
         places = {(r, v): c[corner + r * c_row + v * lanes + lane] for r, v in sums}
@@ -106,25 +118,25 @@ def micro_kernel(target: Target, dtype: str, paired: bool, rows: int, vectors: i
         ]
 
     body = loop("panel", panels, lambda panel: in_lanes(lanes, partial(tile, panel)))
-    params: tuple[Buffer | Atom, ...] = (b, offsets, c, *sizes, *a, wishes, wished)
+    params: tuple[Buffer | Atom, ...] = (b, offsets, c, *sizes, *a, queue, queued)
     return LoopFunction(f"multiply_{dtype}", params, begin + body)
 
 
-def _granting(
-    target: Target, wishes: Buffer, count: Dim, turns: Dim
+def _draining(
+    target: Target, queue: Buffer, count: Dim, turns: Dim
 ) -> tuple[list[Statement], list[Statement]]:
-    """What to do at first, and on each of `turns`, to prefetch a `Wishlist` at an even pace."""
+    """What to do at first, and on each of `turns`, to drain a `PrefetchQueue` at an even pace."""
     if target.vector_bytes == 0:
         return [], []
-    gap, wait, granted = (Local(name, "int64", 1) for name in ("gap", "wait", "granted"))
-    wish, zero = Buffer("wish", "uint8"), number(0, "int64")
+    gap, wait, issued = (Local(name, "int64", 1) for name in ("gap", "wait", "issued"))
+    entry, zero = Buffer("entry", "uint8"), number(0, "int64")
     # From zero, `wait` counts down for ever.
     pace = [Assign(gap, index_value(dim_max(turns // count, 1))), Assign(wait, zero + 1)]
-    begin = [*(Assign(x, zero) for x in (gap, wait, granted)), *when(nonnegative(count - 1), pace)]
-    grant: list[Statement] = [
-        View(wish, wishes[as_index(granted)]),
-        *(Prefetch(Pointer(wish, n)) for n in range(0, wish_bytes(target), LINE_BYTES)),
-        Assign(granted, granted + 1),
-        Assign(wait, select(granted < index_value(count), gap, zero)),
+    begin = [*(Assign(x, zero) for x in (gap, wait, issued)), *when(nonnegative(count - 1), pace)]
+    issue: list[Statement] = [
+        View(entry, queue[as_index(issued)]),
+        *(Prefetch(Pointer(entry, n)) for n in range(0, entry_bytes(target), LINE_BYTES)),
+        Assign(issued, issued + 1),
+        Assign(wait, select(issued < index_value(count), gap, zero)),
     ]
-    return begin, [Assign(wait, wait - 1), *when(wait.eq(0), grant)]
+    return begin, [Assign(wait, wait - 1), *when(wait.eq(0), issue)]

@@ -8,13 +8,7 @@ from typing import NamedTuple, TypeAlias
 from gradsmith.backends.cpu.gemm.micro_kernel import micro_kernel, tile_shape
 from gradsmith.backends.cpu.gemm.prefetch import PrefetchQueue
 from gradsmith.ir import Dim
-from gradsmith.ir.dims import (
-    Counter,
-    ceil_divide,
-    dim_min,
-    split_linear,
-    variables_of,
-)
+from gradsmith.ir.dims import Counter, ceil_divide, dim_min, split_linear, variables_of
 from gradsmith.loops.nests import bind, in_lanes, loop, vector_loop, when
 from gradsmith.loops.scalars import (
     Buffer,
@@ -29,21 +23,17 @@ from gradsmith.loops.scalars import (
     nonnegative,
     number,
 )
-from gradsmith.loops.statements import (
-    Assign,
-    CallFunction,
-    Pointer,
-    Statement,
-    Store,
-    Transpose,
-)
+from gradsmith.loops.statements import Assign, CallFunction, Pointer, Statement, Store, Transpose
 from gradsmith.lower.kernel import KernelContext
 
 Matrix: TypeAlias = Callable[[Dim, Dim], Scalar]  # the element at a row and a column
 
+SHUFFLE_LANES = 8  # the most that packing moves at once: a wider transpose is much more code
+ANYWHERE = Counter("anywhere", 1 << 40).dim  # an index of which nothing is known
 
-class Strip(NamedTuple):
-    """Rows of A. The element (r, k) is `rows[r][offsets[k]]`, for `k` below `depth`."""
+
+class MrBlock(NamedTuple):
+    """MR rows of A. The element (r, k) is `rows[r][offsets[k]]`, for `k` below `depth`."""
 
     rows: Sequence[Pointer]
     offsets: Pointer
@@ -59,7 +49,7 @@ class Panels(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """A strip of C, whose rows are `row` apart and whose tiles are `step` apart or side by side."""
+    """MR rows of C, `row` apart, whose tiles are `step` apart or side by side."""
 
     start: Pointer
     row: Dim
@@ -75,10 +65,10 @@ def is_contiguous(read: Callable[[Dim], Scalar], width: int) -> bool:
 
 
 class Tiles:
-    """Products `C = A @ B` in tiles of `rows` by `columns`, which live in registers.
+    """Products `C = A @ B` in tiles of `mr` by `nr`, which live in registers.
 
     A is never required to be packed: any operand whose address is a row's part plus a column's is
-    read in place, convolution windows included. B is packed in panels of `columns`. C is written
+    read in place, convolution windows included. B is packed in panels of `nr`. C is written
     in whole tiles, so it needs room for them; what lies past the real edge is of no use.
 
     With `paired`, each element of A and B is a word of two bfloat16 terms, made by `words`.
@@ -93,13 +83,13 @@ class Tiles:
     ) -> None:
         self.context, self.dtype, self.paired = context, dtype, paired
         self.lanes = context.lanes(dtype)
-        self.grain = max(self.lanes, 8)  # a sum that is cut at its multiples keeps vectors whole
-        self.rows, self.vectors = tile_shape(context.target, dtype, *result)
-        self.columns = self.vectors * self.lanes
+        self.k_alignment = max(self.lanes, SHUFFLE_LANES)  # cuts of k here keep vectors whole
+        self.mr, self.vectors = tile_shape(context.target, dtype, *result)
+        self.nr = self.vectors * self.lanes
 
     def word_count(self, terms: Dim) -> Dim:
         """The depth of a sum of `terms` products."""
-        return ceil_divide(terms, 2 * self.grain) * self.grain if self.paired else terms
+        return ceil_divide(terms, 2 * self.k_alignment) * self.k_alignment if self.paired else terms
 
     def words(self, read: Callable[[Dim], Scalar], terms: Dim, index: Dim) -> Scalar:
         """Element `index` of an operand whose `terms` values are exact in bfloat16, if paired.
@@ -115,34 +105,38 @@ class Tiles:
         )
         return bitcast(apply("shr", low, 16) | high, "float32")
 
+    def by_words(self, read: Matrix, terms: Dim) -> Matrix:
+        """`words` for each column of a B that has `terms` rows."""
+        return lambda k, n: self.words(lambda term: read(term, n), terms, k)
+
     def multiply(
         self,
-        a: Strip,
+        a: MrBlock,
         b: Panels,
         c: Sums,
         accumulate: Dim = 0,
-        wishes: PrefetchQueue | None = None,
+        queue: PrefetchQueue | None = None,
     ) -> Statement:
-        """One strip of C, which has a tile for each of B's panels.
+        """MR rows of C, which have a tile for each of B's panels.
 
         The products are added to C where `accumulate` is above zero, and otherwise C is not read.
         """
-        key = ("multiply", self.dtype, self.paired, self.rows, self.vectors)
+        key = ("multiply", self.dtype, self.paired, self.mr, self.vectors)
         if key not in self.context.shared:
             self.context.shared[key] = micro_kernel(self.context.target, *key[1:])
-        steps = (c.row, self.columns if c.step is None else c.step, b.step)
+        steps = (c.row, self.nr if c.step is None else c.step, b.step)
         args = (b.start, a.offsets, c.start, a.depth, b.panels, accumulate, *steps, *a.rows)
-        wished = (Pointer(wishes.table), wishes.count) if wishes else (a.offsets, 0)
-        return CallFunction(self.context.shared[key], (*args, *wished))
+        queued = (Pointer(queue.table), queue.count) if queue else (a.offsets, 0)
+        return CallFunction(self.context.shared[key], (*args, *queued))
 
-    def strip(self, start: Dim, count: Dim, address: Callable[[Dim], Pointer]) -> list[Pointer]:
+    def mr_block(self, start: Dim, count: Dim, address: Callable[[Dim], Pointer]) -> list[Pointer]:
         """The rows of A from `start`. Those from `count` on repeat the last, to stay in bounds."""
-        return [address(dim_min(start + r, count - 1)) for r in range(self.rows)]
+        return [address(dim_min(start + r, count - 1)) for r in range(self.mr)]
 
-    def copy_strip(
+    def copy_mr_block(
         self, into: Pointer, step: Dim, start: Dim, count: Dim, depth: Dim, read: Matrix
     ) -> tuple[list[Statement], list[Pointer]]:
-        """`strip` for an A that cannot be read in place: a copy whose rows are `step` apart."""
+        """`mr_block` for an A that cannot be read in place: a copy whose rows are `step` apart."""
 
         def copy(r: Dim) -> list[Statement]:
             row, at = dim_min(start + r, count - 1), into.index + r * step
@@ -150,8 +144,8 @@ class Tiles:
                 "k", depth, self.lanes, lambda k: [Store(into.buffer, at + k, read(row, k))]
             )
 
-        rows = [Pointer(into.buffer, into.index + r * step) for r in range(self.rows)]
-        return loop("r", self.rows, copy), rows
+        rows = [Pointer(into.buffer, into.index + r * step) for r in range(self.mr)]
+        return loop("r", self.mr, copy), rows
 
     def fill_offsets(
         self, table: Buffer, count: Dim, offset: Callable[[Dim], Dim]
@@ -165,15 +159,14 @@ class Tiles:
 
         Panels need room for `depth` rounded up to whole vectors.
         """
-        anywhere = Counter("anywhere", 1 << 40).dim
-        along_rows = is_contiguous(lambda n: read(anywhere, n), self.lanes)
+        along_rows = is_contiguous(lambda n: read(ANYWHERE, n), self.lanes)
         if (
             self.lanes > 1
             and not along_rows
-            and is_contiguous(lambda k: read(k, anywhere), self.lanes)
+            and is_contiguous(lambda k: read(k, ANYWHERE), self.lanes)
         ):
             return self._pack_transposed(into, step, depth, width, read)
-        lanes, columns = self.lanes, self.columns
+        lanes, columns = self.lanes, self.nr
         row = [Local(f"packed{v}", self.dtype, lanes) for v in range(self.vectors)]
 
         def copy(k: Dim, panel: Dim, whole: bool) -> list[Statement]:
@@ -190,11 +183,15 @@ class Tiles:
 
         return loop("k", depth, each_row)
 
+    def panel_step(self, depth: Dim) -> Dim:
+        """Room for a panel and a spare row: a power of two apart, panels would share cache sets."""
+        return (depth + 1) * self.nr
+
     def _pack_transposed(
         self, into: Pointer, step: Dim, depth: Dim, width: Dim, read: Matrix
     ) -> list[Statement]:
-        lanes = min(self.lanes, 8)
-        per_panel = self.columns // lanes
+        lanes = min(self.lanes, SHUFFLE_LANES)
+        per_panel = self.nr // lanes
         square = tuple(Local(f"square{n}", self.dtype, lanes) for n in range(lanes))
 
         def band(number_: Dim) -> list[Statement]:
@@ -212,13 +209,13 @@ class Tiles:
                     for local, n in zip(square, columns, strict=True)
                     for each in self._fetch(local, lambda k, n=n: read(k, n), index * lanes, limit)  # type: ignore[misc]
                 ]
-                places = [at + (index * lanes + k) * self.columns for k in range(lanes)]
+                places = [at + (index * lanes + k) * self.nr for k in range(lanes)]
                 return [*loads, Transpose(square), *self._put(into.buffer, places, square)]
 
             body += loop("block", depth // lanes, lambda index: block(index, None))
             return body + when(nonnegative(depth % lanes - 1), block(depth // lanes, depth))
 
-        return loop("band", ceil_divide(width, self.columns) * per_panel, band)
+        return loop("band", ceil_divide(width, self.nr) * per_panel, band)
 
     def _fetch(
         self, local: Local, read: Callable[[Dim], Scalar], start: Dim, limit: Dim | None
@@ -239,29 +236,29 @@ class Tiles:
             values[0].lanes, lambda lane: [Store(into, at + lane, v) for at, v in pairs]
         )
 
-    def pack_strips(
+    def pack_mr_blocks(
         self,
         into: Pointer,
         step: Dim,
-        strips: int,
+        mr_blocks: int,
         start: Dim,
         count: Dim,
         depth: Dim,
         read: Matrix,
     ) -> list[Statement]:
-        """Copy strips of an A whose columns are contiguous, `step` apart and column by column.
+        """Copy MR blocks of an A whose columns are contiguous, `step` apart and column by column.
 
         Read in place, each of its columns would take a cache line, often all in one set. Whole
-        vectors are stored, so a strip needs room for one more after its last column.
+        vectors are stored, so a block needs room for one more after its last column.
         """
-        lanes, within = min(self.lanes, 8), Counter("within", self.rows)
-        pieces = [(s, offset) for s in range(strips) for offset in range(0, self.rows, lanes)]
-        values = [Local(f"strip{n}", self.dtype, lanes) for n in range(len(pieces))]
+        lanes, within = min(self.lanes, SHUFFLE_LANES), Counter("within", self.mr)
+        pieces = [(s, offset) for s in range(mr_blocks) for offset in range(0, self.mr, lanes)]
+        values = [Local(f"mr_block{n}", self.dtype, lanes) for n in range(len(pieces))]
 
         def column(k: Dim) -> list[Statement]:
             body: list[Statement] = []
-            for (strip, offset), local in zip(pieces, values, strict=True):
-                first = start + strip * self.rows
+            for (mr_block, offset), local in zip(pieces, values, strict=True):
+                first = start + mr_block * self.mr
                 value = read(first + within.dim, k)
 
                 def load(
@@ -269,8 +266,8 @@ class Tiles:
                 ) -> list[Statement]:
                     return [Assign(local, Rewriter({within: offset + lane})(value), whole=True)]
 
-                body += in_lanes(lanes, load, dim_min(count - first, self.rows) - offset)
-            places = [into.index + s * step + k * self.rows + offset for s, offset in pieces]
+                body += in_lanes(lanes, load, dim_min(count - first, self.mr) - offset)
+            places = [into.index + s * step + k * self.mr + offset for s, offset in pieces]
             return body + self._put(into.buffer, places, values)
 
         return loop("k", depth, column)

@@ -1,4 +1,4 @@
-"""Asking for memory before it is needed."""
+"""Software prefetching: asking for memory before it is needed."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +15,8 @@ from gradsmith.lower.sizes import nominal_stride
 from gradsmith.target import Target
 
 LINE_BYTES = 64
-_MOST_WISHES = 511
+_CAPACITY = 511  # with a spare entry that takes the overflow, the queue is one page of 4 KiB
+_ENTRY_VECTORS = 4  # about as much as memory delivers in one turn of the micro-kernel
 
 
 def prefetch(value: Scalar, count: int) -> list[Statement]:
@@ -39,24 +40,24 @@ class PrefetchQueue:
     """Addresses for the next product to prefetch, a few at a time, while it computes.
 
     Asked for all at once, they would stall the core almost as long as the misses themselves.
-    A wish may lie outside its buffer, since it is never read. Scalar targets make none.
+    An address may lie outside its buffer, since it is never read. Scalar targets queue none.
     """
 
     def __init__(self, context: KernelContext) -> None:
-        self._bytes = wish_bytes(context.target)
-        self.table = context.workspace("wishes", "int64", _MOST_WISHES + 1 if self._bytes else 0)
-        self._count = Local("wished", "int64", 1)
+        self._bytes = entry_bytes(context.target)
+        self.table = context.workspace("queue", "int64", _CAPACITY + 1 if self._bytes else 0)
+        self._count = Local("queued", "int64", 1)
         self.count = as_index(self._count)
 
     def clear(self) -> Statement:
         return Assign(self._count, number(0, "int64"))
 
     def add(self, start: Pointer, width: Dim, rows: Dim = 1, step: Dim = 0) -> list[Statement]:
-        """Wish for `rows` runs of `width` elements, `step` apart."""
+        """Queue `rows` runs of `width` elements, `step` apart."""
         return self._add(start.buffer, rows, width, lambda row: start.index + row * step)
 
     def add_block(self, value: Scalar, rows: CounterRange, run: CounterRange) -> list[Statement]:
-        """Wish for what `value` reads in a block, if it is one buffer that `run` walks along."""
+        """Queue what `value` reads in a block, if it is one buffer that `run` walks along."""
         loads = loads_of(value)
         if len(loads) != 1 or nominal_stride(loads[0].index, run.counter) != 1:
             return []
@@ -74,16 +75,16 @@ class PrefetchQueue:
             return []
         size = self._bytes // itemsize(buffer.dtype)
 
-        def wish(row: Dim, number: Dim) -> list[Statement]:
+        def entry(row: Dim, number: Dim) -> list[Statement]:
             return [
                 StoreAddress(self.table, self.count, Pointer(buffer, first(row) + number * size)),
-                Assign(self._count, apply("min", self._count + 1, _MOST_WISHES)),
+                Assign(self._count, apply("min", self._count + 1, _CAPACITY)),
             ]
 
         count = ceil_divide(width, size)
-        return loop("wish_row", rows, lambda row: loop("wish", count, partial(wish, row)))
+        return loop("wanted_row", rows, lambda row: loop("wanted", count, partial(entry, row)))
 
 
-def wish_bytes(target: Target) -> int:
-    """What one wish fetches: about as much as memory delivers in one turn of the micro-kernel."""
-    return 4 * target.vector_bytes
+def entry_bytes(target: Target) -> int:
+    """What is fetched from each address in the queue."""
+    return _ENTRY_VECTORS * target.vector_bytes
