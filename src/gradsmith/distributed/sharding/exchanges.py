@@ -7,6 +7,7 @@ from typing import Any, TypeGuard
 
 from gradsmith.distributed.sharding.placement import SUM, Group
 from gradsmith.ir import Call, Dim, Expr, Tuple, const, located, postorder, rewrite
+from gradsmith.ir.graph import rebuilt
 from gradsmith.ops import op
 from gradsmith.ops.collectives import COLLECTIVES, all_gather, all_reduce
 from gradsmith.ops.definition import Kind, kind_of
@@ -69,27 +70,20 @@ def _buckets(roots: Sequence[Expr], over: str) -> list[list[Call]]:
 def pack_exchanges(roots: Sequence[Expr], over: str) -> list[Expr]:
     """`roots` with their small sums over the mesh axis `over` made in buckets."""
     images: dict[Expr, Expr] = {}
-
-    def image(root: Expr) -> Expr:
-        for node in postorder([root], stop=images):
-            args = tuple(images[arg] for arg in node.args)
-            with located(node.origin):
-                images[node] = node if args == node.args else node.with_args(args)
-        return images[root]
-
     for turn, bucket in enumerate(_buckets(roots, over), 1):
         first = bucket[0]
         with located(first.origin):
             if len(bucket) == 1:
-                images[first] = with_attrs(first, [image(arg) for arg in first.args], turn=turn)
+                args = [rebuilt(arg, images) for arg in first.args]
+                images[first] = with_attrs(first, args, turn=turn)
                 continue
-            flat = [op.reshape(image(call.args[0]), (call.tensor_type.size,)) for call in bucket]
+            flat = [op.reshape(rebuilt(c.args[0], images), (c.tensor_type.size,)) for c in bucket]
             packed = with_attrs(first, [op.concat(flat, 0)], turn=turn)
             start: Dim = 0
             for call, part in zip(bucket, flat, strict=True):
                 images[call] = op.reshape(op.slice(packed, (start,), part.shape, (1,)), call.shape)
                 start = start + part.shape[0]
-    return [image(root) for root in roots]
+    return [rebuilt(root, images) for root in roots]
 
 
 def defer_checks(

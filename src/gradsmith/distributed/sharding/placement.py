@@ -7,9 +7,10 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from gradsmith.ir import Call, Dim, Expr, Shape, const
+from gradsmith.ir import Dim, Expr, Shape, const
 from gradsmith.ir.dims import exact_quotient
 from gradsmith.ir.dtypes import is_float
+from gradsmith.ir.graph import is_call
 from gradsmith.ops import op
 from gradsmith.ops.collectives import SUMMABLE, all_gather, all_reduce, reduce_scatter
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
@@ -116,7 +117,7 @@ class Group:
             part = reduce_scatter(_permuted(x, order), bounds, rows, self.name, self.next_turn())
             return _permuted(part, inverse(order))
         # Exchange it as it lies in memory, which saves a transposing copy on each side.
-        is_view = isinstance(x, Call) and x.op is op.permute_dims
+        is_view = is_call(x, op.permute_dims)
         source = x.args[0] if is_view else x
         whole = all_reduce(source, self.name, self.ranks, partial.reduction, self.next_turn())
         whole = x.with_args([whole]) if is_view else whole

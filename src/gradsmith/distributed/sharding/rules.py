@@ -11,6 +11,7 @@ from gradsmith.distributed.sharding.placement import SUM, Group, Partial, Split,
 from gradsmith.ir import Call, Dim, Expr, const
 from gradsmith.ir.dims import exact_quotient, product
 from gradsmith.ir.dtypes import is_float
+from gradsmith.ir.graph import is_call
 from gradsmith.ir.types import tensor_types
 from gradsmith.ops import op
 from gradsmith.ops.collectives import REDUCTIONS
@@ -198,9 +199,8 @@ def _indexed(call: Call, rules: Any, units: Dim) -> Iterator[ShardingRule]:
 
 def _counts_up_to(index: Expr, size: Dim) -> bool:
     """Whether `index` is 0, 1, ..., size - 1 along one axis."""
-    source = index.args[0] if isinstance(index, Call) and index.op is op.reshape else index
-    is_iota = isinstance(source, Call) and source.op is op.iota
-    return is_iota and source.shape == (size,) and size in index.shape
+    source = index.args[0] if is_call(index, op.reshape) else index
+    return is_call(source, op.iota) and source.shape == (size,) and size in index.shape
 
 
 def _row_by_row(call: Call, at: int, group: Group, units: Dim, args: Sequence[Expr]) -> Expr:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from gradsmith.ir import Call, Expr, Shape, TensorType, postorder, rewrite
 from gradsmith.ir.dims import product
 from gradsmith.ir.dtypes import HALVES, is_float
-from gradsmith.ir.graph import substituted, users_of
+from gradsmith.ir.graph import is_call, substituted, users_of
 from gradsmith.ir.types import same_shape
 from gradsmith.ops import op
 from gradsmith.ops.composite import expand
@@ -203,11 +203,11 @@ def keep_logits(root: Expr) -> Expr:
     kept: dict[tuple[tuple[Expr, ...], bool], Expr] = {}
 
     def rule(node: Expr) -> Expr | None:
-        if isinstance(node, Call) and node.op is op.nn.linear_logsumexp and node.attrs.keep:
+        if is_call(node, op.nn.linear_logsumexp) and node.attrs.keep:
             rounded = node.attrs.rounded
             y, kept[node.args, rounded] = logsumexp_and_logits(**node.operands(), rounded=rounded)
             return y
-        if isinstance(node, Call) and node.op is op.nn.linear_logsumexp_backward:
+        if is_call(node, op.nn.linear_logsumexp_backward):
             (dy, x, weight), rounded = node.args[:3], node.attrs.rounded
             if (logits := kept.get((node.args[1:], rounded))) is not None:
                 return backward_from_logits(dy, logits, x, weight, rounded)
