@@ -1,7 +1,5 @@
 """Operands of the attention and cross-entropy kernels, as scalars over counters of their own."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from gradsmith.backends.cpu.gemm.kernel import split_address

@@ -1,7 +1,5 @@
 """How a value lies over the ranks along one axis of the mesh, and how to move it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 

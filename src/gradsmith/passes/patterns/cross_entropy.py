@@ -5,8 +5,6 @@
 Only the logsumexp needs every class. Smoothing's sum over classes is `x @ sum(w)`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

@@ -1,12 +1,10 @@
 """The backward pass of tiled attention."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
 from gradsmith.backends.cpu.attention.heads import Head, Inputs
-from gradsmith.backends.cpu.gemm.packing import MrBlock, Sums
+from gradsmith.backends.cpu.gemm.packing import Matrix, MrBlock, Sums
 from gradsmith.backends.cpu.operands import Operand
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import ceil_divide, dim_min, round_up
@@ -38,11 +36,15 @@ class AttentionBackwardSpec(KernelSpec):
         return _Backward(self, context).generate()
 
 
+def _elements(buffer: Buffer, row: Dim) -> Matrix:
+    return lambda r, d: buffer[r * row + d]
+
+
 class _Backward(Head):
     """A task takes a key head, with all the query heads that share it."""
 
     def __init__(self, spec: AttentionBackwardSpec, context: KernelContext) -> None:
-        super().__init__(spec.inputs, context, spec.dq.value.dtype)
+        super().__init__(spec.inputs, context, spec.dq.value.dtype, spec.inputs.v.shape[2])
         self.spec = spec
         self.block = block = self.tiles.mr * _QUERY_BLOCKS
         self.dout_offsets = self.table("dout_offsets", self.values, spec.dout.last_offset)
@@ -57,10 +59,9 @@ class _Backward(Head):
         self.dq = self.matrix("dq", 1, self.features)
         self.dk = self.matrix("dk", self.keys, self.features)
         self.dv = self.matrix("dv", self.keys, self.values)
-        self.batch, self.key_head = self.position(self.key_heads)
 
     def generate(self) -> Kernel:
-        spec, (_, k, v, *_), batch, head = self.spec, self.inputs, self.batch, self.key_head
+        spec, (_, k, v, *_), batch, head = self.spec, self.inputs, self.batch, self.head
         lanes, zero = self.tiles.lanes, number(0, self.dtype)
         body = [
             *self.pack(self.keys_across, self.features, lambda d, j: k(batch, j, head, d)),
@@ -77,23 +78,10 @@ class _Backward(Head):
             return loop("block", blocks, lambda n: self.queries_from(n * self.block, own))
 
         body += [*clear(*self.dk), *clear(*self.dv), *loop("member", self.group, each_head)]
-        body += self.copy_out(self.dk, spec.dk, 0, self.keys, head)
-        body += self.copy_out(self.dv, spec.dv, 0, self.keys, head)
+        body += self.copy_out(_elements(*self.dk), spec.dk, 0, self.keys, head)
+        body += self.copy_out(_elements(*self.dv), spec.dv, 0, self.keys, head)
         products = 3 * self.features + 2 * self.values
         return self.kernel("attention_backward", body, self.batches * self.key_heads, products)
-
-    def copy_out(
-        self, source: tuple[Buffer, Dim], into: Operand, first: Dim, count: Dim, head: Dim
-    ) -> list[Statement]:
-        buffer, row = source
-
-        def each(r: Dim) -> list[Statement]:
-            def copy(d: Dim) -> list[Statement]:
-                return [into.store(buffer[r * row + d], self.batch, first + r, head, d)]
-
-            return vector_loop("d", into.shape[3], self.tiles.lanes, copy)
-
-        return loop("r", count, each)
 
     def queries_from(self, start: Dim, head: Dim) -> list[Statement]:
         q, dout, batch, tiles = self.inputs.q, self.spec.dout, self.batch, self.tiles
@@ -110,7 +98,7 @@ class _Backward(Head):
                 (q, self.q_offsets, self.keys_across, self.weights),
                 (dout, self.dout_offsets, self.values_across, self.dscores),
             ):
-                rows = self.query_rows(x, batch, first, head)
+                rows = self.query_rows(x, first, head)
                 scores = Sums(Pointer(into, corner), self.score_row)
                 body.append(
                     self.multiply(MrBlock(rows, offsets, x.shape[3]), across, scores, limit)
@@ -125,7 +113,7 @@ class _Backward(Head):
                 *body,
                 *loop("r", height, each),
                 self.multiply(a, self.keys_down, Sums(Pointer(self.dq[0]), self.dq[1])),
-                *self.copy_out(self.dq, self.spec.dq, first, height, head),
+                *self.copy_out(_elements(*self.dq), self.spec.dq, first, height, head),
             ]
 
         def key_block(number_: Dim) -> list[Statement]:

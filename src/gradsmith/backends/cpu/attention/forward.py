@@ -1,8 +1,6 @@
 """The forward pass. A task takes one head, MR queries at a time, so memory is linear in the
 sequence, and keys that a causal mask hides from all of those queries are never touched."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
@@ -13,8 +11,8 @@ from gradsmith.backends.cpu.operands import Operand, addressed, operand, stored
 from gradsmith.ir import Call, Dim
 from gradsmith.ir.dims import ceil_divide, dim_max, dim_min
 from gradsmith.ir.types import tensor_types
-from gradsmith.loops.nests import across_lanes, loop, padded_loop, vector_loop
-from gradsmith.loops.scalars import Buffer, Local, apply, number, select
+from gradsmith.loops.nests import across_lanes, loop, padded_loop
+from gradsmith.loops.scalars import Buffer, Local, Scalar, apply, number, select
 from gradsmith.loops.statements import Assign, Pointer, Statement, Store
 from gradsmith.lower.kernel import Kernel, KernelContext, KernelSpec, buffers_in
 from gradsmith.lower.nests.stages import StageBuilder
@@ -23,23 +21,20 @@ from gradsmith.ops.nn.attention import attention_forward
 
 
 def lower_attention(call: Call, stages: StageBuilder) -> list[Tensor]:
-    nodes = call.operands()
     given = {
-        name: None
-        if node is None
-        else (addressed if name in ("q", "dout") else operand)(stages, node)
-        for name, node in nodes.items()
+        name: (addressed if name in ("q", "dout") else operand)(stages, node)
+        for name, node in call.operands().items()
+        if node is not None
     }
-    inputs = Inputs(*(given[name] for name in Inputs._fields[:5]), **call.attrs)  # type: ignore[arg-type]
+    inputs = Inputs(*map(given.get, Inputs._fields[:5]), **call.attrs)  # type: ignore[arg-type]
     types = list(tensor_types(call.type))
     results = [stages.allocate(each.shape, each.dtype) for each in types]
     outputs = [stored(tensor, each.shape) for tensor, each in zip(results, types, strict=True)]
-    spec: AttentionSpec | AttentionBackwardSpec
     if call.op is attention_forward:
-        spec = AttentionSpec(inputs, *outputs)
+        stages.add(AttentionSpec(inputs, *outputs))
     else:
-        spec = AttentionBackwardSpec(inputs, given["dout"], given["out"], given["stats"], *outputs)  # type: ignore[arg-type]
-    stages.add(spec)
+        saved = (given[name] for name in ("dout", "out", "stats"))
+        stages.add(AttentionBackwardSpec(inputs, *saved, *outputs))
     return results
 
 
@@ -55,13 +50,12 @@ class AttentionSpec(KernelSpec):
 
     def generate(self, context: KernelContext) -> Kernel:
         (q, k, v, *_), dtype = self.inputs, self.out.value.dtype
-        h = Head(self.inputs, context, dtype)
+        h = Head(self.inputs, context, dtype, q.shape[2])
         tiles, lanes = h.tiles, h.tiles.lanes
         keys, values = h.panels("keys", h.features, h.keys), h.panels("values", h.keys, h.values)
         scores = context.workspace("scores", dtype, tiles.mr * h.score_row)
         sums, sums_row = h.matrix("sums", 1, h.values)
-        batch, head = h.position(h.heads)
-        key_head = head // dim_max(h.group, 1)
+        batch, head, key_head = h.batch, h.head, h.head // dim_max(h.group, 1)
         best, total, value = (Local(name, dtype, lanes) for name in ("best", "total", "value"))
         row_value = Local("row_value", dtype, 1)
 
@@ -103,14 +97,10 @@ class AttentionSpec(KernelSpec):
                     self.stats.store(select(whole.eq(0), 0, 1 / whole), batch, head, first + r, 1),
                 ]
 
-            def finish(r: Dim) -> list[Statement]:
-                def each(d: Dim) -> list[Statement]:
-                    mean = sums[r * sums_row + d] * self.stats(batch, head, first + r, 1)
-                    return [self.out.store(mean, batch, first + r, head, d)]
+            def mean(r: Dim, d: Dim) -> Scalar:
+                return sums[r * sums_row + d] * self.stats(batch, head, first + r, 1)
 
-                return vector_loop("d", h.values, lanes, each)
-
-            queries = MrBlock(h.query_rows(q, batch, first, head), h.q_offsets, h.features)
+            queries = MrBlock(h.query_rows(q, first, head), h.q_offsets, h.features)
             weights = MrBlock(h.rows_of(scores, 0, h.score_row), h.in_order, limit)
             return [
                 *body,
@@ -118,7 +108,7 @@ class AttentionSpec(KernelSpec):
                 *loop("r", height, find_maximum),
                 *loop("r", height, exponentiate),
                 h.multiply(weights, values, Sums(Pointer(sums), sums_row)),
-                *loop("r", height, finish),
+                *h.copy_out(mean, self.out, first, height, head),
             ]
 
         body = [

@@ -1,7 +1,5 @@
 """What both passes of tiled attention share."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,7 +9,7 @@ from gradsmith.backends.cpu.operands import Operand
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import ceil_divide, dim_max, round_up
 from gradsmith.loops.indexing import linearize
-from gradsmith.loops.nests import bind
+from gradsmith.loops.nests import bind, loop, vector_loop
 from gradsmith.loops.scalars import Buffer, Scalar, guarded, index_value, nonnegative, select
 from gradsmith.loops.statements import Pointer, Statement
 from gradsmith.lower.kernel import TASK, Kernel, KernelContext, clamp
@@ -42,9 +40,9 @@ class Packed(NamedTuple):
 
 
 class Head:
-    """The sizes, the packed operands and the scores of one head."""
+    """The sizes, the packed operands and the scores of a task's head, which is one of `heads`."""
 
-    def __init__(self, inputs: Inputs, context: KernelContext, dtype: str) -> None:
+    def __init__(self, inputs: Inputs, context: KernelContext, dtype: str, heads: Dim) -> None:
         self.inputs, self.context, self.dtype = inputs, context, dtype
         self.batches, self.queries, self.heads, self.features = inputs.q.shape
         _, self.keys, self.key_heads, self.values = inputs.v.shape
@@ -52,13 +50,16 @@ class Head:
         self.group = self.heads // dim_max(self.key_heads, 1)
         # Room for whole MR blocks of keys, and rows that are no power of two apart.
         self.score_row = round_up(self.keys + tiles.mr, 2 * tiles.nr) + tiles.lanes
-        self.start: list[Statement] = []
+        self.tables: list[Statement] = []
         self.in_order = self.table("in_order", self.keys, lambda j: j)
         self.q_offsets = self.table("q_offsets", self.features, inputs.q.last_offset)
+        self.position: list[Statement] = []
+        self.batch = bind(self.position, "batch", TASK.dim // dim_max(heads, 1), self.batches)
+        self.head = bind(self.position, "head", TASK.dim % dim_max(heads, 1), heads)
 
     def table(self, name: str, count: Dim, offset: Callable[[Dim], Dim]) -> Pointer:
         buffer = self.context.workspace(name, "int64", count)
-        self.start += self.tiles.fill_offsets(buffer, count, offset)
+        self.tables += self.tiles.fill_offsets(buffer, count, offset)
         return Pointer(buffer)
 
     def panels(self, name: str, depth: Dim, width: Dim) -> Packed:
@@ -83,8 +84,19 @@ class Head:
     def rows_of(self, buffer: Buffer, start: Dim, step: Dim) -> list[Pointer]:
         return [Pointer(buffer, start + r * step) for r in range(self.tiles.mr)]
 
-    def query_rows(self, x: Operand, batch: Dim, first: Dim, head: Dim) -> list[Pointer]:
-        return self.tiles.mr_block(first, self.queries, lambda i: x.address(batch, i, head, 0))
+    def query_rows(self, x: Operand, first: Dim, head: Dim) -> list[Pointer]:
+        return self.tiles.mr_block(first, self.queries, lambda i: x.address(self.batch, i, head, 0))
+
+    def copy_out(
+        self, read: Matrix, into: Operand, first: Dim, count: Dim, head: Dim
+    ) -> list[Statement]:
+        def each(r: Dim) -> list[Statement]:
+            def copy(d: Dim) -> list[Statement]:
+                return [into.store(read(r, d), self.batch, first + r, head, d)]
+
+            return vector_loop("d", into.shape[3], self.tiles.lanes, copy)
+
+        return loop("r", count, each)
 
     def seen(self, body: list[Statement], name: str, query: Dim) -> Dim:
         """How many keys `query` sees."""
@@ -118,13 +130,8 @@ class Head:
         kept = uniform(key(), index_value(position)) >= rate
         return select(kept, value * (1 / (1 - rate) if rate < 1 else 0), 0)
 
-    def position(self, heads: Dim) -> tuple[Dim, Dim]:
-        """The batch and the head of this task."""
-        count = dim_max(heads, 1)
-        batch = bind(self.start, "batch", TASK.dim // count, self.batches)
-        return batch, bind(self.start, "head", TASK.dim % count, heads)
-
     def kernel(self, name: str, body: list[Statement], tasks: Dim, products: Dim) -> Kernel:
         pairs = self.batches * self.heads * self.queries * self.keys
         flops = (2 if self.inputs.diagonal is None else 1) * pairs * products
-        return Kernel(name, self.start + body, tasks, flops // _FLOPS_PER_CYCLE + pairs, flops)
+        cycles = flops // _FLOPS_PER_CYCLE + pairs
+        return Kernel(name, self.tables + self.position + body, tasks, cycles, flops)

@@ -1,7 +1,5 @@
 """The gradients that a chunk of logits adds to."""
 
-from __future__ import annotations
-
 from gradsmith.backends.cpu.cross_entropy.forward import Buffers, ForwardPhases
 from gradsmith.backends.cpu.gemm.packing import Matrix, MrBlock, Panels, Sums
 from gradsmith.ir import Dim

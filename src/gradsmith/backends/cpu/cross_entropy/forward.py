@@ -1,7 +1,5 @@
 """A chunk of logits in blocks of classes, and its logsumexp."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import NamedTuple

@@ -7,8 +7,6 @@ exponentials relative to its own row maxima, and the blocks are merged as in the
 gradients, so the logits are computed once.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -44,8 +42,7 @@ def lower_logsumexp(call: Call, stages: StageBuilder) -> Any:
     shapes = [(rows,), (rows, features), (sizes.padded_classes, sizes.padded_features), (classes,)]
     results = [stages.allocate(s, dtype) if n in used | {0} else None for n, s in enumerate(shapes)]
 
-    exponentials = gives_logits or bool(used - {0})
-    wanted = {"down": 2 in used, "exponentials": exponentials, "partial_dx": 1 in used}
+    wanted = {"down": 2 in used, "exponentials": gives_logits or any(used), "partial_dx": 1 in used}
     temporaries = dict(stages.tensors[nodes["logits"]]) if "logits" in nodes else {}
     for name, size in sizes.temporaries.items():
         if name not in temporaries and wanted.get(name, True):

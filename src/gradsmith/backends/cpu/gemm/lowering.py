@@ -1,13 +1,11 @@
 """A `contract` as batched matrices: which axes are rows, columns and terms of the sum."""
 
-from __future__ import annotations
-
 import operator
 from dataclasses import replace
-from functools import partial
 
 from gradsmith.backends.cpu.gemm.kernel import GemmSpec, index_of
 from gradsmith.backends.cpu.gemm.packing import Tiles
+from gradsmith.backends.cpu.operands import Operand
 from gradsmith.ir import Call, Dim, Expr
 from gradsmith.ir.dims import Atom, Counter, product, split_linear
 from gradsmith.ir.dtypes import compute_dtype, is_float
@@ -64,7 +62,7 @@ def lower_contraction(call: Call, stages: StageBuilder) -> Tensor:
     paired = stages.target.dots_bfloat16 and is_long and _is_bfloat16(a) and _is_bfloat16(b)
     if paired:
         word = Counter("k", tiles.word_count(term.extent))
-        a, b = (tiles.words(partial(_at_term, x, term), term.extent, word.dim) for x in (a, b))
+        a, b = (tiles.words(Operand(x, (term,)).__call__, term.extent, word.dim) for x in (a, b))
         term = word
 
     tensor = stages.allocate(call.shape, compute_dtype(call.dtype))
@@ -99,10 +97,6 @@ def _is_bfloat16(x: Scalar) -> bool:
     if isinstance(x, Load):
         return x.buffer.dtype == "bfloat16"
     return isinstance(x, Apply) and x.op == "round_bfloat16"
-
-
-def _at_term(x: Scalar, term: Counter, index: Dim) -> Scalar:
-    return Rewriter({term: index})(x)
 
 
 def _reader(stages: StageBuilder, operand: Expr) -> Reader:

@@ -1,7 +1,5 @@
 """Products in register tiles: calling the micro-kernel, and the packing that feeds it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
