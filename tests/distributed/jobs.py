@@ -62,8 +62,8 @@ class Rank:
         return {"losses": losses, "weights": state, "memory": trainer.summary().memory}
 
     def collectives(self, name):
-        source = self.trainer(name)._engine.train.source
-        text = gs.Function(source.graph.params, source.values).script()
+        routine = self.trainer(name)._engine.train.routine
+        text = gs.Function(routine.graph.params, (*routine.values.args, *routine.checks)).script()
         kinds = ("R.all_reduce(", "R.all_gather(", "R.reduce_scatter(")
         return [line.strip() for line in text.splitlines() if any(kind in line for kind in kinds)]
 

@@ -1,11 +1,12 @@
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import gradsmith as gs
 from gradsmith.codegen.objects import emit_object
-from gradsmith.driver import plan_search as variants
+from gradsmith.driver import plan_search
 from tests.runtime.deep_models import batch, convnet, planned_arena, trainer_of, transformer
 from tests.training.models import assert_close, everything
 
@@ -55,7 +56,7 @@ def test_each_size_recomputes_only_what_it_must(monkeypatch):
         arrays = batch(model, rows)
         assert lean.update(*arrays) == free.update(*arrays) and held(lean) <= limit
         sizes = program.sizes([array.shape for array in arrays])
-        dropped.append(len(program._variants.fitting(sizes, 1).dropped))
+        dropped.append(len(program._search.fitting(sizes, 1).dropped))
     assert 0 == dropped[3] == dropped[0] < dropped[1] < dropped[2]
 
     x, labels = batch(model, 50)
@@ -66,7 +67,7 @@ def test_each_size_recomputes_only_what_it_must(monkeypatch):
     assert_close(everything(lean), everything(free))
     np.testing.assert_array_equal(lean.predict(x), free.predict(x))
 
-    monkeypatch.delattr(variants, "plan_source")  # a second start plans nothing
+    monkeypatch.delattr(plan_search, "lower")  # a second start plans nothing
     assert np.isfinite(trainer_of(model, memory_limit=limit).update(*batch(model, 4)))
 
 
@@ -74,8 +75,9 @@ def test_twelve_layers_fit_in_a_third_of_their_activations():
     trainer = trainer_of(model := transformer(12))
     program, arrays = trainer._engine.train, batch(model, 256)
     room = planned_arena(trainer, arrays) // 3
-    fitted = variants.PlanSearch(program.source, program.target, room + held(trainer))
-    program.source = fitted.fitting(program.sizes([array.shape for array in arrays]), 1)
+    limited = replace(program.options, memory_limit=room + held(trainer))
+    fitted = plan_search.PlanSearch(program.routine, limited)
+    program.options = fitted.fitting(program.sizes([array.shape for array in arrays]), 1)
     assert room * 0.8 < planned_arena(trainer, arrays) <= room
 
 
@@ -91,4 +93,5 @@ def test_dump_shows_the_code_that_ran():
     trainer = trainer_of(model, memory_limit=least(model, arrays))
     trainer.update(*arrays)
     program = trainer._engine.train
-    assert emit_object(trainer.dump()["llvm"], program.target) == program._last.loaded.binary.code
+    code = emit_object(trainer.dump()["llvm"], program.options.target)
+    assert code == program._last.loaded.binary.code

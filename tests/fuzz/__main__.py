@@ -24,8 +24,8 @@ def _work(seeds, options, pipe):
         try:
             program = sample(random.Random(seed))
             if options.show:
-                print(function_of(program).script(), program.source.layout, sep="\n")
-                print("the last results are written to", list(program.source.writes), flush=True)
+                print(function_of(program).script(), program.routine.layout, sep="\n")
+                print("the last results are written to", list(program.routine.writes), flush=True)
             pipe.send(check(program, [targets[seed % len(targets)]] if options.rotate else targets))
         except Exception:
             pipe.send(traceback.format_exc(limit=None if options.show else -1).strip())

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 import gradsmith as gs
+from gradsmith.driver.pipeline import CompileOptions
 from gradsmith.ir import postorder
 from gradsmith.ops.composite import expand
 from gradsmith.ops.definition import Kind, kind_of
@@ -40,13 +41,13 @@ def _bits(array):
     return np.where(array != array, np.zeros((), array.dtype), array).tobytes()
 
 
-def _expected(source, values, sizes):
+def _expected(routine, values, sizes):
     """The value and bound of each result and write, or None if the call must fail."""
     try:
-        expected = values_and_bounds(source.values, values, sizes)
+        expected = values_and_bounds(routine.values, values, sizes)
     except (gs.errors.ShapeError, IndexError):
         return None
-    simple = simplify(expand(source.values))
+    simple = simplify(expand(routine.values))
     if Kind.SCATTER not in map(kind_of, postorder([simple])):
         return expected
     # Simplifying moves a scatter's terms, so the order that it chooses has an allowance too.
@@ -54,15 +55,15 @@ def _expected(source, values, sizes):
     return [(value, a + b) for (value, a), (_, b) in zip(expected, moved, strict=True)]
 
 
-def _compare(source, outcome, expected, values):
+def _compare(routine, outcome, expected, values):
     results, slots, skipped = outcome
     assert (results is None) == (expected is None), "only one of the two ways failed"
-    for var, name in source.reads.items():
-        if results is None or name not in source.writes:
+    for var, name in routine.reads.items():
+        if results is None or name not in routine.writes:
             assert _bits(slots[name]) == _bits(values[var]), f"{name} changed"
     if results is None:
         return []
-    outputs = [*results, *(slots[name] for name in source.writes)]
+    outputs = [*results, *(slots[name] for name in routine.writes)]
     assert all(np.isfinite(new).all() for new in outputs[len(results) :]), "a slot is not finite"
     bounded = [np.isfinite(desired) & np.isfinite(bound) for desired, bound in expected]
     assert not skipped or not all(x.all() for x in bounded[len(results) :]), "a needless skip"
@@ -82,21 +83,24 @@ def _compare(source, outcome, expected, values):
 
 
 def function_of(sample):
-    return gs.Function(sample.source.graph.params, sample.source.values)
+    return gs.Function(sample.routine.graph.params, sample.routine.values)
 
 
 def check(sample, targets):
     """Raise on any fault. Returns how many elements were checked, by how tight the bound was."""
-    source, rng, tally = sample.source, np.random.default_rng(sample.seed), Counter()
+    routine, rng, tally = sample.routine, np.random.default_rng(sample.seed), Counter()
     module = gs.IRModule.from_expr(function_of(sample))
     gs.assert_structural_equal(gs.parse(module.script()), module)
-    compiled = {name: Guarded(source, TARGETS[name]) for name in targets}
+    compiled = {
+        name: Guarded(routine, CompileOptions(TARGETS[name], hints=sample.hints))
+        for name in targets
+    }
     for sizes in sample.sizes:
-        shapes = {x: concrete(x.shape, sizes) for x in source.graph.params}
+        shapes = {x: concrete(x.shape, sizes) for x in routine.graph.params}
         if any(size < 0 for shape in shapes.values() for size in shape):
             continue
         values = {x: data(rng, shape, x.dtype) for x, shape in shapes.items()}
-        expected = _expected(source, values, sizes)
+        expected = _expected(routine, values, sizes)
         for desired, bound in expected or ():
             close = bound <= 0.02 * (np.abs(desired.astype(np.float64)) + 1)
             tally.update(all=bound.size, exact=(bound == 0).sum(), close=close.sum())
@@ -107,7 +111,7 @@ def check(sample, targets):
                 for threads, poison in ((1, 0xFF), (2, 0x7B)):
                     set_num_threads(threads)
                     outcome = run(values, sizes, poison, at_end=threads == 1)
-                    bits.append(_compare(source, outcome, expected, values))
+                    bits.append(_compare(routine, outcome, expected, values))
                 assert bits[0] == bits[1], "one thread and two differ"
             except AssertionError as error:
                 raise AssertionError(f"{name}, {sizes}: {error}") from None

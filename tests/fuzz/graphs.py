@@ -5,11 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 import gradsmith as gs
-from gradsmith.driver.pipeline import Source
 from gradsmith.ir import Graph, Tuple, postorder
 from gradsmith.ir.dims import product, substitute, symbol, symbols_of
 from gradsmith.ir.dtypes import is_float, numpy_dtype
-from gradsmith.lower.memory.state import Slot, plan_state
+from gradsmith.ir.routine import Role, Routine, StateVar
+from gradsmith.lower.memory.state import plan_state
+from gradsmith.lower.sizes import SizeHints
 from gradsmith.passes.autodiff.reverse import gradients
 from tests.fuzz.moves import MOVES, binary
 
@@ -21,9 +22,10 @@ MOST_ELEMENTS = 200_000
 
 
 class Sample(NamedTuple):
-    source: Source
+    routine: Routine
     sizes: list[dict]  # several values for the symbols
     seed: int  # of the data
+    hints: SizeHints  # which need not be true
 
 
 class Builder:
@@ -155,11 +157,13 @@ def sample(random):
     anchors = [gs.Var("sizes", gs.TensorType((*b.symbols, 0), "int8"))] if b.symbolic else []
     graph = Graph((*anchors, *b.params), Tuple(results))
     reads = {x: x.name_hint for x in kept}
-    slots = [
-        Slot(x.name_hint, x.type, frozen=x.name_hint not in writes and b.chance(0.3)) for x in kept
+    frozen = {x for x in kept if x.name_hint not in writes and b.chance(0.3)}
+    state = [
+        StateVar(x.name_hint, x.type, Role.FROZEN if x in frozen else Role.STATE) for x in kept
     ]
-    source = Source(graph, plan_state(slots, graph, reads), reads, writes)
+    routine = Routine(graph, reads, writes, plan_state(state, Routine(graph, reads)))
     sizes = [b.largest]
     for choices in ((0, 1, 1, 2), SMALL, LARGE) if b.symbolic else ():
         sizes.append({s: min(random.choice(choices), most - 1) for s, most in b.largest.items()})
-    return Sample(source, sizes, random.randrange(1000))
+    seed, hinted = random.randrange(1000), {s: random.choice(SMALL + LARGE) for s in b.largest}
+    return Sample(routine, sizes, seed, SizeHints.of(hinted))

@@ -35,11 +35,11 @@ def concrete(shape, sizes):
 
 
 class Guarded:
-    """`source` compiled. Unlike `Program`, it passes even small arrays where they lie."""
+    """`routine` compiled. Unlike `Program`, it passes even small arrays where they lie."""
 
-    def __init__(self, source, target):
-        self.source = source
-        plan = lower(source, target)
+    def __init__(self, routine, options):
+        self.routine = routine
+        plan, target = lower(routine, options), options.target
         self.failures = [None, *plan.failures]
         code = emit_object(str(module_text(plan, target)), target)
         self.library = load(code, ("entry", "scratch_size"))
@@ -50,33 +50,33 @@ class Guarded:
 
     def __call__(self, values, sizes, poison, at_end):
         """The results (None if a check failed), every slot, and whether an update was skipped."""
-        source, pool = self.source, current_pool()
+        routine, pool = self.routine, current_pool()
 
         def tensor(x):
             shape, dtype = np.maximum(concrete(x.shape, sizes), 0).astype(int), numpy_dtype(x.dtype)
             block = fenced(int(np.prod(shape)) * dtype.itemsize, poison, at_end)
             return np.ndarray(shape, dtype, block)
 
-        memory = Memory(source.layout)
+        memory = Memory(routine.layout)
         memory.state, memory.frozen = (
             fenced(-(-block.nbytes // 64) * 64, poison, at_end)
             for block in (memory.state, memory.frozen)
         )
-        for var, name in source.reads.items():
+        for var, name in routine.reads.items():
             memory.view(name)[...] = values[var]
-        arguments = [tensor(var) for var in source.arguments]
-        for array, var in zip(arguments, source.arguments, strict=True):
+        arguments = [tensor(var) for var in routine.arguments]
+        for array, var in zip(arguments, routine.arguments, strict=True):
             array[...] = values[var]
-        results = [tensor(x) for x in source.graph.result.args]
+        results = [tensor(x) for x in routine.graph.result.args]
         addresses = [array.ctypes.data for array in arguments + results]
-        words = np.array([pool.workers, *map(sizes.get, source.symbols), *addresses], np.int64)
+        words = np.array([pool.workers, *map(sizes.get, routine.symbols), *addresses], np.int64)
         # Sizes that the entry will refuse can make a negative figure.
         scratch = fenced(max(self._call("scratch_size", words.ctypes.data), 0), poison, at_end)
         blocks = [block.ctypes.data for block in (memory.state, memory.frozen, scratch, words)]
         host = host_table(**pool.slots)
         failure = self.failures[self._call("entry", *blocks, ctypes.addressof(host))]
-        for array, var in zip(arguments, source.arguments, strict=True):
+        for array, var in zip(arguments, routine.arguments, strict=True):
             assert array.tobytes() == values[var].tobytes(), f"{var.name_hint} was overwritten"
-        slots = {name: memory.view(name) for name in source.layout.slots}
+        slots = {name: memory.view(name) for name in routine.layout.slots}
         skipped = isinstance(failure, Skipped)
         return results if failure is None or skipped else None, slots, skipped

@@ -38,8 +38,8 @@ def test_hints_change_the_code_but_not_the_bits(loss, monkeypatch):
     for size in (1, 100_000):
         hints = hints_of(n=size, k=size, m=size)
 
-        def hinted(routine, backend, target, *_, hints_=hints, **__):
-            lowered = plan(routine, backend, target, hints=hints_)
+        def hinted(routine, backend, target, profiled, _, hints=hints):
+            lowered = plan(routine, backend, target, profiled, hints)
             codes.add(str(pipeline.module_text(lowered, target)))
             return lowered
 

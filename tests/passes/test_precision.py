@@ -4,12 +4,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from gradsmith import op
+from gradsmith import grad, op
 from gradsmith.backends.cpu import CPU
+from gradsmith.driver.pipeline import CompileOptions
 from gradsmith.ir import Graph, Tuple, Weight
+from gradsmith.ir.routine import Routine
 from gradsmith.ops.composite import Composite
-from gradsmith.passes.autodiff.reverse import gradients
-from gradsmith.passes.precision import TILED, use_bfloat16
+from gradsmith.passes.precision import TILED
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.program import Program
 from gradsmith.target import host_target
@@ -25,8 +26,8 @@ def run(body, *arrays):
     """`body(x, w)`, and the gradients of its product with `dy`, in mixed precision."""
     x, w, dy = params = tuple(var(f"a{n}", a.shape, a.dtype) for n, a in enumerate(arrays))
     y = body(x, w)
-    root = use_bfloat16(Tuple([y, *gradients(op.sum(y * dy), [x, w])]))
-    return Program(Graph(params, root))(Memory(), *arrays)
+    routine = Routine(Graph(params, Tuple([y, *grad(y, [x, w], dy)])))
+    return Program(routine, CompileOptions(host_target(), "bfloat16"))(Memory(), *arrays)
 
 
 def normals(*shapes, dtype="float32"):

@@ -64,7 +64,7 @@ def trainer_of(model, **options):
 
 def planned_arena(trainer, arrays):
     program = trainer._engine.train
-    plan = lower(program.source, program.target)
+    plan = lower(program.routine, program.options)
     sizes = program.sizes([array.shape for array in arrays]) | {WORKERS: 1}
     for each in plan.sizing:
         sizes[each.name] = substitute(each.value, sizes)

@@ -5,8 +5,8 @@ import pytest
 
 import gradsmith as gs
 from gradsmith.codegen.objects import emit_object
-from gradsmith.driver.pipeline import Source, lower, module_text
-from gradsmith.lower.memory.state import StateLayout
+from gradsmith.driver.pipeline import CompileOptions, lower, module_text
+from gradsmith.ir.routine import Routine
 from gradsmith.runtime.threads.pool import pool_text
 from gradsmith.target import resolve_target
 from tests.export.devices import run
@@ -47,7 +47,7 @@ def test_code_names_nothing_outside_itself(name, tmp_path):
     x, target = tensor("n", 40, dtype="float16"), resolve_target(name)
     y = gs.op.round(gs.op.nn.gelu(x @ gs.op.permute_dims(x))) % 3
     graph = gs.Function([x], [y, gs.op.zeros((4096,)), x.astype("bfloat16")]).graph()
-    step = module_text(lower(Source(graph, StateLayout({}), {}, {}), target), target)
+    step = module_text(lower(Routine(graph), CompileOptions(target)), target)
     for text in (str(step), pool_text(target)):
         (tmp_path / "code.o").write_bytes(emit_object(text, target))
         assert run("llvm-nm", "--undefined-only", "code.o", folder=tmp_path) == ""

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -9,13 +10,13 @@ import numpy as np
 
 from gradsmith.distributed.config import ParallelConfig
 from gradsmith.distributed.mpi import Ranks, digest, raised_everywhere
-from gradsmith.distributed.sharding.program import Splits, shard_graph
+from gradsmith.distributed.sharding.program import Splits, batch_of, shard_routine
+from gradsmith.driver.pipeline import CompileOptions
 from gradsmith.errors import Error, InvalidValueError, ShapeError, SkippedUpdateError
-from gradsmith.ir import Array, Expr, Graph, Shape, Var
-from gradsmith.lower.memory.state import StateLayout
+from gradsmith.ir import Array, Shape
+from gradsmith.ir.routine import Routine
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.program import KernelTime, Program, as_arguments, sizes_of
-from gradsmith.target import Target
 
 
 def _checksum(arrays: Sequence[Array]) -> int:
@@ -34,31 +35,21 @@ class MeshProgram(Program):
     def __init__(
         self,
         purpose: str,
-        graph: Graph,
-        target: Target | str,
+        routine: Routine,
+        options: CompileOptions,
         config: ParallelConfig,
         ranks: Ranks,
-        layout: StateLayout | None = None,
-        reads: Mapping[Var, str] | None = None,
-        writes: Mapping[str, Expr] | None = None,
         splits: Mapping[str, Splits] | None = None,
-        memory_limit: int | None = None,
     ) -> None:
         self.purpose, self.config, self.world = purpose, config, ranks.world
-        self.declared = [param for param in graph.params if param not in (reads or {})]
-        local = shard_graph(
-            graph,
-            reads or {},
-            writes or {},
-            splits or {},
-            config,
-            self.world.rank,
-            keeps_logits=memory_limit is None,
-        )
-        self.batch = local.batch
-        super().__init__(
-            local.graph, target, layout, local.reads, local.writes, memory_limit, ranks.host
-        )
+        self.declared = routine.arguments
+        self.batch = batch_of(self.declared) if config.data_parallel > 1 and self.declared else None
+
+        def shard(whole: Routine) -> Routine:
+            keeps_logits = options.memory_limit is None
+            return shard_routine(whole, splits or {}, config, self.world.rank, keeps_logits)
+
+        super().__init__(routine, replace(options, shard=shard), ranks.host)
 
     def __call__(self, memory: Memory, *args: Any) -> Any:
         with memory.lock, self.world.failing_together():
@@ -75,13 +66,13 @@ class MeshProgram(Program):
                             "arguments differ",
                             hint=f"choose rows by the data index, which is rank // {step}",
                         )
-                result = frame.run()[0]
+                result = frame.run()
             except SkippedUpdateError:
                 raise  # each rank finds its own, and the others hear of it in the next vote
             except Error as error:
                 raised_everywhere(error)
                 raise
-            if self.source.writes:  # another rank may have skipped some of its updates
+            if self.routine.writes:  # another rank may have skipped some of its updates
                 self.world.vote(self.purpose)
             return result
 

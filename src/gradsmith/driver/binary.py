@@ -10,13 +10,14 @@ import numpy as np
 from gradsmith.codegen.objects import emit_object
 from gradsmith.driver.cache import cached
 from gradsmith.driver.fingerprint import fingerprint
-from gradsmith.driver.pipeline import Source, lower, module_text
+from gradsmith.driver.pipeline import CompileOptions, lower, module_text
 from gradsmith.errors import Error, SkippedUpdateError
 from gradsmith.ir import Array, Call
 from gradsmith.ir.dims import Extremum, Poly, Quotient, Symbol
 from gradsmith.ir.dims.polynomial import Interned
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.garbage import young_collections_only
+from gradsmith.ir.routine import Routine
 from gradsmith.lower.plan import FLAGS, KernelInfo, Skipped
 from gradsmith.names import listed
 from gradsmith.ops.definition import Requirement, find_op
@@ -66,10 +67,10 @@ class Binary(NamedTuple):
         )
 
 
-def build(source: Source, target: Target, profiled: bool = False) -> Binary:
-    """The binary for `source`, from the disk cache if it is there."""
-    key, places = fingerprint(source, target, "binary", profiled)
-    return _decode(cached(key, lambda: _encode(_compile(source, target, profiled), places)), places)
+def build(routine: Routine, options: CompileOptions) -> Binary:
+    """The binary for `routine`, from the disk cache if it is there."""
+    key, places = fingerprint(routine, options, "binary")
+    return _decode(cached(key, lambda: _encode(_compile(routine, options), places)), places)
 
 
 def build_text(text: str, target: Target) -> bytes:
@@ -78,8 +79,8 @@ def build_text(text: str, target: Target) -> bytes:
 
 
 @young_collections_only()
-def _compile(source: Source, target: Target, profiled: bool) -> Binary:
-    lowered = lower(source, target, profiled)
+def _compile(routine: Routine, options: CompileOptions) -> Binary:
+    lowered, target = lower(routine, options), options.target
     return Binary(
         emit_object(str(module_text(lowered, target)), target),
         tuple(each for each in lowered.failures if isinstance(each, Requirement)),

@@ -1,21 +1,22 @@
 """The cache key of a compilation, found without expanding the ops that we define ourselves."""
 
 import hashlib
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from gradsmith.driver.pipeline import Source
+from gradsmith.driver.pipeline import CompileOptions
 from gradsmith.ir import Call, Constant, Expr, Poly, Tuple, TupleItem, Var, postorder
 from gradsmith.ir.dims import key_of
 from gradsmith.ir.origin import current_origin
+from gradsmith.ir.routine import Routine
 from gradsmith.ir.types import ShapeType
 from gradsmith.loops.tensor_function import TensorFunction
 from gradsmith.ops.composite import Composite, body_of
 from gradsmith.ops.definition import op_of
-from gradsmith.target import Target
 
 
 class Fingerprint(NamedTuple):
-    """Sources with one `key` compile alike, except that each has its own `places` for errors.
+    """Routines with one `key` compile alike, except that each has its own `places` for errors.
 
     So moving a model within its file, or to another file, does not compile it again.
     """
@@ -28,23 +29,33 @@ class _ForeignError(Exception):
     pass
 
 
-def fingerprint(source: Source, target: Target, *more: Any) -> Fingerprint:
-    """The fingerprint of compiling `source` for `target`. `more` is plain data to key on too."""
+def fingerprint(routine: Routine, options: CompileOptions, *more: Any) -> Fingerprint:
+    """The fingerprint of compiling `routine`, which any sharding is over for, and of `more`."""
     walk = _Walk()
     try:
-        params = [walk.number(param) for param in source.graph.params]
-        values = walk.number(source.values)
+        params = [walk.number(param) for param in routine.graph.params]
+        roots = walk.number(routine.roots)
     except _ForeignError:
         return Fingerprint(None, ())
-    plain = source._asdict() | {
-        "graph": (params, values, walk.lines),
-        "reads": [source.reads.get(param) for param in source.graph.params],
-        "writes": list(source.writes),
+    plain = routine._asdict() | {
+        "graph": (params, roots, walk.lines),
+        "reads": [routine.reads.get(param) for param in routine.graph.params],
+        "writes": list(routine.writes),
+        "checks": len(routine.checks),
+        "forward": len(routine.forward),
     }
     origins = [(origin.name, origin.layer, str(origin)) for origin in walk.origins]
     places = {place: n for n, place in enumerate(dict.fromkeys(each[2] for each in origins))}
     names = [(name, layer, places[place]) for name, layer, place in origins]
-    text = ascii((plain, list(walk.calls.values()), names, target, more))
+    text = ascii(
+        (
+            plain,
+            list(walk.calls.values()),
+            names,
+            replace(options, shard=None, memory_limit=None),
+            more,
+        )
+    )
     return Fingerprint(hashlib.sha256(text.encode()).digest(), tuple(places))
 
 

@@ -1,128 +1,80 @@
-"""The way from a graph to object code, top to bottom."""
+"""The way from a routine to object code, top to bottom. Every client of the compiler takes it."""
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
 
 from gradsmith.backends.cpu import CPU
 from gradsmith.codegen.functions import ModuleText
 from gradsmith.errors import ShapeError
-from gradsmith.ir import Call, Expr, Graph, Tuple, Var, postorder
-from gradsmith.ir.dims import Symbol, provably_nonnegative, symbols_of
-from gradsmith.ir.graph import flatten
-from gradsmith.ir.types import same_type
-from gradsmith.lower.memory.state import StateLayout
-from gradsmith.lower.nests.materialization import materialized_values
-from gradsmith.lower.nests.stages import wants_plain_loads
-from gradsmith.lower.plan import Interface, Plan, plan
-from gradsmith.lower.sizes import nominal
+from gradsmith.ir import Call, Expr, Tuple, postorder
+from gradsmith.ir.dims import provably_nonnegative, symbols_of
+from gradsmith.ir.graph import flatten, is_call
+from gradsmith.ir.routine import Routine
+from gradsmith.lower.plan import Plan, materialized, plan
+from gradsmith.lower.sizes import NO_HINTS, SizeHints, nominal
 from gradsmith.ops.composite import expand
-from gradsmith.ops.definition import Requirement
+from gradsmith.ops.gradient import vjp
 from gradsmith.ops.primitive import Primitive, rules_of
-from gradsmith.passes.guard_updates import Update, contract_updates, guard_updates
-from gradsmith.passes.patterns.cross_entropy import keep_logits, share_forward_passes
+from gradsmith.passes.autodiff.expand import differentiate, holds_gradient
+from gradsmith.passes.guard_updates import guard_updates
+from gradsmith.passes.patterns.attention import recognise_attention
+from gradsmith.passes.patterns.cross_entropy import (
+    keep_logits,
+    recognise_cross_entropy,
+    share_forward_passes,
+)
+from gradsmith.passes.precision import use_bfloat16
 from gradsmith.passes.rematerialize import not_worth_keeping, rematerialize
 from gradsmith.passes.simplify import simplify
 from gradsmith.target import Target
 
-Observer: TypeAlias = Callable[[str, Expr], None]
+Observer: TypeAlias = Callable[[str, Routine], None]
 
 
-class Source(NamedTuple):
-    """What to compile. The parameters of `graph` that are not in `reads` are its arguments."""
-
-    graph: Graph
-    layout: StateLayout
-    reads: Mapping[Var, str]
-    writes: Mapping[str, Expr]
-    dropped: tuple[int, ...] = ()  # more activations to recompute: see `passes.rematerialize`
-
-    @property
-    def arguments(self) -> list[Var]:
-        return [param for param in self.graph.params if param not in self.reads]
-
-    @property
-    def symbols(self) -> list[Symbol]:
-        return symbols_of(dim for argument in self.arguments for dim in argument.shape)
-
-    @property
-    def values(self) -> Expr:
-        """The results, flat, then the values written."""
-        return Tuple([*flatten(self.graph.result), *self.writes.values()])
+@dataclass(frozen=True)
+class CompileOptions:
+    target: Target
+    precision: str = "float32"
+    memory_limit: int | None = None
+    shard: Callable[[Routine], Routine] | None = None  # gives one rank's part
+    splits_classes: bool = False  # then even a narrow head is fused, which needs one exchange
+    dropped: tuple[int, ...] = ()  # more activations to recompute, as a plan search finds them
+    hints: SizeHints = NO_HINTS
+    profiled: bool = False
 
 
-class Simplified(NamedTuple):
-    """A source's values as a graph of primitives, and the conditions on its sizes."""
-
-    values: Expr
-    requirements: list[Requirement]
-
-    def stored(self) -> set[Expr]:
-        """The nodes that get a buffer when nothing is recomputed."""
-        return materialized_values(postorder(self.values.args), self.values.args, wants_plain_loads)
+def _recognise_patterns(routine: Routine, options: CompileOptions) -> Routine:
+    roots = recognise_attention(routine.roots)
+    if options.splits_classes:  # in float32, where its label's term needs no exchange
+        return routine.with_roots(recognise_cross_entropy(roots, least_classes=2))
+    rounded = options.precision == "bfloat16"
+    return routine.with_roots(recognise_cross_entropy(roots, rounded=rounded))
 
 
-def _unobserved(name: str, values: Expr) -> None:
-    pass
+def _expand_gradients(routine: Routine, options: CompileOptions) -> Routine:
+    """Under mixed precision too, since that must tell the backward passes from the optimizer."""
+    order, backward = postorder([routine.roots]), set[Expr]()
+    for node in order:
+        if holds_gradient(node) or not backward.isdisjoint(node.args):
+            backward.add(node)
+    early = [x for x in (*flatten(routine.graph.result), *routine.checks) if x not in backward]
+    nodes = [x for x in order if is_call(x, vjp)]
+    whole, forward = differentiate(Tuple([routine.roots, Tuple(nodes), Tuple(early)]))
+    roots, gradients, results = whole.args
+    routine = routine.with_roots(roots)._replace(forward=forward and (*forward, *results.args))
+    return use_bfloat16(routine, gradients) if options.precision == "bfloat16" else routine
 
 
-def lower(
-    source: Source, target: Target, profiled: bool = False, observe: Observer = _unobserved
-) -> Plan:
-    """The loop functions for `source`. `observe` sees the graph after each pass."""
-    return plan_source(source, simplified(source, observe), target, profiled, observe)
+def _shard(routine: Routine, options: CompileOptions) -> Routine:
+    return routine if options.shard is None else options.shard(routine)
 
 
-def simplified(source: Source, observe: Observer = _unobserved) -> Simplified:
-    """The first half of `lower`, which is the same whatever is recomputed."""
-    for name, value in source.writes.items():
-        assert same_type(value.type, source.layout.slots[name].type), name
-    observe("input", values := source.values)
-    observe("expand", values := expand(values, keep=lambda call: call.op in CPU.lowerings))
-    # Before simplifying, which may drop the very op whose sizes would have been wrong.
-    requirements = _requirements(values, set(source.symbols))
-    observe("simplify", values := keep_logits(share_forward_passes(simplify(values))))
-    if source.writes:
-        observe("guard", values := _guarded(source, values))
-    return Simplified(values, requirements)
-
-
-def _guarded(source: Source, values: Expr) -> Expr:
-    values = contract_updates(values, values.args[-len(source.writes) :])
-    results = values.args[: -len(source.writes)]
-    old = {name: var for var, name in source.reads.items()}
-    updates = [
-        Update(name, source.layout.slots[name].owner, old[name], new)
-        for name, new in zip(source.writes, values.args[len(results) :], strict=True)
-    ]
-    return Tuple([*results, *guard_updates(updates, results).values()])
-
-
-def plan_source(
-    source: Source,
-    graph: Simplified,
-    target: Target,
-    profiled: bool = False,
-    observe: Observer = _unobserved,
-) -> Plan:
-    """The second half of `lower`."""
-    values, requirements = graph
-    stored = graph.stored()
-    if dropped := {*source.dropped, *not_worth_keeping(values, stored, nominal)}:
-        observe("recompute", values := rematerialize(values, dropped, stored))
-    results = values.args[: len(values.args) - len(source.writes)]
-    writes = dict(zip(source.writes, values.args[len(results) :], strict=True))
-    interface = Interface(
-        source.symbols, source.arguments, results, source.layout, source.reads, writes, requirements
-    )
-    return plan(interface, CPU, target, profiled)
-
-
-def _requirements(root: Expr, known: set[Symbol]) -> list[Requirement]:
-    """The conditions on sizes that must be checked at entry, one for each distinct margin."""
-    found = {}
-    for node in postorder([root]):
-        if not isinstance(node, Call):
-            continue
+def _expand_composites(routine: Routine, options: CompileOptions) -> Routine:
+    """It also notes the conditions on sizes, since simplifying may drop the ops that have them."""
+    roots = expand(routine.roots, keep=lambda call: call.op in CPU.lowerings)
+    known, found = set(routine.symbols), {}
+    for node in (each for each in postorder([roots]) if isinstance(each, Call)):
         if unknown := [str(s) for s in symbols_of(node.attrs.dims()) if s not in known]:
             raise ShapeError(
                 f"{node.op.name} uses the dimension {', '.join(unknown)}, which no argument has",
@@ -131,7 +83,55 @@ def _requirements(root: Expr, known: set[Symbol]) -> list[Requirement]:
         for each in rules_of(node).requirements() if isinstance(node.op, Primitive) else ():
             if each.margin not in found and not provably_nonnegative(each.margin):
                 found[each.margin] = each
-    return list(found.values())
+    return routine.with_roots(roots)._replace(requirements=tuple(found.values()))
+
+
+def _simplify(routine: Routine, options: CompileOptions) -> Routine:
+    return routine.with_roots(keep_logits(share_forward_passes(simplify(routine.roots))))
+
+
+def _rematerialize(routine: Routine, options: CompileOptions) -> Routine:
+    if not routine.forward:
+        return routine
+    stored = materialized(routine)
+    dropped = {*options.dropped, *not_worth_keeping(routine, stored, nominal)}
+    return rematerialize(routine, dropped, stored) if dropped else routine
+
+
+PASSES: dict[str, Callable[[Routine, CompileOptions], Routine]] = {
+    # Before gradients, which would be a second use of the scores and the logits.
+    "patterns": _recognise_patterns,
+    "gradients": _expand_gradients,
+    # After gradients, so that no exchange needs a rule for its own.
+    "shard": _shard,
+    "expand": _expand_composites,
+    "simplify": _simplify,
+    # After simplifying, which is what turns a dense update of a table into a scatter.
+    "guard": lambda routine, options: guard_updates(routine),
+    # Last, since simplifying would merge the copies again.
+    "rematerialize": _rematerialize,
+}
+
+
+def run_passes(
+    routine: Routine,
+    options: CompileOptions,
+    last: str = "rematerialize",
+    observe: Observer | None = None,
+) -> Routine:
+    """`routine` after those of the passes up to `last` that it has not been through."""
+    names = list(PASSES)
+    for number in range(routine.passes, names.index(last) + 1):
+        routine = PASSES[names[number]](routine, options)._replace(passes=number + 1)
+        if observe is not None:
+            observe(names[number], routine)
+    return routine
+
+
+def lower(routine: Routine, options: CompileOptions, observe: Observer | None = None) -> Plan:
+    """The loop functions for `routine`: scheduled, generated and given their memory."""
+    routine = run_passes(routine, options, observe=observe)
+    return plan(routine, CPU, options.target, options.profiled, options.hints)
 
 
 def module_text(lowered: Plan, target: Target) -> ModuleText:

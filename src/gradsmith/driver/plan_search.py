@@ -2,17 +2,19 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 
 from gradsmith.driver.cache import cached
 from gradsmith.driver.fingerprint import fingerprint
-from gradsmith.driver.pipeline import Simplified, Source, plan_source, simplified
+from gradsmith.driver.pipeline import CompileOptions, lower, run_passes
 from gradsmith.errors import OutOfMemoryError
 from gradsmith.ir.dims import Atom, Dim, substitute
+from gradsmith.ir.routine import Routine
 from gradsmith.loops.statements import Let
 from gradsmith.lower.kernel import WORKERS
+from gradsmith.lower.plan import materialized
 from gradsmith.passes.rematerialize import choices
-from gradsmith.target import Target
 
 _MOST_TRIALS = 4  # each is a whole lowering
 _KEPT_ANSWERS = 4096
@@ -21,34 +23,36 @@ Dropped = tuple[int, ...]
 
 
 class PlanSearch:
-    """The ways to run `source` with its state, frozen weights and arena within `limit` bytes."""
+    """The ways to run `routine` with weights, state and arena within the memory limit."""
 
-    def __init__(self, source: Source, target: Target, limit: int | None) -> None:
-        self.source, self.target, self.limit = source, target, limit
+    def __init__(self, routine: Routine, options: CompileOptions) -> None:
+        self.routine, self.options, self.limit = routine, options, options.memory_limit
         self._arenas: dict[Dropped, tuple[list[Let], Dim]] = {}
         self._answers: dict[tuple[Dim, ...], tuple[Dropped, int]] = {}
 
-    def fitting(self, sizes: Mapping[Atom, Dim], workers: int) -> Source:
-        """The variant that fits at `sizes` with the least recomputation. Nothing is compiled."""
+    def fitting(self, sizes: Mapping[Atom, Dim], workers: int) -> CompileOptions:
+        """The options that fit at `sizes` with the least recomputation. Nothing is compiled."""
         if self.limit is None:
-            return self.source
-        fixed = self.source.layout.state_bytes + self.source.layout.frozen_bytes
+            return self.options
+        layout = self.routine.layout
+        passed = sum(int(x.type.nbytes) for x in layout.slots.values() if x.offset is None)
+        fixed = layout.state_bytes + layout.frozen_bytes + passed
         dropped, arena = self._answer({**sizes, WORKERS: workers}, self.limit - fixed)
         if fixed + arena > self.limit:
-            given = ", ".join(f"{symbol} = {sizes[symbol]}" for symbol in self.source.symbols)
+            given = ", ".join(f"{symbol} = {sizes[symbol]}" for symbol in self.routine.symbols)
             raise OutOfMemoryError(
                 f"this step needs at least {fixed + arena} bytes{given and f' when {given}'}, "
                 f"but memory_limit is {self.limit}",
                 hint=f"weights and optimizer state take {fixed} of them; "
                 "raise the limit, or use a smaller batch",
             )
-        return self.source._replace(dropped=dropped)
+        return replace(self.options, dropped=dropped)
 
     def _answer(self, sizes: Mapping[Atom, Dim], room: int) -> tuple[Dropped, int]:
-        question = (room, *(sizes[symbol] for symbol in (WORKERS, *self.source.symbols)))
+        question = (room, *(sizes[symbol] for symbol in (WORKERS, *self.routine.symbols)))
         if question not in self._answers:
             # Once there are plans to consult, more sizes are not worth an entry on disk each.
-            key = None if self._arenas else fingerprint(self.source, self.target, question).key
+            key = None if self._arenas else fingerprint(self.routine, self.options, question).key
             text = cached(key, lambda: json.dumps(self._search(sizes, room)).encode())
             dropped, arena = json.loads(text)
             if len(self._answers) >= _KEPT_ANSWERS:
@@ -63,8 +67,8 @@ class PlanSearch:
         """
         if (whole := self._arena((), sizes)) <= room:
             return (), whole
-        graph = self._graph
-        ladder = choices(graph.values, graph.stored(), lambda dim: int(substitute(dim, sizes)))
+        routine = self._simplified
+        ladder = choices(routine, materialized(routine), lambda dim: int(substitute(dim, sizes)))
 
         def arena(rung: int) -> int:
             return self._arena(ladder[rung].dropped, sizes)
@@ -82,12 +86,12 @@ class PlanSearch:
         return ladder[within].dropped, arena(within)
 
     @cached_property
-    def _graph(self) -> Simplified:
-        return simplified(self.source)
+    def _simplified(self) -> Routine:
+        return run_passes(self.routine, self.options, "guard")
 
     def _arena(self, dropped: Dropped, sizes: Mapping[Atom, Dim]) -> int:
         if dropped not in self._arenas:
-            plan = plan_source(self.source._replace(dropped=dropped), self._graph, self.target)
+            plan = lower(self._simplified, replace(self.options, dropped=dropped))
             self._arenas[dropped] = (plan.sizing, plan.total)
         sizing, total = self._arenas[dropped]
         known = dict(sizes)

@@ -2,10 +2,11 @@
 
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from gradsmith.codegen.abi import COLLECTIVE_SLOTS
-from gradsmith.driver.pipeline import Source, lower
+from gradsmith.driver.pipeline import CompileOptions, lower, run_passes
 from gradsmith.driver.plan_search import PlanSearch
 from gradsmith.errors import InvalidTypeError, InvalidValueError, OutOfMemoryError, UnsupportedError
 from gradsmith.export import state_file
@@ -15,27 +16,27 @@ from gradsmith.export.names import check_library_name
 from gradsmith.export.sizes import at_point, example_dims, most_scratch
 from gradsmith.export.sources import Sources
 from gradsmith.ir.dims import Atom, Dim, Symbol
+from gradsmith.ir.routine import Routine
 from gradsmith.target import Target
 
 
 def library_files(
     model: Model,
-    target: Target,
+    options: CompileOptions,
     name: str,
     max_dims: Mapping[str, int] | None,
-    memory_limit: int | None,
 ) -> dict[str, bytes | bytearray]:
-    """The contents of each file, by its name."""
+    """The contents of each file, by its name. The precision of `options` is the step's."""
+    target, plain = options.target, replace(options, precision="float32")
     check_library_name(name)
     limits = _limits(model.train.symbols, max_dims)
     layout = model.memory.layout
     _require_room(target, "the weights and their state", layout.state_bytes + layout.frozen_bytes)
     calls = [
-        _call(call, source, target, limits, memory_limit)
-        for call, source in (
-            ("train_step", model.train), ("predict", model.predict), ("loss", model.loss)
-        )
-    ]  # fmt: skip
+        _call("train_step", model.train, options, limits),
+        _call("predict", model.predict, plain, limits),
+        _call("loss", model.loss, plain, limits),
+    ]
     max_scratch = _planned_scratch(model, calls, target, limits)
     sources = Sources(model, calls, target, name)
     state = state_file.encode(model.state)
@@ -50,24 +51,21 @@ def library_files(
 
 
 def _call(
-    name: str,
-    source: Source,
-    target: Target,
-    limits: Mapping[Symbol, int],
-    memory_limit: int | None,
+    name: str, routine: Routine, options: CompileOptions, limits: Mapping[Symbol, int]
 ) -> PublicCall:
-    if memory_limit is not None:
-        if source.symbols and not limits:
+    if options.memory_limit is not None:
+        if routine.symbols and not limits:
             raise InvalidValueError(
                 "a library is compiled once, so memory_limit needs the sizes that it must hold for",
                 hint="give max_dims",
             )
-        sizes: dict[Atom, Dim] = {symbol: limits[symbol] for symbol in source.symbols}
-        source = PlanSearch(source, target, memory_limit).fitting(sizes, 1)
-    plan = lower(source, target)
+        sizes: dict[Atom, Dim] = {symbol: limits[symbol] for symbol in routine.symbols}
+        options = PlanSearch(routine, options).fitting(sizes, 1)
+    routine = run_passes(routine, options, "gradients")
+    plan = lower(routine, options)
     if any(kernel.name in COLLECTIVE_SLOTS for kernel in plan.kernels):
         raise UnsupportedError("a step with collectives cannot be exported")
-    return PublicCall(name, source, plan, gives_loss=name != "predict")
+    return PublicCall(name, routine, plan, gives_loss=name != "predict")
 
 
 def _limits(symbols: Sequence[Symbol], max_dims: Any) -> dict[Symbol, int]:

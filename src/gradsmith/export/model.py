@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from gradsmith.driver.pipeline import Source
 from gradsmith.export import state_file
 from gradsmith.ir import Dim, TensorType, postorder
 from gradsmith.ir.dims import Symbol
+from gradsmith.ir.routine import Routine
 from gradsmith.ir.types import tensor_types
 from gradsmith.lower.plan import Plan
 from gradsmith.lower.tensors import ALIGNMENT
@@ -26,9 +26,9 @@ TAG_BYTES = 8
 class Model:
     """`train` and `loss` take inputs and targets and give a scalar. `predict` takes the inputs."""
 
-    train: Source
-    predict: Source
-    loss: Source
+    train: Routine
+    predict: Routine
+    loss: Routine
     memory: Memory
     optimizer: str
     weights: Mapping[str, Sequence[str]]  # the slots that are weights, with their other names
@@ -96,21 +96,21 @@ class PublicCall:
     """A function of the library that runs a graph, for a loss or else for arrays."""
 
     name: str
-    source: Source
+    routine: Routine
     plan: Plan
     gives_loss: bool
 
     @property
     def results(self) -> list[TensorType]:
-        return list(tensor_types(self.source.graph.result.type))
+        return list(tensor_types(self.routine.graph.result.type))
 
     @property
     def symbols(self) -> list[Symbol]:
-        return self.source.symbols
+        return self.routine.symbols
 
     @cached_property
     def ports(self) -> list[Port]:
-        ports = [Port(var.name_hint, var.tensor_type, False) for var in self.source.arguments]
+        ports = [Port(var.name_hint, var.tensor_type, False) for var in self.routine.arguments]
         results = [] if self.gives_loss else self.results
         for number, type_ in enumerate(results):
             ports.append(Port(f"output_{number}" if len(results) > 1 else "output", type_, True))
@@ -130,6 +130,6 @@ class PublicCall:
         Kernels count through tensors that are never stored, too. Doubling leaves room for loops
         that round a size up to whole tiles.
         """
-        nodes = postorder([expand(self.source.values)])
+        nodes = postorder([expand(self.routine.values)])
         sizes = (node.type.size for node in nodes if isinstance(node.type, TensorType))
         return [2 * size for size in dict.fromkeys([*(s.dim for s in self.symbols), *sizes])]

@@ -12,7 +12,8 @@ from gradsmith.export.state_file import CHECKSUM_AT, MAGIC, SUMMED_FROM
 from gradsmith.export.status import Status
 from gradsmith.export.writer import NULL, InterfaceWriter
 from gradsmith.ir.dtypes import itemsize
-from gradsmith.lower.memory.state import Placement
+from gradsmith.ir.routine import StateVar
+from gradsmith.lower.memory.state import strides_of
 
 _IN, _OUT = 0, 1  # the direction of a copy, seen from the library's memory
 
@@ -39,19 +40,19 @@ def write_storage(c: InterfaceWriter, model: Model) -> None:
         c.give(Status.OK)
 
 
-def _runs(placed: Placement) -> tuple[int, list[tuple[int, int]]]:
+def _runs(placed: StateVar) -> tuple[int, list[tuple[int, int]]]:
     """The bytes that are contiguous in both layouts, and the size and stride of the other axes."""
     if placed.type.size == 0:
         return 0, []
     item = run = itemsize(placed.type.dtype)
-    pairs = zip(placed.type.shape, placed.strides, strict=True)
+    pairs = zip(placed.type.shape, strides_of(placed), strict=True)
     axes = [(int(size), stride * item) for size, stride in pairs if size != 1]
     while axes and axes[-1][1] == run:
         run *= axes.pop()[0]
     return run, axes
 
 
-def _write_copies(c: InterfaceWriter, placements: list[Placement], changing: int) -> None:
+def _write_copies(c: InterfaceWriter, placements: list[StateVar], changing: int) -> None:
     """Copies between row-major bytes and a slot in its own layout. Each gives the bytes' end."""
     size = c.size
     with c.function("copy_axes", "ptr", "ptr", "ptr", "ptr", size, size, size) as params:
@@ -72,7 +73,7 @@ def _write_copies(c: InterfaceWriter, placements: list[Placement], changing: int
     axes: list[tuple[int, int]] = []
     for placed in placements:
         run_bytes, outer = _runs(placed)
-        slots.append((placed.offset, len(axes), len(outer), run_bytes))
+        slots.append((placed.offset or 0, len(axes), len(outer), run_bytes))
         axes += outer
     with c.function("copy_slot", "ptr", "ptr", size, "ptr", size) as params:
         context, number, dense, direction = params

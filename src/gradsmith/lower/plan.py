@@ -10,12 +10,12 @@ one into `Plan.failures`, and means that the state is as it was, unless the fail
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from gradsmith.errors import OutOfMemoryError
-from gradsmith.ir import Call, Dim, Expr, TensorType, Var, postorder
+from gradsmith.ir import Call, Dim, Expr, TensorType, postorder
 from gradsmith.ir.dims import (
     Atom,
     Extremum,
@@ -26,6 +26,8 @@ from gradsmith.ir.dims import (
     variables_of,
 )
 from gradsmith.ir.dims.polynomial import terms_of
+from gradsmith.ir.graph import flatten
+from gradsmith.ir.routine import Routine
 from gradsmith.loops import statements as loops
 from gradsmith.loops.nests import loop, when
 from gradsmith.loops.scalars import Buffer, Computed, Scalar, index_value, nonnegative, number
@@ -44,11 +46,12 @@ from gradsmith.lower.kernel import (
 )
 from gradsmith.lower.memory.arena import Lifetime, plan_arena
 from gradsmith.lower.memory.in_place import in_place_aliases
-from gradsmith.lower.memory.state import StateLayout
-from gradsmith.lower.nests.stages import Stage, Stages, build_stages
+from gradsmith.lower.memory.state import strides_of
+from gradsmith.lower.nests.materialization import materialized_values
+from gradsmith.lower.nests.stages import Stage, Stages, build_stages, wants_plain_loads
 from gradsmith.lower.schedule.fusion import fuse
 from gradsmith.lower.schedule.order import dependencies, schedule
-from gradsmith.lower.sizes import NO_HINTS, SizeHints
+from gradsmith.lower.sizes import SizeHints
 from gradsmith.lower.tensors import ALIGNMENT, Tensor, strides_in_order
 from gradsmith.ops.definition import Requirement
 from gradsmith.target import Target
@@ -59,19 +62,6 @@ FLAGS = 16  # bytes into the scratch memory, after the value and the bound of a 
 _CLEAR = number(0, "uint8")
 _MOST_EXTREMA = 2  # in a comparison to prove: each doubles the cases
 _MOST_TERMS = 4  # a longer offset gets a name, so that those above it stay short
-
-
-class Interface(NamedTuple):
-    """A graph of primitives, and how its values come and go."""
-
-    symbols: Sequence[Symbol]
-    arguments: Sequence[Var]
-    results: Sequence[Expr]
-    layout: StateLayout
-    reads: Mapping[Var, str]
-    writes: Mapping[str, Expr]
-    requirements: Sequence[Requirement]
-    checks: Sequence[Expr] = ()  # run in this order, before any write
 
 
 class Skipped(NamedTuple):
@@ -115,30 +105,33 @@ class Plan:
     total: Dim
 
 
+def materialized(routine: Routine) -> set[Expr]:
+    """The nodes of a routine of primitives that get a buffer."""
+    values = routine.values.args
+    return materialized_values(postorder([*routine.checks, *values]), values, wants_plain_loads)
+
+
 def plan(
-    interface: Interface,
-    backend: Backend,
-    target: Target,
-    profiled: bool = False,
-    hints: SizeHints = NO_HINTS,
-    stored: Collection[Expr] | None = None,
+    routine: Routine, backend: Backend, target: Target, profiled: bool, hints: SizeHints
 ) -> Plan:
-    """`stored` are the materialized values of this very graph, if the caller has found them."""
-    views, given, sinks = _bind(interface)
-    stages = build_stages(given, sinks, interface.checks, stored, backend.lowerings, target)
-    state = {tensor.buffer for _, tensor in sinks[len(interface.results) :]}
+    """`routine` holds only primitives, and the composites that `backend` lowers."""
+    views, given, sinks = _bind(routine)
+    stages = build_stages(
+        given, sinks, routine.checks, materialized(routine), backend.lowerings, target
+    )
+    state = {tensor.buffer for _, tensor in sinks[len(sinks) - len(routine.writes) :]}
     needs = dependencies(stages, state)
     kernels = fuse(stages, schedule(stages, needs), needs, backend)
-    steps = _generate(kernels, in_place_aliases(kernels, stages), interface.symbols, target, hints)
+    steps = _generate(kernels, in_place_aliases(kernels, stages), routine.symbols, target, hints)
     header = int(round_up(FLAGS + len(stages.flags), ALIGNMENT))
     sizing, addresses, total = _allot(steps, stages, header, hints)
     addresses |= {flag: Pointer(SCRATCH, n) for n, flag in enumerate(stages.flags.values(), FLAGS)}
 
-    scalars = (WORKERS, *interface.symbols)
+    scalars = (WORKERS, *routine.symbols)
     start: list[Statement] = [Let(s, Computed(WORDS[n]).dim) for n, s in enumerate(scalars)]
     requirements = [
-        *interface.requirements,
-        *_addressable([*interface.checks, *(x for x, _ in sinks)], target),
+        *routine.requirements,
+        *_addressable([*routine.checks, *(x for x, _ in sinks)], target),
     ]
     failures: list[Call | Requirement | Skipped] = list(requirements)
     body = list(start)
@@ -205,25 +198,26 @@ def _addressable(values: Sequence[Expr], target: Target) -> list[Requirement]:
 
 
 def _bind(
-    interface: Interface,
+    routine: Routine,
 ) -> tuple[dict[Buffer, Pointer | Scalar], dict[Expr, Tensor], list[tuple[Expr, Tensor]]]:
     """Where the outside buffers are, the tensor of each parameter, and where each result goes."""
     views: dict[Buffer, Pointer | Scalar] = {}
-    passed = []
+    arguments, passed = routine.arguments, []
     for word, value in enumerate(
-        (*interface.arguments, *interface.results), 1 + len(interface.symbols)
+        (*arguments, *flatten(routine.graph.result)), 1 + len(routine.symbols)
     ):
         buffer = Buffer(f"argument{word}", value.dtype)
         views[buffer] = WORDS[word]
         passed.append((value, Tensor(buffer, strides_in_order(value.shape), value.dtype)))
-    slots = {}
-    for index, (name, placed) in enumerate(interface.layout.slots.items()):
-        buffer = Buffer(f"slot{index}", placed.type.dtype)
-        views[buffer] = Pointer(FROZEN if placed.frozen else STATE, placed.offset)
-        slots[name] = Tensor(buffer, placed.strides, buffer.dtype)
-    count = len(interface.arguments)
-    given = dict(passed[:count]) | {var: slots[name] for var, name in interface.reads.items()}
-    return views, given, passed[count:] + [(x, slots[name]) for name, x in interface.writes.items()]
+    given, results = dict(passed[: len(arguments)]), passed[len(arguments) :]
+    slots = {name: given[var] for var, name in routine.reads.items() if var in given}
+    for index, (name, slot) in enumerate(routine.layout.slots.items()):
+        if slot.offset is not None:
+            buffer = Buffer(f"slot{index}", slot.type.dtype)
+            views[buffer] = Pointer(FROZEN if slot.frozen else STATE, slot.offset)
+            slots[name] = Tensor(buffer, strides_of(slot), buffer.dtype)
+    given |= {var: slots[name] for var, name in routine.reads.items()}
+    return views, given, results + [(x, slots[name]) for name, x in routine.writes.items()]
 
 
 def _generate(

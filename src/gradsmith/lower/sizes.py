@@ -8,7 +8,7 @@ that is resumed on a batch of another size computes the same bits.
 import math
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import Atom, Counter, Symbol, substitute, variables_of
@@ -25,7 +25,7 @@ class SizeHints(NamedTuple):
     values: tuple[tuple[str, int], ...] = ()
 
     @staticmethod
-    def of(sizes: Mapping[Symbol, int]) -> "SizeHints":
+    def of(sizes: Mapping[Any, Any]) -> "SizeHints":
         """Hints from the sizes of one call, each rounded to its bucket."""
         powers = {s.name: round(math.log(max(n, 2), _BUCKET_RATIO)) for s, n in sizes.items()}
         return SizeHints(tuple(sorted((s, _BUCKET_RATIO ** max(n, 1)) for s, n in powers.items())))

@@ -8,13 +8,14 @@ keeps its old value, and the call fails once it has finished.
 import math
 import operator
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
 from gradsmith.ir import Call, Expr, Shape, located, postorder
 from gradsmith.ir.dtypes import HALVES, compute_dtype, is_float, itemsize
 from gradsmith.ir.graph import substituted
+from gradsmith.ir.routine import Routine
 from gradsmith.ops import op
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.ops.primitives.guards import finite_scatter, multiply_add, report
@@ -32,10 +33,11 @@ class Update(NamedTuple):
     new: Expr
 
 
-def guard_updates(updates: Sequence[Update], results: Iterable[Expr]) -> dict[str, Expr]:
-    """The value to write for each of `updates`, in a graph that also gives `results`."""
-    roots = [*results, *(update.new for update in updates)]
-    uses = _uses(roots)
+def guard_updates(routine: Routine) -> Routine:
+    routine = routine.with_roots(_contracted(routine.roots, routine.writes.values()))
+    old, uses = {name: var for var, name in routine.reads.items()}, _uses(routine.roots.args)
+    slots = routine.layout.slots
+    updates = [Update(name, slots[name].owner, old[name], x) for name, x in routine.writes.items()]
     groups: dict[tuple[str, Shape], list[Update]] = {}
     for update in updates:
         if is_float(update.new.dtype) and update.new is not update.old:
@@ -47,10 +49,10 @@ def guard_updates(updates: Sequence[Update], results: Iterable[Expr]) -> dict[st
                 written[group[0].name] = sparse
                 continue
             written |= _guarded(group)
-    return written
+    return routine._replace(writes=written)
 
 
-def contract_updates(root: Expr, updates: Collection[Expr]) -> Expr:
+def _contracted(root: Expr, updates: Collection[Expr]) -> Expr:
     """`root` with each of `updates` that ends in a product and a sum as one multiply-add.
 
     An update is bound by its count of instructions, and this repays those that the guard adds.

@@ -1,6 +1,10 @@
 """Mixed precision: contractions read bfloat16 and accumulate in float32."""
 
-from gradsmith.ir import Call, Expr, Var, located, postorder, rewrite
+from collections.abc import Sequence
+
+from gradsmith.errors import InvalidValueError
+from gradsmith.ir import Call, Expr, Tuple, Var, located, postorder, rewrite
+from gradsmith.ir.routine import Routine
 from gradsmith.ops import op
 from gradsmith.ops.composite import expand
 from gradsmith.ops.definition import Kind, kind_of
@@ -16,14 +20,24 @@ TILED = (
 )
 
 
-def use_bfloat16(root: Expr) -> Expr:
-    """Round the operands of every float32 contraction in `root` to bfloat16.
+def check_precision(precision: object) -> None:
+    if precision not in ("float32", "bfloat16"):
+        raise InvalidValueError(f'precision must be "float32" or "bfloat16", not {precision!r}')
 
-    `root` is a tuple of the loss and then its gradients. Both passes round the same activations,
+
+def use_bfloat16(routine: Routine, gradients: Expr) -> Routine:
+    """Round the operands of float32 contractions to bfloat16, but for those of the optimizer.
+
+    That is all that the results and the `gradients` need. Both passes round the same activations,
     so one that only contractions read back is kept once, in half the bytes.
     """
-    root = _merged(expand(root, keep=lambda call: call.op in TILED))
-    kept = _kept_in_float32(root)
+    needed: Expr = Tuple([routine.graph.result, *routine.checks, gradients])
+    both = _merged(expand(Tuple([routine.roots, needed]), keep=lambda call: call.op in TILED))
+    root, needed = both.args
+    scope, kept = (
+        set(postorder([needed])),
+        _kept_in_float32(needed, routine.with_roots(root).forward),
+    )
     tags: dict[tuple[str, int], int] = {}
     images: dict[Expr, Expr] = {}
 
@@ -42,12 +56,12 @@ def use_bfloat16(root: Expr) -> Expr:
     for node in postorder([root]):
         args = tuple(images[arg] for arg in node.args)
         with located(node.origin):
-            if isinstance(node, Call) and _is_rounded(node):
+            if isinstance(node, Call) and _is_rounded(node) and node in scope:
                 args = tuple(
                     rounded(x, (node.attrs.subscripts, n)) for n, x in enumerate(node.args)
                 )
             images[node] = node if args == node.args else node.with_args(args)
-    return images[root]
+    return routine.with_roots(images[root])
 
 
 def _merged(root: Expr) -> Expr:
@@ -60,9 +74,9 @@ def _is_rounded(node: Expr) -> bool:
     return kind_of(node) is Kind.CONTRACT and node.dtype == "float32"
 
 
-def _kept_in_float32(root: Expr) -> set[Expr]:
+def _kept_in_float32(root: Expr, outputs: Sequence[Expr]) -> set[Expr]:
     """The activations that the backward pass reads other than in a contraction."""
-    forward = set(postorder(root.args[:1]))
+    forward = set(postorder(outputs))
     backward = postorder([root], stop=forward)
     readers = [node for node in backward if not _is_rounded(node) and not _is_whole_view(node)]
     return forward & {_beneath_views(arg)[0] for node in readers for arg in node.args}

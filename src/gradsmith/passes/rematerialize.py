@@ -1,7 +1,7 @@
 """Trading time for memory: activations that the backward pass rebuilds instead of keeping.
 
-The graph is a simplified tuple whose first field is the loss, and the forward pass is whatever the
-loss needs. Activations are named by their positions in the forward pass's postorder.
+This is the checkpointing of Chen and others (2016), with segments chosen by their cost. The routine
+is simplified, and activations are named by their positions in the postorder of its forward work.
 """
 
 from collections import Counter
@@ -9,10 +9,10 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from gradsmith.ir import Call, Dim, Expr, located, postorder, rewrite
+from gradsmith.ir import Call, Dim, Expr, Tuple, located, postorder, rewrite
 from gradsmith.ir.dims import product
+from gradsmith.ir.routine import Routine
 from gradsmith.ir.types import tensor_types
-from gradsmith.ops import op
 from gradsmith.ops.composite import body_of
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.primitives.contraction import Contract
@@ -22,31 +22,28 @@ _NEGLIGIBLE = 16  # times less work
 _SUMMARY = 8  # a value this many times smaller than its input is cheaper to keep than to rebuild
 
 
-def rematerialize(root: Expr, dropped: Collection[int], stored: Collection[Expr]) -> Expr:
+def rematerialize(routine: Routine, dropped: Collection[int], stored: Collection[Expr]) -> Routine:
     """Make the backward pass read copies of the `dropped` nodes, built from the others in `stored`.
 
     A copy is the same op on the same values, so dropout draws the same mask. Simplifying the result
     would merge the copies again.
     """
-    forward, positions = postorder(root.args[:1]), set(dropped)
-    # A backward pass finds the logits that were kept for it by having the very same operands.
-    heads = (x for x in forward if isinstance(x, Call) and x.op is op.nn.linear_logsumexp)
-    shared = {arg for head in heads if head.attrs.keep for arg in head.args}
+    root, forward, positions = routine.roots, postorder(routine.forward), set(dropped)
     copies: dict[Expr, Expr] = {}
     for position, node in enumerate(forward):
         # A fused value is always copied: shared between the passes, it would get a buffer.
-        rebuilt = (position in positions or node not in stored) and node not in shared
+        rebuilt = position in positions or node not in stored
         with located(node.origin):
             copies[node] = node.with_args([copies[arg] for arg in node.args]) if rebuilt else node
     fields = zip(root.args, rewrite(root, replace=copies).args, strict=True)
-    return root.with_args([old if old in copies else new for old, new in fields])
+    return routine.with_roots(Tuple(old if old in copies else new for old, new in fields))
 
 
 def not_worth_keeping(
-    root: Expr, stored: Collection[Expr], size: Callable[[Dim], int]
+    routine: Routine, stored: Collection[Expr], size: Callable[[Dim], int]
 ) -> list[int]:
     """The activations that take no time to rebuild, beside the backward products that read them."""
-    forward = _Forward(root, stored, size)
+    forward = _Forward(routine, stored, size)
     return [v for v in forward.cheap if forward.flops[v] * _NEGLIGIBLE <= forward.read_flops[v]]
 
 
@@ -58,12 +55,12 @@ class Choice(NamedTuple):
     dropped: tuple[int, ...]
 
 
-def choices(root: Expr, stored: Collection[Expr], size: Callable[[Dim], int]) -> list[Choice]:
+def choices(routine: Routine, stored: Collection[Expr], size: Callable[[Dim], int]) -> list[Choice]:
     """From dropping nothing to the leanest, each choice smaller and slower than the one before.
 
     `stored` are the nodes that get a buffer, and `size` gives the value of a dimension.
     """
-    forward = _Forward(root, stored, size)
+    forward = _Forward(routine, stored, size)
     total = forward.bytes_of(forward.saved)
     found = [Choice(total, 0, ())]
     most, least = total, max((forward.nbytes[each] for each in forward.saved), default=0)
@@ -80,8 +77,10 @@ def choices(root: Expr, stored: Collection[Expr], size: Callable[[Dim], int]) ->
 class _Forward:
     """The stored values of the forward pass: what each reads, and who reads it."""
 
-    def __init__(self, root: Expr, stored: Collection[Expr], size: Callable[[Dim], int]) -> None:
-        order = postorder(root.args[:1])
+    def __init__(
+        self, routine: Routine, stored: Collection[Expr], size: Callable[[Dim], int]
+    ) -> None:
+        root, order = routine.roots, postorder(routine.forward)
         nodes = {position: node for position, node in enumerate(order) if node in stored}
         self.nbytes = {
             position: sum(size(each.nbytes) for each in tensor_types(node.type))

@@ -1,11 +1,9 @@
-"""SetupTrainer: writing a step into a module as functions, and reading it back."""
+"""SetupTrainer: writing a step into a module as functions."""
 
 from collections.abc import Sequence
-from functools import partial
 
-from gradsmith.errors import InvalidTypeError, InvalidValueError
-from gradsmith.ir import Function, Graph, IRModule, Tuple, Type, Var, const
-from gradsmith.ir.graph import field
+from gradsmith.errors import InvalidTypeError
+from gradsmith.ir import Function, IRModule, Tuple, Type, Var, const
 from gradsmith.passes.autodiff.reverse import Gradient
 from gradsmith.passes.mode import set_mode
 from gradsmith.relax.append_loss import AppendLoss
@@ -13,9 +11,8 @@ from gradsmith.training.loss import Loss
 from gradsmith.training.optimizer import Optimizer
 from gradsmith.training.step.backbone import Backbone, read_backbone
 from gradsmith.training.step.builder import StepOptions, build_step, plan_optimizer
-from gradsmith.training.step.inference import infer_routine, predict_routine, with_noise_entries
 from gradsmith.training.step.objective import Objective, make_objective
-from gradsmith.training.step.routines import WEIGHTS, Entry, Role, Routine, Step
+from gradsmith.training.step.stored import train_step
 
 
 class SetupTrainer:
@@ -63,7 +60,7 @@ class SetupTrainer:
         functions = {
             "backbone": _in_mode(module, training=False),
             "optimizer": optimizer.get_function(),
-            "train_step": _train_step(step),
+            "train_step": train_step(step),
             "eval_step": Function(evaluate.params, evaluate.result, name="eval_step"),
         }
         training = training.with_functions(functions).with_attr("input_num", len(backbone.inputs))
@@ -94,53 +91,3 @@ def _in_mode(module: IRModule, training: bool) -> Function:
     if changed is result and [block.dataflow for block in function.blocks] == [True]:
         return function
     return Function(params, changed, attrs=function.attrs, name=function.name)
-
-
-def _train_step(step: Step) -> Function:
-    """`(inputs..., targets..., entries...) -> (loss, the entries that change...)`."""
-    graph, reads, writes = step.train
-    names = set(reads.values())
-    attrs = {
-        "optimizer": step.optimizer,
-        "entries": tuple(
-            (entry.name, str(entry.role), entry.start, entry.like or "", entry.aliases)
-            for entry in step.entries
-            if entry.name in names
-        ),
-        "writes": tuple(writes),
-    }
-    if spared := tuple((entry.name, entry.spared) for entry in step.entries if entry.spared):
-        attrs["spared"] = spared
-    result = Tuple([graph.result, *writes.values()])
-    return Function(graph.params, result, attrs=attrs, name="train_step")
-
-
-def read_step(module: IRModule) -> Step:
-    """The step that SetupTrainer wrote into `module`."""
-    if not isinstance(module, IRModule):
-        raise InvalidTypeError(f"a trainer runs an IRModule, not a {type(module).__name__}")
-    if "train_step" not in module or "entries" not in module["train_step"].attrs:
-        raise InvalidValueError(
-            "the module has no train_step from SetupTrainer",
-            hint="apply gs.SetupTrainer to it, or use Trainer.create",
-        )
-    attrs = module["train_step"].attrs
-    params, result = module.graph("train_step")
-    kept = list(zip(params[-len(attrs["entries"]) :], attrs["entries"], strict=True))
-    backbone, spared = read_backbone(module), dict(attrs.get("spared", ()))
-    entries = tuple(
-        Entry(name, var.tensor_type, Role(role), start, like or None, tuple(aliases))._replace(
-            views=backbone.views_of(name), spared=tuple(spared.get(name, ()))
-        )
-        for var, (name, role, start, like, aliases) in kept
-    )
-    reads = {var: row[0] for var, row in kept}
-    writes = {name: field(result, index) for index, name in enumerate(attrs["writes"], 1)}
-    train = Routine(Graph(params, field(result, 0)), reads, writes)
-
-    names = [entry.name for entry in entries if entry.role in WEIGHTS]
-    graph = module.graph("eval_step")
-    evaluate = Routine(graph, dict(zip(graph.params[-len(names) :], names, strict=True)), {})
-    predict = predict_routine(backbone)
-    entries, infer = with_noise_entries(entries, predict), partial(infer_routine, backbone)
-    return Step(attrs["optimizer"], entries, train, predict, infer, lambda: evaluate)

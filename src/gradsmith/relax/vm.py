@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from gradsmith.driver.pipeline import CompileOptions
 from gradsmith.errors import InvalidTypeError
 from gradsmith.ir import Expr, Function, Graph, IRModule, TensorType, Type, Var, rewrite
 from gradsmith.ir.graph import unflatten
+from gradsmith.ir.routine import Routine
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.program import Program
 from gradsmith.target import Target, resolve_target
@@ -42,7 +44,7 @@ class Executable:
                 images[param] = unflatten(param.type, iter(leaves))
                 flat += leaves
             graph = Graph(tuple(flat), rewrite(result, replace=images))
-            self._programs.setdefault(name, Program(graph, self.target))
+            self._programs.setdefault(name, Program(Routine(graph), CompileOptions(self.target)))
         return self._programs[name]
 
 

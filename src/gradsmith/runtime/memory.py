@@ -9,7 +9,8 @@ import numpy as np
 from gradsmith.errors import OutOfMemoryError
 from gradsmith.ir import Array
 from gradsmith.ir.dtypes import numpy_dtype
-from gradsmith.lower.memory.state import StateLayout
+from gradsmith.ir.routine import StateLayout
+from gradsmith.lower.memory.state import strides_of
 from gradsmith.runtime.platform.locks import Lock
 from gradsmith.runtime.platform.resources import machine_bytes
 
@@ -43,7 +44,7 @@ class Memory:
     """One owner's memory. Every call that uses it holds `lock`."""
 
     def __init__(self, layout: StateLayout | None = None) -> None:
-        self.layout = layout or StateLayout({})
+        self.layout = layout or StateLayout()
         self.state = allocate(self.layout.state_bytes, "the state", self.layout.frozen_bytes)
         self.frozen = allocate(self.layout.frozen_bytes, "the frozen weights")
         self.scratch = allocate(0, "the step")
@@ -54,8 +55,8 @@ class Memory:
         placed = self.layout.slots[name]
         dtype, block = numpy_dtype(placed.type.dtype), self.frozen if placed.frozen else self.state
         shape = tuple(map(int, placed.type.shape))
-        strides = tuple(stride * dtype.itemsize for stride in placed.strides)
-        return np.ndarray(shape, dtype, block, placed.offset, strides)
+        strides = tuple(stride * dtype.itemsize for stride in strides_of(placed))
+        return np.ndarray(shape, dtype, block, placed.offset or 0, strides)
 
     def reserve(self, nbytes: int) -> None:
         """Grow the arena to `nbytes`. It holds nothing between calls, so nothing is copied."""

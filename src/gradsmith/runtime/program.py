@@ -8,6 +8,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ import numpy as np
 from gradsmith.codegen.abi import COLLECTIVE_SLOTS, host_table
 from gradsmith.codegen.objects import emit_assembly
 from gradsmith.driver.binary import Binary, build
-from gradsmith.driver.pipeline import Source, lower, module_text
+from gradsmith.driver.pipeline import CompileOptions, lower, module_text, run_passes
 from gradsmith.driver.plan_search import PlanSearch
 from gradsmith.errors import (
     InvalidTypeError,
@@ -25,20 +26,21 @@ from gradsmith.errors import (
     SkippedUpdateError,
     UnsupportedError,
 )
-from gradsmith.ir import Array, Expr, Function, Graph, Shape, TensorType, Type, Var
+from gradsmith.ir import Array, Function, Shape, TensorType, Type, Var
 from gradsmith.ir.dims import Atom, Dim, substitute
 from gradsmith.ir.dtypes import itemsize, numpy_dtype
+from gradsmith.ir.routine import Routine
 from gradsmith.ir.types import tensor_types
 from gradsmith.ir.unify import Match, solve_dims
 from gradsmith.loops.printer import to_text
 from gradsmith.lower.kernel import WORKERS
-from gradsmith.lower.memory.state import StateLayout
+from gradsmith.lower.sizes import SizeHints
 from gradsmith.runtime.arrays import Result, address_of, as_argument
 from gradsmith.runtime.loader import load
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.platform.locks import Lock
 from gradsmith.runtime.threads.pool import current_pool
-from gradsmith.target import Target, resolve_target, runs_here
+from gradsmith.target import host_target, runs_here
 
 _STAGED_BYTES = 8192  # up to here, copying an array costs less than asking for its address
 _KEPT_FRAMES = 8
@@ -77,31 +79,24 @@ def sizes_of(params: Sequence[Var], shapes: Sequence[Shape]) -> dict[Atom, Dim]:
 
 
 class Program:
-    """`graph` as native code, compiled on first use.
+    """`routine` as native code, compiled on first use. Its state lies in a `Memory`.
 
-    Parameters in `reads` come from slots of a `Memory`, and the others are arguments. `writes` are
-    stored in their slots, in place, once every check has passed. `exchanges` are the host table's
-    entries for collectives, which only a sharded graph needs.
+    `exchanges` are the host table's entries for collectives, which only a sharded routine needs.
     """
 
     def __init__(
-        self,
-        graph: Graph,
-        target: Target | str = "native",
-        layout: StateLayout | None = None,
-        reads: Mapping[Var, str] | None = None,
-        writes: Mapping[str, Expr] | None = None,
-        memory_limit: int | None = None,
-        exchanges: Sequence[int] = (),
+        self, routine: Routine, options: CompileOptions | None = None, exchanges: Sequence[int] = ()
     ) -> None:
-        self.source = Source(graph, layout or StateLayout({}), reads or {}, writes or {})
-        self.target, self.memory_limit = resolve_target(target), memory_limit
-        self.arguments, self.exchanges = self.source.arguments, exchanges
-        self._variants = PlanSearch(self.source, self.target, memory_limit)
-        self._loaded: dict[Any, _Loaded] = {}
+        self.given, self.options = routine, options or CompileOptions(host_target())
+        # A rank's part has parameters of its own.
+        self.routine = run_passes(routine, self.options, "shard") if self.options.shard else routine
+        self.arguments, self.exchanges = self.routine.arguments, exchanges
+        self._search = PlanSearch(self.routine, self.options)
+        self._hints: SizeHints | None = None  # from the first call
+        self._loaded: dict[CompileOptions, _Loaded] = {}
         self._compiling = Lock()
-        self._frames: dict[Any, _Frame] = {}
-        self._last: _Frame | None = None
+        self._frames: dict[Any, Frame] = {}
+        self._last: Frame | None = None
 
     def __call__(self, memory: Memory, *args: Any) -> Any:
         with memory.lock:
@@ -110,33 +105,47 @@ class Program:
                 return frame.run()
             return self.prepare(memory, args).run()
 
-    def prepare(self, memory: Memory, args: Sequence[Any]) -> _Frame:
+    def prepare(self, memory: Memory, args: Sequence[Any]) -> Frame:
         """All of a call that can fail in Python. Hold `memory.lock` until it has `run`."""
         arrays = as_arguments(self.arguments, args)
         shapes = [array.shape for array in arrays]
         key = (memory, *shapes)
         frame = self._frames.pop(key, None)
         if frame is None or not frame.accept(arrays):
-            frame = _Frame(self, self._load(shapes), memory, shapes)
+            frame = self.frame(memory, shapes)
             while not frame.accept(arrays):  # the threads were changed just now
-                frame = _Frame(self, self._load(shapes), memory, shapes)
+                frame = self.frame(memory, shapes)
         self._frames[key] = self._last = frame
         for stale in list(self._frames)[:-_KEPT_FRAMES]:
             self._frames.pop(stale, None)
         return frame
 
+    def frame(self, memory: Memory, shapes: Sequence[tuple[int, ...]]) -> Frame:
+        """A new frame for arguments of `shapes`."""
+        if self._hints is None:
+            self._hints = SizeHints.of(self.sizes(shapes))
+        self._last = Frame(self, self._load(shapes), memory, shapes)
+        return self._last
+
+    def _options_for(self, sizes: Mapping[Atom, Dim], workers: int) -> CompileOptions:
+        if self.options.memory_limit is not None:  # what is recomputed must not hang on a hint
+            return self._search.fitting(sizes, workers)
+        return replace(
+            self.options, hints=SizeHints.of(sizes) if self._hints is None else self._hints
+        )
+
     def _load(self, shapes: Sequence[Shape], profiled: bool = False) -> _Loaded:
         with self._compiling:
-            source = self._variants.fitting(self.sizes(shapes), current_pool().workers)
-            key = (source.dropped, profiled)
+            key = self._options_for(self.sizes(shapes), current_pool().workers)
+            key = replace(key, profiled=profiled)
             if key not in self._loaded:
-                if not runs_here(self.target):
-                    triple, cpu = self.target.triple, self.target.cpu
+                if not runs_here(key.target):
+                    triple, cpu = key.target.triple, key.target.cpu
                     raise UnsupportedError(
                         f"this machine cannot run code for {triple} ({cpu})",
                         hint="use the target native here, and export_library for other machines",
                     )
-                binary = build(source, self.target, profiled)
+                binary = build(self.routine, key)
                 if not self.exchanges and any(k.name in COLLECTIVE_SLOTS for k in binary.kernels):
                     raise UnsupportedError("collectives run only in a trainer's parallel_config")
                 self._loaded[key] = _Loaded(binary)
@@ -149,7 +158,7 @@ class Program:
     def scratch_bytes(self, *shapes: Shape) -> int:
         """The size of the arena for arguments of `shapes`."""
         sizes = self.sizes(shapes)
-        words = np.array([current_pool().workers, *map(sizes.get, self.source.symbols)], np.int64)
+        words = np.array([current_pool().workers, *map(sizes.get, self.routine.symbols)], np.int64)
         return int(self._load(shapes).scratch_size(words.ctypes.data))
 
     def profile(self, memory: Memory, *args: Any) -> list[KernelTime]:
@@ -158,7 +167,7 @@ class Program:
         loaded = self._load([array.shape for array in arrays], profiled=True)
         mark = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: marks.append(time.perf_counter()))
         with memory.lock:
-            frame = _Frame(self, loaded, memory.rehearsal(), [a.shape for a in arrays], mark)
+            frame = Frame(self, loaded, memory.rehearsal(), [a.shape for a in arrays], mark)
             for _ in range(2):  # the first call faults the pages in
                 marks.clear()
                 frame.memory.state[:] = memory.state
@@ -179,23 +188,25 @@ class Program:
 
         Under a limit on memory the code depends on the sizes, and these are the last call's.
         """
-        source, last = self.source, self._last
-        if last is not None or not source.symbols:
+        options, last = self.options, self._last
+        if last is not None or not self.routine.symbols:
             workers = (last.pool if last else current_pool()).workers
             with self._compiling:
-                source = self._variants.fitting(last.sizes if last else {}, workers)
+                options = self._options_for(last.sizes if last else {}, workers)
         texts: dict[str, str] = {}
 
-        def observe(name: str, values: Expr) -> None:
-            texts[name] = Function(self.source.graph.params, values).script()
+        def observe(name: str, routine: Routine) -> None:
+            shown = (*routine.values.args, *routine.checks)
+            texts[name] = Function(routine.graph.params, shown).script()
 
-        lowered = lower(source, self.target, observe=observe)
-        llvm = str(module_text(lowered, self.target))
-        assembly = emit_assembly(llvm, self.target)
+        observe("input", self.given)
+        lowered = lower(self.given, options, observe)
+        llvm = str(module_text(lowered, options.target))
+        assembly = emit_assembly(llvm, options.target)
         return texts | {"loops": to_text(lowered.entry), "llvm": llvm, "assembly": assembly}
 
 
-class _Frame:
+class Frame:
     """Everything about a call that depends only on the arguments' shapes, worked out once."""
 
     def __init__(
@@ -206,17 +217,17 @@ class _Frame:
         shapes: Sequence[tuple[int, ...]],
         mark: Any = None,
     ) -> None:
-        source = program.source
+        routine = program.routine
         self.memory, self.loaded, self.pool = memory, loaded, current_pool()
         self.sizes = sizes = program.sizes(shapes)
         for requirement in loaded.binary.requirements:
             if substitute(requirement.margin, sizes) < 0:
                 values = [substitute(value, sizes) for value in requirement.values]
                 raise ShapeError(requirement.explain(values))
-        results = list(tensor_types(source.graph.result.type))
-        first = 1 + len(source.symbols)
+        results = list(tensor_types(routine.graph.result.type))
+        first = 1 + len(routine.symbols)
         self.words = words = (ctypes.c_int64 * (first + len(shapes) + len(results)))()
-        words[:first] = [self.pool.workers, *(int(sizes[symbol]) for symbol in source.symbols)]
+        words[:first] = [self.pool.workers, *(int(sizes[symbol]) for symbol in routine.symbols)]
         memory.reserve(loaded.scratch_size(words))
         self.scratch = weakref.ref(memory.scratch)
 
@@ -233,7 +244,7 @@ class _Frame:
             port(word, tuple(int(substitute(d, sizes)) for d in type_.shape), type_.dtype, Result)
             for word, type_ in enumerate(results, first + len(shapes))
         ]
-        self.result_type = source.graph.result.type
+        self.result_type = routine.graph.result.type
         self.is_single = isinstance(self.result_type, TensorType)
         self.only_output = self.outputs[0][3] if self.is_single else None
         slots = self.pool.slots | dict(zip(COLLECTIVE_SLOTS, program.exchanges, strict=False))

@@ -16,10 +16,9 @@ from gradsmith.distributed.config import ParallelConfig
 from gradsmith.errors import InvalidTypeError, InvalidValueError
 from gradsmith.files import PathLike
 from gradsmith.ir import Array, IRModule, Type, Var
+from gradsmith.ir.routine import Role
 from gradsmith.names import suggestion
 from gradsmith.ops.strided import VIEWS
-from gradsmith.relax.setup_trainer import read_step
-from gradsmith.relax.vm import VirtualMachine
 from gradsmith.runtime.platform.locks import LongLock
 from gradsmith.runtime.program import Program
 from gradsmith.target import Target, resolve_target
@@ -32,7 +31,7 @@ from gradsmith.training.data.batches import (
     as_validation,
     flat_arguments,
 )
-from gradsmith.training.engine.copies import Snapshot
+from gradsmith.training.engine.copies import EngineCopy
 from gradsmith.training.engine.engine import Engine
 from gradsmith.training.engine.initial import (
     draw_xavier_uniform,
@@ -66,7 +65,8 @@ from gradsmith.training.settings import as_count, as_hyperparameter
 from gradsmith.training.step.backbone import Backbone, read_backbone
 from gradsmith.training.step.builder import StepOptions, build_step, plan_optimizer
 from gradsmith.training.step.objective import LossLike, make_objective
-from gradsmith.training.step.routines import HYPER, LR, PARAMETERS, STEP, Role
+from gradsmith.training.step.routines import HYPER, LR, PARAMETERS, STEP
+from gradsmith.training.step.stored import read_step
 from gradsmith.training.step.ties import TrainedApartError
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -97,11 +97,11 @@ class Trainer:
     def __init__(
         self,
         train_mod: IRModule,
-        vm: VirtualMachine,
+        vm: Any,
         device: Any,
         zero_init_param_state: bool = True,
     ) -> None:
-        if not isinstance(vm, VirtualMachine):
+        if not hasattr(vm, "executable"):
             raise InvalidTypeError(f"vm must be a VirtualMachine, not {vm!r:.80}")
         self._start(Engine(read_step(train_mod), vm.executable.target), train_mod)
         if zero_init_param_state:
@@ -138,8 +138,7 @@ class Trainer:
         mesh = choose_mesh(parallel_config, loss)
         if memory_limit is not None:
             memory_limit = as_count("memory_limit", memory_limit)
-        splits_classes = mesh is not None and mesh.model_parallel > 1
-        options = StepOptions(clip_norm, accumulate, precision, seed, splits_classes)
+        options = StepOptions(clip_norm, accumulate, precision, seed)
         if isinstance(trainable, Iterator):
             trainable = list(trainable)
 
@@ -172,17 +171,17 @@ class Trainer:
         # The training program, whenever two arrays can go straight to it.
         self._direct: Program | None = None
 
-    def _state(self, memo: dict[int, Any] | None = None) -> tuple[Snapshot, RunState]:
+    def _state(self, memo: dict[int, Any] | None = None) -> tuple[EngineCopy, RunState]:
         with self._engine.lock:
             # The files stay the original's, so that two runs do not write over each other.
             run = copy.deepcopy(replace(self._run, own_files={}), memo)
-            return Snapshot.of(self._engine), run
+            return EngineCopy.of(self._engine), run
 
-    def __getstate__(self) -> tuple[Snapshot, RunState]:
+    def __getstate__(self) -> tuple[EngineCopy, RunState]:
         snapshot, run = self._state()
         return snapshot.without_code(), run
 
-    def __setstate__(self, state: tuple[Snapshot, RunState]) -> None:
+    def __setstate__(self, state: tuple[EngineCopy, RunState]) -> None:
         snapshot, run = state
         self._attach(snapshot.engine(), run)
 

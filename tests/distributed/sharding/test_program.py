@@ -6,12 +6,13 @@ import pytest
 import gradsmith as gs
 from gradsmith.distributed.sharding.exchanges import collectives_of
 from gradsmith.distributed.sharding.placement import Batch
-from gradsmith.distributed.sharding.program import Splits, batch_of, groups_of, shard_graph
+from gradsmith.distributed.sharding.program import Splits, batch_of, groups_of, shard_routine
 from gradsmith.distributed.sharding.weights import split_weights
 from gradsmith.errors import UnsupportedError
 from gradsmith.ir import Graph, Tuple, rewrite
 from gradsmith.ir.dtypes import is_float, numpy_dtype
 from gradsmith.ir.graph import flatten
+from gradsmith.ir.routine import Routine
 from gradsmith.ops.interpreter import evaluate
 from tests.distributed.sharding.lockstep import run_in_lockstep
 from tests.ops import cases_nn, cases_primitives
@@ -43,6 +44,12 @@ def sample(case):
     )
 
 
+def part_of(routine, splits, config, rank):
+    """A rank's graph, whose last results are its checks."""
+    graph, checks = (local := shard_routine(routine, splits, config, rank)).graph, local.checks
+    return Graph(graph.params, Tuple([*flatten(graph.result), *checks]))
+
+
 def assert_close(found, expected, case):
     if is_float(expected.dtype.name):
         largest = np.abs(expected[np.isfinite(expected)]).max(initial=1)
@@ -71,7 +78,7 @@ def test_split_by_rows(case):
         low, high = BOUNDS[rank : rank + 2] * array.shape[split.axis] // 7
         return array.take(range(low, high), split.axis)
 
-    graphs = [shard_graph(graph, {}, {}, {}, DATA, rank).graph for rank in range(3)]
+    graphs = [part_of(Routine(graph), {}, DATA, rank) for rank in range(3)]
     arguments = [
         [own(x, array, rank) for x, array in zip(graph.params, args, strict=True)]
         + [np.empty((7, BOUNDS[rank], 0), "float32"), BOUNDS]
@@ -96,8 +103,8 @@ def test_split_along_each_axis(case):
     for at, param in enumerate(params[: min(len(case.inputs), 2)]):
         for axis in (axis for axis, size in enumerate(param.shape) if size > 1):
             split = groups[0].evenly(axis, param.shape[axis])
-            slot = {param: "slot"}, {}, {"slot": Splits(split)}
-            graphs = [shard_graph(Graph(params, result), *slot, MODEL, r).graph for r in range(2)]
+            routine = Routine(Graph(params, result), {param: "slot"})
+            graphs = [part_of(routine, {"slot": Splits(split)}, MODEL, r) for r in range(2)]
             parts = np.split(args[at], [param.shape[axis] // 2], axis)
             arguments = [[*args[:at], part, *args[at + 1 :]] for part in parts]
             for results in run_in_lockstep(graphs, arguments):
@@ -119,7 +126,7 @@ def test_annotations_split_weights_and_leave_one_sum():
     chosen = split_weights(graph.result, weights, {}, groups_of(MODEL, 0)[0])
     assert {str(var): split.axis for var, split in chosen.items()} == {"up": 1, "down": 0}
     reads, splits = {x: str(x) for x in weights}, {str(x): Splits(s) for x, s in chosen.items()}
-    local = shard_graph(graph, reads, {}, splits, gs.ParallelConfig(2, 2), 3).graph
+    local = shard_routine(Routine(graph, reads), splits, gs.ParallelConfig(2, 2), 3).graph
     assert [x.shape for x in local.params[1:3]] == [(4, 3), (3, 4)]
     assert [(c.op.name, c.attrs.over) for c in collectives_of([local.result])] == [
         ("all_reduce", "mp")

@@ -3,6 +3,7 @@ import pytest
 
 import gradsmith as gs
 from gradsmith.ir import Graph, Tuple
+from gradsmith.ir.routine import Routine
 from gradsmith.runtime.program import Program
 from tests.ops.running import compiled, interpreted, tensor, value
 
@@ -65,5 +66,5 @@ def test_no_value_is_overwritten_before_its_last_read(body):
 def test_a_result_takes_the_place_of_its_spent_input():
     x, w = tensor(1_000_000, 64), tensor(64, 64)
     activation = 1_000_000 * 64 * 4
-    program = Program(Graph((x, w), centred(x @ w) @ w))
+    program = Program(Routine(Graph((x, w), centred(x @ w) @ w)))
     assert activation < program.scratch_bytes(x.shape, w.shape) < 1.5 * activation

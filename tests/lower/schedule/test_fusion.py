@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 import gradsmith as gs
-from gradsmith.driver.pipeline import Source, lower
+from gradsmith.driver.pipeline import CompileOptions, lower
 from gradsmith.ir import Graph, Tuple
-from gradsmith.lower.memory.state import Slot, plan_state
+from gradsmith.ir.routine import Routine, StateVar
+from gradsmith.lower.memory.state import plan_state
 from gradsmith.passes.autodiff.reverse import gradients
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.program import Program
@@ -14,25 +15,26 @@ from tests.ops.running import compiled, tensor, value
 op = gs.op
 
 
-def source_of(params, result, writes=None):
+def routine_of(params, result, writes=None):
     """The variables that `writes` has as keys are kept in slots."""
     graph, writes = Graph(tuple(params), result), writes or {}
     reads = {x: x.name_hint for x in writes}
-    layout = plan_state([Slot(x.name_hint, x.type) for x in writes], graph, reads)
-    return Source(graph, layout, reads, {x.name_hint: new for x, new in writes.items()})
+    layout = plan_state([StateVar(x.name_hint, x.type) for x in writes], Routine(graph, reads))
+    return Routine(graph, reads, {x.name_hint: new for x, new in writes.items()}, layout)
 
 
 def kernels(*args):
-    return [each.name for each in lower(source_of(*args), resolve_target("x86-64-v3")).kernels]
+    options = CompileOptions(resolve_target("x86-64-v3"))
+    return [each.name for each in lower(routine_of(*args), options).kernels]
 
 
 def written(writes, *arrays):
     """The slots after one call that starts them at `arrays`."""
-    graph, layout, reads, new = source_of(writes, Tuple([]), writes)[:4]
-    memory = Memory(layout)
+    routine = routine_of(writes, Tuple([]), writes)
+    memory, new = Memory(routine.layout), routine.writes
     for name, array in zip(new, arrays, strict=True):
         memory.view(name)[...] = array
-    Program(graph, "native", layout, reads, new)(memory)
+    Program(routine)(memory)
     return [memory.view(name) for name in new]
 
 

@@ -151,3 +151,27 @@ def test_patterns_keep_a_value_that_a_gradient_is_by():
 def test_bad_arguments(args, message):
     with pytest.raises(gs.Error, match=message):
         gs.grad(*args)
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+def test_a_trainer_with_gradients_in_its_backbone_and_its_loss(parts):
+    (_, w), (rows, start), (their_rows, weight) = drawn((4, 3), (3, 2))
+    inputs = gs.Var("inputs", gs.TensorType(("n", 3), "float64"))
+    backbone = gs.Function([inputs, w], gs.grad(op.sum(op.tanh(inputs @ w)), inputs))
+    module = gs.IRModule({"backbone": backbone}, {"param_num": 1, "state_num": 0})
+
+    def loss(force, target):
+        penalty = gs.grad(op.sum(op.sin(force - target)), force)
+        return op.mean(penalty * penalty)
+
+    trainer = gs.Trainer.create(module, loss, gs.optimizer.SGD(1.0), accumulate=parts)
+    trainer.load_params({"p1": start})
+    energy = (their_rows @ weight).tanh().sum()
+    (force,) = torch.autograd.grad(energy, their_rows, create_graph=True)
+    expected = (force - torch.tensor(rows)).cos().square().mean()
+    expected.backward()
+    np.testing.assert_allclose(trainer.predict(rows), force.detach())
+    assert trainer.evaluate(rows, rows, batch_size=3)["loss"] == pytest.approx(expected.item())
+    for part in np.split(rows, parts):
+        trainer.update(part, part)
+    np.testing.assert_allclose(trainer.export_params()["p1"], start - weight.grad.numpy())

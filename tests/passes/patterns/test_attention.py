@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import gradsmith as gs
+from gradsmith.driver.pipeline import run_passes
 from gradsmith.frontends.onnx.idioms import recognised
 from gradsmith.ir import Call, Origin, TensorType, Tuple, located, postorder, symbol
 from gradsmith.ir.graph import flatten
@@ -340,7 +341,8 @@ def test_a_training_step_agrees_with_pytorch(edit, persistent, keys, diagonal):
     trainer = gs.Trainer.create(
         gs.from_torch(model, inputs), gs.loss.MSELoss("sum"), gs.optimizer.SGD(1.0)
     )
-    (call,) = tiled_calls(trainer._engine.train.source.graph.result)
+    program = trainer._engine.train
+    (call,) = tiled_calls(run_passes(program.routine, program.options, "patterns").graph.result)
     assert call.attrs.diagonal == diagonal
     loss = ((model(*inputs) - target) ** 2).sum()
     loss.backward()

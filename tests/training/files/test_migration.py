@@ -71,6 +71,20 @@ def test_a_trainer_that_cannot_untie_views_does_not_merge_them():
     assert trainer.steps == 0
 
 
+@pytest.mark.parametrize(
+    ("name", "fresh"),
+    [("torch_norms", write.normalized_by_torch), ("onnx_norm", write.normalized_by_onnx)],
+)
+def test_only_update_moves_the_states_of_a_stored_import(name, fresh, tmp_path):
+    gs.save_module(gs.load_module(HERE / f"{name}.script"), tmp_path / "again.py")
+    trainer, expected = trainer_of(gs.load_module(tmp_path / "again.py")), trainer_of(fresh())
+    for each in (trainer, expected):
+        each.update(X, X)
+    trainer.predict(X + 1)
+    for key, value in expected.export_states().items():
+        np.testing.assert_allclose(trainer.export_states()[key], value, atol=1e-6, err_msg=key)
+
+
 def test_weights_that_were_merged_with_statistics_start_to_train():
     trainer, stored = trainer_of(write.merged_with_statistics()), HERE / "merged.checkpoint"
     trainer.load(stored)

@@ -11,7 +11,8 @@ from gradsmith.distributed.sharding.rules import stays_whole
 from gradsmith.errors import UnsupportedError
 from gradsmith.ir import Call, Dim, Expr, Graph, TensorType, Tuple, Var, postorder
 from gradsmith.ir.dims import Symbol, provably_nonnegative, symbol, symbols_of
-from gradsmith.ir.graph import flatten, unflatten
+from gradsmith.ir.graph import flatten
+from gradsmith.ir.routine import Routine
 from gradsmith.ops import op
 from gradsmith.ops.composite import expand
 from gradsmith.ops.primitive import Primitive, rules_of
@@ -24,19 +25,6 @@ class Splits(NamedTuple):
 
     model: Split | None = None
     data: Split | None = None
-
-
-class Sharded(NamedTuple):
-    """One rank's graph. Its result is a pair: the rank's rows of the result, and the checks.
-
-    If `batch` is not None, two more arguments come last: an empty tensor of the shape (all rows,
-    rows of earlier ranks, 0), and the int64 bounds of the ranks' rows.
-    """
-
-    graph: Graph
-    reads: dict[Var, str]
-    writes: dict[str, Expr]
-    batch: Symbol | None
 
 
 def groups_of(config: ParallelConfig, rank: int) -> tuple[Group, Group]:
@@ -69,25 +57,26 @@ def batch_of(arguments: Sequence[Var]) -> Symbol:
     return batch
 
 
-def shard_graph(
-    graph: Graph,
-    reads: Mapping[Var, str],
-    writes: Mapping[str, Expr],
+def shard_routine(
+    routine: Routine,
     splits: Mapping[str, Splits],
     config: ParallelConfig,
     rank: int,
     keeps_logits: bool = True,
-) -> Sharded:
-    """The part that `rank` runs of a graph that `reads` and `writes` slots, which have `splits`."""
+) -> Routine:
+    """The part of `routine` that `rank` runs, whose state has `splits`. It gives the rank's rows.
+
+    If the batch is split, two more arguments come last: an empty tensor of the shape (all rows,
+    rows of earlier ranks, 0), and the int64 bounds of the ranks' rows.
+    """
     model, data = groups_of(config, rank)
-    leaves = flatten(graph.result)
-    roots = _primitives([*leaves, *writes.values()])
+    graph, reads, writes = routine.graph, routine.reads, routine.writes
+    leaves, others = flatten(graph.result), [*routine.checks, *routine.forward]
+    roots = _primitives(routine.roots.args)
     params, slots = list(graph.params), [reads.get(param) for param in graph.params]
-    batch = None
     extras: list[Var] = []
     if data.ranks > 1 and (arguments := [param for param in params if param not in reads]):
-        batch = batch_of(arguments)
-        data.batch, extras = _batch(batch.dim, arguments, data.ranks)
+        data.batch, extras = _batch(batch_of(arguments).dim, arguments, data.ranks)
     for level, group in enumerate((model, data)):
         if group.ranks == 1:
             continue
@@ -99,18 +88,23 @@ def shard_graph(
                 params[at] = Var(param.name_hint, type_)
                 given[param] = params[at], split
         wanted = [group.by_batch(x.shape) for x in leaves] + [splits[x][level] for x in writes]
+        wanted += [group.by_batch(x.shape) for x in others]
         # Sharing moves work behind an exchange, so it must come before their order is fixed.
         shared = share_forward_passes(Tuple(split_graph(roots, wanted, given, group, keeps_logits)))
         roots = pack_exchanges(shared.args, group.name)
     everyone = Group("all", config.ranks, rank)
-    results, written, checks = defer_checks(roots[: len(leaves)], roots[len(leaves) :], everyone)
-    result = Tuple([unflatten(graph.result.type, iter(results)), Tuple(checks)])
-    return Sharded(
-        Graph((*params, *extras), result),
-        {param: slot for param, slot in zip(params, slots, strict=True) if slot is not None},
-        dict(zip(writes, written, strict=True)),
-        batch,
+    # Of the other roots, only the forward ones are kept: the checks are replaced by the vote.
+    count = len(leaves) + len(writes)
+    results, written, checks = defer_checks(
+        [*roots[: len(leaves)], *roots[count:]], roots[len(leaves) : count], everyone
     )
+    local = routine._replace(
+        graph=Graph((*params, *extras), graph.result),
+        reads={param: slot for param, slot in zip(params, slots, strict=True) if slot is not None},
+        checks=tuple(checks),
+    )
+    forward = results[len(leaves) + len(routine.checks) :]
+    return local.with_roots(Tuple([*results[: len(leaves)], *written, *checks, *forward]))
 
 
 def _primitives(roots: Sequence[Expr]) -> list[Expr]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from gradsmith.errors import Error, InvalidTypeError, InvalidValueError, ShapeError
 from gradsmith.ir import Array, Var
+from gradsmith.ir.routine import Routine
 from gradsmith.runtime.arrays import as_argument
 from gradsmith.runtime.program import as_arguments
 from gradsmith.training.data import fingerprints
@@ -19,7 +20,7 @@ from gradsmith.training.data.columns import Columns
 from gradsmith.training.data.rows import axis_of_rows, joined, refuses_one_row
 from gradsmith.training.engine.initial import generator
 from gradsmith.training.settings import as_count
-from gradsmith.training.step.routines import Routine, Step
+from gradsmith.training.step.routines import Step
 
 # The batch sizes where none is given.
 TRAINING_ROWS, EVALUATION_ROWS = 32, 256

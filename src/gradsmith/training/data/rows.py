@@ -7,9 +7,9 @@ import numpy as np
 
 from gradsmith.ir import Array, Call, Dim, Shape, Var, postorder
 from gradsmith.ir.dims import product, substitute, symbols_of
+from gradsmith.ir.routine import Routine
 from gradsmith.ops import op
 from gradsmith.runtime.program import as_arguments, sizes_of
-from gradsmith.training.step.routines import Routine
 
 
 def axis_of_rows(shape: Shape, inputs: Sequence[Var]) -> int | None:

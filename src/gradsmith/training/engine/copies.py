@@ -8,14 +8,15 @@ from functools import partial
 
 from gradsmith.distributed.config import ParallelConfig
 from gradsmith.ir import Array
+from gradsmith.ir.routine import Routine
 from gradsmith.target import Target
 from gradsmith.training.engine.engine import Engine
 from gradsmith.training.engine.mesh import MeshEngine, make_engine
-from gradsmith.training.step.routines import Routine, Step
+from gradsmith.training.step.routines import Step
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class EngineCopy:
     """It holds no native code: the engine made from it compiles, or reads the cache, when used."""
 
     step: Step
@@ -25,13 +26,13 @@ class Snapshot:
     arrays: Mapping[str, Array]  # all but the weights that are not set
 
     @staticmethod
-    def of(engine: Engine) -> Snapshot:
+    def of(engine: Engine) -> EngineCopy:
         mesh = engine.config if isinstance(engine, MeshEngine) else None
         with engine.lock:
             arrays = {n: engine.read(n) for n in engine.entries if n not in engine.unset}
-        return Snapshot(engine.step, engine.target, engine.memory_limit, mesh, arrays)
+        return EngineCopy(engine.step, engine.target, engine.memory_limit, mesh, arrays)
 
-    def without_code(self) -> Snapshot:
+    def without_code(self) -> EngineCopy:
         """With every routine built, since the loss that builds one may be a lambda."""
         evaluate = partial(_built, self.step.evaluate())
         return replace(self, step=self.step._replace(evaluate=evaluate))

@@ -27,26 +27,28 @@ class Engine(StateStore):
 
     @cached_property
     def train(self) -> Program:
-        return self.program(self.step.train, self.memory_limit)
+        return self.program(
+            self.step.train, memory_limit=self.memory_limit, precision=self.step.precision
+        )
 
     @cached_property
     def predict(self) -> Program:
-        return self.program(self.step.predict, self.memory_limit)
+        return self.program(self.step.predict, memory_limit=self.memory_limit)
 
     @cached_property
     def infer(self) -> Program:
         if not self.step.predict.writes:
             return self.predict
-        return self.program(self.step.infer(), self.memory_limit)
+        return self.program(self.step.infer(), memory_limit=self.memory_limit)
 
     @cached_property
     def evaluate(self) -> Program:
-        return self.program(self.step.evaluate(), self.memory_limit)
+        return self.program(self.step.evaluate(), memory_limit=self.memory_limit)
 
     @cached_property
     def _flush(self) -> Program:
         assert self.step.flush is not None
-        return self.program(self.step.flush, self.memory_limit)
+        return self.program(self.step.flush, memory_limit=self.memory_limit)
 
     def failing_together(self) -> AbstractContextManager[None]:
         """A block in which an error on one rank is raised on all of them."""

@@ -8,11 +8,12 @@ import numpy as np
 from gradsmith.ir import Array, Call, Expr, Tuple, Var, postorder
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.graph import users_of
+from gradsmith.ir.routine import Role, StateVar
 from gradsmith.ops import op
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.training.engine.store import StateStore
 from gradsmith.training.step.backbone import Backbone
-from gradsmith.training.step.routines import PARAMETERS, SEED, Entry, Role
+from gradsmith.training.step.routines import PARAMETERS, SEED
 
 # What the normalizations call the operands whose neutral value is 1.
 _SCALES = ("gamma", "moving_var")
@@ -27,13 +28,13 @@ def _uniform_within(bound: float, shape: Sequence[int], rng: np.random.RandomSta
     return np.asarray(rng.uniform(-bound, bound, shape))
 
 
-def to_initialize(store: StateStore) -> list[Entry]:
+def to_initialize(store: StateStore) -> list[StateVar]:
     """The parameters, except the frozen ones that have values."""
     entries = store.having(PARAMETERS)
     return [each for each in entries if each.role == Role.PARAMETER or each.name in store.unset]
 
 
-def zero(store: StateStore, entries: Sequence[Entry]) -> None:
+def zero(store: StateStore, entries: Sequence[StateVar]) -> None:
     with store.lock:
         for entry in entries:
             store.fill(entry.name, 0)

@@ -13,16 +13,18 @@ from gradsmith.distributed.sharding.exchanges import SMALL
 from gradsmith.distributed.sharding.placement import Group, Split
 from gradsmith.distributed.sharding.program import Splits, batch_of, groups_of
 from gradsmith.distributed.sharding.weights import split_weights
+from gradsmith.driver.pipeline import CompileOptions, run_passes
 from gradsmith.errors import InvalidValueError
 from gradsmith.ir import Array, IRModule, TensorType
 from gradsmith.ir.dims import symbols_of
 from gradsmith.ir.dtypes import numpy_dtype
-from gradsmith.lower.memory.state import Slot, StateLayout, plan_state
+from gradsmith.ir.routine import Role, Routine, StateLayout, StateVar
+from gradsmith.lower.memory.state import plan_state
 from gradsmith.runtime.arrays import Result
 from gradsmith.runtime.program import Program, as_arguments, sizes_of
 from gradsmith.target import Target
 from gradsmith.training.engine.engine import Engine
-from gradsmith.training.step.routines import PARAMETERS, Entry, Role, Routine, Step
+from gradsmith.training.step.routines import PARAMETERS, Step
 
 _Value = TypeVar("_Value")
 
@@ -59,10 +61,11 @@ class MeshEngine(Engine):
             settings = self.having([Role.HYPERPARAMETER, Role.RANDOM])
             self.write({entry.name: self.scalar(entry.name) for entry in settings})
 
-    def _plan(self, entries: Sequence[Entry], forward: Routine) -> StateLayout:
+    def _plan(self, entries: Sequence[StateVar], forward: Routine) -> StateLayout:
         whole = super()._plan(entries, forward)
         model, data = groups_of(self.config, self.rank)
-        graph, reads, _ = self.step.train
+        options = CompileOptions(self.target, splits_classes=model.ranks > 1)
+        graph, reads, *_ = run_passes(self.step.train._replace(writes={}), options, "patterns")
         params = {entry.name: entry.aliases for entry in self.having(PARAMETERS)}
         weights = {var: params[name] for var, name in reads.items() if name in params}
         chosen = split_weights(graph.result, weights, self.config.shard, model)
@@ -74,30 +77,23 @@ class MeshEngine(Engine):
             shape = model.local_shape(entry.type.shape, first)
             if entry.like and data.ranks > 1 and int(TensorType(shape).size) >= SMALL:
                 # The outermost axis in memory, so that each rank's part is one stretch of it.
-                axes = (a for a in whole.slots[entry.name].order if int(shape[a]) >= data.ranks)
+                axes = (
+                    a for a in whole.slots[entry.name].order or () if int(shape[a]) >= data.ranks
+                )
                 second = next((Split(axis, shape[axis]) for axis in axes), None)
             self.splits[entry.name] = Splits(first, second)
             type_ = TensorType(data.local_shape(shape, second), entry.type.dtype)
-            frozen, apart = entry.role == Role.FROZEN, entry.role == Role.ACCUMULATOR
-            slots.append(Slot(entry.name, type_, frozen, entry.like, apart))
-        return plan_state(slots, forward.graph, forward.reads)
+            slots.append(entry._replace(type=type_))
+        return plan_state(slots, forward)
 
-    def program(self, routine: Routine, memory_limit: int | None = None) -> Program:
-        step, (graph, reads, writes) = self.step, routine
+    def program(self, routine: Routine, **options: Any) -> Program:
+        step = self.step
         known = {"train": step.train, "predict": step.predict, "finish a step": step.flush}
         purpose = next((name for name, each in known.items() if each is routine), "evaluate")
-        mesh = self.config, self.ranks
-        return MeshProgram(
-            purpose,
-            graph,
-            self.target,
-            *mesh,
-            self.layout,
-            reads,
-            writes,
-            self.splits,
-            memory_limit,
-        )
+        splits_classes = routine is step.train and self.config.model_parallel > 1
+        chosen = CompileOptions(self.target, splits_classes=splits_classes, **options)
+        routine = routine._replace(layout=self.layout)
+        return MeshProgram(purpose, routine, chosen, self.config, self.ranks, self.splits)
 
     def failing_together(self) -> AbstractContextManager[None]:
         return self.world.failing_together()

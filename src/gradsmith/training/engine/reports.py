@@ -9,11 +9,12 @@ from typing import Any
 from gradsmith.errors import InvalidValueError
 from gradsmith.files import PathLike, make_folder, write_text
 from gradsmith.ir.dims import Atom, Dim, substitute, symbols_of
+from gradsmith.ir.routine import Role, StateVar
 from gradsmith.names import listed, suggestion
 from gradsmith.runtime.program import KernelTime
 from gradsmith.training.engine.engine import Engine
 from gradsmith.training.settings import as_count
-from gradsmith.training.step.routines import WEIGHTS, Entry, Role
+from gradsmith.training.step.routines import WEIGHTS
 
 
 @dataclass(frozen=True, repr=False)
@@ -123,7 +124,7 @@ def summarize(engine: Engine, given: Mapping[str, int]) -> Summary:
     return Summary(describe_weights(engine.having(WEIGHTS)), memory, sizes)
 
 
-def describe_weights(entries: Sequence[Entry]) -> list[dict[str, Any]]:
+def describe_weights(entries: Sequence[StateVar]) -> list[dict[str, Any]]:
     return [
         {
             "name": entry.name,

@@ -3,23 +3,25 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from gradsmith.driver.pipeline import CompileOptions
 from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Array, IRModule, TensorType
-from gradsmith.lower.memory.state import Slot, StateLayout, plan_state
+from gradsmith.ir.routine import Role, Routine, StateLayout, StateVar
+from gradsmith.lower.memory.state import plan_state
 from gradsmith.names import listed
 from gradsmith.ops.strided import StridedView
 from gradsmith.runtime.arrays import Result, as_argument
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.program import Program
 from gradsmith.target import Target
-from gradsmith.training.step.routines import MASTER, WEIGHTS, Entry, Role, Routine
+from gradsmith.training.step.routines import MASTER, WEIGHTS
 from gradsmith.training.step.ties import UNTIE
 
 
 class StateStore:
     """Memory for `entries`, laid out to suit `forward`. Weights are `unset` until written."""
 
-    def __init__(self, entries: Sequence[Entry], forward: Routine, target: Target) -> None:
+    def __init__(self, entries: Sequence[StateVar], forward: Routine, target: Target) -> None:
         self.entries, self.target = {entry.name: entry for entry in entries}, target
         self.layout = self._plan(entries, forward)
         self.memory = Memory(self.layout)
@@ -29,16 +31,11 @@ class StateStore:
             if entry.start:
                 self.fill(entry.name, entry.start)
 
-    def _plan(self, entries: Sequence[Entry], forward: Routine) -> StateLayout:
-        slots = [
-            Slot(e.name, e.type, e.role == Role.FROZEN, e.like, e.role == Role.ACCUMULATOR)
-            for e in entries
-        ]
-        return plan_state(slots, forward.graph, forward.reads)
+    def _plan(self, entries: Sequence[StateVar], forward: Routine) -> StateLayout:
+        return plan_state(entries, forward)
 
-    def program(self, routine: Routine, memory_limit: int | None = None) -> Program:
-        graph, reads, writes = routine
-        return Program(graph, self.target, self.layout, reads, writes, memory_limit)
+    def program(self, routine: Routine, **options: Any) -> Program:
+        return Program(routine._replace(layout=self.layout), CompileOptions(self.target, **options))
 
     def take_weights(self, module: IRModule) -> None:
         """Copy the module's weights in, one at a time so that no conversion needs much memory."""
@@ -63,7 +60,7 @@ class StateStore:
                 "methods",
             )
 
-    def having(self, roles: Collection[Role]) -> list[Entry]:
+    def having(self, roles: Collection[Role]) -> list[StateVar]:
         return [entry for entry in self.entries.values() if entry.role in roles]
 
     def scalar(self, name: str) -> Any:

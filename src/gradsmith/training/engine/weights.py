@@ -8,12 +8,13 @@ import numpy as np
 from gradsmith.errors import Error, InvalidTypeError, InvalidValueError
 from gradsmith.files import PathLike
 from gradsmith.ir import Array
+from gradsmith.ir.routine import Role, StateVar
 from gradsmith.names import listed, suggestion
 from gradsmith.ops.strided import StridedView
 from gradsmith.runtime.arrays import Result
 from gradsmith.training.engine.store import StateStore
 from gradsmith.training.files.checkpoint import read_weights
-from gradsmith.training.step.routines import PARAMETERS, WEIGHTS, Entry, Role
+from gradsmith.training.step.routines import PARAMETERS, WEIGHTS
 from gradsmith.training.step.ties import UNTIE
 
 
@@ -34,11 +35,11 @@ def export_weights(store: StateStore, roles: Collection[Role]) -> dict[str, Arra
     return {name: exported[name] for name in names} | exported
 
 
-def _views(entries: Sequence[Entry]) -> list[StridedView]:
+def _views(entries: Sequence[StateVar]) -> list[StridedView]:
     return [view for entry in entries for view in entry.views]
 
 
-def _in_order(entries: Sequence[Entry]) -> list[str]:
+def _in_order(entries: Sequence[StateVar]) -> list[str]:
     """The names by which the backbone takes these weights and their views."""
     names = [entry.name for entry in entries]
     for place, name in sorted((v.place, v.name) for v in _views(entries) if v.place is not None):

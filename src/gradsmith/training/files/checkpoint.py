@@ -17,13 +17,14 @@ from gradsmith.errors import InvalidValueError, UnsupportedError
 from gradsmith.export import state_file
 from gradsmith.files import PathLike, reading
 from gradsmith.ir import Array
+from gradsmith.ir.routine import Role, StateVar
 from gradsmith.names import listed
 from gradsmith.training import schedule as schedules
 from gradsmith.training.engine.engine import Engine
 from gradsmith.training.files.tensors import read_metadata, read_tensors, write_tensors
 from gradsmith.training.fit.position import Position
 from gradsmith.training.settings import as_count, as_hyperparameter
-from gradsmith.training.step.routines import HYPER, PREFIX, WEIGHTS, Entry, Role
+from gradsmith.training.step.routines import HYPER, PREFIX, WEIGHTS
 
 VERSION = 2
 _VERSION_KEY, _RUN_KEY, _DIGEST_KEY = "gradsmith.version", "gradsmith.run", "gradsmith.sha256"
@@ -92,7 +93,7 @@ def restore(engine: Engine, checkpoint: Checkpoint, source: PathLike) -> None:
     engine.write(checkpoint.arrays)
 
 
-def _difference(arrays: Mapping[str, Array], entries: Mapping[str, Entry]) -> str | None:
+def _difference(arrays: Mapping[str, Array], entries: Mapping[str, StateVar]) -> str | None:
     if missing := [name for name in entries if name not in arrays]:
         return f"it lacks {listed(missing, 3)}"
     if extra := [name for name in arrays if name not in entries]:

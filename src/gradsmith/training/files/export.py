@@ -5,9 +5,9 @@ import warnings
 import zlib
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
-from gradsmith.driver.pipeline import Source
 from gradsmith.errors import InvalidValueError, UnsupportedError
 from gradsmith.export.library import library_files
 from gradsmith.export.model import Model, frozen_digest
@@ -15,6 +15,7 @@ from gradsmith.export.stamps import is_as_stamped, state_stamp
 from gradsmith.files import FileError, PathLike, as_path, make_folder, reading, replacing
 from gradsmith.ir import Graph, apply_graph
 from gradsmith.ir.graph import field
+from gradsmith.ir.routine import Role, Routine
 from gradsmith.names import listed
 from gradsmith.ops import op
 from gradsmith.target import Target, resolve_target
@@ -23,7 +24,7 @@ from gradsmith.training.engine.mesh import MeshEngine
 from gradsmith.training.files.checkpoint import Checkpoint, read_checkpoint, read_device_state
 from gradsmith.training.files.migration import first_digest, first_state, migrated
 from gradsmith.training.fit.position import Position
-from gradsmith.training.step.routines import LR, WEIGHTS, Role
+from gradsmith.training.step.routines import LR, WEIGHTS
 
 
 def export_library(
@@ -44,16 +45,18 @@ def export_library(
     with engine.lock:
         engine.require_weights()
         model = Model(
-            engine.train.source,
-            engine.predict.source,
-            _loss_of_one_batch(engine.evaluate.source),
+            engine.train.routine,
+            engine.predict.routine,
+            _loss_of_one_batch(engine.evaluate.routine),
             engine.memory,
             engine.step.optimizer,
             {entry.name: entry.aliases for entry in engine.having(WEIGHTS)},
             LR,
             first_state(engine, engine.step.optimizer),
         )
-        contents = library_files(model, machine, name, max_dims, engine.memory_limit)
+        contents = library_files(
+            model, replace(engine.train.options, target=machine), name, max_dims
+        )
     if not overwrite and (present := [f for f in contents if os.path.lexists(place / f)]):
         raise FileError(f"{folder} already has {listed(present)}")
     make_folder(folder)
@@ -90,7 +93,7 @@ def _is_users(path: Path) -> bool:
         return not is_as_stamped(path.read_bytes())
 
 
-def _loss_of_one_batch(evaluate: Source) -> Source:
+def _loss_of_one_batch(evaluate: Routine) -> Routine:
     """`evaluate` from totals of zero, giving only the loss."""
     graph, totals = evaluate.graph, evaluate.arguments[-1]
     args = [op.zeros(p.shape, p.dtype) if p is totals else p for p in graph.params]

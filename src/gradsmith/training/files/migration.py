@@ -13,24 +13,15 @@ from gradsmith.export import state_file
 from gradsmith.files import PathLike
 from gradsmith.ir import Array
 from gradsmith.ir.dtypes import compute_dtype
+from gradsmith.ir.routine import Role, StateVar
 from gradsmith.ops.strided import StridedView
 from gradsmith.training.engine.store import StateStore
-from gradsmith.training.step.routines import (
-    CALLS,
-    COUNT,
-    MASTER,
-    OPTIMIZER,
-    PENDING,
-    SEED,
-    SUMS,
-    Entry,
-    Role,
-)
+from gradsmith.training.step.routines import CALLS, COUNT, MASTER, OPTIMIZER, PENDING, SEED, SUMS
 from gradsmith.training.step.ties import UNTIE, TrainedApartError
 
 
 def migrated(
-    arrays: Mapping[str, Array], entries: Mapping[str, Entry], source: PathLike
+    arrays: Mapping[str, Array], entries: Mapping[str, StateVar], source: PathLike
 ) -> dict[str, Array]:
     """`arrays` as `entries` have them. What does not fit is left for the caller to report."""
     result = dict(arrays)
@@ -49,7 +40,7 @@ def migrated(
     return result
 
 
-def _reweigh_pending(arrays: dict[str, Array], entries: Mapping[str, Entry]) -> None:
+def _reweigh_pending(arrays: dict[str, Array], entries: Mapping[str, StateVar]) -> None:
     """Convert calls that were accumulated as a mean over rows, for a loss that is not one.
 
     A sum gets back its calls' gradients. Any other loss needs totals that were not kept, so its
@@ -64,7 +55,7 @@ def _reweigh_pending(arrays: dict[str, Array], entries: Mapping[str, Entry]) -> 
 
 
 def _made_up(
-    entry: Entry, entries: Mapping[str, Entry], arrays: Mapping[str, Array]
+    entry: StateVar, entries: Mapping[str, StateVar], arrays: Mapping[str, Array]
 ) -> Array | None:
     """The value of an entry that the first layout lacks."""
     owner = entries[entry.like or entry.name]
@@ -76,7 +67,9 @@ def _made_up(
     return arrays.get(entry.name.removesuffix(owner.name) + stored)
 
 
-def _was_state(weight: Entry, entries: Mapping[str, Entry], arrays: Mapping[str, Array]) -> bool:
+def _was_state(
+    weight: StateVar, entries: Mapping[str, StateVar], arrays: Mapping[str, Array]
+) -> bool:
     """Whether `weight` was merged with a running statistic, so that it had nothing to train it."""
     original = weight.copy_of or weight.name
     merged = [each for each in entries.values() if original in (each.name, each.copy_of)]
@@ -104,7 +97,7 @@ def first_digest(store: StateStore) -> str:
     return state_file.digest(arrays.items())
 
 
-def _is_newer(entry: Entry) -> bool:
+def _is_newer(entry: StateVar) -> bool:
     if entry.role in (Role.RANDOM, Role.ACCUMULATOR):
         return entry.name not in (SEED, CALLS, PENDING, COUNT) and not entry.name.startswith(SUMS)
     return entry.name.startswith(MASTER)

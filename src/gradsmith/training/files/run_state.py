@@ -15,6 +15,7 @@ from gradsmith.errors import InvalidValueError, NonFiniteError
 from gradsmith.files import FileError, PathLike, reading, writable
 from gradsmith.ir import Array, IRModule
 from gradsmith.ir.dtypes import is_float
+from gradsmith.ir.routine import Role, StateVar
 from gradsmith.names import listed
 from gradsmith.training.data.columns import Columns
 from gradsmith.training.engine.engine import Engine
@@ -22,7 +23,7 @@ from gradsmith.training.files.checkpoint import Checkpoint, RunSettings, restore
 from gradsmith.training.fit.position import Position
 from gradsmith.training.lora import alpha_of
 from gradsmith.training.schedule import Sampled, Schedule, is_built_in
-from gradsmith.training.step.routines import STEP, Entry, Role
+from gradsmith.training.step.routines import STEP
 
 _HASHED_BYTES = 1 << 20  # enough to hold a file's header, and with it the checksum of the rest
 _CALLER = 4  # frames from a warning up to the line that called `Trainer.load`
@@ -76,8 +77,8 @@ class RunState:
             position = copy.deepcopy(self.position)
             return Checkpoint(arrays, engine.step.optimizer, position, settings)
 
-    def _damaged(self, entries: Mapping[str, Entry], arrays: Mapping[str, Array]) -> list[str]:
-        def is_sound(entry: Entry) -> bool:
+    def _damaged(self, entries: Mapping[str, StateVar], arrays: Mapping[str, Array]) -> list[str]:
+        def is_sound(entry: StateVar) -> bool:
             # A frozen weight may be a mask of -inf.
             if entry.role == Role.FROZEN or entry.name in self.unbounded or np.isinf(entry.start):
                 return not np.isnan(arrays[entry.name]).any()

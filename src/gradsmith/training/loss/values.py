@@ -8,11 +8,14 @@ from typing import Any
 from gradsmith.distributed.config import ParallelConfig
 from gradsmith.distributed.mpi import Ranks, digest, is_alone, join
 from gradsmith.distributed.program import MeshProgram
-from gradsmith.ir import Array, Function, IRModule
+from gradsmith.driver.pipeline import CompileOptions
+from gradsmith.ir import Array, Function
 from gradsmith.ir.dims import Atom, Dim, Symbol, substitute
 from gradsmith.ir.module.equality import structural_equal
-from gradsmith.relax.vm import VirtualMachine, compile, cpu
+from gradsmith.ir.routine import Routine
 from gradsmith.runtime.memory import Memory
+from gradsmith.runtime.program import Program
+from gradsmith.target import host_target
 
 _ROWS = Symbol("rows")
 _MOST_KEPT = 16  # more losses and shapes than one loop scores
@@ -52,12 +55,13 @@ def _compiled(
     for known_config, known, run in tuple(_recent):
         if known_config == config and structural_equal(known, function):
             return run
+    routine, options = Routine(function.graph()), CompileOptions(host_target())
     if config is None or ranks is None:
-        run = VirtualMachine(compile(IRModule.from_expr(function)), cpu())[function.name]
+        program = Program(routine, options)
     else:
         types = {param.name_hint: param.type for param in function.params}
         purpose = f"compute {function.name} {digest(function.script()):08x} of {types}"
-        program = MeshProgram(purpose, function.graph(), "native", config, ranks)
-        run = partial(program, Memory())
+        program = MeshProgram(purpose, routine, options, config, ranks)
+    run = partial(program, Memory())
     _recent.appendleft((config, function, run))
     return run

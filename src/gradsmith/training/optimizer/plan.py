@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from functools import partial
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError
 from gradsmith.ir import Expr, Origin, TensorType, Var, located
 from gradsmith.ir.dtypes import compute_dtype
+from gradsmith.ir.routine import Role, StateVar
 from gradsmith.ir.types import same_type
 from gradsmith.names import listed, matching, suggestion
 from gradsmith.ops import op
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
-
-if TYPE_CHECKING:
-    from gradsmith.training.optimizer.base import Optimizer
 
 # Hyperparameters as they were given: floats, booleans, and None for a term that is left out.
 Values: TypeAlias = dict[str, Any]
@@ -35,13 +34,20 @@ class Hyper:
         return value
 
 
-class Kept(NamedTuple):
-    """One array of an optimizer's state. `like` is the parameter that it belongs to."""
+class UpdateRule(Protocol):
+    """What a plan needs of an `Optimizer`, which documents it."""
 
     name: str
-    type: TensorType
-    start: float = 0
-    like: str | None = None
+    hyperparameters: Values
+    groups: dict[str, Values]
+    shared: ClassVar[Mapping[str, float]]
+
+    def update(self, param: Expr, grad: Expr, slots: Sequence[Expr], hyper: Hyper) -> Any: ...
+    def prepare(self, hyper: Hyper) -> Mapping[str, Expr]: ...
+    def slots_for(self, param: TensorType, values: Values) -> Sequence[str]: ...
+
+
+_kept = partial(StateVar, role=Role.OPTIMIZER)
 
 
 class UpdatePlan:
@@ -56,7 +62,7 @@ class UpdatePlan:
 
     def __init__(
         self,
-        optimizer: Optimizer,
+        optimizer: UpdateRule,
         params: Sequence[Var],
         aliases: Mapping[str, Sequence[str]] | None = None,
         idle: Collection[Var] = (),
@@ -72,10 +78,12 @@ class UpdatePlan:
             for name, value in values.items()
             if isinstance(value, float)
         }
-        self.state = [Kept("step", TensorType((), "int64"))]
+        self.state = [_kept("step", TensorType((), "int64"))]
         for pattern in self._groups:
             for name, start in optimizer.shared.items():
-                self.state.append(Kept(_within(pattern, name), TensorType((), "float64"), start))
+                self.state.append(
+                    _kept(_within(pattern, name), TensorType((), "float64"), start=start)
+                )
         self.params: list[Var] = []
         self.spared: dict[str, list[str]] = {}
         self._patterns, kinds = [], []
@@ -93,7 +101,7 @@ class UpdatePlan:
                 if kind in own:
                     positions[own.index(kind)] = len(self.state)
                     type_ = TensorType(param.shape, compute_dtype(param.dtype))
-                    self.state.append(Kept(f"{kind}/{param}", type_, like=param.name_hint))
+                    self.state.append(_kept(f"{kind}/{param}", type_, like=param.name_hint))
 
     def sparing(self, idle: Collection[Var]) -> UpdatePlan:
         """This plan, for a loss that has no gradient for the parameters `idle`."""
@@ -171,7 +179,7 @@ def _within(pattern: str | None, name: str) -> str:
 
 
 def _assign_groups(
-    optimizer: Optimizer, names: Sequence[str], aliases: Mapping[str, Sequence[str]]
+    optimizer: UpdateRule, names: Sequence[str], aliases: Mapping[str, Sequence[str]]
 ) -> list[str | None]:
     candidates = {name: aliases.get(name, ()) for name in names}
     joined: dict[str, str] = {}

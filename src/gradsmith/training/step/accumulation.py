@@ -9,29 +9,34 @@ from functools import reduce
 
 from gradsmith.ir import Expr, TensorType, Tuple, Var, const, postorder, rewrite
 from gradsmith.ir.dtypes import compute_dtype
+from gradsmith.ir.routine import Role, StateVar
 from gradsmith.ops import op
+from gradsmith.ops.gradient import grad
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
-from gradsmith.passes.autodiff.reverse import gradients, reaching_gradients
+from gradsmith.passes.autodiff.expand import reached
+from gradsmith.passes.autodiff.reverse import gradients
 from gradsmith.passes.loss_terms.pool import Pooled
-from gradsmith.training.step.routines import ACCUMULATED, COUNT, PENDING, SUMS, Entry, Role
+from gradsmith.training.step.routines import ACCUMULATED, COUNT, PENDING, SUMS
 
 
 class Accumulation:
     """The sums that are kept between the calls of a step, by the names of their entries.
 
-    `shares` are those of `pooled`, made ready to differentiate. `added` is what one call adds to
+    `shares` are those of `pooled`, in training mode. `added` is what one call adds to
     the sums, and `learning` the parameters that have a gradient.
     """
 
     def __init__(self, pooled: Pooled, shares: Sequence[Expr], trainable: Sequence[Var]) -> None:
         own = dict(zip(pooled.shares, shares, strict=True))
-        passes = {total: reaching_gradients(x, trainable) for total, x in own.items() if not x.ndim}
-        passes = {total: slopes for total, slopes in passes.items() if slopes}
-        self._penalties = reaching_gradients(pooled.loss, trainable)
+        passes = {total: _gradients(x, trainable) for total, x in own.items() if not x.ndim}
+        passes = {total: found for total, found in passes.items() if found}
+        # These two are written out now, since they decide which totals are kept.
+        penalized = reached(pooled.loss, trainable)
+        self._penalties = dict(zip(penalized, gradients(pooled.loss, penalized), strict=True))
         self._factors = gradients(pooled.loss, list(passes))
-        self._reached = [set(slopes) for slopes in passes.values()]
-        reached = set(self._penalties).union(*self._reached)
-        self.learning = [var for var in trainable if var in reached]
+        self._reached = [set(found) for found in passes.values()]
+        learning = set(self._penalties).union(*self._reached)
+        self.learning = [var for var in trainable if var in learning]
 
         needed = set(postorder([*self._factors, *self._penalties.values()]))
         kept = [total for total in own if total in needed]
@@ -41,22 +46,22 @@ class Accumulation:
 
         self.added: dict[str, Expr] = {PENDING: const(1)}
         self.added |= {name: own[total] for total, name in self._kept.items()}
-        for number, slopes in enumerate(passes.values()):
-            self.added |= {_sum_of(var, number): slope for var, slope in slopes.items()}
+        for number, found in enumerate(passes.values()):
+            self.added |= {_sum_of(var, number): each for var, each in found.items()}
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[StateVar]:
         """Every accumulating trainer has a count, and one sum for each parameter that learns."""
-        yield Entry(PENDING, TensorType((), "int64"), Role.ACCUMULATOR)
-        yield Entry(
+        yield StateVar(PENDING, TensorType((), "int64"), Role.ACCUMULATOR)
+        yield StateVar(
             COUNT, TensorType((), "float64"), Role.ACCUMULATOR, unused=COUNT not in self.added
         )
         for total, name in self._kept.items():
             if name != COUNT:
-                yield Entry(name, total.tensor_type, Role.ACCUMULATOR)
-        for number, reached in enumerate([set(self.learning), *self._reached[1:]]):
-            for var in filter(reached.__contains__, self.learning):
+                yield StateVar(name, total.tensor_type, Role.ACCUMULATOR)
+        for number, learning in enumerate([set(self.learning), *self._reached[1:]]):
+            for var in filter(learning.__contains__, self.learning):
                 type_ = TensorType(var.shape, compute_dtype(var.dtype))
-                yield Entry(_sum_of(var, number), type_, Role.ACCUMULATOR, like=var.name_hint)
+                yield StateVar(_sum_of(var, number), type_, Role.ACCUMULATOR, like=var.name_hint)
 
     def gradients(self, sums: Mapping[str, Expr]) -> list[Expr]:
         """The gradient of each parameter that learns, over the calls that `sums` hold."""
@@ -75,6 +80,11 @@ class Accumulation:
             parts += [as_dtype_of(penalties[var], dtype)] if var in penalties else []
             found.append(reduce(op.add, parts))
         return found
+
+
+def _gradients(share: Expr, trainable: Sequence[Var]) -> dict[Var, Expr]:
+    wrt = reached(share, trainable)
+    return dict(zip(wrt, grad(share, wrt).args, strict=True)) if wrt else {}
 
 
 def _sum_of(param: Var, number: int) -> str:

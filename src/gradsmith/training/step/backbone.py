@@ -30,6 +30,7 @@ class Backbone:
     views: tuple[StridedView, ...]  # they are read out of `params`, and are not among them
     copies: Mapping[str, str]  # each weight's `copy_of`
     masks: frozenset[str]
+    predict_updates_states: bool
 
     def views_of(self, name: str) -> tuple[StridedView, ...]:
         return tuple(view for view in self.views if view.base == name)
@@ -93,6 +94,7 @@ def read_backbone(module: IRModule, trainable: str | Iterable[str] | None = None
         tuple(views),
         {name: weight.copy_of for name, weight in module.weights.items() if weight.copy_of},
         frozenset(name for name, weight in module.weights.items() if weight.is_mask),
+        bool(module.attrs.get("predict_updates_states", True)),
     )
 
 

@@ -9,15 +9,15 @@ from gradsmith.errors import InvalidTypeError, InvalidValueError
 from gradsmith.ir import Expr, Graph, Origin, TensorType, Tuple, Var, const, located
 from gradsmith.ir.dtypes import HALVES, compute_dtype
 from gradsmith.ir.garbage import young_collections_only
-from gradsmith.ir.graph import field
+from gradsmith.ir.routine import Role, Routine, StateVar
 from gradsmith.names import listed
 from gradsmith.ops import op
+from gradsmith.ops.gradient import grad
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.ops.primitives.guards import check_gradients
-from gradsmith.passes.autodiff.reverse import reaching_gradients
+from gradsmith.passes.autodiff.expand import reached
 from gradsmith.passes.mode import set_mode
-from gradsmith.passes.patterns.attention import recognise_attention
-from gradsmith.passes.patterns.cross_entropy import recognise_cross_entropy
+from gradsmith.passes.precision import check_precision
 from gradsmith.training.optimizer.base import Optimizer
 from gradsmith.training.optimizer.plan import UpdatePlan
 from gradsmith.training.settings import as_count, as_hyperparameter
@@ -39,9 +39,6 @@ from gradsmith.training.step.routines import (
     PENDING,
     SEED,
     SUMS,
-    Entry,
-    Role,
-    Routine,
     Step,
 )
 
@@ -56,17 +53,13 @@ class StepOptions:
     accumulate: int = 1
     precision: str = "float32"
     seed: int = 0
-    splits_classes: bool = False  # then even a narrow head is a chain, which needs one exchange
 
     def __post_init__(self) -> None:
         if self.clip_norm is not None:
             as_hyperparameter("clip_norm", self.clip_norm)
         as_count("accumulate", self.accumulate)
         as_count("seed", self.seed, least=0)
-        if self.precision not in ("float32", "bfloat16"):
-            raise InvalidValueError(
-                f'precision must be "float32" or "bfloat16", not {self.precision!r}'
-            )
+        check_precision(self.precision)
 
 
 def plan_optimizer(backbone: Backbone, optimizer: Optimizer) -> UpdatePlan:
@@ -94,15 +87,16 @@ def build_step(
         partial(infer_routine, backbone),
         partial(evaluate_routine, backbone, objective),
         builder.flush() if options.accumulate > 1 else None,
+        options.precision,
     )
 
 
-def weight_entries(backbone: Backbone) -> list[Entry]:
+def weight_entries(backbone: Backbone) -> list[StateVar]:
     roles = dict.fromkeys(backbone.params, Role.FROZEN)
     roles |= dict.fromkeys(backbone.trainable, Role.PARAMETER)
     roles |= dict.fromkeys(backbone.states, Role.STATE)
     return [
-        Entry(
+        StateVar(
             var.name_hint,
             var.tensor_type,
             role,
@@ -126,7 +120,7 @@ class _Builder:
         self.accumulation: Accumulation | None = None
         # The parameters that learn. The other trainable ones have no gradient, and are left alone.
         self.learning: list[Var] = []
-        self.loss, self.states, self.slopes = self._differentiate()
+        self.loss, self.states, self.gradients = self._differentiate()
         self.plan = plan.sparing(set(backbone.trainable).difference(self.learning))
         self.entries = tuple(self._entries())
         names = Counter(name for entry in self.entries for name in (entry.name, *entry.aliases))
@@ -138,20 +132,19 @@ class _Builder:
         """An entry's variable. The forward pass needs some before all entries are known."""
         return self.vars.setdefault(name, Var(name, type_))
 
-    def _entries(self) -> Iterator[Entry]:
+    def _entries(self) -> Iterator[StateVar]:
         backbone, options = self.backbone, self.options
         for entry in weight_entries(backbone):
             yield entry._replace(spared=self._spared(entry.name))
         halves = [var for var in self.learning if var.dtype in HALVES]
         yield from map(master_entry, (*halves, *running_statistics(backbone)))
-        for kept in self.plan.state:
-            yield Entry(OPTIMIZER + kept.name, kept.type, Role.OPTIMIZER, kept.start, kept.like)
+        yield from (kept._replace(name=OPTIMIZER + kept.name) for kept in self.plan.state)
         for name, value in self.plan.settings.items():
-            yield Entry(HYPER + name, _REAL, Role.HYPERPARAMETER, value)
+            yield StateVar(HYPER + name, _REAL, Role.HYPERPARAMETER, value)
         if options.clip_norm is not None:
-            yield Entry(_CLIP_NORM, _REAL, Role.HYPERPARAMETER, float(options.clip_norm))
-        yield Entry(SEED, _INTEGER, Role.RANDOM, int(options.seed))
-        yield Entry(CALLS, _INTEGER, Role.RANDOM)
+            yield StateVar(_CLIP_NORM, _REAL, Role.HYPERPARAMETER, float(options.clip_norm))
+        yield StateVar(SEED, _INTEGER, Role.RANDOM, int(options.seed))
+        yield StateVar(CALLS, _INTEGER, Role.RANDOM)
         if self.accumulation is not None:
             yield from self.accumulation.entries()
 
@@ -162,19 +155,12 @@ class _Builder:
         return (*(OPTIMIZER + slot for slot in self.plan.spared[name]), *sums)
 
     def _forward(self, terms: Sequence[Expr]) -> tuple[list[Expr], list[Expr]]:
-        """The loss's `terms` and the new states, in training mode and ready to differentiate."""
+        """The loss's `terms` and the new states, in training mode, which decides what learns."""
         backbone = self.backbone
         masters = {var: self._var(*master_entry(var)[:2]) for var in running_statistics(backbone)}
         key = op.random.fold_in(self._var(SEED, _INTEGER), self._var(CALLS, _INTEGER))
-        forward = set_mode(Tuple([*terms, *new_states(backbone, masters)]), True, key)
-        trained = op.grad.vjp([], backbone.trainable, [])
-        forward = recognise_attention(Tuple([forward, trained])).args[0]
-        if self.options.splits_classes:  # in float32, where its label's term needs no exchange
-            forward = recognise_cross_entropy(forward, least_classes=2)
-        else:
-            forward = recognise_cross_entropy(forward, rounded=self.options.precision == "bfloat16")
-        fields = _fields(forward)
-        return fields[: len(terms)], fields[len(terms) :]
+        fields = set_mode(Tuple([*terms, *new_states(backbone, masters)]), True, key).args
+        return list(fields[: len(terms)]), list(fields[len(terms) :])
 
     def _differentiate(self) -> tuple[Expr, list[Expr], list[Expr]]:
         """One call's loss, the new states, and the gradients or what is added to their sums."""
@@ -187,23 +173,18 @@ class _Builder:
             if pooled is None:
                 # A finished loss leaves each gradient one consumer, its update, to be fused with.
                 (loss,) = shares
-                reached = reaching_gradients(loss, backbone.trainable)
-                self.learning, slopes = list(reached), list(reached.values())
+                self.learning = reached(loss, backbone.trainable)
+                gradients = list(grad(loss, self.learning).args)
             else:
                 loss = as_dtype_of(pooled.of(shares), pooled.dtype)
                 self.accumulation = sums = Accumulation(pooled, shares, backbone.trainable)
-                self.learning, slopes = sums.learning, list(sums.added.values())
-        if self.options.precision == "bfloat16":
-            from gradsmith.passes.precision import use_bfloat16
-
-            loss, *groups = _fields(use_bfloat16(Tuple([loss, Tuple(states), Tuple(slopes)])))
-            states, slopes = map(_fields, groups)
-        return loss, states, slopes
+                self.learning, gradients = sums.learning, list(sums.added.values())
+        return loss, states, gradients
 
     def train(self) -> Routine:
         backbone, loss = self.backbone, self.loss
         if self.accumulation is None:
-            writes = self._update(self.slopes)
+            writes = self._update(self.gradients)
         else:
             writes = self._accumulate(self.accumulation)
         writes |= self._stored(backbone.states, self.states)
@@ -230,21 +211,21 @@ class _Builder:
         """Add this call to the sums and, if it is the last of its group, spend and clear them."""
         sums = {
             name: self.vars[name] + as_dtype_of(term, self.vars[name].dtype)
-            for name, term in zip(accumulation.added, self.slopes, strict=True)
+            for name, term in zip(accumulation.added, self.gradients, strict=True)
         }
         is_last = sums[PENDING] >= int(self.options.accumulate)
         stepped = self._update(accumulation.gradients(sums))
         writes = {name: op.where(is_last, new, self.vars[name]) for name, new in stepped.items()}
         return writes | {name: op.where(is_last, 0, total) for name, total in sums.items()}
 
-    def _update(self, slopes: Sequence[Expr]) -> dict[str, Expr]:
-        if self.options.clip_norm is not None and slopes:
+    def _update(self, gradients: Sequence[Expr]) -> dict[str, Expr]:
+        if self.options.clip_norm is not None and gradients:
             names = [param.name_hint for param in self.learning]
-            slopes = _clipped(slopes, names, self.vars[_CLIP_NORM])
+            gradients = _clipped(gradients, names, self.vars[_CLIP_NORM])
         state = [self.vars[OPTIMIZER + kept.name] for kept in self.plan.state]
         settings = {name: self.vars[HYPER + name] for name in self.plan.settings}
         params = [self._precise(var) for var in self.learning]
-        new_params, new_state = self.plan.apply(params, slopes, state, settings)
+        new_params, new_state = self.plan.apply(params, gradients, state, settings)
         return self._stored((*self.learning, *state), (*new_params, *new_state))
 
     def _precise(self, weight: Var) -> Expr:
@@ -261,10 +242,6 @@ class _Builder:
         return writes
 
 
-def _fields(value: Expr) -> list[Expr]:
-    return [field(value, index) for index, _ in enumerate(value)]
-
-
 def _widened(x: Expr) -> Expr:
     return as_dtype_of(x, compute_dtype(x.dtype))
 
@@ -275,11 +252,11 @@ def _scaled(values: Sequence[Expr], factor: Expr) -> list[Expr]:
     return [value * factors[value.dtype] for value in wide]
 
 
-def _clipped(slopes: Sequence[Expr], names: Sequence[str], limit: Expr) -> list[Expr]:
-    """`slopes`, scaled together so that their joint norm is within `limit`, as PyTorch does it."""
-    squares = [as_dtype_of(op.sum(g * g), "float64") for g in map(_widened, slopes)]
+def _clipped(gradients: Sequence[Expr], names: Sequence[str], limit: Expr) -> list[Expr]:
+    """`gradients`, scaled together to a joint norm within `limit`, as PyTorch does it."""
+    squares = [as_dtype_of(op.sum(g * g), "float64") for g in map(_widened, gradients)]
     culprit: Expr = const(0, "int64")
     for number, square in reversed(list(enumerate(squares, 1))):
         culprit = op.where(square < float("inf"), culprit, number)
     norm = op.sqrt(reduce(op.add, squares)) + check_gradients(culprit, names).astype("float64")
-    return _scaled(slopes, op.minimum(limit / (norm + 1e-6), 1))
+    return _scaled(gradients, op.minimum(limit / (norm + 1e-6), 1))

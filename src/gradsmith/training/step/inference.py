@@ -20,18 +20,17 @@ from gradsmith.ir import (
 )
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.graph import field
+from gradsmith.ir.routine import Role, Routine, StateVar
 from gradsmith.ops import op
 from gradsmith.ops.composite import Composite, body_of, expand
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.passes.mode import set_mode
-from gradsmith.passes.patterns.attention import recognise_attention
-from gradsmith.passes.patterns.cross_entropy import recognise_cross_entropy
 from gradsmith.passes.simplify import simplify
 from gradsmith.runtime.program import Program
 from gradsmith.training.step.accuracy import count_correct
 from gradsmith.training.step.backbone import Backbone
 from gradsmith.training.step.objective import Objective
-from gradsmith.training.step.routines import PREDICTIONS, SEED, TOTALS, Entry, Role, Routine
+from gradsmith.training.step.routines import PREDICTIONS, SEED, TOTALS
 
 _IN_LOSS = Origin(layer="loss")
 _INTEGER = TensorType((), "int64")
@@ -46,25 +45,20 @@ def predict_routine(backbone: Backbone) -> Routine:
     seed, calls = Var(SEED, _INTEGER), Var(PREDICTIONS, _INTEGER)
     key = op.random.fold_in(op.random.fold_in(seed, _PREDICTION_STREAM), calls)
     result, *states = set_mode(Tuple([_result(backbone), *backbone.new_states]), False, key).args
-    changed = _changed(backbone.states, states)
+    changed = _changed(backbone.states, states) if backbone.predict_updates_states else {}
     reads = _weights(backbone)
     writes = {var.name_hint: _kept_finite(var, new) for var, new in changed.items()}
     if key in postorder([result, *writes.values()]):
         reads |= {seed: SEED, calls: PREDICTIONS}
         writes[PREDICTIONS] = calls + 1
-    if writes:
-        result, *written = _recognised(Tuple([result, *writes.values()])).args
-        writes = dict(zip(writes, written, strict=True))
-    else:
-        result = _recognised(result)
     return Routine(Graph((*backbone.inputs, *reads), result), reads, writes)
 
 
-def with_noise_entries(entries: Sequence[Entry], predict: Routine) -> tuple[Entry, ...]:
+def with_noise_entries(entries: Sequence[StateVar], predict: Routine) -> tuple[StateVar, ...]:
     """`entries`, and those that `predict` draws its noise from."""
     names = {entry.name for entry in entries}
     added = [x for x in (SEED, PREDICTIONS) if PREDICTIONS in predict.writes and x not in names]
-    return (*entries, *(Entry(name, _INTEGER, Role.RANDOM) for name in added))
+    return (*entries, *(StateVar(name, _INTEGER, Role.RANDOM) for name in added))
 
 
 def infer_routine(backbone: Backbone) -> Routine:
@@ -96,7 +90,7 @@ def evaluate_routine(backbone: Backbone, objective: Objective) -> Routine:
 
 def zero_totals(evaluate: Program) -> Array:
     """The totals of no batches, for the compiled `evaluate_routine`."""
-    totals = next(x for x in reversed(evaluate.source.arguments) if x.name_hint == _TOTALS)
+    totals = next(x for x in reversed(evaluate.given.arguments) if x.name_hint == _TOTALS)
     return np.zeros(int(totals.shape[0]))
 
 
@@ -114,12 +108,8 @@ def _result(backbone: Backbone) -> Expr:
     return predictions[0] if len(predictions) == 1 else Tuple(predictions)
 
 
-def _recognised(result: Expr) -> Expr:
-    return recognise_cross_entropy(recognise_attention(result))
-
-
 def _evaluated(result: Expr) -> Expr:
-    return _recognised(set_mode(result, False, const(_EVALUATION_KEY, "int64")))
+    return set_mode(result, False, const(_EVALUATION_KEY, "int64"))
 
 
 def _changed(states: Sequence[Var], values: Sequence[Expr]) -> dict[Var, Expr]:

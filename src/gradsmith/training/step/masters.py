@@ -4,16 +4,17 @@ from collections.abc import Mapping
 
 from gradsmith.ir import Call, Expr, TensorType, TupleItem, Var
 from gradsmith.ir.dtypes import HALVES
+from gradsmith.ir.routine import Role, StateVar
 from gradsmith.ops import op
 from gradsmith.training.step.backbone import Backbone
-from gradsmith.training.step.routines import MASTER, Entry, Role
+from gradsmith.training.step.routines import MASTER
 
 _STATISTICS = {1: "moving_mean", 2: "moving_var"}  # by their place among batch norm's results
 
 
-def master_entry(weight: Var) -> Entry:
+def master_entry(weight: Var) -> StateVar:
     name = weight.name_hint
-    return Entry(MASTER + name, TensorType(weight.shape, "float32"), Role.OPTIMIZER, like=name)
+    return StateVar(MASTER + name, TensorType(weight.shape, "float32"), Role.OPTIMIZER, like=name)
 
 
 def precise(weight: Expr, master: Expr) -> Expr:

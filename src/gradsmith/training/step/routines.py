@@ -1,26 +1,14 @@
 """A training step as plain data: the arrays that persist, and the graphs that use them.
 
-Everything that a step needs is an `Entry`, hyperparameters and counters included, so the graphs
+Everything that a step needs is a `StateVar`, hyperparameters and counters included, so the graphs
 run the same under a trainer and where there is no Python.
 """
 
-from collections.abc import Callable, Mapping
-from enum import StrEnum
+from collections.abc import Callable
 from typing import NamedTuple
 
-from gradsmith.ir import Expr, Graph, TensorType, Var
-from gradsmith.ops.strided import StridedView
-
-
-class Role(StrEnum):
-    PARAMETER = "parameter"
-    FROZEN = "frozen"
-    STATE = "state"
-    OPTIMIZER = "optimizer"
-    ACCUMULATOR = "accumulator"
-    HYPERPARAMETER = "hyperparameter"
-    RANDOM = "random"
-
+from gradsmith.ir import Var
+from gradsmith.ir.routine import Role, Routine, StateVar
 
 PARAMETERS = (Role.PARAMETER, Role.FROZEN)
 WEIGHTS = (*PARAMETERS, Role.STATE)
@@ -41,34 +29,6 @@ PENDING = ACCUMULATED + "calls"
 COUNT = ACCUMULATED + "count"
 
 
-class Entry(NamedTuple):
-    """An array that persists between calls. It is laid out as the entry `like` is."""
-
-    name: str
-    type: TensorType
-    role: Role
-    start: float = 0  # the value of every element at first; weights bring their own
-    like: str | None = None
-    aliases: tuple[str, ...] = ()
-    views: tuple[StridedView, ...] = ()  # the weights that are read out of this one
-    copy_of: str | None = None  # as in Weight, and so is the next
-    is_mask: bool = False
-    spared: tuple[str, ...] = ()  # the entries that a parameter would have if it had a gradient
-    unused: bool = False  # true of the count where the loss is no plain mean
-
-
-class Routine(NamedTuple):
-    """A graph that `reads` and `writes` entries. Its other parameters are its arguments."""
-
-    graph: Graph
-    reads: Mapping[Var, str]
-    writes: Mapping[str, Expr]
-
-    @property
-    def arguments(self) -> tuple[Var, ...]:
-        return tuple(param for param in self.graph.params if param not in self.reads)
-
-
 class Step(NamedTuple):
     """What a trainer is made of.
 
@@ -81,12 +41,13 @@ class Step(NamedTuple):
     """
 
     optimizer: str
-    entries: tuple[Entry, ...]
+    entries: tuple[StateVar, ...]
     train: Routine
     predict: Routine
     infer: Callable[[], Routine]
     evaluate: Callable[[], Routine]
     flush: Routine | None = None
+    precision: str = "float32"  # of `train`
 
     @property
     def inputs(self) -> tuple[Var, ...]:

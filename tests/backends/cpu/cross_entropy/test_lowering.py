@@ -6,9 +6,9 @@ import pytest
 from scipy import special
 
 import gradsmith as gs
-from gradsmith.driver.pipeline import lower
+from gradsmith.driver.pipeline import CompileOptions, lower
 from gradsmith.ir import Graph, Tuple
-from gradsmith.passes.autodiff.reverse import gradients
+from gradsmith.ir.routine import Routine
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.program import Program
 from gradsmith.target import host_target
@@ -85,7 +85,7 @@ def test_rounded_products_take_bfloat16_and_sum_in_float32(target, classes, feat
 def test_a_backward_pass_that_waits_for_the_value_can_find_the_logits_kept(keep):
     x, w = params = [gs.Var(n, gs.TensorType(s)) for n, s in (("x", ("n", 9)), ("w", (250, 9)))]
     y = gs.op.nn.linear_logsumexp(x, w, keep=keep)
-    program = Program(Graph(tuple(params), Tuple(gradients(gs.op.sum(y * y), params))))
+    program = Program(Routine(Graph(tuple(params), Tuple(gs.grad(gs.op.sum(y * y), params)))))
     rng = np.random.default_rng(0)
     for rows in (403, 0, 5):
         arrays = [rng.standard_normal((n, 9)).astype("float32") for n in (rows, 250)]
@@ -102,11 +102,11 @@ def test_kept_logits_are_found_though_other_activations_are_rebuilt():
     x, gamma, up, w = params = [gs.Var(name, gs.TensorType(s)) for name, s in shapes.items()]
     hidden = gs.op.reshape(gs.op.nn.layer_norm(x, gamma, gamma, -1) @ up, (-1, 512))
     loss = gs.op.sum(gs.op.square(gs.op.nn.linear_logsumexp(hidden, w, keep=True)))
-    graph, passes = Graph(tuple(params), Tuple([loss, *gradients(loss, params)])), []
-    source = Program(graph).source
-    plan = lower(source, host_target(), observe=lambda name, _: passes.append(name))
+    routine, after = Routine(Graph(tuple(params), Tuple([loss, *gs.grad(loss, params)]))), {}
+    plan = lower(routine, CompileOptions(host_target()), observe=after.__setitem__)
     flops = sum(kernel.flops for kernel in plan.kernels if kernel.name == "linear_logsumexp")
-    assert "recompute" in passes and flops == 3 * 2 * hidden.shape[0] * 50 * 512
+    assert after["rematerialize"].graph != after["guard"].graph
+    assert flops == 3 * 2 * hidden.shape[0] * 50 * 512
 
 
 def test_two_backward_passes_read_the_same_kept_logits():
@@ -114,7 +114,9 @@ def test_two_backward_passes_read_the_same_kept_logits():
     params = [gs.Var(name, gs.TensorType(shape)) for name, shape in shapes.items()]
     y = gs.op.nn.linear_logsumexp(*params, keep=True)
     passes = [gs.op.nn.linear_logsumexp_backward(dy, *params) for dy in (y, y * y)]
-    program = Program(Graph(tuple(params), Tuple([each[n] for each in passes for n in range(4)])))
+    program = Program(
+        Routine(Graph(tuple(params), Tuple([x[n] for x in passes for n in range(4)])))
+    )
     rng = np.random.default_rng(0)
     x, w, b = (rng.standard_normal(shape).astype("float32") for shape in shapes.values())
     dy = special.logsumexp(x.astype("float64") @ w.T + b, 1)

@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 import gradsmith as gs
+from gradsmith.driver.pipeline import CompileOptions
 from gradsmith.ir import Graph
+from gradsmith.ir.routine import Routine
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.program import Program
 from gradsmith.target import host_target
@@ -21,7 +23,7 @@ def product(form, sizes, target, dtype="float32"):
     terms = form.split("->")[0].split(",")
     params = tuple(var(f"x{n}", [sizes[c] for c in term], dtype) for n, term in enumerate(terms))
     result = gs.op.contract(*(x.astype("float32") for x in params), form)
-    return Program(Graph(params, result), target)
+    return Program(Routine(Graph(params, result)), CompileOptions(target))
 
 
 def assert_exact(program, form, sizes, dtype="float32"):
