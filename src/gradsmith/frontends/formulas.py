@@ -1,16 +1,28 @@
-"""What PyTorch and ONNX both have and we have no op for, written in our ops."""
+"""What the converters of PyTorch and ONNX both need and we have no op for, in our ops."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradsmith.errors import UnsupportedError
-from gradsmith.ir import Dim, Expr, const
+from gradsmith.ir import Dim, Expr, Shape, const
 from gradsmith.ir.dtypes import is_float, limits
 from gradsmith.ops import op
-from gradsmith.ops.tensor.shapes import positions, reshaped
+from gradsmith.ops.tensor.shapes import positions
+from gradsmith.ops.tensor.slicing import Span, cut
 
 _MOST_PICKS = 128  # `top_k` adds two reductions to the graph for each
+
+
+def replaced(values: Sequence[Dim], axis: int, value: Dim) -> Shape:
+    entries = list(values)
+    entries[axis] = value
+    return tuple(entries)
+
+
+def span(x: Expr, axis: int, start: Dim, count: Dim, step: int = 1) -> Expr:
+    """`count` elements of `x` along `axis`, from `start`."""
+    return cut(x, {axis % x.ndim: Span(start, count, step)})
 
 
 def _odd(function: Callable[[Expr], Any]) -> Callable[[Expr], Any]:
@@ -111,21 +123,13 @@ def top_k(x: Expr, count: int, axis: int, largest: bool) -> tuple[Expr, Expr]:
     best_of, worst = (op.max, limits(x.dtype)[0]) if largest else (op.min, limits(x.dtype)[1])
     keys = op.where(op.isnan(x), math.inf, op.stop_gradient(x)) if is_float(x.dtype) else x
     place, free = positions(x.shape, axis), op.broadcast_to(const(True), x.shape)
-    found = [] if count else [op.zeros((*x.shape[:axis], 0, *x.shape[axis + 1 :]), "int64")]
+    found = [] if count else [op.zeros(replaced(x.shape, axis, 0), "int64")]
     for _ in range(count):
         wins = free & op.equal(keys, best_of(op.where(free, keys, worst), axis, True))
         found.append(op.min(op.where(wins, place, x.shape[axis]), axis, True))
         free = free & op.not_equal(place, found[-1])
     places = op.concat(found, axis) if len(found) > 1 else found[0]
     return op.gather_elements(x, places, axis), places
-
-
-def tiled(x: Expr, counts: Sequence[Dim]) -> Expr:
-    """Whole copies of `x`, a number of them along each of its axes. The numbers may be symbolic."""
-    pairs = list(zip(counts, x.shape, strict=True))
-    spaced = op.reshape(x, [each for _, size in pairs for each in (1, size)])
-    copies = op.broadcast_to(spaced, [each for pair in pairs for each in pair])
-    return reshaped(copies, [count * size for count, size in pairs])
 
 
 def convolved(

@@ -119,11 +119,9 @@ class Importer:
 
     def _assemble(self, inputs: Sequence[Var], outputs: Sequence[Expr]) -> IRModule:
         # Assumptions are checked on the inputs, where they cannot come between a layer and a loss.
-        if self.sizes.has_assumptions:
-            outputs = [
-                self.sizes.checked(y) if set(inputs).isdisjoint(postorder([y])) else y
-                for y in outputs
-            ]
+        outputs = [
+            self.sizes.checked(y) if set(inputs).isdisjoint(postorder([y])) else y for y in outputs
+        ]
         updates, backbone = self.weights.updates, BackboneBuilder()
         everything = Tuple([*outputs, *updates.values()])
         declared = self.weights.declare(backbone, everything)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -111,6 +112,17 @@ def converts(*op_types: str) -> Callable[[Converter], Converter]:
     def register(converter: Converter) -> Converter:
         assert not CONVERTERS.keys() & op_types, op_types
         CONVERTERS.update(dict.fromkeys(op_types, converter))
+        return converter
+
+    return register
+
+
+def converts_each(family: Mapping[str, Any]) -> Callable[[Converter], Converter]:
+    """One converter for the op types in `family`. It takes an op's entry there before the node."""
+
+    def register(converter: Converter) -> Converter:
+        for op_type, entry in family.items():
+            converts(op_type)(partial(converter, entry))
         return converter
 
     return register

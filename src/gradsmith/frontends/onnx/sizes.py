@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from onnx import ValueInfoProto
 
 from gradsmith.errors import ShapeError, UnsupportedError
+from gradsmith.frontends.formulas import replaced
 from gradsmith.frontends.onnx.protos import dtype_of
 from gradsmith.ir import Dim, Expr, Shape, TensorType, symbol
 from gradsmith.ir.dims import key_of, provably_equal, provably_nonnegative
@@ -70,10 +71,6 @@ class OnnxSizes:
             x = op.require(x, *requirement)
         return x
 
-    @property
-    def has_assumptions(self) -> bool:
-        return bool(self._assumptions)
-
     def fit(self, x: Expr, shape: Sequence[Dim]) -> Expr:
         """`x`, whose sizes must equal `shape` although they may be spelled otherwise."""
         if x.ndim != len(shape):
@@ -118,9 +115,3 @@ def broadcast_shape(*shapes: Shape) -> Shape:
     padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
     columns = zip(*padded, strict=True)
     return tuple(simplest([size for size in column if size != 1] or [1]) for column in columns)
-
-
-def replaced(shape: Sequence[Dim], axis: int, size: Dim) -> Shape:
-    sizes = list(shape)
-    sizes[axis] = size
-    return tuple(sizes)

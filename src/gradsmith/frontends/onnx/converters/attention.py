@@ -5,9 +5,9 @@ from typing import Any
 
 from onnx import TensorProto
 
+from gradsmith.frontends.formulas import replaced
 from gradsmith.frontends.onnx.converters.axes import joined
 from gradsmith.frontends.onnx.node import Node, UseFunctionBody, converts
-from gradsmith.frontends.onnx.sizes import replaced
 from gradsmith.ir import Expr, Shape, const
 from gradsmith.ir.dims import provably_equal
 from gradsmith.ops import op

@@ -4,25 +4,13 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gradsmith.frontends.onnx.sizes import OnnxSizes, replaced, simplest
+from gradsmith.frontends.formulas import replaced, span
+from gradsmith.frontends.onnx.sizes import OnnxSizes, simplest
 from gradsmith.ir import Dim, Expr
 from gradsmith.ir.dtypes import compute_dtype
 from gradsmith.ops import op
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
-from gradsmith.ops.tensor.shapes import permuted, reshaped
-from gradsmith.ops.tensor.slicing import Span, cut
-
-
-def span(x: Expr, axis: int, start: Dim, count: Dim) -> Expr:
-    return cut(x, {axis: Span(start, count)})
-
-
-def without_axis(x: Expr, axis: int) -> Expr:
-    return reshaped(x, [size for each, size in enumerate(x.shape) if each != axis % x.ndim])
-
-
-def with_axis(x: Expr, axis: int) -> Expr:
-    return reshaped(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+from gradsmith.ops.tensor.shapes import permuted
 
 
 def pieces(x: Expr, axis: int, counts: Sequence[Dim]) -> list[Expr]:
@@ -37,7 +25,7 @@ def pieces(x: Expr, axis: int, counts: Sequence[Dim]) -> list[Expr]:
 
 
 def unstacked(x: Expr, axis: int, count: int) -> list[Expr]:
-    return [without_axis(piece, axis) for piece in pieces(x, axis, [1] * count)]
+    return [op.squeeze(piece, axis) for piece in pieces(x, axis, [1] * count)]
 
 
 def joined(sizes: OnnxSizes, tensors: Sequence[Expr], axis: int) -> Expr:
@@ -49,8 +37,7 @@ def joined(sizes: OnnxSizes, tensors: Sequence[Expr], axis: int) -> Expr:
 
 
 def stacked(sizes: OnnxSizes, tensors: Sequence[Expr], axis: int) -> Expr:
-    axis %= tensors[0].ndim + 1
-    return joined(sizes, [with_axis(x, axis) for x in tensors], axis)
+    return joined(sizes, [op.expand_dims(x, axis) for x in tensors], axis)
 
 
 def moved(x: Expr, source: int, target: int) -> Expr:

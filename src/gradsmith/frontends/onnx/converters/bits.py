@@ -1,12 +1,10 @@
 """Bitwise ops, in terms of arithmetic that wraps around."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from gradsmith.frontends.onnx.converters.axes import with_axis
-from gradsmith.frontends.onnx.node import CONVERTERS, Node, converts
+from gradsmith.frontends.onnx.node import Node, converts, converts_each
 from gradsmith.ir import Expr, const
 from gradsmith.ir.dtypes import itemsize
 from gradsmith.ops import op
@@ -21,21 +19,12 @@ def _shifted_right(x: Expr, power: Expr) -> Any:
     return op.where(power > 0, x // op.abs(power), op.where(x < 0, const(-1, "int64"), 0))
 
 
-def _bit_by_bit(combine: Callable[[Expr, Expr], Expr]) -> Callable[..., Any]:
-    def convert(node: Node, a: Expr, b: Expr) -> Any:
-        powers = _powers(a.dtype)
-        wide = (with_axis(x.astype("int64"), x.ndim) for x in node.sizes.broadcastable(a, b))
-        bits = (op.equal(_shifted_right(x, powers) % 2, 1) for x in wide)
-        return op.sum(op.where(combine(*bits), powers, 0), -1).astype(a.dtype)
-
-    return convert
-
-
-CONVERTERS.update(
-    BitwiseAnd=_bit_by_bit(op.logical_and),
-    BitwiseOr=_bit_by_bit(op.logical_or),
-    BitwiseXor=_bit_by_bit(op.logical_xor),
-)
+@converts_each({f"Bitwise{name}": f"logical_{name.lower()}" for name in ("And", "Or", "Xor")})
+def bit_by_bit(name: str, node: Node, a: Expr, b: Expr) -> Any:
+    powers = _powers(a.dtype)
+    wide = (op.expand_dims(x.astype("int64"), -1) for x in node.sizes.broadcastable(a, b))
+    bits = (op.equal(_shifted_right(x, powers) % 2, 1) for x in wide)
+    return op.sum(op.where(getattr(op, name)(*bits), powers, 0), -1).astype(a.dtype)
 
 
 @converts("BitwiseNot")

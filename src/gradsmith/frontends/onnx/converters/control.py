@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradsmith.errors import InvalidValueError, OutOfRangeError, UnsupportedError
-from gradsmith.frontends.onnx.converters.axes import joined, stacked, unstacked, without_axis
+from gradsmith.frontends.onnx.converters.axes import joined, stacked, unstacked
 from gradsmith.frontends.onnx.converters.shapes import split_into
 from gradsmith.frontends.onnx.node import Node, Value, converts, fixed
 from gradsmith.ir import Dim, Expr, const
@@ -42,8 +42,8 @@ def if_(node: Node, condition: Expr) -> Any:
     yes = node.run(node["then_branch"], [], guard(taken))
     no = node.run(node["else_branch"], [], guard(op.logical_not(taken)))
     pairs = list(zip(yes, no, strict=True))
-    if not all(isinstance(a, Expr) and isinstance(b, Expr) for a, b in pairs) or not all(
-        same_type(a.type, b.type) for a, b in pairs
+    if not all(
+        isinstance(a, Expr) and isinstance(b, Expr) and same_type(a.type, b.type) for a, b in pairs
     ):
         raise UnsupportedError("whose branches differ in shape and are chosen as the model runs")
     return tuple(op.where(taken, a, b) for a, b in pairs)
@@ -147,18 +147,13 @@ def split_to_sequence(node: Node, x: Expr, lengths: Expr | None = None) -> Any:
     whole, rest = divmod(fixed(x.shape[axis], "length"), each)
     parts = split_into(node, x, axis, [each] * steps_to_unroll(whole) + [rest] * bool(rest))
     squeezed = lengths is None and not node["keepdims"]
-    return [without_axis(part, axis) for part in parts] if squeezed else parts
+    return [op.squeeze(part, axis) for part in parts] if squeezed else parts
 
 
 @converts("ConcatFromSequence")
 def concat_from_sequence(node: Node, items: list[Expr]) -> Any:
     join = stacked if node["new_axis"] else joined
     return join(node.sizes, items, node.axis(items[0].ndim + bool(node["new_axis"])))
-
-
-@converts("Optional")
-def optional(node: Node, value: Value = None) -> Value:
-    return value
 
 
 @converts("OptionalHasElement")

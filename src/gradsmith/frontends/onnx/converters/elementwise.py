@@ -7,7 +7,7 @@ from typing import Any
 
 from gradsmith.frontends.formulas import REAL_FUNCTIONS, truncated_remainder
 from gradsmith.frontends.onnx.converters.axes import widened
-from gradsmith.frontends.onnx.node import CONVERTERS, Node, converts
+from gradsmith.frontends.onnx.node import Node, converts, converts_each
 from gradsmith.frontends.onnx.protos import dtype_of
 from gradsmith.ir import Expr, const
 from gradsmith.ir.dtypes import compute_dtype, is_float
@@ -25,31 +25,27 @@ _SAME_MEANING = {
 }  # fmt: skip
 
 
-def _direct(name: str) -> Callable[..., Any]:
-    return lambda node, *inputs: getattr(op, name)(*node.sizes.broadcastable(*inputs))
+@converts_each(_SAME_MEANING)
+def direct(name: str, node: Node, *inputs: Expr) -> Any:
+    return getattr(op, name)(*node.sizes.broadcastable(*inputs))
 
 
-def _variadic(name: str) -> Callable[..., Any]:
-    return lambda node, *inputs: reduce(getattr(op, name), node.sizes.broadcastable(*inputs))
-
-
-CONVERTERS.update({op_type: _direct(name) for op_type, name in _SAME_MEANING.items()})
-CONVERTERS.update(Sum=_variadic("add"), Max=_variadic("maximum"), Min=_variadic("minimum"))
+@converts_each({"Sum": op.add, "Max": op.maximum, "Min": op.minimum})
+def variadic(combine: Callable[[Expr, Expr], Expr], node: Node, *inputs: Expr) -> Any:
+    return reduce(combine, node.sizes.broadcastable(*inputs))
 
 
 @converts("Mean")
 def mean(node: Node, *inputs: Expr) -> Any:
-    return CONVERTERS["Sum"](node, *inputs) / len(inputs)
+    return variadic(op.add, node, *inputs) / len(inputs)
 
 
 @converts("Pow")
 def power(node: Node, base: Expr, exponent: Expr) -> Any:
     dtype = base.dtype
     if exponent.dtype != dtype:  # the base's dtype may not hold the exponent
-        if not is_float(dtype):
-            dtype = "float64" if is_float(exponent.dtype) else "int64"
-        else:
-            dtype = compute_dtype(dtype)
+        widest = "float64" if is_float(exponent.dtype) else "int64"
+        dtype = compute_dtype(dtype) if is_float(dtype) else widest
     x, y = node.sizes.broadcastable(as_dtype_of(base, dtype), as_dtype_of(exponent, dtype))
     return as_dtype_of(x ** node.weights.folder.simplified(y), base.dtype)
 
@@ -117,11 +113,9 @@ ACTIVATIONS: dict[str, Callable[[Expr, Any, Any], Any]] = {
 }
 
 
-def _activation(function: Callable[[Expr, Any, Any], Any]) -> Callable[..., Any]:
-    return lambda node, x: widened(lambda x: function(x, node.get("alpha"), node.get("beta")), x)
-
-
-CONVERTERS.update({name: _activation(function) for name, function in ACTIVATIONS.items()})
+@converts_each(ACTIVATIONS)
+def activation(function: Callable[[Expr, Any, Any], Any], node: Node, x: Expr) -> Any:
+    return widened(lambda x: function(x, node.get("alpha"), node.get("beta")), x)
 
 
 @converts("Selu")
@@ -129,8 +123,6 @@ def selu(node: Node, x: Expr) -> Any:
     return widened(lambda x: op.nn.elu(x, node["alpha"]) * node["gamma"], x)
 
 
-def _formula(function: Callable[[Expr], Any]) -> Callable[..., Any]:
-    return lambda node, x: widened(function, x)
-
-
-CONVERTERS.update({name.title(): _formula(function) for name, function in REAL_FUNCTIONS.items()})
+@converts_each({name.title(): function for name, function in REAL_FUNCTIONS.items()})
+def formula(function: Callable[[Expr], Any], node: Node, x: Expr) -> Any:
+    return widened(function, x)

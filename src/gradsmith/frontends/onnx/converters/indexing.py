@@ -1,11 +1,12 @@
 """Gathers and scatters."""
 
+from functools import partial
 from typing import Any
 
 from gradsmith.errors import UnsupportedError
-from gradsmith.frontends.onnx.converters.axes import span, with_axis, without_axis
+from gradsmith.frontends.formulas import replaced, span
+from gradsmith.frontends.onnx.converters.axes import unstacked
 from gradsmith.frontends.onnx.node import Node, converts
-from gradsmith.frontends.onnx.sizes import replaced
 from gradsmith.ir import Constant, Expr
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ops import op
@@ -19,7 +20,7 @@ def gather(node: Node, x: Expr, indices: Expr) -> Any:
     axis = node.axis(x.ndim)
     if isinstance(indices, Constant) and indices.ndim == 0:  # a view, with no scatter as gradient
         index = int(indices.data)
-        return without_axis(span(x, axis, index + x.shape[axis] if index < 0 else index, 1), axis)
+        return op.squeeze(span(x, axis, index + x.shape[axis] if index < 0 else index, 1), axis)
     return op.take(x, indices, axis)
 
 
@@ -34,32 +35,28 @@ def gather_nd(node: Node, x: Expr, indices: Expr) -> Any:
     return op.gather_nd(x, node.sizes.fit(indices, x.shape[:batch] + indices.shape[batch:]), batch)
 
 
-def _scattered(node: Node, scatter: Any, x: Expr, updates: Expr) -> Any:
-    """`scatter(x, updates, reduction)` for the node's reduction."""
+def _scattered(node: Node, scatter: Any, x: Expr, indices: Expr, updates: Expr) -> Any:
+    """The op `scatter` with the node's reduction."""
     reduction = node.get("reduction", "none")
     if reduction not in ("none", "add", "max", "min", "mean"):
         raise UnsupportedError(f"with reduction={reduction!r}")
     if reduction == "mean" and not is_float(x.dtype):
-        wide = x.astype("int64"), updates.astype("int64")
-        counts = scatter(*map(op.ones_like, wide), "add")
-        return (scatter(*wide, "add") // counts).astype(x.dtype)
-    return scatter(x, updates, "update" if reduction == "none" else reduction)
+        wide, terms = x.astype("int64"), updates.astype("int64")
+        counts = scatter(op.ones_like(wide), indices, op.ones_like(terms), reduction="add")
+        return (scatter(wide, indices, terms, reduction="add") // counts).astype(x.dtype)
+    return scatter(x, indices, updates, reduction="update" if reduction == "none" else reduction)
 
 
 @converts("ScatterElements", "Scatter")
 def scatter_elements(node: Node, x: Expr, indices: Expr, updates: Expr) -> Any:
-    def scatter(x: Expr, updates: Expr, reduction: str) -> Any:
-        return op.scatter_elements(x, indices, updates, node["axis"], reduction)
-
-    return _scattered(node, scatter, x, node.sizes.fit(updates, indices.shape))
+    scatter = partial(op.scatter_elements, axis=node["axis"])
+    return _scattered(node, scatter, x, indices, node.sizes.fit(updates, indices.shape))
 
 
 @converts("ScatterND")
 def scatter_nd(node: Node, x: Expr, indices: Expr, updates: Expr) -> Any:
-    def scatter(x: Expr, updates: Expr, reduction: str) -> Any:
-        return op.scatter_nd(x, indices, updates, reduction)
-
-    return _scattered(node, scatter, x, node.sizes.fit(updates, op.gather_nd(x, indices).shape))
+    updates = node.sizes.fit(updates, op.gather_nd(x, indices).shape)
+    return _scattered(node, op.scatter_nd, x, indices, updates)
 
 
 @converts("TensorScatter")
@@ -78,9 +75,9 @@ def tensor_scatter(node: Node, cache: Expr, update: Expr, starts: Expr | None = 
 def one_hot(node: Node, indices: Expr, depth: Expr, values: Expr) -> Any:
     # Unlike our labels, an index here may count from the end, or name no class at all.
     (classes,), axis = node.dims(depth, "a depth"), node.axis(indices.ndim + 1)
-    labels = with_axis(indices.astype("int64"), axis)
+    labels = op.expand_dims(indices.astype("int64"), axis)
     labels = op.where(labels < 0, labels + classes, labels)
-    off, on = (op.reshape(span(op.reshape(values, (2,)), 0, i, 1), ()) for i in (0, 1))
+    off, on = unstacked(op.reshape(values, (2,)), 0, 2)
     return op.where(op.equal(labels, along(op.iota(classes), axis, labels.ndim)), on, off)
 
 

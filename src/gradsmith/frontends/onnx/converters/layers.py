@@ -5,14 +5,14 @@ from typing import Any
 
 from gradsmith.errors import UnsupportedError
 from gradsmith.frontends.formulas import norm
-from gradsmith.frontends.onnx.converters.axes import widened
+from gradsmith.frontends.onnx.converters.axes import moved, widened
 from gradsmith.frontends.onnx.idioms import log_softmax
 from gradsmith.frontends.onnx.node import (
-    CONVERTERS,
     Node,
     Unavailable,
     UseFunctionBody,
     converts,
+    converts_each,
 )
 from gradsmith.frontends.onnx.protos import dtype_of
 from gradsmith.frontends.onnx.sizes import simplest
@@ -36,8 +36,7 @@ def matmul(node: Node, a: Expr, b: Expr) -> Any:
 @converts("Gemm")
 def gemm(node: Node, a: Expr, b: Expr, c: Expr | None = None) -> Any:
     def flipped(x: Expr, flag: str) -> Any:
-        swap = [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]
-        return op.permute_dims(x, swap) if node[flag] and x.ndim > 1 else x
+        return moved(x, -1, -2) if node[flag] and x.ndim > 1 else x
 
     def scaled(x: Expr, factor: float) -> Any:
         if not is_float(x.dtype) and not factor.is_integer():
@@ -97,27 +96,18 @@ def dequantize(node: Node, x: Expr, scale: Expr, zero: Expr | None = None) -> An
     return as_dtype_of(steps * spread(scale), dtype)
 
 
-def _along_axis(function: Callable[[Expr, int], Any]) -> Callable[..., Any]:
-    def convert(node: Node, x: Expr) -> Any:
-        axis = node.axis(x.ndim)
-        if node.version >= 13 or axis == x.ndim - 1:
-            return function(x, axis)
-        # Before opset 13, every axis from `axis` on took part.
-        rows = op.reshape(x, (*x.shape[:axis], product(x.shape[axis:])))
-        return op.reshape(function(rows, axis), x.shape)
-
-    return convert
-
-
 def _hardmax(x: Expr, axis: int) -> Any:
     return op.equal(positions(x.shape, axis), op.argmax(x, axis, True)).astype(x.dtype)
 
 
-CONVERTERS.update(
-    Softmax=_along_axis(op.nn.softmax),
-    LogSoftmax=_along_axis(log_softmax),
-    Hardmax=_along_axis(_hardmax),
-)
+@converts_each({"Softmax": op.nn.softmax, "LogSoftmax": log_softmax, "Hardmax": _hardmax})
+def along_axis(function: Callable[[Expr, int], Any], node: Node, x: Expr) -> Any:
+    axis = node.axis(x.ndim)
+    if node.version >= 13 or axis == x.ndim - 1:
+        return function(x, axis)
+    # Before opset 13, every axis from `axis` on took part.
+    rows = op.reshape(x, (*x.shape[:axis], product(x.shape[axis:])))
+    return op.reshape(function(rows, axis), x.shape)
 
 
 @converts("BatchNormalization")

@@ -7,7 +7,7 @@ from gradsmith.errors import InvalidValueError, UnsupportedError
 from gradsmith.frontends.onnx.converters.axes import moved, pieces, stacked, unstacked
 from gradsmith.frontends.onnx.converters.control import steps_to_unroll
 from gradsmith.frontends.onnx.converters.elementwise import ACTIVATIONS
-from gradsmith.frontends.onnx.node import Node, converts
+from gradsmith.frontends.onnx.node import Node, converts_each
 from gradsmith.ir import Expr, const
 from gradsmith.ir.dtypes import compute_dtype
 from gradsmith.ops import op
@@ -94,10 +94,17 @@ def _activations(node: Node, usual: list[str], directions: int) -> Iterator[Call
         yield lambda x, function=function, a=a, b=b: function(x, a, b)  # type: ignore[misc]
 
 
-def _unrolled(
-    node: Node, cell: Cell, usual: list[str], state_count: int, inputs: Sequence[Expr | None]
-) -> tuple[Expr, ...]:
-    assert inputs[0] is not None
+# Each layer's cell, its usual activations, and the number of its states.
+_LAYERS = {
+    "RNN": (_rnn_cell, ["Tanh"], 1),
+    "GRU": (_gru_cell, ["Sigmoid", "Tanh"], 1),
+    "LSTM": (_lstm_cell, ["Sigmoid", "Tanh", "Tanh"], 2),
+}
+
+
+@converts_each(_LAYERS)
+def unrolled(kind: tuple[Cell, list[str], int], node: Node, *inputs: Any) -> tuple[Expr, ...]:
+    cell, usual, state_count = kind
     dtype, wide = inputs[0].dtype, compute_dtype(inputs[0].dtype)
     operands: list[Any] = [*inputs, *[None] * (8 - len(inputs))]
     x, weight, recurrence, bias, lengths, *initial, peepholes = (
@@ -150,18 +157,3 @@ def _unrolled(
     y = moved(stacked(node.sizes, outputs, 1), 2, 0 if batch_first else 2)
     last = (stacked(node.sizes, each, int(batch_first)) for each in zip(*finals, strict=True))
     return tuple(as_dtype_of(each, dtype) for each in (y, *last))
-
-
-@converts("RNN")
-def rnn(node: Node, *inputs: Expr | None) -> Any:
-    return _unrolled(node, _rnn_cell, ["Tanh"], 1, inputs)
-
-
-@converts("GRU")
-def gru(node: Node, *inputs: Expr | None) -> Any:
-    return _unrolled(node, _gru_cell, ["Sigmoid", "Tanh"], 1, inputs)
-
-
-@converts("LSTM")
-def lstm(node: Node, *inputs: Expr | None) -> Any:
-    return _unrolled(node, _lstm_cell, ["Sigmoid", "Tanh", "Tanh"], 2, inputs)

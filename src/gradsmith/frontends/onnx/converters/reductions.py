@@ -5,14 +5,14 @@ from typing import Any
 
 from gradsmith.errors import ShapeError
 from gradsmith.frontends.formulas import norm, top_k
-from gradsmith.frontends.onnx.converters.axes import span, widened
-from gradsmith.frontends.onnx.node import CONVERTERS, Node, converts, fixed
-from gradsmith.frontends.onnx.sizes import replaced
+from gradsmith.frontends.onnx.converters.axes import widened
+from gradsmith.frontends.onnx.node import Node, converts, converts_each, fixed
 from gradsmith.ir import Expr, const
 from gradsmith.ir.dims import product
 from gradsmith.ir.dtypes import compute_dtype, is_float, limits
 from gradsmith.ops import op
 from gradsmith.ops.attributes import axis_set, wrap_axis
+from gradsmith.ops.nn.common import padded
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 
 
@@ -61,29 +61,19 @@ _REDUCERS: dict[str, Reducer] = {
 }
 
 
-def _reduction(reducer: Reducer) -> Callable[..., Any]:
-    def convert(node: Node, x: Expr, axes: Expr | None = None) -> Any:
-        listed = [] if axes is not None and axes.shape == (0,) else node.ints(axes, "axes")
-        over = axis_set(listed or ([] if node.get("noop_with_empty_axes") else None), x)
-        return reducer(x, over, bool(node["keepdims"]))
-
-    return convert
+@converts_each(_REDUCERS)
+def reduction(reducer: Reducer, node: Node, x: Expr, axes: Expr | None = None) -> Any:
+    listed = [] if axes is not None and axes.shape == (0,) else node.ints(axes, "axes")
+    over = axis_set(listed or ([] if node.get("noop_with_empty_axes") else None), x)
+    return reducer(x, over, bool(node["keepdims"]))
 
 
-CONVERTERS.update({name: _reduction(reducer) for name, reducer in _REDUCERS.items()})
-
-
-def _position_of(name: str) -> Callable[..., Any]:
-    def convert(node: Node, x: Expr) -> Any:
-        axis, keepdims = node.axis(x.ndim), bool(node["keepdims"])
-        if not node.get("select_last_index"):
-            return getattr(op, name)(x, axis, keepdims)
-        return op.subtract(x.shape[axis] - 1, getattr(op, name)(op.flip(x, axis), axis, keepdims))
-
-    return convert
-
-
-CONVERTERS.update(ArgMax=_position_of("argmax"), ArgMin=_position_of("argmin"))
+@converts_each({"ArgMax": op.argmax, "ArgMin": op.argmin})
+def position_of(find: Callable[..., Expr], node: Node, x: Expr) -> Any:
+    axis, keepdims = node.axis(x.ndim), bool(node["keepdims"])
+    if not node.get("select_last_index"):
+        return find(x, axis, keepdims)
+    return op.subtract(x.shape[axis] - 1, find(op.flip(x, axis), axis, keepdims))
 
 
 @converts("TopK")
@@ -97,12 +87,7 @@ def top_k_(node: Node, x: Expr, k: Expr) -> Any:
 
 def _shifted(x: Expr, axis: int, distance: int, value: float, backward: bool) -> Any:
     """`x` moved by `distance` along `axis`, with `value` in the gap."""
-    size = x.shape[axis]
-    if size == 0:
-        return x
-    kept = span(x, axis, distance if backward else 0, size - distance)
-    starts = replaced([0] * x.ndim, axis, 0 if backward else distance)
-    return op.unslice(kept, starts, x.shape, [1] * x.ndim, value)
+    return padded(x, [axis], [-distance, distance] if backward else [distance, -distance], value)
 
 
 @converts("CumSum")

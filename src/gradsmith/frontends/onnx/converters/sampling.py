@@ -69,10 +69,8 @@ _TRANSFORMS = (
 
 def _points(transform: str, size: Dim, count: Dim, scale: float | None, roi: Any) -> Any:
     """Where each of `count` results lies on an axis of `size`, in float64."""
-    at, old, new = (
-        op.iota(count).astype("float64"),
-        *(tensor_of(n, "float64") for n in (size, count)),
-    )
+    at = op.iota(count).astype("float64")
+    old, new = (tensor_of(n, "float64") for n in (size, count))
 
     def unscaled(x: Expr) -> Any:
         return x * old / new if scale is None else x / scale
@@ -200,9 +198,8 @@ def grid_sample(node: Node, x: Expr, grid: Expr) -> Any:
 
     def pulled_in(point: Expr, size: Expr) -> Any:
         if padding == "reflection":
-            point = (
-                _reflected(point, 0, size - 1) if corners else _reflected(point, -0.5, size - 0.5)
-            )
+            margin = 0 if corners else 0.5
+            point = _reflected(point, -margin, size - (1 - margin))
         return point if padding == "zeros" else op.minimum(op.maximum(point, 0), size - 1)
 
     def taps_of(coordinate: Expr, size: Dim) -> list[tuple[Any, Any]]:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from gradsmith.errors import InvalidValueError, ShapeError, UnsupportedError
-from gradsmith.frontends.formulas import tiled
 from gradsmith.frontends.onnx.converters.axes import joined, pieces, widened
 from gradsmith.frontends.onnx.folding import Ratio, is_symbolic, tensor_of
 from gradsmith.frontends.onnx.node import Node, Value, converts
@@ -21,8 +20,8 @@ from gradsmith.ops.attributes import axis_set, wrap_axis
 from gradsmith.ops.tensor.shapes import positions
 
 
-@converts("Identity")
-def identity(node: Node, x: Value) -> Value:
+@converts("Identity", "Optional")
+def identity(node: Node, x: Value = None) -> Value:
     return x
 
 
@@ -129,7 +128,9 @@ def expand(node: Node, x: Expr, shape: Expr) -> Any:
 
 @converts("Tile")
 def tile(node: Node, x: Expr, repeats: Expr) -> Any:
-    return tiled(x, node.dims(repeats, "repeats"))
+    # Our op would take fewer counts than axes, and ONNX does not.
+    pairs = zip(node.dims(repeats, "repeats"), x.shape, strict=True)
+    return op.tile(x, [count for count, _ in pairs])
 
 
 @converts("Concat")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gradsmith.frontends.onnx.converters.axes import span
+from gradsmith.frontends.formulas import span
 from gradsmith.frontends.onnx.folding import is_symbolic
 from gradsmith.frontends.onnx.node import Node, converts
 from gradsmith.ir import Dim, Expr, const

@@ -1,12 +1,12 @@
 """Convolution and pooling."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gradsmith.errors import InvalidValueError, ShapeError, UnsupportedError
 from gradsmith.frontends.formulas import convolved, norm
 from gradsmith.frontends.onnx.converters.axes import moved, widened
-from gradsmith.frontends.onnx.node import Node, converts
+from gradsmith.frontends.onnx.node import Node, converts, converts_each
 from gradsmith.ir import Dim, Expr
 from gradsmith.ir.dims import ceil_divide, dim_max, product, provably_nonnegative
 from gradsmith.ops import op
@@ -176,14 +176,9 @@ def lp_pool(node: Node, x: Expr) -> Any:
     return widened(lambda x: norm(_windows(x, window, counts, 0), node["p"], taps, False), x)
 
 
-@converts("GlobalAveragePool")
-def global_average_pool(node: Node, x: Expr) -> Any:
-    return op.mean(x, range(2, x.ndim), True)
-
-
-@converts("GlobalMaxPool")
-def global_max_pool(node: Node, x: Expr) -> Any:
-    return op.max(x, range(2, x.ndim), True)
+@converts_each({"GlobalAveragePool": op.mean, "GlobalMaxPool": op.max})
+def global_pool(reducer: Callable[..., Expr], node: Node, x: Expr) -> Any:
+    return reducer(x, range(2, x.ndim), True)
 
 
 @converts("GlobalLpPool")
@@ -206,10 +201,8 @@ def max_unpool(node: Node, x: Expr, indices: Expr, output_shape: Expr | None = N
 
 @converts("Col2Im")
 def columns_to_image(node: Node, x: Expr, image_shape: Expr, block_shape: Expr) -> Any:
-    image, window = (
-        node.dims(image_shape, "a shape"),
-        _declared(node, node.dims(block_shape, "a shape")),
-    )
+    image = node.dims(image_shape, "a shape")
+    window = _declared(node, node.dims(block_shape, "a shape"))
     rank, pads = len(image), window.padding
     lengths = [n + pads[i] + pads[rank + i] for i, n in enumerate(image)]
     axes = zip(lengths, window.spans(), window.strides, strict=True)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from gradsmith.frontends.formulas import span
 from gradsmith.frontends.torch.converters.elementwise import promoted
 from gradsmith.frontends.torch.converters.registry import (
     Site,
@@ -13,7 +14,6 @@ from gradsmith.frontends.torch.converters.registry import (
     refuse,
     stretched,
 )
-from gradsmith.frontends.torch.converters.views import cut
 from gradsmith.ir import Expr
 from gradsmith.ir.types import broadcast_shapes
 from gradsmith.ops.primitives.views import inverse
@@ -59,7 +59,7 @@ def scatter(
     refuse(reduce is not None and reduce not in _COMBINERS, f"with reduce={reduce!r}")
     values = as_tensor(values, x.dtype)
     for each in range(values.ndim):  # the source may be larger than the indices
-        values = cut(values, each, 0, indices.shape[each])
+        values = span(values, each, 0, indices.shape[each])
     places, updates = _from_start(indices, x, axis), stretched(values, indices.shape)
     return op.scatter_elements(x, places, updates, axis, _COMBINERS[reduce] if reduce else "update")
 

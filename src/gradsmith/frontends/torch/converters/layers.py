@@ -71,12 +71,9 @@ def native_group_norm(site: Site, x: Expr, gamma: Any, beta: Any, *rest: Any) ->
     return _only(site, group_norm(site, x, groups, gamma, beta, epsilon))
 
 
-def _per_channel(x: Expr, values: Any) -> Any:
-    return values if values is None else reshaped(values, (x.shape[1], *[1] * (x.ndim - 2)))
-
-
 def _normalized(x: Expr, axes: Sequence[int], gamma: Any, beta: Any, epsilon: float) -> Expr:
-    gamma, beta = (_per_channel(x, each) for each in _like(x, gamma, beta))
+    shape = (x.shape[1], *[1] * (x.ndim - 2))
+    gamma, beta = (None if v is None else reshaped(v, shape) for v in _like(x, gamma, beta))
     return nn.normalize(x, axes, epsilon, gamma=gamma, beta=beta)
 
 

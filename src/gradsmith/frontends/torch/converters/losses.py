@@ -18,9 +18,8 @@ def _widened(site: Site, *tensors: Expr | None) -> list[Any]:
 
 
 def _reduced(losses: Expr, reduction: int) -> Expr:
-    return (
-        losses if _REDUCTIONS[reduction] == "none" else getattr(op, _REDUCTIONS[reduction])(losses)
-    )
+    name = _REDUCTIONS[reduction]
+    return losses if name == "none" else getattr(op, name)(losses)
 
 
 @converts("nll_loss", "nll_loss_nd", "nll_loss2d")

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from gradsmith.frontends.formulas import span
 from gradsmith.frontends.torch.converters.layers import dropout
 from gradsmith.frontends.torch.converters.registry import Site, converts, nn, op, refuse
-from gradsmith.frontends.torch.converters.views import cut
 from gradsmith.ir import Expr
 from gradsmith.ops.tensor.shapes import reshaped
 
@@ -46,7 +46,7 @@ _CELLS: dict[str, Cell] = {
 
 
 def _row(x: Expr, index: int) -> Expr:
-    return reshaped(cut(x, 0, index, 1), x.shape[1:])
+    return reshaped(span(x, 0, index, 1), x.shape[1:])
 
 
 def _step(cell: Cell, from_input: Expr, state: State, weights: _Weights) -> State:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from gradsmith.frontends import formulas
@@ -24,36 +25,30 @@ def _axes(x: Expr, axes: Axes) -> Axes:
     return None if axes == [] or x.ndim == 0 else axes
 
 
-def _register_reduction(ours: str, *names: str) -> None:
-    @converts(*names)
-    def reduction(site: Site, x: Expr, axes: Axes = None, keep: bool = False, **_: Any) -> Expr:
-        x = as_tensor(x, "bool" if ours in ("any", "all") else site.dtype)
-        result: Expr = getattr(op, ours)(x, _axes(x, axes), keep)
-        return result
+def _reduced(
+    name: str, site: Site, x: Expr, axes: Axes = None, keep: bool = False, **_: Any
+) -> Any:
+    x = as_tensor(x, "bool" if name in ("any", "all") else site.dtype)
+    return getattr(op, name)(x, _axes(x, axes), keep)
+
+
+def _place(which: str, site: Site, x: Expr, axis: int | None, keep: bool) -> Any:
+    return getattr(op, f"arg{which}")(x, _axes(x, axis), keep)
+
+
+def _value_and_place(which: str, site: Site, x: Expr, axis: int, keep: bool) -> list[Expr]:
+    # By index, since PyTorch gives the whole gradient to the first of equal elements.
+    x = reshaped(x, x.shape or (1,))
+    places = _place(which, site, x, axis, True)
+    return [reshaped(y, site.shape) for y in (op.gather_elements(x, places, axis), places)]
 
 
 for _name in ("sum", "mean", "prod", "logsumexp", "any", "all"):
-    _register_reduction(_name, _name)
-_register_reduction("max", "amax", "max.default")
-_register_reduction("min", "amin", "min.default")
-
-
-def _register_extreme(which: str) -> None:
-    @converts(f"arg{which}")
-    def place(site: Site, x: Expr, axis: int | None, keep: bool) -> Expr:
-        result: Expr = getattr(op, f"arg{which}")(x, _axes(x, axis), keep)
-        return result
-
-    @converts(f"{which}.dim")
-    def value_and_place(site: Site, x: Expr, axis: int, keep: bool) -> list[Expr]:
-        # By index, since PyTorch gives the whole gradient to the first of equal elements.
-        x = reshaped(x, x.shape or (1,))
-        places = place(site, x, axis, True)
-        return [reshaped(y, site.shape) for y in (op.gather_elements(x, places, axis), places)]
-
-
-_register_extreme("max")
-_register_extreme("min")
+    converts(_name)(partial(_reduced, _name))
+for _name in ("max", "min"):
+    converts(f"a{_name}", f"{_name}.default")(partial(_reduced, _name))
+    converts(f"arg{_name}")(partial(_place, _name))
+    converts(f"{_name}.dim")(partial(_value_and_place, _name))
 
 
 @converts("var.correction")

@@ -1,9 +1,10 @@
 """Reshaping, slicing and joining. Views are made of the primitives that a write can undo."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
-from gradsmith.frontends.formulas import tiled
+from gradsmith.frontends.formulas import replaced, span
 from gradsmith.frontends.torch.converters.registry import (
     Site,
     as_tensor,
@@ -12,22 +13,11 @@ from gradsmith.frontends.torch.converters.registry import (
     refuse,
     stretched,
 )
-from gradsmith.ir import Dim, Expr, Shape
+from gradsmith.ir import Dim, Expr
 from gradsmith.ir.dims import dim_max
-from gradsmith.ir.types import same_shape
+from gradsmith.ops.nn.common import padded
 from gradsmith.ops.primitives.slices import unslice
-from gradsmith.ops.tensor import slicing
 from gradsmith.ops.tensor.shapes import reshaped
-
-
-def with_entry(values: Sequence[Dim], axis: int, value: Dim) -> Shape:
-    axis %= len(values)
-    return (*values[:axis], value, *values[axis + 1 :])
-
-
-def cut(x: Expr, axis: int, start: Dim, count: Dim, step: int = 1) -> Expr:
-    """`count` elements of `x` along `axis`, from `start`."""
-    return slicing.cut(x, {axis % x.ndim: slicing.Span(start, count, step)})
 
 
 def position(site: Site, index: Dim, size: Dim) -> Dim:
@@ -76,8 +66,8 @@ def expand(site: Site, x: Expr, *_: Any, **__: Any) -> Expr:
     return stretched(x, site.shape)
 
 
-@converts("permute", "permute_copy")
-def permute(site: Site, x: Expr, axes: Sequence[int]) -> Expr:
+@converts("permute", "permute_copy", "numpy_T")
+def permute(site: Site, x: Expr, axes: Sequence[int] | None = None) -> Expr:
     return op.permute_dims(x, axes)
 
 
@@ -89,11 +79,6 @@ def transpose(site: Site, x: Expr, first: int = 0, second: int = -1) -> Expr:
     return op.permute_dims(x, axes)
 
 
-@converts("numpy_T")
-def reverse_axes(site: Site, x: Expr) -> Expr:
-    return op.permute_dims(x)
-
-
 def _slice_start(site: Site, start: Dim | None, size: Dim) -> Dim:
     return dim_max(position(site, start or 0, size), 0)
 
@@ -101,27 +86,24 @@ def _slice_start(site: Site, start: Dim | None, size: Dim) -> Dim:
 @converts("slice", "slice_copy")
 def slice_of(site: Site, x: Expr, axis: int, start: Any, end: Any, step: Dim) -> Expr:
     refuse(not isinstance(step, int), "with a symbolic step")
-    return cut(x, axis, _slice_start(site, start, x.shape[axis]), site.shape[axis], int(step))
+    return span(x, axis, _slice_start(site, start, x.shape[axis]), site.shape[axis], int(step))
 
 
 @converts("narrow.default")
 def narrow(site: Site, x: Expr, axis: int, start: Dim, length: Dim) -> Expr:
-    return cut(x, axis, position(site, start, x.shape[axis]), length)
+    return span(x, axis, position(site, start, x.shape[axis]), length)
 
 
 @converts("select", "select_copy")
 def select(site: Site, x: Expr, axis: int, index: Dim) -> Expr:
-    return op.reshape(cut(x, axis, position(site, index, x.shape[axis]), 1), site.shape)
+    return op.reshape(span(x, axis, position(site, index, x.shape[axis]), 1), site.shape)
 
 
 @converts("split", "split_with_sizes", "chunk", "unsafe_split", "unsafe_chunk")
 def split(site: Site, x: Expr, _: Any, axis: int) -> list[Expr]:
-    parts: list[Expr] = []
-    start: Dim = 0
-    for part in site.types:
-        parts.append(cut(x, axis, start, part.shape[axis]))
-        start += part.shape[axis]
-    return parts
+    counts = [part.shape[axis] for part in site.types]
+    starts = accumulate(counts[:-1], initial=0)
+    return [span(x, axis, *bounds) for bounds in zip(starts, counts, strict=False)]
 
 
 @converts("unbind")
@@ -133,22 +115,22 @@ def unbind(site: Site, x: Expr, axis: int) -> list[Expr]:
 def slice_scatter(
     site: Site, x: Expr, part: Expr, axis: int, start: Any, end: Any = None, step: int = 1
 ) -> Expr:
-    starts = with_entry([0] * x.ndim, axis, _slice_start(site, start, x.shape[axis]))
-    lattice = starts, x.shape, with_entry([1] * x.ndim, axis, step)
+    starts = replaced([0] * x.ndim, axis, _slice_start(site, start, x.shape[axis]))
+    lattice = starts, x.shape, replaced([1] * x.ndim, axis, step)
     inside = unslice(stretched(as_tensor(True, "bool"), part.shape), *lattice)
     return op.where(inside, unslice(as_tensor(part, x.dtype), *lattice), x)
 
 
 @converts("select_scatter")
 def select_scatter(site: Site, x: Expr, part: Expr, axis: int, index: int) -> Expr:
-    return slice_scatter(site, x, op.reshape(part, with_entry(x.shape, axis, 1)), axis, index)
+    return slice_scatter(site, x, op.reshape(part, replaced(x.shape, axis, 1)), axis, index)
 
 
 @converts("cat", "concat", "concatenate")
 def concatenate(site: Site, tensors: Sequence[Expr], axis: int) -> Expr:
     # PyTorch lets an empty vector join tensors of any rank.
     parts = [
-        reshaped(as_tensor(x, site.dtype), with_entry(site.shape, axis, x.shape[axis]))
+        reshaped(as_tensor(x, site.dtype), replaced(site.shape, axis, x.shape[axis]))
         for x in tensors
         if x.shape != (0,)
     ]
@@ -157,22 +139,18 @@ def concatenate(site: Site, tensors: Sequence[Expr], axis: int) -> Expr:
 
 @converts("stack")
 def stack(site: Site, tensors: Sequence[Expr], axis: int) -> Expr:
-    shape = with_entry(site.shape, axis, 1)
+    shape = replaced(site.shape, axis, 1)
     return concatenate(site, [op.reshape(x, shape) for x in tensors], axis)
 
 
 @converts("flip")
 def flip(site: Site, x: Expr, axes: Sequence[int]) -> Expr:
-    for axis in axes if x.ndim else ():
-        x = cut(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
-    return x
+    return op.flip(x, axes) if x.ndim else x
 
 
 @converts("repeat", "tile")
 def repeat(site: Site, x: Expr, counts: Sequence[Dim]) -> Expr:
-    rank = len(site.shape)
-    x = reshaped(x, (*[1] * (rank - x.ndim), *x.shape))
-    return tiled(x, (*[1] * (rank - len(counts)), *counts))
+    return op.tile(x, counts)
 
 
 @converts("diagonal")
@@ -191,14 +169,8 @@ def unfold(site: Site, x: Expr, axis: int, size: Dim, step: int) -> Expr:
 
 @converts("constant_pad_nd")
 def pad_with_value(site: Site, x: Expr, widths: Sequence[Dim], value: Any) -> Expr:
-    starts: list[Dim] = [0] * x.ndim
-    for back, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), 1):
-        dropped = dim_max(-before, 0)  # a negative width crops
-        x = cut(x, -back, dropped, x.shape[-back] - dropped - dim_max(-after, 0))
-        starts[-back] = dim_max(before, 0)
-    if same_shape(x.shape, site.shape):
-        return x
-    return unslice(x, starts, site.shape, [1] * x.ndim, value or 0)
+    axes = [x.ndim - 1 - back for back in range(len(widths) // 2)]
+    return reshaped(padded(x, axes, [*widths[::2], *widths[1::2]], value or 0), site.shape)
 
 
 @converts("pad")
@@ -209,12 +181,12 @@ def pad(site: Site, x: Expr, widths: Sequence[Dim], mode: str, value: Any) -> Ex
         refuse(min(map(site.sizes.at_example, (before, after))) < 0, "with negative widths")
         size = x.shape[-back]
         if mode == "reflect":
-            ends = [cut(x, -back, before, before, -1), cut(x, -back, size - 2, after, -1)]
+            ends = [span(x, -back, before, before, -1), span(x, -back, size - 2, after, -1)]
         elif mode == "circular":
-            ends = [cut(x, -back, size - before, before), cut(x, -back, 0, after)]
+            ends = [span(x, -back, size - before, before), span(x, -back, 0, after)]
         else:
             ends = [
-                op.broadcast_to(cut(x, -back, edge, 1), with_entry(x.shape, -back, width))
+                op.broadcast_to(span(x, -back, edge, 1), replaced(x.shape, -back, width))
                 for edge, width in ((0, before), (size - 1, after))
             ]
         x = op.concat([ends[0], x, ends[1]], -back)
