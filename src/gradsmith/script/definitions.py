@@ -123,10 +123,8 @@ class ModuleReader:
             cycle = [*self.reading[self.reading.index(identifier) :], identifier]
             raise ScriptError(f"functions cannot be recursive: {' -> '.join(cycle)}")
         if identifier not in self.functions:
-            if len(self.reading) > limits.DEEPEST_CALLS:
-                raise limits.beyond(
-                    "calls of later functions nest too deeply", limits.DEEPEST_CALLS
-                )
+            what = "calls of later functions nest too deeply"
+            limits.at_most(limits.DEEPEST_CALLS, len(self.reading), what)
             self.reading.append(identifier)
             read = read_function(self.context, self.names, *self.unread[identifier])
             self.functions[self.reading.pop()] = read

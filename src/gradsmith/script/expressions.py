@@ -7,7 +7,6 @@ Python evaluates none of the text; the only functions that run are ops and those
 from __future__ import annotations
 
 import ast
-import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -62,8 +61,7 @@ class Evaluator:
     def value(self, node: ast.expr) -> Any:
         self.depth += 1
         try:
-            if self.depth > limits.DEEPEST_EXPRESSION:
-                raise limits.beyond("expressions nest too deeply", limits.DEEPEST_EXPRESSION)
+            limits.at_most(limits.DEEPEST_EXPRESSION, self.depth, "expressions nest too deeply")
             return self.evaluate(node)
         except Exception as error:
             placed = self.source.place(error, node)
@@ -99,6 +97,10 @@ class Evaluator:
             "a script cannot have this kind of expression",
             hint="it has names, numbers, text, tuples, indexing, arithmetic and calls of ops",
         )
+
+    def augmented(self, node: ast.AugAssign) -> Any:
+        """The new value of the target of a statement such as `x += y`."""
+        return self.value(ast.copy_location(ast.BinOp(node.target, node.op, node.value), node))
 
     def checked(self, value: Any) -> Any:
         self.budget.measure(value)
@@ -179,12 +181,8 @@ class Evaluator:
         exact = kinds <= {int, Poly} and op is not ast.Div
         if not (exact or kinds <= {int, float}) or (op not in _ARITHMETIC and op is not ast.Pow):
             listed = " and ".join(f"{each!r:.80}" for each in operands)
-            raise InvalidTypeError(
-                f"cannot apply {_OPS[op]} to {listed}",
-                hint="R.dim_value(n, dtype) makes a tensor of a dimension"
-                if Poly in kinds
-                else None,
-            )
+            hint = "R.dim_value(n, dtype) makes a tensor of a dimension" if Poly in kinds else None
+            raise InvalidTypeError(f"cannot apply {_OPS[op]} to {listed}", hint=hint)
         try:
             result = _power(*numbers) if op is ast.Pow else _ARITHMETIC[op](*numbers)
         except (ArithmeticError, ValueError) as error:
@@ -221,8 +219,8 @@ def _power(base: Any, exponent: Any) -> Any:
         return result
     if isinstance(base, float) or isinstance(exponent, float) or exponent < 0:
         return math.pow(base, exponent)
-    if abs(base) > 1 and exponent > limits.MOST_BITS:
-        raise limits.beyond("an integer has too many bits", limits.MOST_BITS)
+    if abs(base) > 1:
+        limits.at_most(limits.MOST_BITS, exponent, "an integer has too many bits")
     return base**exponent
 
 
@@ -231,14 +229,12 @@ def _extreme(which: Any, args: list[Any], named: dict[str, Any]) -> Any:
         if all(isinstance(arg, int | float) for arg in args):
             return which(args)
         if all(isinstance(arg, int | Poly) for arg in args):
-            return functools.reduce(functools.partial(_extreme_dim, which), args)
+            result, *others = args
+            for other in others:
+                result = (dim_min if which is min else dim_max)(result, other)
+                limits.check_dim(result)
+            return result
     raise InvalidTypeError(
         f"{which.__name__} takes two or more numbers or dimensions",
         hint=f"for tensors use R.{which.__name__} or R.{which.__name__}imum",
     )
-
-
-def _extreme_dim(which: Any, a: Dim, b: Dim) -> Dim:
-    result = dim_min(a, b) if which is min else dim_max(a, b)
-    limits.check_dim(result)
-    return result

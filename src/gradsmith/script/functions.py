@@ -139,20 +139,15 @@ class FunctionReader(Evaluator):
                 case ast.Assign([target], value):
                     self.assign(target, self.value(value))
                 case ast.AnnAssign(ast.Name(name) as target, annotation, ast.expr() as value):
-                    declared, given = (
-                        self.annotation(annotation),
-                        self.expression(self.value(value)),
-                    )
+                    declared = self.annotation(annotation)
+                    given = self.expression(self.value(value))
                     if not fits(given.type, declared):
                         raise InvalidTypeError(
                             f"{name} is {given.type}, not the declared {declared}"
                         )
                     self.assign(target, given)
-                case ast.AugAssign(ast.Name(name) as target, op, value):
-                    read = ast.copy_location(ast.Name(name, ast.Load()), node)
-                    self.assign(
-                        target, self.value(ast.copy_location(ast.BinOp(read, op, value), node))
-                    )
+                case ast.AugAssign(ast.Name() as target):
+                    self.assign(target, self.augmented(node))
                 case ast.With([ast.withitem(opener, None)]) if self.calls(opener, forms.dataflow):
                     self.dataflow(node.body)
                 case ast.Expr(ast.Call() as call) if self.calls(call, forms.func_attr):
@@ -214,17 +209,16 @@ class FunctionReader(Evaluator):
     def dataflow(self, statements: Sequence[ast.stmt]) -> None:
         self.body.begin_dataflow()
         self.counted = 0
+        *others, last = statements
+        for statement in others:
+            self.run(statement)
         outputs: list[Var] = []
-        for statement in statements:
-            last = statement is statements[-1]
-            match statement:
-                case ast.Expr(ast.Call(_, args, []) as call) if last and self.calls(
-                    call, forms.output
-                ):
-                    with self.source.at(statement):
-                        outputs = self.outputs(self.items(args))
-                case _:
-                    self.run(statement)
+        match last:
+            case ast.Expr(ast.Call(_, args, []) as call) if self.calls(call, forms.output):
+                with self.source.at(last):
+                    outputs = self.outputs(self.items(args))
+            case _:
+                self.run(last)
         self.body.end_dataflow(outputs)
         self.counted = 0
 

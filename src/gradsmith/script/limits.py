@@ -42,12 +42,15 @@ def beyond(what: str, limit: int) -> ScriptError:
     return ScriptError(f"{what}: the limit is {limit:,}")
 
 
+def at_most(limit: int, count: int, what: str) -> None:
+    if count > limit:
+        raise beyond(what, limit)
+
+
 def check_text(text: str) -> None:
     """Refuse what would cost Python's own parser too much time or memory."""
-    if len(text) > MOST_CHARACTERS:
-        raise beyond("the script has too many characters", MOST_CHARACTERS)
-    if text.count("\n") > MOST_LINES:
-        raise beyond("the script has too many lines", MOST_LINES)
+    at_most(MOST_CHARACTERS, len(text), "the script has too many characters")
+    at_most(MOST_LINES, text.count("\n"), "the script has too many lines")
     code, position = 0, 0
     while code + len(text) - position > MOST_CODE_CHARACTERS:
         # Looking no further than the limit keeps a refusal quick.
@@ -56,8 +59,8 @@ def check_text(text: str) -> None:
         if data is None or code > MOST_CODE_CHARACTERS:
             raise beyond("the script has too many characters of code", MOST_CODE_CHARACTERS)
         position = next(_DIGITS.finditer(text, data.end())).end()
-    if sum(map(text.count, _PUNCTUATION)) > MOST_PUNCTUATION:
-        raise beyond("the script has too many brackets, commas and operators", MOST_PUNCTUATION)
+    marks = sum(map(text.count, _PUNCTUATION))
+    at_most(MOST_PUNCTUATION, marks, "the script has too many brackets, commas and operators")
     for found in _TEXTS.finditer(text):
         if found["formatted"]:  # Python 3.11 takes quadratic time over one
             line = text.count("\n", 0, found.start()) + 1
@@ -66,29 +69,24 @@ def check_text(text: str) -> None:
 
 def check_dim(dim: Any) -> None:
     """Keep arithmetic on dimensions cheap. Values that are not dimensions pass."""
-    if isinstance(dim, int) and dim.bit_length() > MOST_BITS:
-        raise beyond("an integer has too many bits", MOST_BITS)
+    if isinstance(dim, int):
+        at_most(MOST_BITS, dim.bit_length(), "an integer has too many bits")
     if isinstance(dim, Poly):
         _check_polynomial(dim)
 
 
 @lru_cache(maxsize=1024)
 def _check_polynomial(dim: Poly) -> None:
-    if len(dim.terms) > MOST_TERMS:
-        raise beyond("a dimension has too many terms", MOST_TERMS)
-    if len(dim.terms[0][0]) > HIGHEST_DEGREE:
-        raise beyond("a dimension has too high a degree", HIGHEST_DEGREE)
+    at_most(MOST_TERMS, len(dim.terms), "a dimension has too many terms")
+    at_most(HIGHEST_DEGREE, len(dim.terms[0][0]), "a dimension has too high a degree")
     for _, count in dim.terms:
         check_dim(count)
     nested = [atom for atom in dim.variables if isinstance(atom, Quotient | Extremum)]
-    if len(nested) > MOST_NESTED_DIMS:
-        raise beyond("a dimension has too many of //, %, min and max", MOST_NESTED_DIMS)
-    if any(len(atom.key) > LONGEST_DIM_KEY for atom in nested):
-        raise beyond("a dimension takes too many characters to write", LONGEST_DIM_KEY)
+    at_most(MOST_NESTED_DIMS, len(nested), "a dimension has too many of //, %, min and max")
     for atom in nested:
-        for part in (
-            (atom.numerator, atom.divisor) if isinstance(atom, Quotient) else (atom.a, atom.b)
-        ):
+        at_most(LONGEST_DIM_KEY, len(atom.key), "a dimension takes too many characters to write")
+        parts = (atom.numerator, atom.divisor) if isinstance(atom, Quotient) else (atom.a, atom.b)
+        for part in parts:
             check_dim(part)
 
 
@@ -96,8 +94,8 @@ def check_shape(shape: Any) -> None:
     """`check_dim` of each entry, and of the product that an op may go on to take."""
     for dim in shape:
         check_dim(dim)
-    if math.prod(len(dim.terms) for dim in shape if isinstance(dim, Poly)) > MOST_TERMS:
-        raise beyond("the product of a shape has too many terms", MOST_TERMS)
+    terms = math.prod(len(dim.terms) for dim in shape if isinstance(dim, Poly))
+    at_most(MOST_TERMS, terms, "the product of a shape has too many terms")
 
 
 class Budget:
@@ -109,27 +107,24 @@ class Budget:
 
     def bind(self, count: int) -> None:
         self.bindings += count
-        if self.bindings > MOST_BINDINGS:
-            raise beyond("the script has too many bindings", MOST_BINDINGS)
+        at_most(MOST_BINDINGS, self.bindings, "the script has too many bindings")
 
     def fill(self, size: int) -> None:
         self.filled += size
-        if self.filled > MOST_FILLED_BYTES:
-            raise beyond("constants filled from one value take too many bytes", MOST_FILLED_BYTES)
+        what = "constants filled from one value take too many bytes"
+        at_most(MOST_FILLED_BYTES, self.filled, what)
 
     def pass_on(self, value: Any) -> None:
         """Pay for handing `value` to something that may look at all of it."""
         self.passed += self.measure(value)[0]
-        if self.passed > MOST_ITEMS_PASSED:
-            raise beyond("the script passes too many items to its calls", MOST_ITEMS_PASSED)
+        at_most(MOST_ITEMS_PASSED, self.passed, "the script passes too many items to its calls")
 
     def measure(self, value: Any) -> tuple[int, int]:
         """The items in `value` and how deeply they nest. Raises if it is beyond a limit."""
         if isinstance(value, Expr):
             value = value.type
         if isinstance(value, TensorType):
-            if value.ndim > DEEPEST_VALUE:
-                raise beyond("a tensor has too many axes", DEEPEST_VALUE)
+            at_most(DEEPEST_VALUE, value.ndim, "a tensor has too many axes")
             check_shape(value.shape)
         if isinstance(value, TupleType | tuple | list | dict):
             if id(value) not in self._measured:
@@ -143,8 +138,6 @@ class Budget:
         for part in parts.values() if isinstance(parts, dict) else parts:
             count, below = self.measure(part)
             items, depth = items + count, max(depth, below + 1)
-        if items > MOST_ITEMS:
-            raise beyond("a tuple holds too many items", MOST_ITEMS)
-        if depth > DEEPEST_VALUE:
-            raise beyond("tuples nest too deeply", DEEPEST_VALUE)
+        at_most(MOST_ITEMS, items, "a tuple holds too many items")
+        at_most(DEEPEST_VALUE, depth, "tuples nest too deeply")
         return items, depth

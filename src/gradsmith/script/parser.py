@@ -2,7 +2,6 @@
 
 import ast
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from gradsmith.errors import ScriptError
@@ -68,14 +67,10 @@ def parse(text: str | bytes, filename: str = "<script>") -> Any:
 
 def _imported(path: str) -> Any:
     if path in _PACKAGES:
-        return Members(path, partial(_member, path))
+        return Members(path, lambda name: _imported(f"{path}.{name}"))
     if path not in _IMPORTABLE:
         raise ScriptError(f"a script cannot use {path}")
     return _IMPORTABLE[path]
-
-
-def _member(package: str, name: str) -> Any:
-    return _imported(f"{package}.{name}")
 
 
 def _import(node: ast.Import | ast.ImportFrom) -> dict[str, Any]:

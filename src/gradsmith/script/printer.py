@@ -49,7 +49,7 @@ def to_script(node: IRModule | Function | TensorFunction) -> str:
     if isinstance(node, IRModule):
         lines = list(script.module(node))
     elif isinstance(node, Function | TensorFunction):
-        lines = script.function(node.name, script.callee(node.name), node)
+        lines = script.function(node.name, node)
     else:
         raise InvalidTypeError(f"only modules and functions have a script, not {node!r:.80}")
     constants = ["", *script.preamble] if script.preamble else []
@@ -93,20 +93,18 @@ class _Script:
 
     def module(self, module: IRModule) -> Iterator[str]:
         parts = [_attributes("I.module_attrs", module.attrs)] if module.attrs else []
-        identifiers = [self.callee(name) for name in module]
         for name, function in module.functions.items():
+            identifier = self.callee(name)
             if isinstance(function, TensorFunction):
-                self.loop_functions[id(function)] = f"cls.{self.callee(name)}"
-        for name, identifier in zip(module, identifiers, strict=True):
-            parts.append(self.function(name, identifier, module[name]))
+                self.loop_functions[id(function)] = f"cls.{identifier}"
+        parts += [self.function(name, module[name]) for name in module]
         yield f"@I.ir_module(version={VERSION})" if needs_version(module) else "@I.ir_module"
         yield "class Module:"
         for position, part in enumerate(parts or [["pass"]]):
             yield from indented(["", *part] if position else part)
 
-    def function(
-        self, name: str, identifier: str, function: Function | TensorFunction
-    ) -> list[str]:
+    def function(self, name: str, function: Function | TensorFunction) -> list[str]:
+        identifier = self.callee(name)
         if isinstance(function, TensorFunction):
             return loop_function_lines(name, identifier, function)
         return _FunctionPrinter(self, function).lines(name, identifier)

@@ -57,8 +57,7 @@ class LoopReader(ScalarEvaluator):
     def block(self) -> Iterator[None]:
         count = len(self.defined)
         self.nesting += 1
-        if self.nesting > limits.DEEPEST_EXPRESSION:
-            raise limits.beyond("statements nest too deeply", limits.DEEPEST_EXPRESSION)
+        limits.at_most(limits.DEEPEST_EXPRESSION, self.nesting, "statements nest too deeply")
         yield
         self.nesting -= 1
         while len(self.defined) > count:
@@ -229,10 +228,8 @@ class LoopReader(ScalarEvaluator):
                 return [Let(Symbol(name), Computed(value).dim)]
             case ast.Assign([target], value):
                 return self.assign(target, self.value(value))
-            case ast.AugAssign(target, op, value):
-                return self.assign(
-                    target, self.value(ast.copy_location(ast.BinOp(target, op, value), node))
-                )
+            case ast.AugAssign(target):
+                return self.assign(target, self.augmented(node))
             case _ if is_remark(node):
                 return []
         raise ScriptError(
