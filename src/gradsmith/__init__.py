@@ -45,42 +45,31 @@ TensorStructInfo = TensorType
 
 # Loaded on first use, so that importing gradsmith does not load LLVM.
 _LAZY = {
-    "AppendLoss": "relax.append_loss",
-    "BlockBuilder": "ir.module.builder",
-    "ParallelConfig": "distributed.config",
-    "SetupTrainer": "relax.setup_trainer",
-    "Trainer": "training.trainer",
-    "VirtualMachine": "relax.vm",
-    "array": "runtime.arrays",
-    "assert_structural_equal": "ir.module.equality",
-    "compile": "relax.vm",
-    "cpu": "relax.vm",
-    "from_onnx": "frontends.onnx",
-    "from_torch": "frontends.torch",
-    "load_module": "training.files.modules",
-    "parse": "script",
-    "save_module": "training.files.modules",
-    "save_onnx": "frontends.onnx",
-    "set_num_threads": "runtime.threads.pool",
-    "structural_equal": "ir.module.equality",
-    "to_graphviz": "script.graphviz",
-    "well_formed": "ir.module.verifier",
+    "distributed.config": ["ParallelConfig"],
+    "frontends.onnx": ["from_onnx", "save_onnx"],
+    "frontends.torch": ["from_torch"],
+    "ir.module.builder": ["BlockBuilder"],
+    "ir.module.equality": ["assert_structural_equal", "structural_equal"],
+    "ir.module.verifier": ["well_formed"],
+    "relax.append_loss": ["AppendLoss"],
+    "relax.setup_trainer": ["SetupTrainer"],
+    "relax.vm": ["VirtualMachine", "compile", "cpu"],
+    "runtime.arrays": ["array"],
+    "runtime.threads.pool": ["set_num_threads"],
+    "script": ["parse"],
+    "script.graphviz": ["to_graphviz"],
+    "training": ["loss", "optimizer", "schedule"],
+    "training.files.modules": ["load_module", "save_module"],
+    "training.trainer": ["Trainer"],
 }
-_LAZY_MODULES = {
-    "loss": "training.loss",
-    "optimizer": "training.optimizer",
-    "schedule": "training.schedule",
-    "script": "script",
-    "testing": "testing",
-    "training": "training",
-    "transform": "transform",
-}
+_HOMES = {name: module for module, names in _LAZY.items() for name in names}
+_SUBPACKAGES = ("script", "testing", "training", "transform")
 
 __all__ = [
     "Error", "Function", "IRModule", "TensorStructInfo", "TensorType", "Var", "composite", "const",
     "grad", "op", "register_gradient",
 ]  # fmt: skip
-__all__ += [*_LAZY, *_LAZY_MODULES]
+__all__ += [*_HOMES, *_SUBPACKAGES]
 
 
 def __dir__() -> list[str]:
@@ -88,10 +77,10 @@ def __dir__() -> list[str]:
 
 
 def __getattr__(name: str) -> Any:
-    if name in _LAZY_MODULES:
-        found = import_module(f"gradsmith.{_LAZY_MODULES[name]}")
-    elif name in _LAZY:
-        found = getattr(import_module(f"gradsmith.{_LAZY[name]}"), name)
+    if name in _SUBPACKAGES:
+        found = import_module(f"gradsmith.{name}")
+    elif name in _HOMES:
+        found = getattr(import_module(f"gradsmith.{_HOMES[name]}"), name)
     else:
         raise AttributeError(f"module 'gradsmith' has no attribute {name!r}")
     globals()[name] = found

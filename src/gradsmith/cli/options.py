@@ -51,27 +51,9 @@ Accumulate = Annotated[int, Option(min=1, help="Batches in one optimizer step.")
 Force = Annotated[bool, Option("--force", help="Overwrite files that exist.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 
-
-class OptimizerName(StrEnum):
-    sgd = "sgd"
-    momentum = "momentum"
-    adam = "adam"
-    adamw = "adamw"
-    rmsprop = "rmsprop"
-    lion = "lion"
-    muon = "muon"
-
-
-class Decay(StrEnum):
-    constant = "constant"
-    cosine = "cosine"
-    linear = "linear"
-
-
-class Precision(StrEnum):
-    float32 = "float32"
-    bfloat16 = "bfloat16"
-
+OptimizerName = StrEnum("OptimizerName", "sgd momentum adam adamw rmsprop lion muon")
+Decay = StrEnum("Decay", "constant cosine linear")
+Precision = StrEnum("Precision", "float32 bfloat16")
 
 OptimizerOption = Annotated[
     OptimizerName, Option("--optimizer", case_sensitive=False, help="momentum is SGD with 0.9.")

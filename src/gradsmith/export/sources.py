@@ -9,7 +9,7 @@ from gradsmith.export.model import Model, PublicCall
 from gradsmith.export.names import identifiers, quoted
 from gradsmith.export.sizes import at_point, example_dims
 from gradsmith.export.stamps import stamped, state_stamp
-from gradsmith.export.status import MEANINGS
+from gradsmith.export.status import Status
 from gradsmith.ir.dims import Atom, Dim, Symbol, substitute, symbol
 from gradsmith.ir.types import TensorType
 from gradsmith.lower.tensors import ALIGNMENT
@@ -51,9 +51,9 @@ class Sources:
             limits.append("/* Enough for one worker, with any dimensions up to the greatest. */")
             limits.append(f"#define {upper}_MAX_SCRATCH_BYTES {max_scratch}")
         statuses = (
-            f"    {upper}_{status.name} = {status.value}{',' if status != max(MEANINGS) else ''}"
-            f" /* {meaning} */"
-            for status, meaning in MEANINGS.items()
+            f"    {upper}_{status.name} = {status.value}{',' if status != max(Status) else ''}"
+            f" /* {status.meaning} */"
+            for status in Status
         )
         fields = [
             f"    size_t {field};" + ("" if field == s.name else f" /* {quoted(s.name)} */")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
+from typing import Self
 
 from gradsmith.ir import Call
 from gradsmith.lower.plan import Skipped
@@ -11,36 +12,26 @@ from gradsmith.ops.primitives.markers import Check
 
 
 class Status(IntEnum):
-    OK = 0
-    BAD_ARGUMENT = 1
-    BAD_DIMS = 2
-    BAD_SIZE = 3
-    OUT_OF_RANGE = 4
-    NOT_FINITE = 5
-    NOT_LOADED = 6
-    NO_SUCH_WEIGHT = 7
-    READ_ONLY = 8
-    CORRUPT = 9
-    OTHER_VERSION = 10
-    OTHER_MODEL = 11
-    UPDATE_SKIPPED = 12
+    meaning: str  # as the header explains it
 
+    def __new__(cls, number: int, meaning: str) -> Self:
+        status = int.__new__(cls, number)
+        status._value_, status.meaning = number, meaning
+        return status
 
-MEANINGS = {
-    Status.OK: "success",
-    Status.BAD_ARGUMENT: "a null or misaligned pointer, or a bad rate or number of workers",
-    Status.BAD_DIMS: "the dimensions do not suit the model, or are too large to address",
-    Status.BAD_SIZE: "a buffer is too short, or a new weight is not of the weight's size",
-    Status.OUT_OF_RANGE: "a label or an index is out of range",
-    Status.NOT_FINITE: "the loss or the gradient norm is NaN or infinite",
-    Status.NOT_LOADED: "nothing has been loaded into the state memory",
-    Status.NO_SUCH_WEIGHT: "no weight has that name",
-    Status.READ_ONLY: "the weight is frozen",
-    Status.CORRUPT: "the file or the frozen block is damaged, cut short or of another kind",
-    Status.OTHER_VERSION: "the file is in another version of the format",
-    Status.OTHER_MODEL: "the file, or the frozen block, belongs to another model or optimizer",
-    Status.UPDATE_SKIPPED: "all was updated but the elements that would not have been finite",
-}
+    OK = 0, "success"
+    BAD_ARGUMENT = 1, "a null or misaligned pointer, or a bad rate or number of workers"
+    BAD_DIMS = 2, "the dimensions do not suit the model, or are too large to address"
+    BAD_SIZE = 3, "a buffer is too short, or a new weight is not of the weight's size"
+    OUT_OF_RANGE = 4, "a label or an index is out of range"
+    NOT_FINITE = 5, "the loss or the gradient norm is NaN or infinite"
+    NOT_LOADED = 6, "nothing has been loaded into the state memory"
+    NO_SUCH_WEIGHT = 7, "no weight has that name"
+    READ_ONLY = 8, "the weight is frozen"
+    CORRUPT = 9, "the file or the frozen block is damaged, cut short or of another kind"
+    OTHER_VERSION = 10, "the file is in another version of the format"
+    OTHER_MODEL = 11, "the file, or the frozen block, belongs to another model or optimizer"
+    UPDATE_SKIPPED = 12, "all was updated but the elements that would not have been finite"
 
 
 def status_of(failure: Call | Requirement | Skipped) -> Status:

@@ -51,9 +51,8 @@ class History(Mapping[str, list[float]]):
         suffix = as_path(path).suffix.removeprefix(".").lower() or "png"
         if suffix not in figure.canvas.get_supported_filetypes():
             raise InvalidValueError(f"cannot plot to a .{suffix} file", hint="use .png or .svg")
-        for metric, axes in zip(
-            metrics, figure.subplots(1, len(metrics), squeeze=False)[0], strict=True
-        ):
+        panels = figure.subplots(1, len(metrics), squeeze=False)[0]
+        for metric, axes in zip(metrics, panels, strict=True):
             for name, label in ((metric, "training"), (f"val_{metric}", "validation")):
                 if name in self:
                     axes.plot(range(1, self.epochs + 1), self[name], marker=".", label=label)
