@@ -19,7 +19,7 @@ test-models: .venv/.test
 lint: .venv/.test .venv/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict src
+	$(BIN)/mypy --strict src tests/ops/typed_calls.py
 	$(BIN)/lint-imports
 
 PROGRAMS ?= 20000

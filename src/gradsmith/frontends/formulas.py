@@ -100,8 +100,7 @@ def root(x: Expr, degree: float) -> Expr:
     """`x ** (1 / degree)`, with the gradient 0 at 0."""
     zero = op.equal(x, 0)
     safe = op.where(zero, 1, x)
-    y: Expr = op.where(zero, 0, op.sqrt(safe) if degree == 2 else safe ** (1 / degree))
-    return y
+    return op.where(zero, 0, op.sqrt(safe) if degree == 2 else safe ** (1 / degree))
 
 
 def norm(x: Expr, p: float, axes: Any, keepdims: bool) -> Expr:
@@ -146,5 +145,5 @@ def convolved(
         raise UnsupportedError(f"on {rank} axes")
     if rank < 3:
         return (op.nn.conv1d, op.nn.conv2d)[rank - 1](x, weight, *options)
-    operands = op.permute_dims(x, (0, 2, 3, 4, 1)), op.permute_dims(weight, (2, 3, 4, 1, 0))
-    return op.permute_dims(op.nn.convolve(*operands, *options), (0, 4, 1, 2, 3))
+    x, weight = op.permute_dims(x, (0, 2, 3, 4, 1)), op.permute_dims(weight, (2, 3, 4, 1, 0))
+    return op.permute_dims(op.nn.convolve(x, weight, *options), (0, 4, 1, 2, 3))

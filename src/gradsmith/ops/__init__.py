@@ -3,7 +3,15 @@
 Importing this package registers every built-in op. `op` reaches them by name.
 """
 
-from gradsmith.ops import call_tir, collectives, gradient, nn, primitives, tensor
-from gradsmith.ops.namespace import op
+from typing import TYPE_CHECKING
 
-__all__ = ["call_tir", "collectives", "gradient", "nn", "op", "primitives", "tensor"]
+from gradsmith.ops import catalog
+from gradsmith.ops.namespace import Namespace
+from gradsmith.ops.primitives import guards
+
+__all__ = ["catalog", "guards", "op"]
+
+if TYPE_CHECKING:
+    from gradsmith.ops import catalog as op
+else:
+    op = Namespace()  # which also has the ops that users register

@@ -1,8 +1,11 @@
-"""Attribute types. Annotating an op's parameter with one checks it and makes it canonical."""
+"""The types of ops' parameters. An attribute's type checks its value and makes it canonical.
+
+`X | Any` is an `X` inside the op, and lets callers pass whatever is converted to one.
+"""
 
 import numbers
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, TypeAlias
 
 import numpy as np
@@ -106,14 +109,16 @@ def dims(value: Any, _: Any = None) -> Shape:
     return as_shape(value)
 
 
+Operand: TypeAlias = Expr | Any  # or a number, a dimension or an array
+Operands: TypeAlias = Sequence[Expr] | Any  # or a tuple-valued `Expr`
 Axis = Annotated[int, one_axis]
-Axes = Annotated[tuple[int, ...], axis_set]
-AxisList = Annotated[tuple[int, ...], axis_list]
-Size = Annotated[Dim, lambda value, _: as_dim(value)]
-Sizes = Annotated[Shape, dims]
-DType = Annotated[str, lambda value, _: as_dtype(value)]
+Axes = Annotated[tuple[int, ...] | Any, axis_set]
+AxisList = Annotated[tuple[int, ...] | Any, axis_list]
+Size = Annotated[Dim | Any, lambda value, _: as_dim(value)]
+Sizes = Annotated[Shape | Any, dims]
+DType = Annotated[str | Any, lambda value, _: as_dtype(value)]
 Int = Annotated[int, integer]
-Ints = Annotated[tuple[int, ...], integers]
+Ints = Annotated[tuple[int, ...] | Any, integers]
 Real = Annotated[float, real]
 Flag = Annotated[bool, flag]
 Text = Annotated[str, text]

@@ -10,7 +10,7 @@ from gradsmith.ir.types import substitute_type
 from gradsmith.ir.unify import unify
 from gradsmith.loops import interpreter
 from gradsmith.loops.tensor_function import TensorFunction
-from gradsmith.ops.attributes import Sizes
+from gradsmith.ops.attributes import Operands, Sizes
 from gradsmith.ops.composite import composite
 from gradsmith.ops.definition import Kind, Requirement, find_op
 from gradsmith.ops.primitive import Primitive, Rules
@@ -46,7 +46,7 @@ class RunLoops(Rules):
 
     kind = Kind.OPAQUE
     func: Loops
-    inputs: Sequence[Expr]
+    inputs: Operands
     tir_vars: Sizes = ()
 
     def sizes(self) -> dict[Atom, Dim]:
@@ -76,7 +76,7 @@ run_loops = Primitive("run_loops", RunLoops)
 
 
 @composite
-def call_tir(func: Loops, args: Sequence[Expr], tir_vars: Sizes = ()) -> Expr:
+def call_tir(func: Loops, args: Operands, tir_vars: Sizes = ()) -> Expr:
     """The result of the loop function `func` on `args`. `tir_vars` fill its size parameters."""
     buffers = (each.buffer for each in (*func.inputs, *func.allocated))
     values = dict(zip(buffers, (*args, *run_loops(func, args, tir_vars)), strict=True))

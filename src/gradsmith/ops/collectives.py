@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from gradsmith.errors import InvalidValueError, ShapeError, UnsupportedError
 from gradsmith.ir import Array, Dim, Expr, TensorType
-from gradsmith.ops.attributes import Flag, Int, Size, one_of
+from gradsmith.ops.attributes import Flag, Int, Operand, Size, one_of
 from gradsmith.ops.definition import Kind, Requirement
 from gradsmith.ops.primitive import Gradients, Primitive, Rules, common_dtype
 from gradsmith.ops.primitives.markers import Identity
@@ -52,7 +52,7 @@ shard = Primitive("shard", Shard)
 
 class Collective(Rules):
     kind = Kind.OPAQUE
-    x: Expr
+    x: Operand
 
     @abstractmethod
     def group_size(self) -> int: ...
@@ -100,7 +100,7 @@ all_reduce = Primitive("all_reduce", AllReduce)
 class Resizing(Collective):
     """Rank `r` owns the rows from `bounds[r]` to `bounds[r + 1]`. The result has `size` rows."""
 
-    bounds: Expr
+    bounds: Operand
     size: Size
     over: Group = "dp"
     turn: Int = 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, TypeAlias, TypeVar, overload
+from typing import Any, ParamSpec, TypeVar, overload
 
 from gradsmith.errors import InvalidTypeError
 from gradsmith.ir import Call, Expr, Graph, TensorType, Type, Var, rewrite
@@ -14,20 +14,28 @@ from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.graph import flatten, unflatten
 from gradsmith.ir.nodes import Attrs, as_expr
 from gradsmith.ir.origin import NOWHERE, located
-from gradsmith.ops.definition import Kind, Op, Parameter, parameter
+from gradsmith.ops.definition import Kind, Op, P, Parameter, parameter
 
-Body: TypeAlias = Callable[..., Any]
-Rule = TypeVar("Rule", bound=Body)
+Q = ParamSpec("Q")
+Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 
-class Composite(Op):
+class Composite(Op[P]):
     kind = Kind.COMPOSITE
 
-    def __init__(self, name: str, body: Body, widen: bool) -> None:
+    def __init__(self, name: str, body: Callable[P, Any], widen: bool) -> None:
         signature = inspect.signature(body, eval_str=True)
         parameters = [_parameter(name, each) for each in signature.parameters.values()]
         super().__init__(name, signature, parameters, body)
         self.body, self.widen = body, widen
+
+    @classmethod
+    def named(
+        cls, name: str | None = None, widen: bool = False
+    ) -> Callable[[Callable[Q, Any]], Composite[Q]]:
+        """Decorate a body to make an op of this class, by default under the body's name."""
+        make: Callable[..., Any] = cls  # generic in each body, not in one signature
+        return lambda body: make(name or body.__name__, body, widen)
 
     def resolve(self, operands: dict[str, Any], attributes: dict[str, Any]) -> tuple[Attrs, Type]:
         attrs = Attrs(attributes)
@@ -123,11 +131,11 @@ def expand(root: Expr, keep: Callable[[Call], bool] = lambda call: False) -> Exp
 
 
 @overload
-def composite(body_or_name: Body, /) -> Composite: ...
+def composite(body_or_name: Callable[P, Any], /) -> Composite[P]: ...
 @overload
 def composite(
     body_or_name: str | None = None, /, *, widen: bool = False
-) -> Callable[[Body], Composite]: ...
+) -> Callable[[Callable[P, Any]], Composite[P]]: ...
 def composite(body_or_name: Any = None, /, *, widen: bool = False) -> Any:
     """Make an op of a function of ops: `@composite`, or `@composite("nn.name")`.
 
@@ -137,5 +145,5 @@ def composite(body_or_name: Any = None, /, *, widen: bool = False) -> Any:
     results come back in the first operand's dtype.
     """
     if callable(body_or_name):
-        return Composite(body_or_name.__name__, body_or_name, widen)
-    return lambda body: Composite(body_or_name or body.__name__, body, widen)
+        return Composite.named(None, widen)(body_or_name)
+    return Composite.named(body_or_name, widen)

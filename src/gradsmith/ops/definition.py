@@ -5,7 +5,18 @@ from __future__ import annotations
 import enum
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, NamedTuple, TypeAlias, get_args, get_origin
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Generic,
+    NamedTuple,
+    ParamSpec,
+    Self,
+    TypeAlias,
+    get_args,
+    get_origin,
+)
 
 import numpy as np
 
@@ -15,7 +26,14 @@ from gradsmith.ir.dims import Dim
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.graph import field
 from gradsmith.ir.nodes import ABSENT, Arity, Attrs
-from gradsmith.ops.attributes import Converter, hashable
+from gradsmith.ops.attributes import Converter, Operand, Operands, hashable
+
+if TYPE_CHECKING:  # the default makes a bare `Op` any op; `typing` has it from Python 3.13
+    import typing_extensions
+
+    P = typing_extensions.ParamSpec("P", default=...)
+else:
+    P = ParamSpec("P")
 
 # `rule(call, grad)` gives a gradient or None for each of `call.args`. A gradient may have the
 # broadcast shape and another floating dtype: the Gradient pass sums and converts it.
@@ -59,8 +77,8 @@ def parameter(name: str, annotation: Any) -> Parameter:
     """Read a parameter's role from its annotation."""
     if get_origin(annotation) is Annotated:
         return Parameter(name, "attribute", get_args(annotation)[1])
-    if annotation is Expr:
-        return Parameter(name, "tensor")
+    if annotation in (Expr, Operand, Operands):
+        return Parameter(name, "list" if annotation == Operands else "tensor")
     if Expr in get_args(annotation):
         return Parameter(name, "optional" if type(None) in get_args(annotation) else "list")
     return Parameter(name, "attribute")
@@ -89,7 +107,7 @@ def find_op(op_or_name: Op | str) -> Op:
     return found
 
 
-class Op:
+class Op(Generic[P]):
     """An operation on tensors. Calling it checks the arguments and gives a typed `Call`."""
 
     kind: Kind
@@ -127,13 +145,13 @@ class Op:
             )
         return find_op, (self.name,)
 
-    def __copy__(self) -> Op:
+    def __copy__(self) -> Self:
         return self
 
-    def __deepcopy__(self, memo: object) -> Op:
+    def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Expr:
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Expr:
         given = self._bind(args, kwargs)
         try:
             operands = self._operands(given)

@@ -1,6 +1,5 @@
 """A gradient as a node of the graph. `passes.autodiff.expand` replaces it with a backward pass."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError, ShapeError
@@ -8,7 +7,7 @@ from gradsmith.ir import Constant, Expr, Tuple, TupleType, const
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.graph import GRAD, WATCH, flatten, unflatten
 from gradsmith.ir.types import same_type
-from gradsmith.ops.attributes import Int
+from gradsmith.ops.attributes import Int, Operands
 from gradsmith.ops.definition import Kind
 from gradsmith.ops.primitive import Primitive, Rules
 from gradsmith.ops.primitives.markers import Identity
@@ -30,9 +29,9 @@ class VectorJacobianProduct(Rules):
     """
 
     kind = Kind.OPAQUE
-    outputs: Sequence[Expr]
-    wrt: Sequence[Expr]
-    seeds: Sequence[Expr]
+    outputs: Operands
+    wrt: Operands
+    seeds: Operands
 
     def infer(self) -> TupleType:
         for value in (*self.outputs, *self.wrt):

@@ -23,6 +23,3 @@ class Namespace:
     def __dir__(self) -> list[str]:
         names = (name for name in registered_ops() if name.startswith(self._prefix))
         return sorted({name.removeprefix(self._prefix).partition(".")[0] for name in names})
-
-
-op: Any = Namespace()

@@ -6,7 +6,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, ClassVar, Self, TypeAlias, get_origin, get_type_hints
+from typing import Any, ClassVar, Self, TypeAlias, dataclass_transform, get_origin, get_type_hints
 
 from gradsmith.errors import InvalidTypeError, ShapeError
 from gradsmith.ir import Call, Expr, Shape, TensorType, Type
@@ -16,13 +16,14 @@ from gradsmith.ir.dtypes import DTYPES, FLOATS, INTEGERS
 from gradsmith.ir.nodes import Attrs
 from gradsmith.ir.types import broadcast_shapes
 from gradsmith.loops.scalars import Index, Scalar, cast
-from gradsmith.ops.definition import Kind, Op, Requirement, flat_operands, parameter
+from gradsmith.ops.definition import Kind, Op, P, Requirement, flat_operands, parameter
 
 Reader: TypeAlias = Callable[[Index], Scalar]  # an operand's element at an index
 Gradients: TypeAlias = Sequence[Expr | None]
 NUMBERS = (*FLOATS, *INTEGERS)
 
 
+@dataclass_transform(eq_default=False)  # gives type checkers the fields as a signature
 class Rules(ABC):
     """The definition of a primitive. Its annotated fields are the op's parameters, in order.
 
@@ -67,10 +68,11 @@ class Rules(ABC):
         return None
 
 
-class Primitive(Op):
+class Primitive(Op[P]):
     """`Primitive(name, rules)` registers the op that a subclass of `Rules` defines."""
 
-    def __init__(self, name: str, rules: type[Rules]) -> None:
+    def __init__(self, name: str, rules: Callable[P, Rules]) -> None:
+        assert isinstance(rules, type) and issubclass(rules, Rules)
         assert not inspect.isabstract(rules), f"{name} lacks {set(rules.__abstractmethods__)}"
         hints = get_type_hints(rules, include_extras=True)
         fields = {name: hint for name, hint in hints.items() if get_origin(hint) is not ClassVar}
@@ -79,7 +81,8 @@ class Primitive(Op):
             [inspect.Parameter(f, either, default=getattr(rules, f, empty)) for f in fields]
         )
         super().__init__(name, signature, [parameter(*item) for item in fields.items()], rules)
-        self.rules, self.kind = rules, rules.kind
+        self.rules: type[Rules] = rules
+        self.kind = rules.kind
         if rules.gradient is not Rules.gradient:
             self.gradient_rule = lambda call, dy: rules_of(call).gradient(dy, call)
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from gradsmith.ir import Array, Expr, const
 from gradsmith.ops.primitives.slices import slice_
-from gradsmith.ops.primitives.views import inverse, iota, permute_dims, reshape
+from gradsmith.ops.primitives.views import inverse, iota, reshape
 from gradsmith.ops.tensor.indexing import take
+from gradsmith.ops.tensor.shapes import permuted, reshaped
 
 VIEWS = "views"  # the module attribute that lists them, each as a tuple of all but its place
 
@@ -51,7 +52,7 @@ class StridedView(NamedTuple):
 
     def expression(self, base: Expr) -> Expr:
         """Its elements of `base`, by index maps where those can say it and else by a gather."""
-        memory, size = _permuted(base, self.order), int(base.tensor_type.size)
+        memory, size = permuted(base, self.order), int(base.tensor_type.size)
         axes = [axis for axis, n in enumerate(self.shape) if n > 1]
         axes.sort(key=lambda axis: -self.strides[axis])
         counts, strides = [self.shape[a] for a in axes], [self.strides[a] for a in axes]
@@ -62,20 +63,12 @@ class StridedView(NamedTuple):
             grid = [outer // stride for outer, stride in spans]
             starts = [self.offset % outer // stride for outer, stride in spans]
             if all(start + n <= most for start, n, most in zip(starts, counts, grid, strict=True)):
-                part = _reshaped(memory, grid)
+                part = reshaped(memory, grid)
                 if counts != grid:
                     part = slice_(part, starts, counts, [1] * len(grid))
-                part = _reshaped(part, counts[: len(axes)])
-                return _reshaped(_permuted(part, np.argsort(axes).tolist()), self.shape)
+                part = reshaped(part, counts[: len(axes)])
+                return reshaped(permuted(part, np.argsort(axes).tolist()), self.shape)
         index: Expr = const(self.offset, "int64")
         for count, stride in zip(self.shape, self.strides, strict=True):
             index = reshape(index, (*index.shape, 1)) + iota(count) * stride
-        return take(_reshaped(memory, [size]), index, axis=0)
-
-
-def _permuted(x: Expr, axes: Sequence[int]) -> Expr:
-    return x if list(axes) == sorted(axes) else permute_dims(x, axes)
-
-
-def _reshaped(x: Expr, shape: Sequence[int]) -> Expr:
-    return x if x.shape == tuple(shape) else reshape(x, shape)
+        return take(reshaped(memory, [size]), index, axis=0)

@@ -64,11 +64,11 @@ def _simpler(node: Expr) -> Expr | None:
         # Compute before stretching: once for each distinct element.
         narrow = tuple(map(unstretched, node.args))
         if narrow != node.args:
-            return op.broadcast_to(node.with_args(narrow), node.shape)  # type: ignore[no-any-return]
+            return op.broadcast_to(node.with_args(narrow), node.shape)
     elif node.op in (op.reshape, op.permute_dims, op.slice):
         source = unstretched(node.args[0])
         if source is not node.args[0] and source.tensor_type.size == 1:
-            return op.broadcast_to(op.reshape(source, ()), node.shape)  # type: ignore[no-any-return]
+            return op.broadcast_to(op.reshape(source, ()), node.shape)
     return None
 
 

@@ -96,7 +96,7 @@ class Group:
         """This rank's part of a whole tensor."""
         start, _ = self.span(x.shape[split.axis], split.units)
         starts = replaced((0,) * x.ndim, split.axis, start)
-        return op.slice(x, starts, self.local_shape(x.shape, split), [1] * x.ndim)  # type: ignore[no-any-return]
+        return op.slice(x, starts, self.local_shape(x.shape, split), [1] * x.ndim)
 
     def gathered(self, x: Expr, split: Split, size: Dim) -> Expr:
         order = _first(split.axis, x.ndim)
@@ -124,12 +124,12 @@ class Group:
     def on_first_rank(self, x: Expr) -> Expr:
         """`x` as the terms of a sum. No constant chooses, or ranks would simplify it unalike."""
         is_first = op.reshape(op.equal(op.iota(1), self.index), ())
-        return op.where(is_first, x, const(0, x.dtype))  # type: ignore[no-any-return]
+        return op.where(is_first, x, const(0, x.dtype))
 
     def in_own_row(self, x: Expr) -> Expr:
         """`x` in this rank's row of zeros, so that a sum over the ranks lists every rank's `x`."""
         rows = op.reshape(op.iota(self.ranks), (self.ranks, *[1] * x.ndim))
-        return op.where(op.equal(rows, self.index), x, const(0, x.dtype))  # type: ignore[no-any-return]
+        return op.where(op.equal(rows, self.index), x, const(0, x.dtype))
 
 
 def _first(axis: int, ndim: int) -> tuple[int, ...]:

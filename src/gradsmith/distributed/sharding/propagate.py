@@ -231,7 +231,8 @@ class _Splitter:
         rounded = call.attrs.rounded
         key = (call.args[-len(locals_) :], rounded)
         if key not in self.logsumexps:
-            own = op.nn.linear_logsumexp(*locals_, rounded=rounded, keep=self.keeps_logits)
+            x, weight, bias = locals_[0], locals_[1], locals_[2] if len(locals_) > 2 else None
+            own = op.nn.linear_logsumexp(x, weight, bias, rounded, self.keeps_logits)
             every = self.group.combined(self.group.in_own_row(own), SUM, None)
             maximum = op.max(every, 0)
             maximum = op.where(op.isinf(maximum), 0, maximum)

@@ -147,7 +147,7 @@ def _untouched(call: Call, rules: Any) -> list[int]:
 
 def _iota(size: Dim, group: Group, units: Dim, _: Sequence[Expr]) -> Expr:
     start, count = group.span(size, units)
-    return op.iota(count) + start  # type: ignore[no-any-return]
+    return op.iota(count) + start
 
 
 def _reduction(call: Call, rules: Reduction, units: Dim) -> Iterator[ShardingRule]:
@@ -219,7 +219,7 @@ def _own_entries(
     is_own = op.reshape((index >= 0) & (index < length), (*index.shape, *trailing))
     zero = const(0, call.dtype)
     if op_of(call).kind is Kind.GATHER:
-        return op.where(is_own, call.with_args(args), zero)  # type: ignore[no-any-return]
+        return op.where(is_own, call.with_args(args), zero)
     return call.with_args([*args[:-1], op.where(is_own, args[-1], zero)])
 
 

@@ -81,8 +81,7 @@ class OnnxSizes:
             message = f"axis {axis} of {x.type} must have the size {want}: {{}} against {{}}"
             self.assume(have - want, message, (have, want))
             self.assume(want - have, message, (have, want))
-        fitted: Expr = op.slice(x, [0] * x.ndim, shape, [1] * x.ndim)
-        return fitted
+        return op.slice(x, [0] * x.ndim, shape, [1] * x.ndim)
 
     def fit_axis(self, x: Expr, axis: int, size: Dim) -> Expr:
         return self.fit(x, replaced(x.shape, axis, size))

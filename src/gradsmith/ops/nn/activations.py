@@ -5,7 +5,7 @@ import math
 from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Expr
 from gradsmith.ir.dims import provably_equal
-from gradsmith.ops.attributes import Axis, Int, Real
+from gradsmith.ops.attributes import Axis, Int, Operand, Real
 from gradsmith.ops.composite import composite
 from gradsmith.ops.nn.common import along, floating
 from gradsmith.ops.primitive import Gradients
@@ -21,7 +21,7 @@ _GELU_FLAT = 30.0  # beyond this the slope is exactly 0 or 1, even in float64
 
 
 @composite("nn.relu")
-def relu(data: Expr, slope_at_zero: Int = 1) -> Expr:
+def relu(data: Operand, slope_at_zero: Int = 1) -> Expr:
     """`max(data, 0)`. Slope 1 at 0 lets layers that start at zero learn; PyTorch's is 0."""
     if slope_at_zero not in (0, 1):
         raise InvalidValueError(f"slope_at_zero is 0 or 1, not {slope_at_zero}")
@@ -34,26 +34,26 @@ def _relu_gradient(dy: Expr, y: Expr, data: Expr, slope_at_zero: int) -> Gradien
 
 
 @composite("nn.relu6")
-def relu6(data: Expr) -> Expr:
+def relu6(data: Operand) -> Expr:
     """`min(max(data, 0), 6)`, with slope 0 at both corners."""
     return where(data <= 0, 0, where(data >= 6, 6, data))
 
 
 @composite("nn.leaky_relu", widen=True)
-def leaky_relu(data: Expr, alpha: Real = 0.01) -> Expr:
+def leaky_relu(data: Operand, alpha: Real = 0.01) -> Expr:
     """`data` where it is positive, and `alpha * data` elsewhere."""
     floating(data)
     return where(data > 0, data, data * alpha)
 
 
 @composite("nn.leakyrelu")
-def leakyrelu(data: Expr, alpha: Real = 0.01) -> Expr:
+def leakyrelu(data: Operand, alpha: Real = 0.01) -> Expr:
     """Relax's spelling of `nn.leaky_relu`."""
     return leaky_relu(data, alpha)
 
 
 @composite("nn.prelu", widen=True)
-def prelu(data: Expr, alpha: Expr, axis: Axis = 1) -> Expr:
+def prelu(data: Operand, alpha: Operand, axis: Axis = 1) -> Expr:
     """`nn.leaky_relu` with a learned slope: one in all, or one for each position on `axis`."""
     floating(data, alpha)
     if alpha.ndim != 1 or not (
@@ -64,7 +64,7 @@ def prelu(data: Expr, alpha: Expr, axis: Axis = 1) -> Expr:
 
 
 @composite("nn.elu", widen=True)
-def elu(data: Expr, alpha: Real = 1.0) -> Expr:
+def elu(data: Operand, alpha: Real = 1.0) -> Expr:
     """`data` where it is positive, and `alpha * (exp(data) - 1)` elsewhere."""
     floating(data)
     positive = data > 0
@@ -72,7 +72,7 @@ def elu(data: Expr, alpha: Real = 1.0) -> Expr:
 
 
 @composite("nn.selu", widen=True)
-def selu(data: Expr) -> Expr:
+def selu(data: Operand) -> Expr:
     """`nn.elu` with the constants that keep the mean 0 and the variance 1."""
     return elu(data, 1.6732632423543772) * 1.0507009873554805
 
@@ -82,7 +82,7 @@ def _normal_cdf(x: Expr) -> Expr:
 
 
 @composite("nn.gelu", widen=True)
-def gelu(data: Expr) -> Expr:
+def gelu(data: Operand) -> Expr:
     """`data` times the standard normal distribution function of it."""
     floating(data)
     return data * _normal_cdf(data)
@@ -100,7 +100,7 @@ def _gelu_gate(x: Expr) -> Expr:
 
 
 @composite("nn.gelu_tanh", widen=True)
-def gelu_tanh(data: Expr) -> Expr:
+def gelu_tanh(data: Operand) -> Expr:
     """`x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)))`, which is close to `nn.gelu`."""
     floating(data)
     return data * _gelu_gate(data)
@@ -115,7 +115,7 @@ def _gelu_tanh_gradient(dy: Expr, y: Expr, data: Expr) -> Gradients:
 
 
 @composite("nn.silu", widen=True)
-def silu(data: Expr) -> Expr:
+def silu(data: Operand) -> Expr:
     """`data * sigmoid(data)`."""
     floating(data)
     return data * sigmoid(data)
@@ -129,7 +129,7 @@ def _silu_gradient(dy: Expr, y: Expr, data: Expr) -> Gradients:
 
 
 @composite("nn.log_sigmoid", widen=True)
-def log_sigmoid(data: Expr) -> Expr:
+def log_sigmoid(data: Operand) -> Expr:
     """`log(sigmoid(data))`, without overflow."""
     floating(data)
     return minimum(data, 0) - log1p(exp(-absolute(data)))
@@ -141,7 +141,7 @@ def _log_sigmoid_gradient(dy: Expr, y: Expr, data: Expr) -> Gradients:
 
 
 @composite("nn.softplus", widen=True)
-def softplus(data: Expr, beta: Real = 1.0, threshold: Real = 20.0) -> Expr:
+def softplus(data: Operand, beta: Real = 1.0, threshold: Real = 20.0) -> Expr:
     """`log(1 + exp(beta * data)) / beta`, or `data` where `beta * data` is above `threshold`."""
     floating(data)
     if beta == 0:
@@ -150,14 +150,14 @@ def softplus(data: Expr, beta: Real = 1.0, threshold: Real = 20.0) -> Expr:
 
 
 @composite("nn.hardsigmoid", widen=True)
-def hardsigmoid(data: Expr) -> Expr:
+def hardsigmoid(data: Operand) -> Expr:
     """`relu6(data + 3) / 6`."""
     floating(data)
     return where(data <= -3, 0, where(data >= 3, 1, data * (1 / 6) + 0.5))
 
 
 @composite("nn.hardswish", widen=True)
-def hardswish(data: Expr) -> Expr:
+def hardswish(data: Operand) -> Expr:
     """`data * hardsigmoid(data)`."""
     return data * hardsigmoid(data)
 
@@ -168,7 +168,7 @@ def _hardswish_gradient(dy: Expr, y: Expr, data: Expr) -> Gradients:
 
 
 @composite("nn.softmax", widen=True)
-def softmax(data: Expr, axis: Axis = -1) -> Expr:
+def softmax(data: Operand, axis: Axis = -1) -> Expr:
     """`exp(data)`, scaled to sum to 1 along `axis`."""
     floating(data)
     # Any shift cancels out; this one keeps exp from overflowing.
@@ -182,7 +182,7 @@ def _softmax_gradient(dy: Expr, y: Expr, data: Expr, axis: int) -> Gradients:
 
 
 @composite("nn.log_softmax", widen=True)
-def log_softmax(data: Expr, axis: Axis = -1) -> Expr:
+def log_softmax(data: Operand, axis: Axis = -1) -> Expr:
     """`data - log(sum(exp(data)))`, summing along `axis`."""
     floating(data)
     shifted = data - reduce_max(data, axis, True)

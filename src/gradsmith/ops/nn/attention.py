@@ -13,7 +13,7 @@ from gradsmith.ir.dims import provably_equal
 from gradsmith.ir.dims.text import as_dim
 from gradsmith.ir.graph import field
 from gradsmith.ir.types import same_shape
-from gradsmith.ops.attributes import Real, one_of, optional, real
+from gradsmith.ops.attributes import Operand, Real, one_of, optional, real
 from gradsmith.ops.composite import composite
 from gradsmith.ops.nn.common import Probability, along, floating, never_empty, widened
 from gradsmith.ops.nn.dropout import dropped
@@ -113,11 +113,11 @@ def _score_gradient(
 
 @composite("nn.attention_forward")
 def attention_forward(
-    q: Expr,
-    k: Expr,
-    v: Expr,
-    bias: Expr | None,
-    key: Expr | None,
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    bias: Operand | None,
+    key: Operand | None,
     scale: Real,
     diagonal: Diagonal,
     rate: Probability,
@@ -142,14 +142,14 @@ def attention_forward(
 
 @composite("nn.attention_backward")
 def attention_backward(
-    dout: Expr,
-    q: Expr,
-    k: Expr,
-    v: Expr,
-    bias: Expr | None,
-    key: Expr | None,
-    out: Expr,
-    stats: Expr,
+    dout: Operand,
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    bias: Operand | None,
+    key: Operand | None,
+    out: Operand,
+    stats: Operand,
     scale: Real,
     diagonal: Diagonal,
     rate: Probability,
@@ -232,10 +232,10 @@ def _attend(
 
 @composite("nn.attention")
 def attention(
-    query: Expr,
-    key: Expr,
-    value: Expr,
-    bias: Expr | None = None,
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    bias: Operand | None = None,
     scale: Annotated[Any, optional(real)] = None,
     causal_mask: Annotated[Any, optional(one_of("TopLeft", "BottomRight"))] = None,
     dropout: Probability = 0.0,

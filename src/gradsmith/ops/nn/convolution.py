@@ -7,7 +7,7 @@ from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Dim, Expr, Shape
 from gradsmith.ir.dims import provably_equal
 from gradsmith.ir.dtypes import compute_dtype, is_float
-from gradsmith.ops.attributes import Int, Ints, Sizes
+from gradsmith.ops.attributes import Int, Ints, Operand, Sizes
 from gradsmith.ops.composite import composite
 from gradsmith.ops.nn.common import padded
 from gradsmith.ops.nn.spatial import (
@@ -110,7 +110,7 @@ class _Convolution:
 
 @composite("nn.convolve")
 def convolve(
-    data: Expr, kernel: Expr, strides: Ints, padding: Sizes, dilation: Ints, groups: Int = 1
+    data: Operand, kernel: Operand, strides: Ints, padding: Sizes, dilation: Ints, groups: Int = 1
 ) -> Expr:
     """The core of the convolutions: (n, *places, c) with (*taps, c / groups, o), on 1 to 3 axes.
 
@@ -192,8 +192,8 @@ def _in_layouts(
 
 @composite("nn.conv1d")
 def conv1d(
-    data: Expr,
-    weight: Expr,
+    data: Operand,
+    weight: Operand,
     strides: Steps1 = 1,
     padding: Padding1 = 0,
     dilation: Steps1 = 1,
@@ -210,8 +210,8 @@ def conv1d(
 
 @composite("nn.conv2d")
 def conv2d(
-    data: Expr,
-    weight: Expr,
+    data: Operand,
+    weight: Operand,
     strides: Steps2 = (1, 1),
     padding: Padding2 = (0, 0),
     dilation: Steps2 = (1, 1),
@@ -228,8 +228,8 @@ def conv2d(
 
 @composite("nn.conv1d_transpose")
 def conv1d_transpose(
-    data: Expr,
-    weight: Expr,
+    data: Operand,
+    weight: Operand,
     strides: Steps1 = 1,
     padding: Padding1 = 0,
     output_padding: Annotated[Any, per_axis(1, least=0)] = 0,
@@ -248,8 +248,8 @@ def conv1d_transpose(
 
 @composite("nn.conv2d_transpose")
 def conv2d_transpose(
-    data: Expr,
-    weight: Expr,
+    data: Operand,
+    weight: Operand,
     strides: Steps2 = (1, 1),
     padding: Padding2 = (0, 0),
     output_padding: Annotated[Any, per_axis(2, least=0)] = (0, 0),

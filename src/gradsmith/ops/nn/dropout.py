@@ -3,7 +3,7 @@
 from gradsmith.errors import ShapeError
 from gradsmith.ir import Call, Expr, Shape, const
 from gradsmith.ir.types import same_type
-from gradsmith.ops.attributes import Sizes
+from gradsmith.ops.attributes import Operand, Sizes
 from gradsmith.ops.composite import body_of, composite
 from gradsmith.ops.nn.common import Probability, flat_positions, floating
 from gradsmith.ops.nn.modes import Mode, mode_rule
@@ -26,13 +26,13 @@ def dropped(x: Expr, key: Expr | None, rate: float) -> Expr:
 
 
 @composite("nn.dropout")
-def dropout(data: Expr, rate: Probability = 0.5) -> tuple[Expr, Expr]:
+def dropout(data: Operand, rate: Probability = 0.5) -> tuple[Expr, Expr]:
     """`(y, mask)`: `nn.keyed_dropout` in a trainer's `update`, and `(data, ones)` elsewhere."""
     return data, broadcast_to(const(1, floating(data)), data.shape)
 
 
 @composite("nn.keyed_dropout", widen=True)
-def keyed_dropout(data: Expr, key: Expr, rate: Probability = 0.5) -> tuple[Expr, Expr]:
+def keyed_dropout(data: Operand, key: Operand, rate: Probability = 0.5) -> tuple[Expr, Expr]:
     """`(data * mask / (1 - rate), mask)`, where each element of `mask` is 0 with chance `rate`.
 
     The mask depends only on `key`, an int64 scalar from `random.fold_in`, and on the position.
@@ -46,7 +46,7 @@ def _dropout_in(call: Call, mode: Mode) -> Expr | None:
     if call.attrs.rate == 0:
         return None
     return (
-        keyed_dropout(*call.args, mode.new_key(), call.attrs.rate)
+        keyed_dropout(call.args[0], mode.new_key(), call.attrs.rate)
         if mode.training
         else body_of(call)
     )
@@ -64,7 +64,7 @@ def _uniform_in(call: Call, mode: Mode) -> Expr | None:
 
 
 @composite("nn.by_mode")
-def by_mode(training: Expr, inference: Expr) -> Expr:
+def by_mode(training: Operand, inference: Operand) -> Expr:
     """`training` in a trainer's `update`, and `inference` elsewhere."""
     if not same_type(training.type, inference.type):
         raise ShapeError(f"training gives {training.type}, but inference {inference.type}")

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from gradsmith.errors import OutOfRangeError, ShapeError
 from gradsmith.ir import Expr
-from gradsmith.ops.attributes import integer, optional
+from gradsmith.ops.attributes import Operand, integer, optional
 from gradsmith.ops.composite import composite
 from gradsmith.ops.nn.common import along
 from gradsmith.ops.primitives.arithmetic import equal, where
@@ -14,7 +14,7 @@ from gradsmith.ops.primitives.markers import check_index, stop_gradient
 
 @composite("nn.embedding")
 def embedding(
-    weight: Expr, indices: Expr, padding_idx: Annotated[Any, optional(integer)] = None
+    weight: Operand, indices: Operand, padding_idx: Annotated[Any, optional(integer)] = None
 ) -> Expr:
     """`weight[indices]`. A negative index is an error. Row `padding_idx` gets no gradient."""
     if weight.ndim != 2:

@@ -8,7 +8,7 @@ from gradsmith.ir import Expr, TensorType
 from gradsmith.ir.dims import dim_max
 from gradsmith.ir.dtypes import is_integer
 from gradsmith.ir.types import same_shape
-from gradsmith.ops.attributes import Axis, Int, Real, integer, one_of, wrap_axis
+from gradsmith.ops.attributes import Axis, Int, Operand, Real, integer, one_of, wrap_axis
 from gradsmith.ops.composite import composite
 from gradsmith.ops.nn.common import along, floating, reciprocal
 from gradsmith.ops.primitive import Gradients
@@ -48,7 +48,7 @@ def check_labels(x: Expr, labels: Expr, axis: int) -> None:
 
 
 @composite("nn.pick")
-def pick(x: Expr, labels: Expr, axis: Axis = -1) -> Expr:
+def pick(x: Operand, labels: Operand, axis: Axis = -1) -> Expr:
     """`x[..., label, ...]` along `axis`, for labels that have been through `check_index`."""
     check_labels(x, labels, axis)
     indices = [along(iota(size), place, labels.ndim) for place, size in enumerate(labels.shape)]
@@ -110,9 +110,9 @@ def weighted_log(log_probs: Expr, probabilities: Expr) -> Expr:
 
 @composite("nn.nll_loss", widen=True)
 def nll_loss(
-    predictions: Expr,
-    targets: Expr,
-    weights: Expr | None = None,
+    predictions: Operand,
+    targets: Operand,
+    weights: Operand | None = None,
     reduction: Annotated[str, one_of(*REDUCTIONS)] = "mean",
     ignore_index: Int = -100,
     axis: Annotated[int, class_axis] = 1,
@@ -131,7 +131,7 @@ def nll_loss(
 
 
 @composite("nn.floored_log_prob", widen=True)
-def floored_log_prob(log_probs: Expr, floor: Real) -> Expr:
+def floored_log_prob(log_probs: Operand, floor: Real) -> Expr:
     """`log(exp(log_probs) + floor)`. The gradient ignores the floor, so that bad rows learn."""
     floating(log_probs)
     if not 0 < floor < math.inf:
@@ -152,7 +152,7 @@ def _check_dense(x: Expr, y: Expr) -> None:
 
 
 @composite("nn.cross_entropy", widen=True)
-def cross_entropy(predictions: Expr, labels: Expr) -> Expr:
+def cross_entropy(predictions: Operand, labels: Operand) -> Expr:
     """`-sum(log(predictions) * labels) / rows`, on probabilities."""
     _check_dense(predictions, labels)
     unasked = equal(predictions, 0) & equal(labels, 0)
@@ -160,7 +160,7 @@ def cross_entropy(predictions: Expr, labels: Expr) -> Expr:
 
 
 @composite("nn.cross_entropy_with_logits", widen=True)
-def cross_entropy_with_logits(predictions: Expr, labels: Expr) -> Expr:
+def cross_entropy_with_logits(predictions: Operand, labels: Operand) -> Expr:
     """`-sum(predictions * labels) / rows`, on log-probabilities, not logits, despite its name.
 
     The name is Relax's. Apply `nn.log_softmax` to logits first.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Call, Expr
 from gradsmith.ir.types import same_shape
-from gradsmith.ops.attributes import Axes, Axis, Flag, Int, Real
+from gradsmith.ops.attributes import Axes, Axis, Flag, Int, Operand, Real
 from gradsmith.ops.composite import composite
 from gradsmith.ops.nn.common import Probability, floating, reciprocal, size_as, widened
 from gradsmith.ops.nn.modes import Mode, mode_rule
@@ -42,12 +42,12 @@ def _affine(x: Expr, gamma: Expr | None, beta: Expr | None) -> Expr:
 
 @composite("nn.normalize", widen=True)
 def normalize(
-    data: Expr,
+    data: Operand,
     axes: Axes,
     epsilon: Real = 1e-5,
     center: Flag = True,
-    gamma: Expr | None = None,
-    beta: Expr | None = None,
+    gamma: Operand | None = None,
+    beta: Operand | None = None,
 ) -> Expr:
     """`(data - mean) / sqrt(variance + epsilon) * gamma + beta`, with statistics over `axes`.
 
@@ -105,9 +105,9 @@ def _gamma_and_beta(
 
 @composite("nn.layer_norm", widen=True)
 def layer_norm(
-    data: Expr,
-    gamma: Expr | None,
-    beta: Expr | None,
+    data: Operand,
+    gamma: Operand | None,
+    beta: Operand | None,
     axes: Axes,
     epsilon: Real = 1e-5,
     center: Flag = True,
@@ -119,7 +119,9 @@ def layer_norm(
 
 
 @composite("nn.rms_norm", widen=True)
-def rms_norm(data: Expr, weight: Expr | None, axes: Axes = (-1,), epsilon: Real = 1e-5) -> Expr:
+def rms_norm(
+    data: Operand, weight: Operand | None, axes: Axes = (-1,), epsilon: Real = 1e-5
+) -> Expr:
     """`data / sqrt(mean(data**2) + epsilon) * weight`, with the mean over `axes`."""
     y = normalize(data, axes, epsilon, center=False)
     return y if weight is None else y * _spread("weight", weight, data, axes)
@@ -127,9 +129,9 @@ def rms_norm(data: Expr, weight: Expr | None, axes: Axes = (-1,), epsilon: Real 
 
 @composite("nn.group_norm", widen=True)
 def group_norm(
-    data: Expr,
-    gamma: Expr | None,
-    beta: Expr | None,
+    data: Operand,
+    gamma: Operand | None,
+    beta: Operand | None,
     num_groups: Int,
     channel_axis: Axis,
     axes: Axes,
@@ -152,11 +154,11 @@ def group_norm(
 
 @composite("nn.batch_norm")
 def batch_norm(
-    data: Expr,
-    gamma: Expr | None,
-    beta: Expr | None,
-    moving_mean: Expr,
-    moving_var: Expr,
+    data: Operand,
+    gamma: Operand | None,
+    beta: Operand | None,
+    moving_mean: Operand,
+    moving_var: Operand,
     axis: Axis,
     epsilon: Real = 1e-5,
     center: Flag = True,

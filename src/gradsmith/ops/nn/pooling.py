@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from gradsmith.ir import Dim, Expr, Shape, const
 from gradsmith.ir.dims import ceil_divide, dim_max, dim_min, exact_quotient, product
 from gradsmith.ir.dtypes import limits
-from gradsmith.ops.attributes import AxisList, Flag, Ints, Sizes, dims, optional
+from gradsmith.ops.attributes import AxisList, Flag, Ints, Operand, Sizes, dims, optional
 from gradsmith.ops.composite import Composite, composite
 from gradsmith.ops.nn.common import along, flat_positions, floating, padded, reciprocal
 from gradsmith.ops.nn.spatial import (
@@ -33,7 +33,7 @@ _PAST_THE_END = 2**31 - 1
 
 @composite("nn.window_max", widen=True)
 def window_max(
-    data: Expr, axes: AxisList, sizes: Sizes, strides: Ints, padding: Sizes, dilation: Ints
+    data: Operand, axes: AxisList, sizes: Sizes, strides: Ints, padding: Sizes, dilation: Ints
 ) -> Expr:
     """The maximum of each window along `axes`. Of equal elements, the first gets the gradient."""
     whole = padded(data, axes, padding, limits(data.dtype)[0])
@@ -96,11 +96,21 @@ def _window_mean(
     return sums(x, padding) * (1 / maximum(counts, 1))
 
 
-def _sliding_pool(name: str, letters: str, average: bool, doc: str) -> Composite:
+class _SlidingPool(Composite):
+    if TYPE_CHECKING:  # which cannot see the signature of a body that a function makes
+
+        def __call__(
+            self, data: Operand, pool_size: Any = 1, strides: Any = 1, padding: Any = 0,
+            dilation: Any = 1, ceil_mode: bool = False, count_include_pad: bool = False,
+            layout: str = ..., out_layout: str | None = None,
+        ) -> Expr: ...  # fmt: skip
+
+
+def _sliding_pool(name: str, letters: str, average: bool, doc: str) -> _SlidingPool:
     rank = len(letters) - 2
 
     def pool(
-        data: Expr,
+        data: Operand,
         pool_size: Annotated[Any, per_axis(rank, dims)] = 1,
         strides: Annotated[Any, per_axis(rank)] = 1,
         padding: Annotated[Any, per_side(rank)] = 0,
@@ -120,7 +130,7 @@ def _sliding_pool(name: str, letters: str, average: bool, doc: str) -> Composite
         return relaid(y, layout, out_layout or layout)
 
     pool.__doc__ = f"{doc} With `ceil_mode`, a last window may be partial."
-    return composite(name, widen=True)(pool)
+    return _SlidingPool(name, pool, widen=True)
 
 
 _MAX = "The maximum of each window; the first of equal elements gets the gradient."
@@ -166,9 +176,17 @@ def _binned(x: Expr, axes: Sequence[int], bins: Shape, average: bool) -> Expr:
     return x
 
 
-def _adaptive_pool(name: str, letters: str, average: bool) -> Composite:
+class _AdaptivePool(Composite):
+    if TYPE_CHECKING:
+
+        def __call__(
+            self, data: Operand, output_size: Any = None, layout: str = ..., out_layout: Any = None
+        ) -> Expr: ...
+
+
+def _adaptive_pool(name: str, letters: str, average: bool) -> _AdaptivePool:
     def pool(
-        data: Expr,
+        data: Operand,
         output_size: Annotated[Any, optional(per_axis(len(letters) - 2, dims))] = None,
         layout: Annotated[str, layout_of(letters)] = letters,
         out_layout: Annotated[str | None, result_layout_of(letters)] = None,
@@ -180,7 +198,7 @@ def _adaptive_pool(name: str, letters: str, average: bool) -> Composite:
 
     statistic = "mean" if average else "maximum"
     pool.__doc__ = f"The {statistic} of each of `output_size` bins that cover the input evenly."
-    return composite(name, widen=True)(pool)
+    return _AdaptivePool(name, pool, widen=True)
 
 
 adaptive_avg_pool1d = _adaptive_pool("nn.adaptive_avg_pool1d", "NCW", True)

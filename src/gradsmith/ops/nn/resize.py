@@ -9,7 +9,7 @@ from gradsmith.errors import InvalidValueError, UnsupportedError
 from gradsmith.ir import Dim, Expr, const
 from gradsmith.ir.dims import dim_max, dim_min, exact_quotient
 from gradsmith.ir.dtypes import is_float
-from gradsmith.ops.attributes import Flag, Real, one_of, optional, real
+from gradsmith.ops.attributes import Flag, Operand, Real, one_of, optional, real
 from gradsmith.ops.composite import composite
 from gradsmith.ops.nn.common import along, floating, size_as, widened
 from gradsmith.ops.nn.spatial import Layout2, OutDType, Sizes2, spatial_axes
@@ -123,7 +123,7 @@ def _cubic(x: Expr, axis: int, sources: Expr, alpha: float, exclude: bool) -> Ex
 
 @composite("image.resize2d")
 def resize2d(
-    data: Expr,
+    data: Operand,
     size: Sizes2,
     roi: Any = None,
     layout: Layout2 = "NCHW",

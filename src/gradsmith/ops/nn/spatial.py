@@ -47,7 +47,7 @@ def result_layout_of(letters: str) -> Converter:
     return lambda value, _: None if value in (None, "") else layout_of(letters)(value, None)
 
 
-OutDType = Annotated[str | None, lambda v, _: None if v in (None, "", "void") else as_dtype(v)]
+OutDType = Annotated[Any, lambda v, _: None if v in (None, "", "void") else as_dtype(v)]
 Steps1 = Annotated[Any, per_axis(1)]
 Steps2 = Annotated[Any, per_axis(2)]
 Sizes2 = Annotated[Any, per_axis(2, dims)]

@@ -1,8 +1,8 @@
 """Elementwise arithmetic, comparisons, logic and conversion."""
 
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,17 +11,26 @@ from gradsmith.ir import Array, Constant, Expr
 from gradsmith.ir.dtypes import DTYPES, FLOATS, is_float, is_integer, truncated
 from gradsmith.ir.types import same_type
 from gradsmith.loops.scalars import Scalar, apply, select
-from gradsmith.ops.attributes import DType
+from gradsmith.ops.attributes import DType, Operand
+from gradsmith.ops.definition import P
 from gradsmith.ops.primitive import Elementwise, Gradients, Primitive, common_dtype
 
 
 class Unary(Elementwise):
-    x: Expr
+    x: Operand
+
+
+class UnaryOp(Primitive):
+    """An op whose `Unary` rules are made by a function, where type checkers cannot see them."""
+
+    if TYPE_CHECKING:
+
+        def __call__(self, x: Operand) -> Expr: ...
 
 
 class BinaryRules(Elementwise):
-    x1: Expr
-    x2: Expr
+    x1: Operand
+    x2: Operand
 
     def without(self, neutral: float, either_side: bool = False) -> Expr | None:
         """The other operand, if one is the constant `neutral` and does not broadcast it."""
@@ -225,7 +234,7 @@ class Sign(Unary):
 sign = Primitive("sign", Sign)
 
 
-def _rounding(name: str, doc: str, function: Callable[..., Any]) -> Primitive:
+def _rounding(name: str, doc: str, function: Callable[..., Any]) -> UnaryOp:
     class Rounding(Unary):
         __doc__ = doc
 
@@ -238,7 +247,7 @@ def _rounding(name: str, doc: str, function: Callable[..., Any]) -> Primitive:
         def gradient(self, dy: Expr, y: Expr) -> Gradients:
             return (None,)
 
-    return Primitive(name, Rounding)
+    return UnaryOp(name, Rounding)
 
 
 floor = _rounding("floor", "The nearest integer at or below `x`.", np.floor)
@@ -247,12 +256,18 @@ round_to_even = _rounding("round", "The nearest integer; halves go to the even o
 
 
 def _predicate(
-    name: str, doc: str, function: np.ufunc, rule: Callable[..., Scalar], dtypes: tuple[str, ...]
-) -> Primitive:
-    class Predicate(BinaryRules if function.nin == 2 else Unary):  # type: ignore[misc]
+    base: Callable[P, Elementwise],
+    name: str,
+    doc: str,
+    rule: Callable[..., Scalar],
+    dtypes: Sequence[str] = DTYPES,
+) -> Primitive[P]:
+    """The op that gives booleans as NumPy's function `name` does, on the operands of `base`."""
+
+    class Predicate(base):  # type: ignore[misc, valid-type]
         __doc__ = doc
         accepts = dtypes
-        reference = function
+        reference = getattr(np, name)
         compute = staticmethod(rule)
 
         def result_dtype(self) -> str:
@@ -262,28 +277,28 @@ def _predicate(
     return Primitive(name, Predicate)
 
 
-equal = _predicate("equal", "`x1 == x2`.", np.equal, Scalar.eq, DTYPES)
-not_equal = _predicate("not_equal", "`x1 != x2`.", np.not_equal, Scalar.ne, DTYPES)
-less = _predicate("less", "`x1 < x2`.", np.less, operator.lt, DTYPES)
-less_equal = _predicate("less_equal", "`x1 <= x2`.", np.less_equal, operator.le, DTYPES)
-greater = _predicate("greater", "`x1 > x2`.", np.greater, operator.gt, DTYPES)
-greater_equal = _predicate("greater_equal", "`x1 >= x2`.", np.greater_equal, operator.ge, DTYPES)
-logical_and = _predicate("logical_and", "Both.", np.logical_and, operator.and_, ("bool",))
-logical_or = _predicate("logical_or", "Either.", np.logical_or, operator.or_, ("bool",))
-logical_xor = _predicate("logical_xor", "Just one.", np.logical_xor, operator.xor, ("bool",))
-logical_not = _predicate("logical_not", "Not `x`.", np.logical_not, operator.invert, ("bool",))
-isnan = _predicate("isnan", "Whether `x` is NaN.", np.isnan, lambda x: x.ne(x), FLOATS)
+equal = _predicate(BinaryRules, "equal", "`x1 == x2`.", Scalar.eq)
+not_equal = _predicate(BinaryRules, "not_equal", "`x1 != x2`.", Scalar.ne)
+less = _predicate(BinaryRules, "less", "`x1 < x2`.", operator.lt)
+less_equal = _predicate(BinaryRules, "less_equal", "`x1 <= x2`.", operator.le)
+greater = _predicate(BinaryRules, "greater", "`x1 > x2`.", operator.gt)
+greater_equal = _predicate(BinaryRules, "greater_equal", "`x1 >= x2`.", operator.ge)
+logical_and = _predicate(BinaryRules, "logical_and", "Both.", operator.and_, ("bool",))
+logical_or = _predicate(BinaryRules, "logical_or", "Either.", operator.or_, ("bool",))
+logical_xor = _predicate(BinaryRules, "logical_xor", "Just one.", operator.xor, ("bool",))
+logical_not = _predicate(Unary, "logical_not", "Not `x`.", operator.invert, ("bool",))
+isnan = _predicate(Unary, "isnan", "Whether `x` is NaN.", lambda x: x.ne(x), FLOATS)
 isinf = _predicate(
-    "isinf", "Whether `x` is infinite.", np.isinf, lambda x: apply("abs", x).eq(np.inf), FLOATS
+    Unary, "isinf", "Whether `x` is infinite.", lambda x: apply("abs", x).eq(np.inf), FLOATS
 )
 
 
 class Where(Elementwise):
     """`x1` where `condition` holds, and `x2` elsewhere."""
 
-    condition: Expr
-    x1: Expr
-    x2: Expr
+    condition: Operand
+    x1: Operand
+    x2: Operand
 
     reference = staticmethod(np.where)
     compute = staticmethod(select)

@@ -9,7 +9,7 @@ from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Array, Dim, Expr, TensorType
 from gradsmith.ir.dims import provably_equal
 from gradsmith.loops.scalars import Index, Scalar
-from gradsmith.ops.attributes import Text
+from gradsmith.ops.attributes import Operand, Text
 from gradsmith.ops.definition import Kind
 from gradsmith.ops.primitive import NUMBERS, Gradients, Primitive, Reader, Rules, common_dtype
 
@@ -23,8 +23,8 @@ class Contract(Rules):
     """
 
     kind = Kind.CONTRACT
-    x1: Expr
-    x2: Expr
+    x1: Operand
+    x2: Operand
     subscripts: Text
 
     def terms(self) -> list[str]:

@@ -10,7 +10,14 @@ from gradsmith.ir import Array, Expr
 from gradsmith.ir.dtypes import FLOATS, is_float
 from gradsmith.loops.scalars import Scalar, apply, number, select
 from gradsmith.ops.primitive import Gradients, Primitive
-from gradsmith.ops.primitives.arithmetic import BinaryRules, Unary, equal, is_constant, where
+from gradsmith.ops.primitives.arithmetic import (
+    BinaryRules,
+    Unary,
+    UnaryOp,
+    equal,
+    is_constant,
+    where,
+)
 
 
 def _function(
@@ -19,7 +26,7 @@ def _function(
     reference: Callable[[Array], Any],
     gradient: Callable[[Expr, Expr, Expr], Expr],
     cost: int = 12,
-) -> Primitive:
+) -> UnaryOp:
     """The op `name`, computed by the scalar op of that name. `gradient` takes `dy, y, x`."""
     rules = {
         "__doc__": doc,
@@ -30,16 +37,16 @@ def _function(
         "compute": lambda self, x: apply(name, x),
         "gradient": lambda self, dy, y: (gradient(dy, y, self.x),),
     }
-    return Primitive(name, type(name, (Unary,), rules))
+    return UnaryOp(name, type(name, (Unary,), rules))
 
 
-sqrt: Primitive = _function("sqrt", "The square root.", np.sqrt, lambda dy, y, x: dy * 0.5 / y, 6)
-exp: Primitive = _function("exp", "`e` to the power `x`.", np.exp, lambda dy, y, x: dy * y)
+sqrt: UnaryOp = _function("sqrt", "The square root.", np.sqrt, lambda dy, y, x: dy * 0.5 / y, 6)
+exp: UnaryOp = _function("exp", "`e` to the power `x`.", np.exp, lambda dy, y, x: dy * y)
 expm1 = _function("expm1", "`exp(x) - 1`, exact near 0.", np.expm1, lambda dy, y, x: dy * exp(x))
 log = _function("log", "The natural logarithm.", np.log, lambda dy, y, x: dy / x)
 log1p = _function("log1p", "`log(1 + x)`, exact near 0.", np.log1p, lambda dy, y, x: dy / (x + 1))
-sin: Primitive = _function("sin", "The sine.", np.sin, lambda dy, y, x: dy * cos(x), 30)
-cos: Primitive = _function("cos", "The cosine.", np.cos, lambda dy, y, x: -dy * sin(x), 30)
+sin: UnaryOp = _function("sin", "The sine.", np.sin, lambda dy, y, x: dy * cos(x), 30)
+cos: UnaryOp = _function("cos", "The cosine.", np.cos, lambda dy, y, x: -dy * sin(x), 30)
 tanh = _function("tanh", "The hyperbolic tangent.", np.tanh, lambda dy, y, x: dy * (1 - y * y))
 erf = _function(
     "erf",

@@ -64,7 +64,7 @@ finite_scatter = Primitive("internal.finite_scatter", FiniteScatter)
 class CheckGradients(Check):
     """`x`, provided that it is 0. Otherwise it counts from one to a gradient that is not finite."""
 
-    names: tuple[str, ...]
+    names: Sequence[str]
 
     def infer(self) -> TensorType:
         return TensorType(self.x.shape, common_dtype(self.args, ("int64",)))

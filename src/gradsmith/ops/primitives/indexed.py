@@ -24,7 +24,7 @@ from gradsmith.loops.scalars import (
     known_index,
     within,
 )
-from gradsmith.ops.attributes import one_of
+from gradsmith.ops.attributes import Operand, Operands, one_of
 from gradsmith.ops.definition import Kind, Requirement
 from gradsmith.ops.primitive import (
     NUMBERS,
@@ -52,8 +52,8 @@ def _clamped(value: Scalar, size: Dim) -> Dim:
 class Indexed(Rules):
     """`indices` broadcast together and address the leading axes of `x`."""
 
-    x: Expr
-    indices: Sequence[Expr]
+    x: Operand
+    indices: Operands
 
     def selection(self) -> Shape:
         """The shape of `x[*indices]`."""
@@ -110,7 +110,7 @@ class Scatter(Indexed):
     """`x` with `updates` combined into `x[*indices]`, repeats included, with indices clamped."""
 
     kind = Kind.SCATTER
-    updates: Expr
+    updates: Operand
     reduction: Annotated[str, one_of(*_UFUNCS)] = "add"
 
     def infer(self) -> TensorType:

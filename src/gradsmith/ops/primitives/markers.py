@@ -10,7 +10,7 @@ from gradsmith.errors import Error, NonFiniteError, OutOfRangeError
 from gradsmith.ir import Array, Dim, Expr, TensorType
 from gradsmith.ir.dtypes import FLOATS, INTEGERS
 from gradsmith.loops.scalars import Index, Scalar, apply, cast, index_value, select
-from gradsmith.ops.attributes import Flag, Int, Size, Sizes, Text
+from gradsmith.ops.attributes import Flag, Int, Operand, Size, Sizes, Text
 from gradsmith.ops.definition import Kind, Requirement
 from gradsmith.ops.primitive import (
     Gradients,
@@ -22,7 +22,7 @@ from gradsmith.ops.primitive import (
 
 
 class Identity(Reindexing):
-    x: Expr
+    x: Operand
 
     def infer(self) -> TensorType:
         return self.x.tensor_type

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from gradsmith.ir import Array, Expr
+from gradsmith.ir import Array
 from gradsmith.loops.scalars import Scalar, apply, cast
+from gradsmith.ops.attributes import Operand
 from gradsmith.ops.primitive import Elementwise, Primitive, common_dtype
 
 # Multipliers and shifts of the SplitMix64 and MurmurHash3 finalizers.
@@ -41,8 +42,8 @@ def uniform(key: Scalar, counter: Scalar) -> Scalar:
 class FoldIn(Elementwise):
     """A new int64 key, unrelated to `key` and different for each `data`."""
 
-    key: Expr
-    data: Expr
+    key: Operand
+    data: Operand
 
     accepts = ("int64",)
     cost = 12
@@ -61,8 +62,8 @@ fold_in = Primitive("random.fold_in", FoldIn)
 class RandomUniform(Elementwise):
     """A float32 in [0, 1) for each int64 `counter`, from a `key` made by `random.fold_in`."""
 
-    key: Expr
-    counter: Expr
+    key: Operand
+    counter: Operand
 
     cost = 12
     compute = staticmethod(uniform)

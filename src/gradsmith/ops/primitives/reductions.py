@@ -10,7 +10,7 @@ from gradsmith.ir import Array, Expr, Shape, TensorType
 from gradsmith.ir.dims import provably_equal
 from gradsmith.ir.dtypes import DTYPES
 from gradsmith.loops.scalars import Index, Scalar
-from gradsmith.ops.attributes import Axes, Axis, Flag
+from gradsmith.ops.attributes import Axes, Axis, Flag, Operand
 from gradsmith.ops.definition import Kind, Requirement
 from gradsmith.ops.primitive import (
     NUMBERS,
@@ -29,8 +29,8 @@ class Reduction(ReduceRules):
     accepts: ClassVar[Sequence[str]] = NUMBERS
     combine: ClassVar[tuple[str, np.ufunc]]
 
-    x: Expr
-    axis: Axes = None  # type: ignore[assignment]
+    x: Operand
+    axis: Axes = None
     keepdims: Flag = False
 
     def reducer(self) -> str:
@@ -130,7 +130,7 @@ class RunningSum(Rules):
     """The inclusive running sum along `axis`, from its end if `reverse`."""
 
     kind = Kind.SCAN
-    x: Expr
+    x: Operand
     axis: Axis
     reverse: Flag = False
 

@@ -14,7 +14,7 @@ from gradsmith.ir.dims import ceil_divide, dim_min
 from gradsmith.ir.dtypes import numpy_dtype
 from gradsmith.ir.types import same_shape
 from gradsmith.loops.scalars import TRUE, Index, Scalar, guarded, nonnegative, number, within
-from gradsmith.ops.attributes import Axis, AxisList, Ints, Real, Sizes
+from gradsmith.ops.attributes import Axis, AxisList, Ints, Operand, Operands, Real, Sizes
 from gradsmith.ops.definition import Requirement
 from gradsmith.ops.primitive import (
     NUMBERS,
@@ -123,7 +123,7 @@ class Concat(Reindexing):
     """`tensors` joined along `axis`."""
 
     cost = 2
-    tensors: Sequence[Expr]
+    tensors: Operands
     axis: Axis = 0
 
     def starts(self) -> list[Dim]:
@@ -232,7 +232,7 @@ windows = Primitive("windows", Windows)
 class Fold(ReduceRules):
     """The adjoint of `windows`: each window is added back in place, on axes of `lengths`."""
 
-    x: Expr
+    x: Operand
     axes: AxisList
     lengths: Sizes
     strides: Ints

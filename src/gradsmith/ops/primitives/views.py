@@ -11,7 +11,7 @@ from gradsmith.ir.dims import exact_quotient, product, provably_equal
 from gradsmith.ir.types import broadcast_shapes, same_shape
 from gradsmith.loops.indexing import delinearize, linearize
 from gradsmith.loops.scalars import Index, Scalar, cast, index_value
-from gradsmith.ops.attributes import DType, Size, Sizes, axis_list
+from gradsmith.ops.attributes import DType, Operand, Size, Sizes, axis_list
 from gradsmith.ops.definition import Requirement
 from gradsmith.ops.primitive import (
     Gradients,
@@ -23,7 +23,7 @@ from gradsmith.ops.primitive import (
 
 
 class ViewRules(Reindexing):
-    x: Expr
+    x: Operand
 
 
 def sizes_are_nonnegative(shape: Shape) -> Iterable[Requirement]:

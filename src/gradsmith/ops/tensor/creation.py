@@ -2,7 +2,6 @@
 
 import math
 import numbers
-from functools import partial
 from typing import Annotated, Any
 
 from gradsmith.errors import InvalidValueError, ShapeError
@@ -12,7 +11,7 @@ from gradsmith.ir.dims.text import as_dim
 from gradsmith.ir.dtypes import as_dtype, is_float
 from gradsmith.ir.nodes import Attrs
 from gradsmith.ir.types import ShapeType
-from gradsmith.ops.attributes import DType, Sizes, optional
+from gradsmith.ops.attributes import DType, Operand, Sizes, optional
 from gradsmith.ops.composite import Composite, composite
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.ops.primitives.slices import concat
@@ -26,7 +25,7 @@ def _number(value: Any, _: Any = None) -> float | Dim:
 
 
 Number = Annotated[Any, _number]  # an int, a float or a dimension
-OptionalDType = Annotated[str | None, optional(lambda value, _: as_dtype(value))]
+OptionalDType = Annotated[Any, optional(lambda value, _: as_dtype(value))]
 
 
 def scalar(value: float | Dim, dtype: str) -> Expr:
@@ -49,16 +48,16 @@ class _Fill(Composite):
         return given
 
 
-@partial(_Fill, "full", widen=False)
-def full(shape: Sizes, fill_value: Expr, dtype: OptionalDType = None) -> Expr:
+@_Fill.named()
+def full(shape: Sizes, fill_value: Operand, dtype: OptionalDType = None) -> Expr:
     """A tensor of `shape` filled with a scalar, by default in the scalar's dtype."""
     if fill_value.ndim:
         raise ShapeError(f"fill_value must be a scalar, not {fill_value.type}")
     return broadcast_to(as_dtype_of(fill_value, dtype or fill_value.dtype), shape)
 
 
-@partial(_Fill, "full_like", widen=False)
-def full_like(x: Expr, fill_value: Expr, dtype: OptionalDType = None) -> Expr:
+@_Fill.named()
+def full_like(x: Operand, fill_value: Operand, dtype: OptionalDType = None) -> Expr:
     """A tensor like `x` filled with a scalar."""
     return full(x.shape, fill_value, dtype or x.dtype)
 
@@ -76,13 +75,13 @@ def ones(shape: Sizes, dtype: DType = "float32") -> Expr:
 
 
 @composite
-def zeros_like(x: Expr, dtype: OptionalDType = None) -> Expr:
+def zeros_like(x: Operand, dtype: OptionalDType = None) -> Expr:
     """Zeros in the shape of `x`."""
     return zeros(x.shape, dtype or x.dtype)
 
 
 @composite
-def ones_like(x: Expr, dtype: OptionalDType = None) -> Expr:
+def ones_like(x: Operand, dtype: OptionalDType = None) -> Expr:
     """Ones in the shape of `x`."""
     return ones(x.shape, dtype or x.dtype)
 
@@ -120,8 +119,8 @@ class _ShapeOf(Composite):
         return Attrs(attributes), ShapeType(operands["x"].shape)
 
 
-@partial(_ShapeOf, "shape_of", widen=False)
-def shape_of(x: Expr) -> Expr:
+@_ShapeOf.named()
+def shape_of(x: Operand) -> Expr:
     """The shape of `x` as an int64 vector, which also serves wherever a shape is expected."""
     sizes = [reshape(scalar(size, "int64"), (1,)) for size in x.shape]
     return concat(sizes) if sizes else zeros((0,), "int64")

@@ -2,6 +2,7 @@
 
 from gradsmith.ir import Expr
 from gradsmith.ir.dtypes import FLOATS
+from gradsmith.ops.attributes import Operand
 from gradsmith.ops.composite import composite
 from gradsmith.ops.primitive import Gradients, common_dtype
 from gradsmith.ops.primitives.arithmetic import absolute, maximum, minimum, where
@@ -9,7 +10,7 @@ from gradsmith.ops.primitives.functions import exp, sqrt
 
 
 @composite
-def clip(x: Expr, min: Expr | None = None, max: Expr | None = None) -> Expr:
+def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Expr:
     """`x` limited to `[min, max]`. On a bound, the whole gradient goes to `x`."""
     raised = x if min is None else maximum(x, min)
     return raised if max is None else minimum(raised, max)
@@ -27,13 +28,13 @@ def _clip_gradient(dy: Expr, y: Expr, x: Expr, min: Expr | None, max: Expr | Non
 
 
 @composite
-def square(x: Expr) -> Expr:
+def square(x: Operand) -> Expr:
     """`x * x`."""
     return x * x
 
 
 @composite(widen=True)
-def rsqrt(x: Expr) -> Expr:
+def rsqrt(x: Operand) -> Expr:
     """`1 / sqrt(x)`."""
     return 1 / sqrt(x)
 
@@ -44,7 +45,7 @@ def _rsqrt_gradient(dy: Expr, y: Expr, x: Expr) -> Gradients:
 
 
 @composite(widen=True)
-def sigmoid(x: Expr) -> Expr:
+def sigmoid(x: Operand) -> Expr:
     """`1 / (1 + exp(-x))`."""
     common_dtype([x], FLOATS)
     return 1 / (1 + exp(-x))
@@ -57,7 +58,7 @@ def _sigmoid_gradient(dy: Expr, y: Expr, x: Expr) -> Gradients:
 
 
 @composite
-def isfinite(x: Expr) -> Expr:
+def isfinite(x: Operand) -> Expr:
     """Whether `x` is neither infinite nor NaN."""
     common_dtype([x], FLOATS)
     return absolute(x) < float("inf")

@@ -1,7 +1,6 @@
 """Reading and writing at indices that are data. A bad index is an error; -1 is the last."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Annotated, Any
 
 from gradsmith.errors import InvalidTypeError, ShapeError
@@ -10,7 +9,7 @@ from gradsmith.ir.dims import product
 from gradsmith.ir.dtypes import FLOATS, INTEGERS, compute_dtype
 from gradsmith.ir.nodes import Attrs
 from gradsmith.ir.types import broadcast_shapes, same_shape
-from gradsmith.ops.attributes import Axis, Flag, Int, Size, one_axis, one_of
+from gradsmith.ops.attributes import Axis, Flag, Int, Operand, Operands, Size, one_axis, one_of
 from gradsmith.ops.composite import Composite, composite
 from gradsmith.ops.primitive import Gradients, common_dtype
 from gradsmith.ops.primitives.arithmetic import as_dtype_of, equal, where
@@ -58,7 +57,7 @@ def _take_axis(value: Any, x: Expr) -> int:
 
 
 @composite
-def take(x: Expr, indices: Expr, axis: Annotated[Any, _take_axis] = None) -> Expr:
+def take(x: Operand, indices: Operand, axis: Annotated[Any, _take_axis] = None) -> Expr:
     """The slices of `x` at `indices`, whose axes replace `axis`. A vector needs no `axis`."""
     return gather_along(x, _checked(x, axis, indices), axis)
 
@@ -75,8 +74,8 @@ class _AxisOfX(Composite):
         return super().resolve(operands, {"axis": _take_axis(attributes["axis"], operands["x"])})
 
 
-@partial(_AxisOfX, "grad.take_backward", widen=True)
-def take_backward(output_grad: Expr, x: Expr, indices: Expr, axis: Any = None) -> Expr:
+@_AxisOfX.named("grad.take_backward", widen=True)
+def take_backward(output_grad: Operand, x: Operand, indices: Operand, axis: Any = None) -> Expr:
     """Zeros like `x`, plus `output_grad` at the places that `take` reads. Repeats add up."""
     taken = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     if not same_shape(output_grad.shape, taken):
@@ -138,14 +137,18 @@ def _element_places(data: Expr, indices: Expr, axis: int) -> list[Expr]:
 
 
 @composite
-def gather_elements(data: Expr, indices: Expr, axis: Axis = 0) -> Expr:
+def gather_elements(data: Operand, indices: Operand, axis: Axis = 0) -> Expr:
     """For each element of `indices`, that of `data` at the same place, but for `axis`."""
     return gather(data, _element_places(data, indices, axis))
 
 
 @composite
 def scatter_elements(
-    data: Expr, indices: Expr, updates: Expr, axis: Axis = 0, reduction: Reduction = "update"
+    data: Operand,
+    indices: Operand,
+    updates: Operand,
+    axis: Axis = 0,
+    reduction: Reduction = "update",
 ) -> Expr:
     """`data` with `updates` at the places that `gather_elements` reads.
 
@@ -175,7 +178,7 @@ def _coordinate_places(data: Expr, indices: Expr, batch_dims: int) -> list[Expr]
 
 
 @composite
-def gather_nd(data: Expr, indices: Expr, batch_dims: Int = 0) -> Expr:
+def gather_nd(data: Operand, indices: Operand, batch_dims: Int = 0) -> Expr:
     """The slices of `data` at the coordinates along the last axis of `indices`.
 
     The first `batch_dims` axes of the two go together.
@@ -184,7 +187,9 @@ def gather_nd(data: Expr, indices: Expr, batch_dims: Int = 0) -> Expr:
 
 
 @composite
-def scatter_nd(data: Expr, indices: Expr, updates: Expr, reduction: Reduction = "update") -> Expr:
+def scatter_nd(
+    data: Operand, indices: Operand, updates: Operand, reduction: Reduction = "update"
+) -> Expr:
     """`data` with `updates` at the places that `gather_nd` reads; see `scatter_elements`."""
     return _combine(data, _coordinate_places(data, indices, 0), updates, reduction)
 
@@ -196,13 +201,13 @@ def _tensor_places(data: Expr, indices: Sequence[Expr]) -> list[Expr]:
 
 
 @composite
-def index_tensor(data: Expr, indices: Sequence[Expr]) -> Expr:
+def index_tensor(data: Operand, indices: Operands) -> Expr:
     """`data[*indices]`: integer tensors that broadcast together address the leading axes."""
     return gather(data, _tensor_places(data, indices))
 
 
 @composite
-def index_put(data: Expr, indices: Sequence[Expr], values: Expr, accumulate: Flag = False) -> Expr:
+def index_put(data: Operand, indices: Operands, values: Operand, accumulate: Flag = False) -> Expr:
     """`data` after `data[*indices] = values`, where the last repeat wins, or after `+=`."""
     places = _tensor_places(data, indices)
     updates = broadcast_to(values, _selection(data, places))
@@ -211,7 +216,7 @@ def index_put(data: Expr, indices: Sequence[Expr], values: Expr, accumulate: Fla
 
 @composite
 def one_hot(
-    indices: Expr,
+    indices: Operand,
     on_value: Number,
     off_value: Number,
     depth: Size,

@@ -5,6 +5,7 @@ from typing import Any
 from gradsmith.errors import ShapeError
 from gradsmith.ir import Array, Expr
 from gradsmith.loops.scalars import Scalar
+from gradsmith.ops.attributes import Operand
 from gradsmith.ops.primitive import Elementwise, Gradients, Primitive
 
 
@@ -13,8 +14,8 @@ class After(Elementwise):
 
     # `scalar` is an edge alone. It keeps its checks in the graph, and no kernel reads it.
     cost = 0
-    x: Expr
-    scalar: Expr
+    x: Operand
+    scalar: Operand
 
     def result_dtype(self) -> str:
         if self.scalar.ndim:

@@ -10,7 +10,7 @@ from gradsmith.ir import Dim, Expr
 from gradsmith.ir.dims import provably_equal
 from gradsmith.ir.dtypes import as_dtype, compute_dtype, is_float, itemsize
 from gradsmith.ir.types import broadcast_shapes, same_shape
-from gradsmith.ops.attributes import text
+from gradsmith.ops.attributes import Operand, Operands, text
 from gradsmith.ops.composite import composite
 from gradsmith.ops.primitive import NUMBERS, common_dtype
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
@@ -19,7 +19,7 @@ from gradsmith.ops.primitives.indexed import gather
 from gradsmith.ops.primitives.reductions import reduce_sum
 from gradsmith.ops.tensor.shapes import permuted, positions, reshaped
 
-OutDType = Annotated[str, lambda value, _: "" if value in ("", None, "void") else as_dtype(value)]
+OutDType = Annotated[Any, lambda value, _: "" if value in ("", None, "void") else as_dtype(value)]
 
 
 class _Term(NamedTuple):
@@ -79,7 +79,7 @@ def _check_inner(a: Expr, b: Expr, axis: int, flipped_axis: int) -> None:
 
 
 @composite
-def matmul(x1: Expr, x2: Expr, out_dtype: OutDType = "") -> Expr:
+def matmul(x1: Operand, x2: Operand, out_dtype: OutDType = "") -> Expr:
     """NumPy's `x1 @ x2`: leading axes broadcast, and either operand may be a vector."""
     _check_inner(x1, x2, -2, -1)
     try:
@@ -97,7 +97,9 @@ def matmul(x1: Expr, x2: Expr, out_dtype: OutDType = "") -> Expr:
 
 
 @composite
-def linear(data: Expr, weight: Expr, bias: Expr | None = None, out_dtype: OutDType = "") -> Expr:
+def linear(
+    data: Operand, weight: Operand, bias: Operand | None = None, out_dtype: OutDType = ""
+) -> Expr:
     """`data @ weight.T + bias`, for a weight of shape (out, in) or (in,)."""
     if weight.ndim > 2:
         raise ShapeError(f"the weight must have the shape (out, in) or (in,), not {weight.type}")
@@ -162,7 +164,7 @@ def _letter_sizes(terms: Sequence[_Term]) -> dict[str, Dim]:
 
 @composite(widen=True)
 def einsum(
-    operands: Sequence[Expr],
+    operands: Operands,
     subscripts: Annotated[Any, lambda value, _: text(value).replace(" ", "")],
 ) -> Expr:
     """NumPy's einsum, with ellipses and repeated letters. Operands are taken from left to right."""

@@ -7,7 +7,17 @@ from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Dim, Expr, const
 from gradsmith.ir.dims import provably_nonnegative
 from gradsmith.ir.types import same_shape
-from gradsmith.ops.attributes import Size, Sizes, axis_set, integers, one_axis, optional, wrap_axis
+from gradsmith.ops.attributes import (
+    Operand,
+    Operands,
+    Size,
+    Sizes,
+    axis_set,
+    integers,
+    one_axis,
+    optional,
+    wrap_axis,
+)
 from gradsmith.ops.composite import composite
 from gradsmith.ops.primitives.arithmetic import where
 from gradsmith.ops.primitives.markers import require
@@ -15,7 +25,6 @@ from gradsmith.ops.primitives.reductions import sum_to
 from gradsmith.ops.primitives.slices import concat
 from gradsmith.ops.primitives.views import broadcast_to, iota, permute_dims, reshape
 
-AnyAxes = Annotated[Any, axis_set]  # one axis, several, or None for all
 OptionalAxis = Annotated[int | None, optional(one_axis)]
 
 
@@ -55,13 +64,13 @@ def _new_axes(value: Any, x: Expr) -> tuple[int, ...]:
 
 
 @composite
-def flatten(x: Expr) -> Expr:
+def flatten(x: Operand) -> Expr:
     """The elements of `x` as a vector, in row-major order."""
     return reshaped(x, (x.tensor_type.size,))
 
 
 @composite
-def squeeze(x: Expr, axis: Annotated[Any, optional(axis_set)] = None) -> Expr:
+def squeeze(x: Operand, axis: Annotated[Any, optional(axis_set)] = None) -> Expr:
     """`x` without the given axes of size 1, by default all whose size is a literal 1."""
     if axis is None:
         return reshaped(x, [size for size in x.shape if size != 1])
@@ -72,26 +81,26 @@ def squeeze(x: Expr, axis: Annotated[Any, optional(axis_set)] = None) -> Expr:
 
 
 @composite
-def expand_dims(x: Expr, axis: Annotated[tuple[int, ...], _new_axes]) -> Expr:
+def expand_dims(x: Operand, axis: Annotated[tuple[int, ...] | Any, _new_axes]) -> Expr:
     """`x` with new axes of size 1, at the given positions in the result."""
     sizes = iter(x.shape)
     return reshaped(x, [1 if each in axis else next(sizes) for each in range(x.ndim + len(axis))])
 
 
 @composite
-def collapse_sum_to(data: Expr, shape: Sizes) -> Expr:
+def collapse_sum_to(data: Operand, shape: Sizes) -> Expr:
     """`data` summed down to `shape`: the adjoint of `broadcast_to`."""
     return sum_to(data, shape)
 
 
 @composite
-def collapse_sum_like(data: Expr, collapse_target: Expr) -> Expr:
+def collapse_sum_like(data: Operand, collapse_target: Operand) -> Expr:
     """`data` summed down to the shape of `collapse_target`."""
     return sum_to(data, collapse_target.shape)
 
 
 @composite
-def stack(tensors: Sequence[Expr], axis: Annotated[int, new_axis] = 0) -> Expr:
+def stack(tensors: Operands, axis: Annotated[int, new_axis] = 0) -> Expr:
     """`tensors`, all of one shape, joined along a new axis."""
     for x in tensors:
         if not same_shape(x.shape, tensors[0].shape):
@@ -106,7 +115,7 @@ def _check_counts(counts: Sequence[Dim]) -> None:
 
 
 @composite
-def tile(data: Expr, repeats: Sizes) -> Expr:
+def tile(data: Operand, repeats: Sizes) -> Expr:
     """Whole copies of `data`, `repeats` of them along each of the last axes."""
     _check_counts(repeats)
     rank = max(data.ndim, len(repeats))
@@ -118,7 +127,7 @@ def tile(data: Expr, repeats: Sizes) -> Expr:
 
 
 @composite
-def repeat(data: Expr, repeats: Size, axis: OptionalAxis = None) -> Expr:
+def repeat(data: Operand, repeats: Size, axis: OptionalAxis = None) -> Expr:
     """Each element `repeats` times in a row along `axis`, by default of the flattened `data`."""
     _check_counts([repeats])
     if axis is None:
@@ -136,12 +145,12 @@ def _diagonal_numbers(x: Expr) -> Expr:
 
 
 @composite
-def tril(x: Expr, k: Size = 0) -> Expr:
+def tril(x: Operand, k: Size = 0) -> Expr:
     """`x` with zeros above diagonal `k` of its last two axes."""
     return where(_diagonal_numbers(x) <= k, x, const(0, x.dtype))
 
 
 @composite
-def triu(x: Expr, k: Size = 0) -> Expr:
+def triu(x: Operand, k: Size = 0) -> Expr:
     """`x` with zeros below diagonal `k` of its last two axes."""
     return where(_diagonal_numbers(x) >= k, x, const(0, x.dtype))

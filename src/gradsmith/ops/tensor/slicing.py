@@ -17,9 +17,11 @@ from gradsmith.ir.dims import (
 )
 from gradsmith.ir.dims.text import as_dim
 from gradsmith.ops.attributes import (
+    Axes,
     Axis,
     AxisList,
     Flag,
+    Operand,
     Real,
     dims,
     integer,
@@ -31,7 +33,7 @@ from gradsmith.ops.primitives.arithmetic import minimum
 from gradsmith.ops.primitives.slices import slice_, unslice
 from gradsmith.ops.primitives.views import iota
 from gradsmith.ops.tensor.indexing import gather_along
-from gradsmith.ops.tensor.shapes import AnyAxes, required
+from gradsmith.ops.tensor.shapes import required
 
 _FAR = 1 << 62  # no axis is this long; exporters write such bounds for "to the end"
 _MOST_PARTS = 1 << 16  # each part is a node, so a stray number must not be taken at its word
@@ -101,7 +103,7 @@ def _strides(value: Any, _: Any) -> tuple[int, ...] | None:
 
 @composite
 def strided_slice(
-    x: Expr,
+    x: Operand,
     axes: AxisList,
     begin: Annotated[Any, _bounds],
     end: Annotated[Any, _bounds],
@@ -142,7 +144,7 @@ def _sections(value: Any, _: Any) -> int | Shape:
 
 
 @composite
-def split(x: Expr, indices_or_sections: Annotated[Any, _sections], axis: Axis = 0) -> Expr:
+def split(x: Operand, indices_or_sections: Annotated[Any, _sections], axis: Axis = 0) -> Expr:
     """A tuple of that many equal parts of `x`, or of the parts between the given positions."""
     size = x.shape[axis]
     given = indices_or_sections
@@ -162,7 +164,7 @@ def split(x: Expr, indices_or_sections: Annotated[Any, _sections], axis: Axis = 
 
 
 @composite
-def flip(data: Expr, axis: AnyAxes = None) -> Expr:
+def flip(data: Operand, axis: Axes = None) -> Expr:
     """`data` reversed along `axis`, by default all axes."""
     return cut(data, {each: Span(data.shape[each] - 1, data.shape[each], -1) for each in axis})
 
@@ -187,8 +189,8 @@ def _sources(mode: str, before: Dim, size: Dim, after: Dim) -> Expr:
 
 
 def _pad(
-    data: Expr,
-    pad_width: Annotated[Shape, _widths],
+    data: Operand,
+    pad_width: Annotated[Shape | Any, _widths],
     pad_mode: Annotated[str, one_of("constant", "reflect", "replicate", "circular")] = "constant",
     pad_value: Real = 0.0,
 ) -> Expr:
@@ -210,4 +212,4 @@ def _pad(
 
 
 pad = composite("pad")(_pad)
-composite("nn.pad")(_pad)  # Relax's name for it
+nn_pad = composite("nn.pad")(_pad)  # Relax's name for it

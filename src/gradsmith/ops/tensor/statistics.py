@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gradsmith.ir import Dim, Expr, const
 from gradsmith.ir.dims import product
 from gradsmith.ir.dtypes import FLOATS, HALVES, compute_dtype, is_float, limits
-from gradsmith.ops.attributes import Flag, Real
+from gradsmith.ops.attributes import Axes, Flag, Operand, Real
 from gradsmith.ops.composite import composite
 from gradsmith.ops.definition import Op
 from gradsmith.ops.primitive import Gradients, common_dtype
@@ -24,7 +24,7 @@ from gradsmith.ops.primitives.reductions import reduce_max, reduce_min, reduce_s
 from gradsmith.ops.primitives.slices import slice_, unslice
 from gradsmith.ops.primitives.views import broadcast_to
 from gradsmith.ops.tensor.creation import OptionalDType, scalar
-from gradsmith.ops.tensor.shapes import AnyAxes, OptionalAxis, flatten, positions, reshaped
+from gradsmith.ops.tensor.shapes import OptionalAxis, flatten, positions, reshaped
 
 
 def count_over(x: Expr, axes: Sequence[int]) -> Dim:
@@ -38,20 +38,20 @@ def _aligned(y: Expr, x: Expr, axes: Sequence[int]) -> Expr:
 
 
 @composite(widen=True)
-def mean(x: Expr, axis: AnyAxes = None, keepdims: Flag = False) -> Expr:
+def mean(x: Operand, axis: Axes = None, keepdims: Flag = False) -> Expr:
     """The mean over `axis`, by default all axes."""
     common_dtype([x], FLOATS)
     return reduce_sum(x, axis, keepdims) / count_over(x, axis)
 
 
 @mean.gradient
-def _mean_gradient(dy: Expr, y: Expr, x: Expr, axis: AnyAxes, keepdims: bool) -> Gradients:
+def _mean_gradient(dy: Expr, y: Expr, x: Expr, axis: Axes, keepdims: bool) -> Gradients:
     share = 1 / scalar(count_over(x, axis), dy.dtype)
     return (broadcast_to(_aligned(dy * share, x, axis), x.shape),)
 
 
 @composite(widen=True)
-def variance(x: Expr, axis: AnyAxes = None, keepdims: Flag = False, correction: Real = 0.0) -> Expr:
+def variance(x: Operand, axis: Axes = None, keepdims: Flag = False, correction: Real = 0.0) -> Expr:
     """The squared deviations over `axis`, summed and divided by their number less `correction`."""
     common_dtype([x], FLOATS)
     deviation = x - mean(x, axis, True)
@@ -61,7 +61,7 @@ def variance(x: Expr, axis: AnyAxes = None, keepdims: Flag = False, correction: 
 
 
 @composite(widen=True)
-def std(x: Expr, axis: AnyAxes = None, keepdims: Flag = False, correction: Real = 0.0) -> Expr:
+def std(x: Operand, axis: Axes = None, keepdims: Flag = False, correction: Real = 0.0) -> Expr:
     """The square root of `variance`. Where it is 0, so is the gradient."""
     common_dtype([x], FLOATS)
     spread = variance(x, axis, keepdims, correction)
@@ -70,7 +70,7 @@ def std(x: Expr, axis: AnyAxes = None, keepdims: Flag = False, correction: Real 
 
 
 @composite
-def logsumexp(x: Expr, axis: AnyAxes = None, keepdims: Flag = False) -> Expr:
+def logsumexp(x: Operand, axis: Axes = None, keepdims: Flag = False) -> Expr:
     """`log(sum(exp(x)))` over `axis`, without overflow. A row of -inf has a zero gradient."""
     wide = as_dtype_of(x, compute_dtype(common_dtype([x], FLOATS)))
     if count_over(x, axis) == 0:
@@ -84,7 +84,7 @@ def logsumexp(x: Expr, axis: AnyAxes = None, keepdims: Flag = False) -> Expr:
 
 
 @logsumexp.gradient
-def _logsumexp_gradient(dy: Expr, y: Expr, x: Expr, axis: AnyAxes, keepdims: bool) -> Gradients:
+def _logsumexp_gradient(dy: Expr, y: Expr, x: Expr, axis: Axes, keepdims: bool) -> Gradients:
     if x.dtype in HALVES:  # exp would magnify the rounding of y
         dy, x = dy.astype("float32"), x.astype("float32")
         y = logsumexp(x, axis, keepdims)
@@ -104,33 +104,33 @@ def _first_extreme(extreme: Op, x: Expr, axis: int | None, keepdims: bool) -> Ex
 
 
 @composite
-def argmax(x: Expr, axis: OptionalAxis = None, keepdims: Flag = False) -> Expr:
+def argmax(x: Operand, axis: OptionalAxis = None, keepdims: Flag = False) -> Expr:
     """The int64 position of the first maximum or NaN along `axis`, by default in all of `x`."""
     return _first_extreme(reduce_max, x, axis, keepdims)
 
 
 @composite
-def argmin(x: Expr, axis: OptionalAxis = None, keepdims: Flag = False) -> Expr:
+def argmin(x: Operand, axis: OptionalAxis = None, keepdims: Flag = False) -> Expr:
     """The int64 position of the first minimum or NaN along `axis`, by default in all of `x`."""
     return _first_extreme(reduce_min, x, axis, keepdims)
 
 
 @composite("any")
-def reduce_any(x: Expr, axis: AnyAxes = None, keepdims: Flag = False) -> Expr:
+def reduce_any(x: Operand, axis: Axes = None, keepdims: Flag = False) -> Expr:
     """Whether any element over `axis`, by default all axes, is not zero."""
     # A count, unlike a maximum, has a value on an empty axis.
     return reduce_sum(as_dtype_of(x, "bool").astype("int64"), axis, keepdims) > 0
 
 
 @composite("all")
-def reduce_all(x: Expr, axis: AnyAxes = None, keepdims: Flag = False) -> Expr:
+def reduce_all(x: Operand, axis: Axes = None, keepdims: Flag = False) -> Expr:
     """Whether no element over `axis`, by default all axes, is zero."""
     return logical_not(reduce_any(logical_not(as_dtype_of(x, "bool")), axis, keepdims))
 
 
 @composite
 def cumsum(
-    data: Expr, axis: OptionalAxis = None, dtype: OptionalDType = None, exclusive: Flag = False
+    data: Operand, axis: OptionalAxis = None, dtype: OptionalDType = None, exclusive: Flag = False
 ) -> Expr:
     """Running sums along `axis`, by default of the flattened `data`. Bools are counted in int64.
 

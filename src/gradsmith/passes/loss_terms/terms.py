@@ -425,7 +425,7 @@ def _scaled(total: Expr, scale: Expr) -> Expr:
     """
     is_empty = op.isinf(scale)
     beyond = op.where(is_empty & op.not_equal(total, 0), const(math.inf, WIDE), 0)
-    return total * op.where(is_empty, 0, scale) + beyond  # type: ignore[no-any-return]
+    return total * op.where(is_empty, 0, scale) + beyond
 
 
 def _spells(x: Expr, count: Dim, inverse: bool) -> bool:

@@ -121,9 +121,9 @@ def _tiled(found: Spelled, trained: set[Expr]) -> Expr | None:
 
     dropout = found.dropout
     key, rate = (None, 0.0) if dropout is None else (dropout.args[1], dropout.attrs.rate)
-    heads = (relaid(_in_heads(x, leading), "bhid", "bihd") for x in (q, k, v))
+    q, k, v = (relaid(_in_heads(x, leading), "bhid", "bihd") for x in (q, k, v))
     bias = None if bias is None else _in_heads(bias, leading)
-    out, stats = op.nn.attention_forward(*heads, bias, key, scale, diagonal, rate, floor)
+    out, stats = op.nn.attention_forward(q, k, v, bias, key, scale, diagonal, rate, floor)
     inverse = op.slice(stats, (0, 0, 0, 1), (*stats.shape[:3], 1), [1] * 4)
     inverse = relaid(inverse, "bhid", "bihd")
     if found.zeroes_nan:

@@ -42,15 +42,15 @@ class Logits(NamedTuple):
     def logsumexp(self) -> Expr:
         flat = op.reshape(self.x, (product(self.rows), self.x.shape[-1]))
         total = op.nn.linear_logsumexp(flat, self.weight, self.bias, self.rounded)
-        return op.reshape(total, self.rows)  # type: ignore[no-any-return]
+        return op.reshape(total, self.rows)
 
     def _dot(self, chosen: Expr) -> Any:
         if not self.rounded:
             return op.sum(self.x * chosen, -1)
         # As a contraction it is rounded too, so the loss cannot fall below zero.
         shape = (product(self.rows), self.x.shape[-1])
-        flat = (op.reshape(op.broadcast_to(each, self.x.shape), shape) for each in (self.x, chosen))
-        return op.reshape(op.contract(*flat, "rd,rd->r"), self.rows)
+        a, b = (op.reshape(op.broadcast_to(each, self.x.shape), shape) for each in (self.x, chosen))
+        return op.reshape(op.contract(a, b, "rd,rd->r"), self.rows)
 
     def pick(self, labels: Expr) -> Expr:
         picked: Expr = self._dot(op.gather(self.weight, [labels]))
@@ -167,13 +167,13 @@ def _per_row(node: Call, logits: Logits) -> Expr | None:
     """`node`, which takes one value from each row of `logits`, without them."""
     if node.op is op.sum and logits.axis in node.attrs.axis:
         others = [axis - (axis > logits.axis) for axis in node.attrs.axis if axis != logits.axis]
-        return op.reshape(op.sum(logits.sum(), others), node.shape)  # type: ignore[no-any-return]
+        return op.reshape(op.sum(logits.sum(), others), node.shape)
     if logits.factor is not None:
         return None
     if node.op is op.nn.pick and node.attrs.axis == logits.axis:
         return logits.pick(node.args[1])
     if node.op is op.logsumexp and node.attrs.axis == (logits.axis,) and not logits.normalized:
-        return op.reshape(logits.logsumexp(), node.shape)  # type: ignore[no-any-return]
+        return op.reshape(logits.logsumexp(), node.shape)
     return None
 
 

@@ -18,8 +18,7 @@ BETA_PRODUCTS = {"beta1_product": 1.0, "beta2_product": 1.0}
 
 def _covering(eps: Expr) -> Expr:
     """`eps`, but at least the root of the squares that a step flushes to zero."""
-    raised: Expr = op.maximum(eps, math.sqrt(np.finfo(eps.dtype).smallest_normal))
-    return raised
+    return op.maximum(eps, math.sqrt(np.finfo(eps.dtype).smallest_normal))
 
 
 def adam_factors(hyper: Hyper) -> dict[str, Expr]:

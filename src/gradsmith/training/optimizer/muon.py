@@ -91,5 +91,4 @@ def _orthogonalize(x: Expr, rounds: int) -> Expr:
     for _ in range(rounds):
         gram = x @ op.permute_dims(x)
         x = _A * x + (_B * gram + _C * (gram @ gram)) @ x
-    result: Expr = op.permute_dims(x) if is_tall else x
-    return result
+    return op.permute_dims(x) if is_tall else x

@@ -170,8 +170,7 @@ class UpdatePlan:
 
 def _unflushed(x: Expr) -> Expr:
     """`x`, raised if it is positive and float32 would flush it to zero, so that it still guards."""
-    raised: Expr = op.where(x > 0, op.maximum(x, 2.0**-126), x)
-    return raised
+    return op.where(x > 0, op.maximum(x, 2.0**-126), x)
 
 
 def _within(pattern: str | None, name: str) -> str:

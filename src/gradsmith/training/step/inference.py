@@ -96,7 +96,7 @@ def zero_totals(evaluate: Program) -> Array:
 
 def _cut(vector: Expr, start: int, stop: int | None = None) -> Expr:
     size = (vector.shape[0] if stop is None else stop) - start
-    return op.slice(vector, [start], [size], [1])  # type: ignore[no-any-return]
+    return op.slice(vector, [start], [size], [1])
 
 
 def _weights(backbone: Backbone) -> dict[Var, str]:
@@ -132,4 +132,4 @@ def _kept_finite(state: Var, new: Expr) -> Expr:
         return new
     is_same = op.equal(new, state)
     checked = op.check_finite(op.where(is_same, 0, new), f"the new value of {state}")
-    return op.where(is_same, state, checked)  # type: ignore[no-any-return]
+    return op.where(is_same, state, checked)

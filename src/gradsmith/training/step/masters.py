@@ -20,8 +20,7 @@ def master_entry(weight: Var) -> StateVar:
 def precise(weight: Expr, master: Expr) -> Expr:
     """`master` where it rounds to `weight`. Elsewhere the weight has been set, as a device may."""
     is_current = op.equal(op.astype(master, weight.dtype), weight)
-    value: Expr = op.where(is_current, master, op.astype(weight, "float32"))
-    return value
+    return op.where(is_current, master, op.astype(weight, "float32"))
 
 
 def running_statistics(backbone: Backbone) -> dict[Var, TupleItem]:

@@ -119,8 +119,8 @@ def batch_norm(node: Node, x: Expr, gamma: Expr, beta: Expr, mean: Expr, varianc
     if training and any(isinstance(each, Var) for each in {gamma, beta} & {mean, variance}):
         raise UnsupportedError("whose scale or bias is also its running statistic")
     x, wide = node.sizes.fit_axis(x, 1, gamma.shape[0]), compute_dtype(x.dtype)
-    operands = (as_dtype_of(each, wide) for each in (gamma, beta, mean, variance))
-    y = op.nn.batch_norm(x, *operands, axis=1, epsilon=node["epsilon"], training=training)[0]
+    scale, shift, mu, var = (as_dtype_of(each, wide) for each in (gamma, beta, mean, variance))
+    y = op.nn.batch_norm(x, scale, shift, mu, var, 1, node["epsilon"], training=training)[0]
     updates: list[Expr | None] = [None, None]
     if training:  # ONNX tracks the biased variance, and our op the unbiased one
         axes, kept, data = [0, *range(2, x.ndim)], node["momentum"], as_dtype_of(x, wide)
@@ -148,8 +148,8 @@ def _trailing(node: Node, x: Expr, *affine: Expr | None) -> tuple[Expr, list[int
 
 @converts("LayerNormalization")
 def layer_norm(node: Node, x: Expr, gamma: Expr, beta: Expr | None = None) -> Any:
-    x, axes, affine = _trailing(node, x, gamma, beta)
-    y = op.nn.layer_norm(x, *affine, axes, node["epsilon"])
+    x, axes, (scale, shift) = _trailing(node, x, gamma, beta)
+    y = op.nn.layer_norm(x, scale, shift, axes, node["epsilon"])
     if not any(node.outputs[1:]):
         return y
     data = as_dtype_of(x, compute_dtype(x.dtype))

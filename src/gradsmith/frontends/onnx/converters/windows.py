@@ -195,8 +195,8 @@ def max_unpool(node: Node, x: Expr, indices: Expr, output_shape: Expr | None = N
     if output_shape is not None and tuple(node.dims(output_shape, "a shape")) != shape:
         # The specification and the runtimes disagree on which shape the indices count in.
         raise UnsupportedError("with an output shape that its window does not give")
-    flat = (op.reshape(each, (-1,)) for each in (node.sizes.fit(indices, x.shape), x))
-    return op.reshape(op.scatter_elements(op.zeros([product(shape)], x.dtype), *flat), shape)
+    at, x = (op.reshape(each, (-1,)) for each in (node.sizes.fit(indices, x.shape), x))
+    return op.reshape(op.scatter_elements(op.zeros([product(shape)], x.dtype), at, x), shape)
 
 
 @converts("Col2Im")

@@ -69,7 +69,7 @@ def attention(
         mask = in_four_axes(mask) if len(batch) > 1 else mask
         mask = mask if mask.dtype == "bool" else as_tensor(mask, query.dtype)
     query = stretched(query, (*site.shape[:-1], query.shape[-1]))
-    heads = [op.permute_dims(in_four_axes(x), (0, 2, 1, 3)) for x in (query, key, value)]
+    q, k, v = (op.permute_dims(in_four_axes(x), (0, 2, 1, 3)) for x in (query, key, value))
     corner = "TopLeft" if causal else None
-    mixed = nn.attention(*heads, mask, scale, corner, rate if site.training else 0.0)
+    mixed = nn.attention(q, k, v, mask, scale, corner, rate if site.training else 0.0)
     return reshaped(op.permute_dims(mixed, (0, 2, 1, 3)), site.shape)

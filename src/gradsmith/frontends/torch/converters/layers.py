@@ -49,20 +49,22 @@ def safe_softmax(site: Site, x: Expr, axis: int, *_: Any) -> Expr:
 def layer_norm(
     site: Site, x: Expr, shape: Sequence[Dim], gamma: Any, beta: Any, epsilon: float, *_: Any
 ) -> Any:
-    return _only(site, nn.layer_norm(x, *_like(x, gamma, beta), range(-len(shape), 0), epsilon))
+    gamma, beta = _like(x, gamma, beta)
+    return _only(site, nn.layer_norm(x, gamma, beta, range(-len(shape), 0), epsilon))
 
 
 @converts("rms_norm")
 def rms_norm(site: Site, x: Expr, shape: Sequence[Dim], gamma: Any, epsilon: float | None) -> Expr:
     epsilon = float(np.finfo(compute_dtype(x.dtype)).eps) if epsilon is None else epsilon
-    return nn.rms_norm(x, *_like(x, gamma), range(-len(shape), 0), epsilon)
+    return nn.rms_norm(x, _like(x, gamma)[0], range(-len(shape), 0), epsilon)
 
 
 @converts("group_norm")
 def group_norm(
     site: Site, x: Expr, groups: int, gamma: Any, beta: Any, epsilon: float, *_: Any
 ) -> Expr:
-    return nn.group_norm(x, *_like(x, gamma, beta), groups, 1, range(2, x.ndim), epsilon)
+    gamma, beta = _like(x, gamma, beta)
+    return nn.group_norm(x, gamma, beta, groups, 1, range(2, x.ndim), epsilon)
 
 
 @converts("native_group_norm")

@@ -7,25 +7,19 @@ the converter of its plain twin. One that raises `UnsupportedError` leaves the o
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from gradsmith.errors import UnsupportedError
 from gradsmith.frontends.torch.sizes import TraceSizes
 from gradsmith.ir import Expr, Poly, Shape, TensorType, const
 from gradsmith.ir.dtypes import compute_dtype, is_float
 from gradsmith.ir.types import same_shape
-from gradsmith.ops.namespace import Namespace
+from gradsmith.ops import op as op
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.ops.primitives.views import broadcast_to, dim_value
 from gradsmith.ops.tensor.shapes import reshaped
 
-
-class _Ops(Protocol):
-    def __getattr__(self, name: str) -> Callable[..., Expr]: ...
-
-
-op: _Ops = Namespace()
-nn: _Ops = Namespace("nn.")
+nn = op.nn
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,57 @@
+"""The built-in ops under their registered names: what type checkers and editors see as `op`."""
+
+# ruff: noqa: I001
+# fmt: off
+from gradsmith.ops.catalog import grad, image, nn, random
+from gradsmith.ops.call_tir import call_tir, run_loops
+from gradsmith.ops.collectives import all_gather, all_reduce, reduce_scatter, shard
+from gradsmith.ops.primitives.arithmetic import (
+    absolute as abs, add, astype, ceil, divide, equal, floor, floor_divide, greater, greater_equal,
+    isinf, isnan, less, less_equal, logical_and, logical_not, logical_or, logical_xor, maximum,
+    minimum, mod, multiply, negative, not_equal, round_to_even as round, sign, subtract, where,
+)
+from gradsmith.ops.primitives.contraction import contract
+from gradsmith.ops.primitives.functions import (
+    cos, erf, exp, expm1, log, log1p, power, sin, sqrt, tanh,
+)
+from gradsmith.ops.primitives.indexed import gather, scatter
+from gradsmith.ops.primitives.markers import check_finite, check_index, require, stop_gradient
+from gradsmith.ops.primitives.reductions import (
+    reduce_max as max, reduce_min as min, reduce_prod as prod, running_sum, reduce_sum as sum,
+)
+from gradsmith.ops.primitives.slices import concat, fold, slice_ as slice, unslice, windows
+from gradsmith.ops.primitives.views import broadcast_to, dim_value, iota, permute_dims, reshape
+from gradsmith.ops.tensor.creation import (
+    arange, full, full_like, ones, ones_like, shape_of, zeros, zeros_like,
+)
+from gradsmith.ops.tensor.elementwise import clip, isfinite, rsqrt, sigmoid, square
+from gradsmith.ops.tensor.indexing import (
+    gather_elements, gather_nd, index_put, index_tensor, one_hot, scatter_elements, scatter_nd,
+    take,
+)
+from gradsmith.ops.tensor.products import einsum, linear, matmul
+from gradsmith.ops.tensor.shapes import (
+    collapse_sum_like, collapse_sum_to, expand_dims, flatten, repeat, squeeze, stack, tile, tril,
+    triu,
+)
+from gradsmith.ops.tensor.slicing import flip, pad, split, strided_slice
+from gradsmith.ops.tensor.statistics import (
+    reduce_all as all, reduce_any as any, argmax, argmin, cumsum, logsumexp, mean, std, variance,
+)
+
+__all__ = [
+    "abs", "add", "all", "all_gather", "all_reduce", "any", "arange", "argmax", "argmin", "astype",
+    "broadcast_to", "call_tir", "ceil", "check_finite", "check_index", "clip", "collapse_sum_like",
+    "collapse_sum_to", "concat", "contract", "cos", "cumsum", "dim_value", "divide", "einsum",
+    "equal", "erf", "exp", "expand_dims", "expm1", "flatten", "flip", "floor", "floor_divide",
+    "fold", "full", "full_like", "gather", "gather_elements", "gather_nd", "grad", "greater",
+    "greater_equal", "image", "index_put", "index_tensor", "iota", "isfinite", "isinf", "isnan",
+    "less", "less_equal", "linear", "log", "log1p", "logical_and", "logical_not", "logical_or",
+    "logical_xor", "logsumexp", "matmul", "max", "maximum", "mean", "min", "minimum", "mod",
+    "multiply", "negative", "nn", "not_equal", "one_hot", "ones", "ones_like", "pad",
+    "permute_dims", "power", "prod", "random", "reduce_scatter", "repeat", "require", "reshape",
+    "round", "rsqrt", "run_loops", "running_sum", "scatter", "scatter_elements", "scatter_nd",
+    "shape_of", "shard", "sigmoid", "sign", "sin", "slice", "split", "sqrt", "square", "squeeze",
+    "stack", "std", "stop_gradient", "strided_slice", "subtract", "sum", "take", "tanh", "tile",
+    "tril", "triu", "unslice", "variance", "where", "windows", "zeros", "zeros_like",
+]

@@ -1,0 +1,10 @@
+"""`op.grad`."""
+
+from gradsmith.ops.gradient import vjp, watch
+from gradsmith.ops.primitives.markers import end_checkpoint, recompute, start_checkpoint
+from gradsmith.ops.tensor.indexing import take_backward
+from gradsmith.ops.tensor.ordering import after
+
+__all__ = [
+    "after", "end_checkpoint", "recompute", "start_checkpoint", "take_backward", "vjp", "watch",
+]  # fmt: skip

@@ -1,0 +1,6 @@
+"""`op.random`."""
+
+from gradsmith.ops.primitives.random import fold_in
+from gradsmith.ops.primitives.random import random_uniform as uniform
+
+__all__ = ["fold_in", "uniform"]
