@@ -4,8 +4,6 @@ A value is an `Expr`, or is static: a number, a dimension, text, a type, an op o
 Python evaluates none of the text; the only functions that run are ops and those in `_CALLABLE`.
 """
 
-from __future__ import annotations
-
 import ast
 import math
 import operator

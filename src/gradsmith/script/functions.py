@@ -1,7 +1,5 @@
 """Reading the signature and the statements of an `@R.function`."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Modules and functions as script text, which `parse` reads back to an equal one."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any

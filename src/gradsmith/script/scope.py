@@ -1,7 +1,5 @@
 """What names mean in a script, and what may be reached from them with a dot."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import ModuleType

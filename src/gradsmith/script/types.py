@@ -1,7 +1,5 @@
 """The types that scripts write, and whether a value has the one that it is annotated with."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

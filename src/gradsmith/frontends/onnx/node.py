@@ -1,7 +1,5 @@
 """What a converter sees of a node, and the table of converters."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial

@@ -1,7 +1,5 @@
 """Reading the signature and the statements of a `@T.prim_func`."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
