@@ -27,6 +27,18 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         run(page)
 
 
+def test_the_architectures_excerpts_are_from_its_dump():
+    page = ROOT / "docs/architecture.md"
+    dump, text = run(page)["dump"], page.read_text(encoding="utf-8")
+    excerpts = re.findall(r'(?ms)^# dump\["(\w+)"\]\n(.*?)^```', text)
+    assert excerpts
+    for stage, excerpt in excerpts:
+        lines = (" ".join(line.split()) for line in dump[stage].splitlines())  # in their order
+        for shown in excerpt.splitlines():
+            pattern = ".*".join(map(re.escape, shown.strip().split("...")))
+            assert any(re.fullmatch(pattern, line) for line in lines), f"{stage}: {shown}"
+
+
 def prose(page):
     return re.sub(r"(?ms)^```.*?^```", "", page.read_text(encoding="utf-8"))
 
