@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from gradsmith import testing as testing
     from gradsmith import training as training
     from gradsmith import transform as transform
+    from gradsmith.capture import jit as jit
     from gradsmith.distributed.config import ParallelConfig as ParallelConfig
     from gradsmith.frontends.onnx import from_onnx as from_onnx
     from gradsmith.frontends.onnx import save_onnx as save_onnx
@@ -45,6 +46,7 @@ TensorStructInfo = TensorType
 
 # Loaded on first use, so that importing gradsmith does not load LLVM.
 _LAZY = {
+    "capture": ["jit"],
     "distributed.config": ["ParallelConfig"],
     "frontends.onnx": ["from_onnx", "save_onnx"],
     "frontends.torch": ["from_torch"],

@@ -47,6 +47,12 @@ class SkippedUpdateError(NonFiniteError):
     """A step was taken, except for the elements that would have become NaN or infinite."""
 
 
+class DecisionError(Error):
+    """Python took a value from a tensor while it was traced, and this call has another."""
+
+    number = 0  # of the decision, in the order of the trace
+
+
 class UnsupportedError(Error, NotImplementedError):
     """The request is meaningful, but gradsmith cannot carry it out."""
 

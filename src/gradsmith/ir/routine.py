@@ -20,6 +20,7 @@ class Role(StrEnum):
     ACCUMULATOR = "accumulator"
     HYPERPARAMETER = "hyperparameter"
     RANDOM = "random"
+    UNGUARDED = "unguarded"  # a tensor of the user's, which may well be meant to hold an infinity
 
 
 class StateVar(NamedTuple):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from gradsmith.ir import Call, Expr, Shape, located, postorder
 from gradsmith.ir.dtypes import HALVES, compute_dtype, is_float, itemsize
 from gradsmith.ir.graph import substituted
-from gradsmith.ir.routine import Routine
+from gradsmith.ir.routine import Role, Routine
 from gradsmith.ops import op
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.ops.primitives.guards import finite_scatter, multiply_add, report
@@ -40,7 +40,8 @@ def guard_updates(routine: Routine) -> Routine:
     updates = [Update(name, slots[name].owner, old[name], x) for name, x in routine.writes.items()]
     groups: dict[tuple[str, Shape], list[Update]] = {}
     for update in updates:
-        if is_float(update.new.dtype) and update.new is not update.old:
+        is_guarded = is_float(update.new.dtype) and slots[update.name].role is not Role.UNGUARDED
+        if is_guarded and update.new is not update.old:
             groups.setdefault((update.owner, update.new.shape), []).append(update)
     written = {update.name: update.new for update in updates}
     for group in groups.values():

@@ -20,6 +20,7 @@ from gradsmith.driver.binary import Binary, build
 from gradsmith.driver.pipeline import CompileOptions, lower, module_text, run_passes
 from gradsmith.driver.plan_search import PlanSearch
 from gradsmith.errors import (
+    Error,
     InvalidTypeError,
     OutOfMemoryError,
     ShapeError,
@@ -225,8 +226,9 @@ class Frame:
                 values = [substitute(value, sizes) for value in requirement.values]
                 raise ShapeError(requirement.explain(values))
         results = list(tensor_types(routine.graph.result.type))
-        first = 1 + len(routine.symbols)
-        self.words = words = (ctypes.c_int64 * (first + len(shapes) + len(results)))()
+        self.first_argument = first = 1 + len(routine.symbols)
+        self.first_result = first + len(shapes)
+        self.words = words = (ctypes.c_int64 * (self.first_result + len(results)))()
         words[:first] = [self.pool.workers, *(int(sizes[symbol]) for symbol in routine.symbols)]
         memory.reserve(loaded.scratch_size(words))
         self.scratch = weakref.ref(memory.scratch)
@@ -242,7 +244,7 @@ class Frame:
         self.inputs = [port(word, shape, var.dtype, np.ndarray) for word, (shape, var) in given]
         self.outputs = [
             port(word, tuple(int(substitute(d, sizes)) for d in type_.shape), type_.dtype, Result)
-            for word, type_ in enumerate(results, first + len(shapes))
+            for word, type_ in enumerate(results, self.first_result)
         ]
         self.result_type = routine.graph.result.type
         self.is_single = isinstance(self.result_type, TensorType)
@@ -258,13 +260,18 @@ class Frame:
         self.call: Callable[[], int] = partial(loaded.entry, *map(ctypes.c_void_p, pointers))
         self.held: Sequence[Any] = ()
 
+    def is_stale(self) -> bool:
+        """Whether the threads or the arena have been replaced since the frame was made."""
+        return self.pool.retired or self.scratch() is not self.memory.scratch
+
+    def enter(self) -> Error | None:
+        """Run on the addresses that the caller has put in `words`, and give any failure."""
+        status = self.call()
+        return self.loaded.binary.error(status, self.memory.scratch) if status else None
+
     def accept(self, args: Sequence[Any]) -> bool:
         """Take `args` for the next run, if they are clean arrays of this frame's shapes."""
-        if (
-            len(args) != len(self.inputs)
-            or self.pool.retired
-            or self.scratch() is not self.memory.scratch
-        ):
+        if len(args) != len(self.inputs) or self.is_stale():
             return False
         for value, (word, shape, dtype, staged) in zip(args, self.inputs):  # noqa: B905
             if not isinstance(value, np.ndarray) or value.shape != shape or value.dtype != dtype:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from gradsmith.errors import UnsupportedError
 from gradsmith.ir import Call, Expr, TensorType, Var, const, postorder, rewrite
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.types import same_shape
+from gradsmith.ops.gradient import watch
 from gradsmith.ops.primitives.arithmetic import where
 from gradsmith.ops.primitives.markers import stop_gradient
 from gradsmith.ops.primitives.slices import slice_, unslice
@@ -33,20 +35,25 @@ class MutableTensor:
             self._base = self._storage.value
         return self._value
 
-    def write(self, value: Expr, trainable: set[Var]) -> None:
+    def write(self, value: Expr, has_gradient: Callable[[Expr], bool]) -> None:
         """Replace the elements by `value`, undoing each step of the view to reach the storage."""
         view = self.read()
         while view is not self._base:
-            value = _put_back(view, value, trainable)
+            if isinstance(view, Call) and view.op is stop_gradient and has_gradient(self._base):
+                raise UnsupportedError("it changes a differentiable tensor behind autograd's back")
+            value = _put_back(view, value)
             view = view.args[0]
         self._storage.value = value
+
+    def shares_with(self, other: MutableTensor) -> bool:
+        return self._storage is other._storage
 
     def detached(self) -> MutableTensor:
         value = self.read()
         return MutableTensor(stop_gradient(value), self)
 
 
-def _put_back(view: Expr, value: Expr, trainable: set[Var]) -> Expr:
+def _put_back(view: Expr, value: Expr) -> Expr:
     """The source of `view`, with `value` in the place of the elements that `view` shows."""
     if isinstance(view, Call) and view.args:
         source = view.args[0]
@@ -61,13 +68,13 @@ def _put_back(view: Expr, value: Expr, trainable: set[Var]) -> Expr:
             inside = unslice(broadcast_to(const(True), view.shape), *lattice)
             return where(inside, unslice(value, *lattice), source)
         if view.op is stop_gradient:
-            if _has_gradient(source, trainable):
-                raise UnsupportedError("it changes a differentiable tensor behind autograd's back")
             return stop_gradient(value)
+        if view.op is watch:
+            return value
     raise UnsupportedError("it writes to a view whose elements may overlap")
 
 
-def _has_gradient(value: Expr, trainable: set[Var]) -> bool:
+def has_gradient(trainable: set[Var], value: Expr) -> bool:
     reached: set[Expr] = set(trainable)
     for node in postorder([value]):
         stops = isinstance(node, Call) and node.op is stop_gradient

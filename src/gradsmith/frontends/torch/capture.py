@@ -19,7 +19,7 @@ from gradsmith.frontends.torch.draws import DrawError, refusing_draws
 from gradsmith.frontends.torch.examples import Example
 from gradsmith.frontends.torch.frames import line_of
 from gradsmith.frontends.torch.gradients import BackwardRules, refuse_tensor_hooks
-from gradsmith.frontends.torch.snapshot import Snapshot
+from gradsmith.frontends.torch.snapshot import ModelSnapshot
 from gradsmith.frontends.torch.state import refuse_state
 
 PREFIX = "model."  # what `Flattened` adds to the names of weights and layers
@@ -125,10 +125,10 @@ def _is_generation_cache(output: Any) -> bool:
 @contextmanager
 def borrowed(
     model: torch.nn.Module, example: Example, evaluating: bool = False
-) -> Iterator[Snapshot]:
+) -> Iterator[ModelSnapshot]:
     """Let `model` run, and then put back its objects and the random generators. To put back the
     elements of its tensors too, use `undoing_writes` or `backed_up`."""
-    found = Snapshot(model, *example.constants)
+    found = ModelSnapshot(model, *example.constants)
     try:
         # Not model.eval(), which some models override to fold their weights.
         for module in model.modules() if evaluating else ():
@@ -165,7 +165,9 @@ def capture(model: torch.nn.Module, example: Example, evaluating: bool = False) 
             undoing_writes(tensor for _, tensor in found.tensors),
         ):
             run = Flattened(model, example).results
-            refuse_state(model, run, example.tensors(), lambda: Snapshot(model, *example.constants))
+            refuse_state(
+                model, run, example.tensors(), lambda: ModelSnapshot(model, *example.constants)
+            )
     return program
 
 

@@ -13,6 +13,21 @@ from torch.utils import _pytree as pytree
 from gradsmith.frontends.torch.converters import converter_for
 
 
+class Invocation(NamedTuple):
+    """A call of an op on fake tensors. If `is_live`, `result` shares memory as it really would."""
+
+    target: Any
+    args: Any
+    kwargs: Any
+    result: Any
+    is_live: bool = False
+
+    @staticmethod
+    def of(node: fx.Node) -> "Invocation":
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda arg: arg.meta.get("val"))
+        return Invocation(node.target, args, kwargs, node.meta.get("val"))
+
+
 class Decomposition(NamedTuple):
     module: fx.GraphModule
     positions: list[int]  # of the module's arguments, among the node's flattened ones
@@ -29,20 +44,19 @@ def _rules() -> dict[Any, Any]:
     return chosen | get_decompositions([torch.ops.aten.grid_sampler_2d])
 
 
-def decompose(node: Any) -> Decomposition | None:
-    """The call `node` as a graph of other ops, if PyTorch has one."""
-    fakes = fx.map_arg((node.args, node.kwargs), lambda arg: arg.meta.get("val"))
-    leaves, structure = pytree.tree_flatten(fakes)
+def decompose(invocation: Invocation) -> Decomposition | None:
+    """The call as a graph of other ops, if PyTorch has one."""
+    leaves, structure = pytree.tree_flatten((invocation.args, invocation.kwargs))
     symbolic = (torch.Tensor, torch.SymInt, torch.SymFloat)
     positions = [index for index, leaf in enumerate(leaves) if isinstance(leaf, symbolic)]
-    mode: Any = detect_fake_mode([leaves, node.meta.get("val")])
+    mode: Any = detect_fake_mode([leaves, invocation.result])
     if mode is None or mode.shape_env is None:
         return None
 
     def call(*operands: Any) -> Any:
         given = dict(enumerate(leaves)) | dict(zip(positions, operands, strict=True))
         args, kwargs = pytree.tree_unflatten(given.values(), structure)
-        return node.target(*args, **kwargs)
+        return invocation.target(*args, **kwargs)
 
     # A view apiece, since the tracer tells its arguments apart by identity.
     operands = [x.detach() if torch.is_tensor(x) else x for x in (leaves[i] for i in positions)]
@@ -55,6 +69,6 @@ def decompose(node: Any) -> Decomposition | None:
         return None
     finally:
         shapes.frozen = frozen
-    if any(part.target is node.target for part in module.graph.nodes):
+    if any(part.target is invocation.target for part in module.graph.nodes):
         return None
     return Decomposition(module, positions, [str(guard.expr) for guard in shapes.guards[known:]])

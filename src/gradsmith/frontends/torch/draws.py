@@ -60,14 +60,15 @@ def set_state(generator: Any, state: bytes) -> None:
 
 
 @contextmanager
-def refusing_draws(locate: bool = False) -> Iterator[None]:
+def refusing_draws(locate: bool = False, strict: bool = False) -> Iterator[None]:
     """Raise `DrawError` if the body draws, and leave the generators as they were.
 
     A uniform number may be drawn if it is not used, or only compared with a bound of its range, as
     for a layer drop of 0. So may anything from a generator that the body itself seeds. Where the
-    error has no line, running the body again with `locate` finds it.
+    error has no line, running the body again with `locate` finds it. With `strict`, nothing may be
+    drawn or seeded at all, and NumPy's other generators are the caller's to refuse.
     """
-    watch = _Watch()
+    watch = _Watch(strict)
     lines: list[str] = []
     try:
         with watch.installed(), ExitStack() as tracing:
@@ -91,10 +92,12 @@ def _numpy_generators() -> list[Any]:
 
 
 class _Watch:
-    def __init__(self) -> None:
+    def __init__(self, strict: bool) -> None:
+        self._strict = strict
         self.error: DrawError | None = None  # kept, since the body may catch it
         self._thread = threading.get_ident()
-        self._states = {each: state_of(each) for each in (*GLOBAL_GENERATORS, *_numpy_generators())}
+        generators = (*GLOBAL_GENERATORS, *(() if strict else _numpy_generators()))
+        self._states = {each: state_of(each) for each in generators}
         self._seeded: set[Any] = set()
 
     def moved(self) -> list[Any]:
@@ -131,6 +134,8 @@ class _Watch:
             generator, given = (args[0], args[1:]) if owner is None else (owner, args)
             if not self._called_by_model():
                 return function(*args, **kwargs)
+            if self._strict:
+                self._refuse()
             if name == "seed":
                 fixed = next(iter((*given, *kwargs.values())), None) is not None
                 parts = {generator, getattr(generator, "_bit_generator", generator)}

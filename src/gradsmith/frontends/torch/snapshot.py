@@ -40,7 +40,7 @@ class _Holder:
         self.saved = self.read()
 
 
-class Place(NamedTuple):
+class ModelPlace(NamedTuple):
     """An attribute, an item or a variable."""
 
     holder: _Holder
@@ -73,7 +73,7 @@ def _same(a: Any, b: Any) -> bool:
     return a is b or (type(a) is type(b) and isinstance(a, _PLAIN) and bool(a == b))
 
 
-class Snapshot:
+class ModelSnapshot:
     """What can be reached from `roots` by attributes and items, and through the classes, closures
     and globals of the user's own code. The elements of tensors are not included."""
 
@@ -97,8 +97,10 @@ class Snapshot:
                 parts = holder.saved.items()
                 pending += ((holder.name(k), v) for k, v in parts if not isinstance(v, _PLAIN))
 
-    def changes(self) -> list[Place]:
-        return [Place(holder, key) for holder in self._holders for key in _changed_keys(holder)]
+    def changes(self) -> list[ModelPlace]:
+        return [
+            ModelPlace(holder, key) for holder in self._holders for key in _changed_keys(holder)
+        ]
 
     def restore(self) -> None:
         for holder in self._holders:

@@ -19,7 +19,7 @@ import torch
 from gradsmith.errors import InvalidValueError, UnsupportedError
 from gradsmith.frontends.torch.dataflow import Dataflow
 from gradsmith.frontends.torch.frames import line_of, line_that_makes, package_of
-from gradsmith.frontends.torch.snapshot import Place, Snapshot
+from gradsmith.frontends.torch.snapshot import ModelPlace, ModelSnapshot
 from gradsmith.frontends.torch.unknown import Unknown
 
 _CALLS_WHILE_GROWING = 8  # fills a short queue, whose length may be compared for equality
@@ -35,7 +35,7 @@ def refuse_state(
     model: torch.nn.Module,
     run: Callable[[Sequence[torch.Tensor]], list[torch.Tensor]],
     inputs: Sequence[torch.Tensor],
-    snapshot: Callable[[], Snapshot],
+    snapshot: Callable[[], ModelSnapshot],
 ) -> None:
     """Raise if a later `run(inputs)` differs from the first. The caller undoes what they change."""
     calls, start = _Calls(model, run, inputs), snapshot()
@@ -66,7 +66,7 @@ def refuse_state(
     counters = [place for place in changes if place.name in counted]
     suspects = [changes[count - 1]] if 0 < count <= len(changes) else counters or changes
     names = [place.name for place in suspects]
-    changed: Callable[[], bool] = lambda: any(map(Place.changed, suspects))  # noqa: E731
+    changed: Callable[[], bool] = lambda: any(map(ModelPlace.changed, suspects))  # noqa: E731
     own = {id(x) for x in (*model.parameters(), *model.buffers())}
     tensors = [(n, x) for n, x, version in written if x._version != version and id(x) not in own]
     if tensors and (count > len(changes) or not suspects):
@@ -101,7 +101,7 @@ class _Calls:
             if buffer is not None
         ]
         self.expected: Hashable = None
-        self.counters: list[Place] = []
+        self.counters: list[ModelPlace] = []
 
     def call(self) -> Hashable:
         """The fingerprints of a call's results and new weights. Buffers start as they were."""
@@ -132,7 +132,7 @@ class _Calls:
         except Exception:  # the first call ran, so this too is a difference
             return False
 
-    def stay_the_same(self, snapshot: Callable[[], Snapshot]) -> bool:
+    def stay_the_same(self, snapshot: Callable[[], ModelSnapshot]) -> bool:
         before = snapshot()
         known = {self._flow.fingerprint(x) for _, x in before.tensors}
         if not self.same():

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from gradsmith.errors import UnsupportedError
 from gradsmith.frontends.backbone import MissingOps
-from gradsmith.frontends.torch.aliasing import MutableTensor
+from gradsmith.frontends.torch.aliasing import MutableTensor, has_gradient
 from gradsmith.frontends.torch.converters.views import squeezed_axes
 from gradsmith.frontends.torch.sizes import TraceSizes
 from gradsmith.frontends.torch.tensors import dtype_of
@@ -115,9 +116,8 @@ class Trace:
             args.append(tensors.setdefault(sources[name], MutableTensor(sources[name])))
 
         missing = MissingOps()
-        walk = Walk(
-            self.sizes, weights.trainable, missing, self.prefix, training, self.in_eval_mode
-        )
+        trains = partial(has_gradient, weights.trainable)
+        walk = Walk(self.sizes, trains, missing, self.prefix, training, self.in_eval_mode)
         results = walk.run(self.program.graph_module, args)
         missing.check()
         for name, var in given.items():
@@ -131,7 +131,7 @@ class Trace:
                     raise UnsupportedError(f"the program returns {result}, which is not a tensor")
                 outputs.append(result.read())
             elif output.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
-                tensors[sources[str(output.target)]].write(result.read(), weights.trainable)
+                tensors[sources[str(output.target)]].write(result.read(), trains)
 
         updates: dict[Var, Expr] = {}
         for name, source in sources.items():

@@ -2,7 +2,9 @@
 
 import inspect
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,14 +17,15 @@ from gradsmith.errors import Error, UnsupportedError
 from gradsmith.frontends.backbone import MissingOps
 from gradsmith.frontends.torch.aliasing import MutableTensor
 from gradsmith.frontends.torch.converters import Site, converter_for
-from gradsmith.frontends.torch.decompose import decompose
+from gradsmith.frontends.torch.decompose import Invocation, decompose
 from gradsmith.frontends.torch.sizes import TraceSizes
 from gradsmith.frontends.torch.tensors import constant, dtype_of
-from gradsmith.ir import Expr, Origin, TensorType, Var, located
+from gradsmith.ir import Expr, Origin, TensorType, Tuple, Var, located
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.origin import current_origin
 from gradsmith.ir.types import same_shape, same_type
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
+from gradsmith.ops.primitives.markers import stop_gradient
 from gradsmith.ops.primitives.views import reshape
 
 # Stands for a value that could not even be typed. What depends on it is only looked up.
@@ -34,22 +37,24 @@ _ASSERTIONS = {
     "sym_constrain_range_for_size",
 }  # fmt: skip
 _PLACEMENT = {"device", "layout", "memory_format", "non_blocking", "pin_memory"}
+_signature = cache(inspect.signature)
 
 
+@dataclass
 class Walk:
-    """One conversion of a trace. Whatever cannot be converted is noted in `missing`."""
+    """One conversion of a trace. Whatever cannot be converted is noted in `missing`.
 
-    def __init__(
-        self,
-        sizes: TraceSizes,
-        trainable: set[Var],
-        missing: MissingOps,
-        prefix: str,
-        training: bool,
-        in_eval_mode: bool = False,
-    ) -> None:
-        self.sizes, self.trainable, self.missing = sizes, trainable, missing
-        self.prefix, self.training, self.in_eval_mode = prefix, training, in_eval_mode
+    Given `keyed`, the graph has no modes. An op that draws then gets its keys at once, from
+    `keyed(results, operands)`.
+    """
+
+    sizes: TraceSizes
+    has_gradient: Callable[[Expr], bool]
+    missing: MissingOps
+    prefix: str = ""
+    training: bool = True
+    in_eval_mode: bool = False
+    keyed: Callable[[Expr, list[Expr]], Expr] | None = None
 
     def run(self, module: Any, args: Sequence[Any], tracked: bool = True) -> Any:
         """The outputs of a graph module. Unless `tracked`, it runs under `torch.no_grad()`."""
@@ -99,38 +104,40 @@ class Walk:
         if not isinstance(node.target, OpOverload):
             raise UnsupportedError("")
         if lost:
-            if converter_for(node.target) is None and decompose(node) is None:
+            if converter_for(node.target) is None and decompose(Invocation.of(node)) is None:
                 raise UnsupportedError("")
             return _LOST
         if not tracked:
             args, kwargs = pytree.tree_map_only(MutableTensor, _untracked, (args, kwargs))
-        return self._operator(node, node.target, args, kwargs)
+        used = [
+            each.args[1] for each in node.users if each.target is operator.getitem and each.users
+        ]
+        return self.apply(Invocation.of(node), args, kwargs, used)
 
     def _number(self, value: Any) -> Any:
         if isinstance(value, torch.SymFloat):
             return self.sizes.real(value)
         return self.sizes.dim(value) if isinstance(value, torch.SymInt) else value
 
-    def _operator(self, node: Any, target: Any, args: Any, kwargs: Any) -> Any:
-        types = pytree.tree_map_only(torch.Tensor, self._type, node.meta.get("val"))
+    def apply(
+        self, invocation: Invocation, args: Any, kwargs: Any, used: Sequence[Any] = ()
+    ) -> Any:
+        """The op on `args` and `kwargs`. Of several results, those not `used` may be None."""
+        target = invocation.target
+        types = pytree.tree_map_only(torch.Tensor, self._type, invocation.result)
         try:
             result = self._converted(target, types, args, kwargs)
-            for user in node.users if isinstance(result, tuple | list) else ():
-                if user.target is operator.getitem and user.users and result[user.args[1]] is None:
-                    raise UnsupportedError(f"its result {user.args[1]} is used")
+            for index in used if isinstance(result, tuple | list) else ():
+                if result[index] is None:
+                    raise UnsupportedError(f"its result {index} is used")
         except UnsupportedError:
-            if (parts := decompose(node)) is None:
+            if (parts := decompose(invocation)) is None:
                 raise
-            # A gap is reported under the name of the op that the user's model calls.
-            inner = Walk(
-                self.sizes,
-                self.trainable,
-                MissingOps(),
-                self.prefix,
-                self.training,
-                self.in_eval_mode,
-            )
             leaves = pytree.tree_leaves((args, kwargs))
+            if any(isinstance(x, Expr) and n not in parts.positions for n, x in enumerate(leaves)):
+                raise  # a number that varies, of which the decomposition has only an example
+            # A gap is reported under the name of the op that the user's model calls.
+            inner = replace(self, missing=MissingOps())
             outputs = inner.run(parts.module, [leaves[index] for index in parts.positions])
             for guard in parts.guards:
                 self.sizes.assume(guard)
@@ -141,9 +148,9 @@ class Walk:
         if (destination := _destination(target, args, kwargs)) is not None:
             if not isinstance(result, Expr) or not same_type(destination.read().type, result.type):
                 raise UnsupportedError("it resizes the tensor that it writes to")
-            destination.write(result, self.trainable)
+            destination.write(result, self.has_gradient)
             return destination
-        source = args[0] if _is_view(node, result, args) else None
+        source = args[0] if _is_view(invocation, result, args) else None
         return pytree.tree_map_only(Expr, lambda value: MutableTensor(value, source), result)
 
     def _converted(self, target: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -160,17 +167,25 @@ class Walk:
                 keywords[declared.name] = value
 
         def write(position: int, value: Expr) -> None:
-            positional[position].write(value, self.trainable)
+            positional[position].write(
+                stop_gradient(value) if self.keyed else value, self.has_gradient
+            )
 
         site = Site(types, self.sizes, self.training, write, self.in_eval_mode)
         operands, options = pytree.tree_map_only(
             MutableTensor, MutableTensor.read, (positional, keywords)
         )
         try:
-            inspect.signature(converter).bind(site, *operands, **options)
+            _signature(converter).bind(site, *operands, **options)
         except TypeError:
             raise UnsupportedError(f"in the overload {target.__name__}") from None
         result = converter(site, *operands, **options)
+        if self.keyed is not None and torch.Tag.nondeterministic_seeded in target.tags:
+            given = [x for x in pytree.tree_leaves((operands, options)) if isinstance(x, Expr)]
+            made = [result] if isinstance(result, Expr) else list(result)
+            drawn = iter(self.keyed(Tuple(x for x in made if x is not None), given).args)
+            made = [x if x is None else next(drawn) for x in made]
+            result = made[0] if isinstance(result, Expr) else made
         return type(types)(result) if isinstance(types, tuple | list) else result
 
     def _type(self, tensor: torch.Tensor) -> TensorType:
@@ -221,18 +236,19 @@ def _destination(target: Any, args: Any, kwargs: Any) -> Any:
     return None
 
 
-def _is_view(node: Any, result: Any, args: Any) -> bool:
+def _is_view(invocation: Invocation, result: Any, args: Any) -> bool:
+    target, fakes, options, outputs, is_live = invocation
     if not args or not isinstance(args[0], MutableTensor):
         return False
-    if torch.Tag.inplace_view in node.target.tags:
+    if torch.Tag.inplace_view in target.tags:
         return True
     unchanged = result is args[0].read()
-    if unchanged and "dropout" in _name(node):  # it copies only while being traced
+    if unchanged and "dropout" in str(target):  # it copies only while being traced
         return True
-    if not unchanged and not node.target._schema.arguments[0].alias_info:
+    if not unchanged and not target._schema.arguments[0].alias_info:
         return False
-    # Whether reshape, contiguous or type_as copies depends on its arguments, so ask PyTorch.
-    fake_args, fake_kwargs = fx.map_arg((node.args, node.kwargs), lambda arg: arg.meta["val"])
-    with fake_args[0].fake_mode, enable_python_dispatcher():
-        outputs = pytree.tree_leaves(node.target(*fake_args, **fake_kwargs))
-    return bool(outputs) and outputs[0].untyped_storage() is fake_args[0].untyped_storage()
+    if not is_live:  # whether reshape, contiguous or type_as copies depends on its arguments
+        with fakes[0].fake_mode, enable_python_dispatcher():
+            outputs = target(*fakes, **options)
+    outputs = pytree.tree_leaves(outputs)
+    return bool(outputs) and outputs[0].untyped_storage() is fakes[0].untyped_storage()

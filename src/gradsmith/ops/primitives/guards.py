@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from gradsmith.errors import Error, NonFiniteError
+from gradsmith.errors import DecisionError, Error, NonFiniteError
 from gradsmith.ir import Array, Expr, TensorType
 from gradsmith.loops.scalars import Scalar, apply
-from gradsmith.ops.attributes import Text
+from gradsmith.ops.attributes import Int, Text
 from gradsmith.ops.primitive import Elementwise, Primitive, common_dtype
 from gradsmith.ops.primitives.indexed import Scatter
 from gradsmith.ops.primitives.markers import Check
@@ -59,6 +59,28 @@ class FiniteScatter(Scatter):
 
 
 finite_scatter = Primitive("internal.finite_scatter", FiniteScatter)
+
+
+class CheckDecision(Check):
+    """`x`, provided that it is true: decision `number` of a trace holds in this call too."""
+
+    number: Int
+
+    def failure(self, value: float, bound: int) -> Error:
+        error = DecisionError("a branch on a tensor goes another way than when it was traced")
+        error.number = self.number
+        return error
+
+    def reference(self, x: Array) -> Array:
+        if not x.all():
+            raise self.failure(0, 0)
+        return x
+
+    def passes(self, x: Scalar) -> Scalar:
+        return x
+
+
+check_decision = Primitive("internal.check_decision", CheckDecision)
 
 
 class CheckGradients(Check):

@@ -48,6 +48,11 @@ def reached(output: Expr, wrt: Sequence[Value]) -> list[Value]:
     return [value for value in wrt if value in found]
 
 
+def with_backward_passes(root: Expr) -> Expr:
+    """`expand_gradients`, but the result keeps its `watch` nodes, for a further gradient."""
+    return _Expander().visit(root)
+
+
 def holds_gradient(node: Expr) -> bool:
     """Whether `node` is a `grad` node, or a user's composite with one inside."""
     if not isinstance(node, Call):

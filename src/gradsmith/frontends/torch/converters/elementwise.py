@@ -171,6 +171,16 @@ def subtract(site: Site, x: Any, y: Any, alpha: Any = 1) -> Expr:
     return site.widened(x) - _scaled(site.widened(y), alpha, site)
 
 
+@converts("addcmul")
+def add_product(site: Site, x: Expr, a: Expr, b: Expr, *, value: Any) -> Expr:
+    return site.widened(x) + _scaled(site.widened(a), value, site) * site.widened(b)
+
+
+@converts("addcdiv")
+def add_quotient(site: Site, x: Expr, a: Expr, b: Expr, *, value: Any) -> Expr:
+    return site.widened(x) + _scaled(site.widened(a) / site.widened(b), value, site)
+
+
 @converts("rsub")
 def subtract_from(site: Site, x: Any, y: Any, alpha: Any = 1) -> Expr:
     return subtract(site, y, x, alpha)

@@ -45,6 +45,8 @@ def _value_and_place(which: str, site: Site, x: Expr, axis: int, keep: bool) -> 
 
 for _name in ("sum", "mean", "prod", "logsumexp", "any", "all"):
     converts(_name)(partial(_reduced, _name))
+for _name in ("all", "any"):
+    converts(f"_is_{_name}_true")(partial(_reduced, _name))
 for _name in ("max", "min"):
     converts(f"a{_name}", f"{_name}.default")(partial(_reduced, _name))
     converts(f"arg{_name}")(partial(_place, _name))

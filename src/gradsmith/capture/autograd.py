@@ -1,0 +1,219 @@
+"""`backward`, `autograd.grad` and `.grad`, as `grad` nodes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+
+from gradsmith.capture.python.snapshot import HeapSnapshot
+from gradsmith.capture.tensors import Tensors, Traced
+from gradsmith.frontends.torch.converters.registry import as_tensor
+from gradsmith.ir import Expr, const, located
+from gradsmith.ir.graph import field
+from gradsmith.ops import op
+from gradsmith.ops.gradient import vjp
+from gradsmith.ops.tensor.shapes import reshaped
+
+
+def _listed(values: Any, count: int = 0) -> list[Any]:
+    if values is None:
+        return [None] * count
+    return [values] if isinstance(values, torch.Tensor) else list(values)
+
+
+class Autograd:
+    def __init__(self, tensors: Tensors, snapshot: HeapSnapshot) -> None:
+        self._tensors, self._snapshot, self._recording = tensors, snapshot, tensors.recording
+        self._grads: dict[Traced, torch.Tensor | None] = {}
+        self._assigned: set[Traced] = set()
+        self._retained: list[Traced] = []
+        self._cleared: set[Traced] = set()
+        self._consumed: dict[Traced, bool] = {}  # whether the function had cleared it first
+
+    def requires_grad(self, tensor: torch.Tensor) -> bool:
+        return self._tensors.leaves.reach(self._tensors.of(tensor).read())
+
+    def is_leaf(self, tensor: torch.Tensor) -> bool:
+        return self._tensors.of(tensor).marked is not None or not self.requires_grad(tensor)
+
+    def set_requires_grad(self, tensor: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
+        if not self.is_leaf(tensor):
+            if not requires_grad:
+                raise RuntimeError("you can only change requires_grad flags of leaf variables.")
+        elif requires_grad and not tensor.is_floating_point():
+            raise RuntimeError("only Tensors of floating point dtype can require gradients")
+        elif bool(requires_grad) != self.requires_grad(tensor):
+            self._tensors.set_requires_grad(self._tensors.of(tensor), bool(requires_grad))
+        return tensor
+
+    def retain_grad(self, tensor: torch.Tensor) -> None:
+        if not self.is_leaf(tensor):
+            self._retained.append(self._tensors.of(tensor))
+
+    def get_grad(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        traced = self._tensors.of(tensor)
+        if traced not in self._grads:
+            place = None if traced.port is None else self._snapshot.place_of(traced.tensor)
+            with torch._C.DisableTorchFunction():
+                found = None if place is None else self._snapshot.attribute(place, "grad").seen
+            self._grads[traced] = found
+        return self._grads[traced]
+
+    def set_grad(self, tensor: torch.Tensor, value: torch.Tensor | None = None) -> None:
+        if value is not None and (value.shape != tensor.shape or value.dtype != tensor.dtype):
+            raise RuntimeError("the gradient assigned is not of the tensor's shape and dtype")
+        traced = self._tensors.of(tensor)
+        self._grads[traced] = value
+        self._assigned.add(traced)
+        if value is None:
+            self._cleared.add(traced)
+
+    def clear(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Note a `zero_grad`, which sets nothing where the gradient is None already."""
+        self._cleared.update(map(self._tensors.of, tensors))
+
+    def consume(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Note an optimizer's step."""
+        for traced in map(self._tensors.of, tensors):
+            self._consumed.setdefault(traced, traced in self._cleared)
+
+    def final_grads(self) -> dict[Traced, torch.Tensor | None]:
+        """What to leave in `.grad`. One that the next call would only discard is not stored."""
+        kept = (each for each in self._grads if each in self._assigned and each.port is not None)
+        return {each: None if self._consumed.get(each) else self._grads[each] for each in kept}
+
+    def backward(
+        self,
+        tensors: Any,
+        grad_tensors: Any = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        grad_variables: Any = None,
+        inputs: Any = None,
+    ) -> None:
+        of, recording = self._tensors.of, self._recording
+        outputs, seeds = self._roots(tensors, grad_tensors)
+        with located(recording.origin("loss")):
+            recording.checks += [op.check_finite(op.stop_gradient(y), "the loss") for y in outputs]
+        if inputs is None:
+            leaves = self._tensors.leaves
+            wanted = [leaves.tensors[number] for number in sorted(leaves.marks(outputs))]
+            wanted = [each for each in wanted if each.marked is not None] + self._retained
+        else:
+            wanted = [of(each) for each in _listed(inputs)]
+        for traced in wanted:
+            self._require_own_gradient(traced)
+        found = self._gradients(outputs, seeds, wanted, create_graph)
+        for traced, gradient in zip(wanted, found, strict=True):
+            if gradient is None:
+                continue
+            if (old := self.get_grad(traced.tensor)) is None or create_graph:
+                self._grads[traced] = gradient if old is None else old + gradient
+                self._assigned.add(traced)
+            else:
+                with torch.no_grad():
+                    old.add_(gradient)
+
+    def grad(
+        self,
+        outputs: Any,
+        inputs: Any,
+        grad_outputs: Any = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        only_inputs: bool = True,
+        allow_unused: bool | None = None,
+        is_grads_batched: bool = False,
+        materialize_grads: bool = False,
+    ) -> tuple[torch.Tensor | None, ...]:
+        if is_grads_batched:
+            self._recording.refuse("it uses is_grads_batched", "use torch.func.jacrev")
+        values, seeds = self._roots(outputs, grad_outputs)
+        if not all(map(self.requires_grad, inputs := _listed(inputs))):
+            raise RuntimeError("One of the differentiated Tensors does not require grad")
+        found = self._gradients(values, seeds, list(map(self._tensors.of, inputs)), create_graph)
+        if materialize_grads:
+            pairs = zip(found, inputs, strict=True)
+            return tuple(torch.zeros_like(x) if each is None else each for each, x in pairs)
+        if not allow_unused and any(each is None for each in found):
+            raise RuntimeError(
+                "One of the differentiated Tensors appears to not have been used in the graph. "
+                "Set allow_unused=True if this is the desired behavior."
+            )
+        return tuple(found)
+
+    def _roots(self, tensors: Any, given: Any) -> tuple[list[Expr], list[Expr]]:
+        outputs, seeds = [], []
+        tensors = _listed(tensors)
+        for n, (y, dy) in enumerate(zip(tensors, _listed(given, len(tensors)), strict=True)):
+            if not self.requires_grad(y):
+                raise RuntimeError(
+                    f"element {n} of tensors does not require grad and does not have a grad_fn"
+                )
+            if dy is None and y.numel() != 1:
+                raise RuntimeError("grad can be implicitly created only for scalar outputs")
+            if dy is not None and dy.shape != y.shape:
+                raise RuntimeError(f"Mismatch in shape: {dy.shape} for an output of {y.shape}")
+            outputs.append(value := self._tensors.of(y).read())
+            seed = const(1, value.dtype) if dy is None else self._tensors.of(dy).read()
+            seeds.append(reshaped(as_tensor(seed, value.dtype), value.shape))
+        return outputs, seeds
+
+    def _require_own_gradient(self, traced: Traced) -> None:
+        if traced.port is None:
+            return
+        tensor, path = traced.tensor, traced.port.place.path
+        with torch._C.DisableTorchFunction():
+            if not tensor.is_leaf:
+                self._recording.refuse(
+                    f"the gradient of {path} would have to flow on, to what made it earlier",
+                    "compute it inside the step, or detach() it",
+                )
+            if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+                self._recording.refuse(
+                    f"the gradient of {path} has a hook",
+                    "change its .grad after backward() instead",
+                )
+
+    def _gradients(
+        self, outputs: list[Expr], seeds: list[Expr], wanted: Sequence[Traced], create_graph: bool
+    ) -> list[torch.Tensor | None]:
+        tensors, leaves = self._tensors, self._tensors.leaves
+        marks, between = leaves.marks(outputs), leaves.between(outputs)
+        groups = [
+            self._inner(each, between) if each.marked is None else marks.get(each.leaf or 0, [])
+            for each in wanted
+        ]
+        wrt = list(dict.fromkeys(node for group in groups for node in group))
+        if not wrt:
+            return [None] * len(wanted)
+        with located(self._recording.origin("gradient")):
+            node = vjp(outputs, wrt, seeds)
+            if create_graph:
+                leaves.differentiable(node)
+            parts = {x: field(node, position) for position, x in enumerate(wrt)}
+            found: list[torch.Tensor | None] = []
+            for traced, group in zip(wanted, groups, strict=True):
+                if not group:
+                    found.append(None)
+                    continue
+                total = reduce(operator.add, (parts[each] for each in group))
+                found.append(
+                    tensors.made(total if create_graph else op.stop_gradient(total), traced.fake)
+                )
+        return found
+
+    def _inner(self, traced: Traced, between: set[Expr]) -> list[Expr]:
+        """The node of a tensor that is not a leaf, if gradients pass through it."""
+        value = traced.read()
+        # A copy is the same node as its source, so the paths through the two look alike.
+        if any(each is not traced and each.read() is value for each in self._tensors):
+            self._recording.refuse(
+                "it wants the gradient of a tensor of which there is an exact copy or view",
+                "multiply that tensor by 1.0 where it is made, and the copy too",
+            )
+        return [value] if value in between else []

@@ -1,0 +1,195 @@
+"""What a call leaves behind in Python: its result, changed objects, and calls made after it."""
+
+from __future__ import annotations
+
+import pickle
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from gradsmith.capture.arrays import TracedArray
+from gradsmith.capture.numbers import Number
+from gradsmith.capture.ports import in_memory, memory_order
+from gradsmith.capture.python.places import Place, PlaceKind, refill, store
+from gradsmith.capture.python.snapshot import Change, HeapSnapshot, writable
+from gradsmith.capture.python.templates import Template, leaf, template_of
+from gradsmith.capture.tensors import Tensors, Traced
+from gradsmith.errors import UnsupportedError
+from gradsmith.frontends.torch.frames import current_line
+from gradsmith.ir import Expr
+
+Effect: TypeAlias = Callable[[Sequence[Any]], Any]
+
+_TOKEN = re.compile("\ue000([0-9]+)\ue001")  # characters of Unicode's private use
+
+
+class Output(NamedTuple):
+    """A result of the native call: a number, or a tensor whose axes lie in `order`."""
+
+    value: Expr
+    order: tuple[int, ...] | None
+
+
+class _Text(NamedTuple):
+    """What a token stands for: `show(value)`, as `line` has asked."""
+
+    value: Any
+    show: Callable[[Any], str]
+    line: str | None
+
+
+class Effects:
+    """The leaves of its templates are the objects at `places`, and then `outputs` backwards."""
+
+    def __init__(self, tensors: Tensors, snapshot: HeapSnapshot) -> None:
+        self.places: list[Place] = []
+        self.outputs: list[Output] = []
+        self.changes: list[Effect] = []
+        self.calls: list[Effect] = []
+        self._tensors, self._snapshot, self._refuse = tensors, snapshot, tensors.recording.refuse
+        self._leaves: dict[Any, Template] = {}
+        self._texts: list[_Text] = []
+        self._shown: set[int] = set()
+
+    def result(self, value: Any) -> Template:
+        """A value that is the caller's own: tensors from outside are copied too."""
+        return self._template(value, "what it returns", stored=False)
+
+    def defer(self, function: Any, *args: Any, **kwargs: Any) -> None:
+        """Have `function` called after each call of the step, with the values of that call."""
+        call = self._template((function, args, kwargs), "an argument", stored=False)
+
+        def run(leaves: Sequence[Any]) -> None:
+            function, args, kwargs = call(leaves)
+            function(*args, **kwargs)
+
+        self.calls.append(run)
+
+    def method(self, place: Place, name: str) -> Callable[..., None]:
+        """A function that defers a call of a method of the object at `place`."""
+        return lambda *args, **kwargs: self.defer(_call_method, _At(place), name, args, kwargs)
+
+    def change(self, change: Change) -> None:
+        place, key, value = change
+        holder, by_attribute = writable(place)
+        target = self._at(place if holder is place.value or place.holder is None else place.holder)
+        new = self._template(value, place.path, stored=True)
+        if key is None and place.kind in (PlaceKind.SEQUENCE, PlaceKind.SET):
+            self.changes.append(lambda leaves: refill(target(leaves), new(leaves)))
+            return
+        name = self._template(key, place.path, stored=True)
+        self.changes.append(lambda x: store(target(x), by_attribute, name(x), new(x)))
+
+    def set_attribute(self, traced: Traced, name: str, value: Any) -> None:
+        assert traced.port is not None
+        place = self._snapshot.place_of(traced.tensor) or traced.port.place
+        target, new = self._at(place), self._template(value, f"{place.path}.{name}", stored=True)
+        self.changes.append(lambda leaves: setattr(target(leaves), name, new(leaves)))
+
+    def text(self, value: Any, show: Callable[[Any], str]) -> str:
+        """A token, which any text that the step prints, stores or returns has replaced."""
+        if isinstance(value, torch.Tensor):  # as it is now
+            value = self._tensors.made(self._value(value), self._tensors.of(value).fake)
+        self._texts.append(_Text(value, show, current_line()))
+        return f"\ue000{len(self._texts) - 1}\ue001"
+
+    def require_texts_shown(self) -> None:
+        """The text of an integer that goes nowhere may have served as a key, which no token can."""
+        for number, (value, _, line) in enumerate(self._texts):
+            if type(value) is Number and value.kind is int and number not in self._shown:
+                raise UnsupportedError(
+                    "gs.jit cannot compile this step: it uses the text of a number that changes",
+                    where=line,
+                    hint="make the text only where it is printed, or pass in what it chooses",
+                )
+
+    def spelled(self, text: str) -> str:
+        """`text` with the values of the call that is being traced, for an error's message."""
+
+        def show(token: re.Match[str]) -> str:
+            value, shown, _ = self._texts[int(token[1])]
+            found = self._tensors.recording.evaluator.value_of(self._value(value))
+            return shown(found.item() if type(value) is Number else torch.tensor(found.tolist()))
+
+        return _TOKEN.sub(show, text)
+
+    def _value(self, value: Any) -> Expr:
+        return value.value if type(value) is Number else self._tensors.of(value).read()
+
+    def _template(self, value: Any, what: str, stored: bool) -> Template:
+        try:
+            return template_of(value, lambda each: self._special(each, what, stored))
+        except (pickle.PicklingError, TypeError) as error:
+            self._refuse(
+                f"{what} cannot be made anew for each call ({error})",
+                "use tensors, numbers, and tuples, lists, dicts or dataclasses of them",
+            )
+
+    def _special(self, value: Any, what: str, stored: bool) -> Template | None:
+        if type(value) is _At:
+            return self._at(value.place)
+        if type(value) is Number:
+            return self._output(value.value, None)
+        if isinstance(value, torch.SymInt | torch.SymFloat):
+            return self._output(self._tensors.recording.size(value), None)
+        if type(value) is TracedArray:
+            tensor = self._tensor(value.tensor, what, stored=False)
+            return lambda leaves: tensor(leaves).numpy()
+        if type(value) is str and _TOKEN.search(value):
+            return self._text(value)
+        place = self._snapshot.place_of(value)
+        if isinstance(value, torch.Tensor):
+            return self._at(place) if place and stored else self._tensor(value, what, stored)
+        return None if place is None else self._at(place)
+
+    def _text(self, text: str) -> Template:
+        first, *rest = _TOKEN.split(text)
+        numbers, between = list(map(int, rest[::2])), rest[1::2]
+        self._shown.update(numbers)
+        found = [self._texts[number] for number in numbers]
+        values = self._template([each.value for each in found], "a text", stored=False)
+        shows = [each.show for each in found]
+
+        def build(leaves: Sequence[Any]) -> str:
+            parts = zip(shows, values(leaves), between, strict=True)
+            return first + "".join(show(value) + after for show, value, after in parts)
+
+        return build
+
+    def _tensor(self, tensor: torch.Tensor, what: str, stored: bool) -> Template:
+        traced = self._tensors.of(tensor)
+        if stored and traced.marked is not None:
+            self._refuse(f"it creates a parameter in {what}", "create it before the step")
+        for port in self._tensors.ports.all if stored else ():
+            if traced.plain.shares_with(port.storage) and not port.place.is_input:
+                self._refuse(
+                    f"it keeps a view of {port.place.path} in {what}", "keep a clone() of it"
+                )
+        fake = traced.fake
+        is_fixed = all(isinstance(size, int) for size in (*fake.shape, *fake.stride()))
+        order = memory_order(fake) if is_fixed and 0 not in fake.stride() else range(fake.ndim)
+        key = (traced, traced.read())  # two tensors of one value must not share memory
+        return self._output(in_memory(traced.read(), order), tuple(order), key)
+
+    def _output(self, value: Expr, order: tuple[int, ...] | None, key: Any = None) -> Template:
+        if (key := key or value) not in self._leaves:
+            self.outputs.append(Output(value, order))
+            self._leaves[key] = leaf(-len(self.outputs))
+        return self._leaves[key]
+
+    def _at(self, place: Place) -> Template:
+        if place not in self._leaves:
+            self._leaves[place] = leaf(len(self.places))
+            self.places.append(place)
+        return self._leaves[place]
+
+
+class _At:
+    def __init__(self, place: Place) -> None:
+        self.place = place
+
+
+def _call_method(target: Any, name: str, args: Any, kwargs: Any) -> None:
+    getattr(target, name)(*args, **kwargs)

@@ -1,0 +1,226 @@
+"""A jitted function: its variants, the choice of one for each call, and tracing when none fits."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial, update_wrapper
+from types import MethodType
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+
+from gradsmith.capture.history import CAUTIONS, Caution, Retrace, TraceHistory
+from gradsmith.capture.recording import Path
+from gradsmith.capture.trace import StepTrace
+from gradsmith.capture.variant import Variant
+from gradsmith.driver.pipeline import CompileOptions
+from gradsmith.errors import (
+    DecisionError,
+    Error,
+    InvalidTypeError,
+    InvalidValueError,
+    SkippedUpdateError,
+    UnsupportedError,
+)
+from gradsmith.frontends.torch.examples import checked_dynamic
+from gradsmith.names import suggestion
+from gradsmith.passes.precision import check_precision
+from gradsmith.runtime.memory import Memory
+from gradsmith.runtime.platform.locks import Lock
+from gradsmith.target import host_target
+from gradsmith.training.settings import as_count
+
+MOST_PATHS = 16  # through the branches on tensors, for one state of Python's objects
+MOST_MISSES = 10  # calls in a row that are each traced anew for the same reason
+_MOST_TRACES = 24  # for one variant: each has to learn something, and two or three are usual
+_KEPT_VARIANTS = 64
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+_tracing = Lock()  # a trace replaces some global functions, so traces take turns
+_current = threading.local()
+
+
+class _Seed:
+    """A call's key for random numbers: one draw from PyTorch's generator, when it is first used."""
+
+    value: int | None = None
+
+    def __call__(self) -> int:
+        if self.value is None:
+            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+                self.value = int(torch.empty((), dtype=torch.int64).random_())
+        return self.value
+
+
+class Jitted(Generic[_P, _R]):
+    """What `gs.jit` returns. Calling it calls the function's compiled step."""
+
+    __wrapped__: Callable[_P, _R]
+
+    def __init__(
+        self, function: Callable[_P, _R], dynamic: Any, precision: str, memory_limit: int | None
+    ) -> None:
+        if not callable(function):
+            raise InvalidTypeError(f"gs.jit takes a function, not {function!r:.80}")
+        if isinstance(function, torch.nn.Module):
+            raise InvalidTypeError(
+                "gs.jit takes the function that makes a whole step, and not a model",
+                hint='for a model alone, use torch.compile(model, backend="gradsmith")',
+            )
+        update_wrapper(self, function, updated=())
+        check_precision(precision)
+        if memory_limit is not None:
+            memory_limit = as_count("memory_limit", memory_limit)
+        self._dynamic = checked_dynamic(dynamic)
+        self._options = CompileOptions(host_target(), precision, memory_limit)
+        self._variants: list[Variant] = []
+        self._history, self._memory = TraceHistory(), Memory()
+        self._misses: list[str] = []
+        self._obstacle: Error | None = None  # what the last trace got past by fixing more
+
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        result: _R = self._call(self.__wrapped__, *args, **kwargs)
+        return result
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else _Method(self, MethodType(self.__wrapped__, instance))
+
+    def __reduce__(self) -> Any:
+        name = getattr(self, "__qualname__", "")
+        module = inspect.getmodule(self.__wrapped__)
+        if getattr(module, name, None) is self:
+            return name
+        options = self._options
+        return Jitted, (self.__wrapped__, self._dynamic, options.precision, options.memory_limit)
+
+    def _call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if getattr(_current, "is_tracing", False):
+            return function(*args, **kwargs)  # part of an outer step
+        return self._dispatch(Variant.run, function, args, kwargs)
+
+    def _dispatch(self, action: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        """`action(variant, bound, seed)` with the variant that this call fits."""
+        arguments, form = (function, *args, *kwargs.values()), (len(args), *kwargs)
+        seed, variants = _Seed(), self._variants
+        refuted: dict[Path, str | None] = {}
+        reason = None
+        with self._memory.lock:
+            for variant in variants:
+                if variant.form != form or (refuted and variant.is_among(refuted)):
+                    continue
+                if type(bound := variant.bind(arguments)) is str:
+                    reason = reason or bound
+                    continue
+                try:
+                    result = action(variant, bound, seed)
+                except DecisionError as error:
+                    refuted.update(variant.refuted_by(error))
+                    continue
+                if variant is not variants[0]:
+                    variants.insert(0, variants.pop(variants.index(variant)))
+                self._misses.clear()
+                return result
+            self._note_miss(None if refuted else reason)
+            return self._with_new_variant(action, arguments, form, seed, refuted)
+
+    def _with_new_variant(
+        self, action: Any, arguments: Any, form: Any, seed: _Seed, refuted: dict[Path, str | None]
+    ) -> Any:
+        created = self._history.created
+        try:
+            while len(refuted) < MOST_PATHS:
+                variant = self._traced(arguments, form, seed, refuted)
+                self._variants[:] = [variant, *self._variants[: _KEPT_VARIANTS - 1]]
+                if type(bound := variant.bind(arguments)) is str:
+                    raise UnsupportedError(
+                        f"gs.jit cannot compile this step: {bound} changed while it was traced"
+                    )
+                try:
+                    return action(variant, bound, seed)
+                except DecisionError as error:
+                    refuted.update(variant.refuted_by(error))
+            raise UnsupportedError(
+                f"gs.jit cannot compile this step: Python takes more than {MOST_PATHS} different "
+                "values or paths from its tensors",
+                where=max(lines := list(refuted.values()), key=lines.count),
+                hint="keep the value in a tensor, and choose with torch.where",
+            )
+        except BaseException as error:
+            for state, param in () if isinstance(error, SkippedUpdateError) else created:
+                state.pop(param, None)
+            raise
+        finally:
+            created.clear()
+
+    def _note_miss(self, reason: str | None) -> None:
+        misses = self._misses
+        misses[:] = [] if reason is None else [*(each for each in misses if each == reason), reason]
+        if len(misses) < MOST_MISSES:
+            return
+        obstacle = self._obstacle
+        raise UnsupportedError(
+            f"gs.jit would compile this step again on every call, because of changes in {reason}"
+            + (f"\n{obstacle.message}" if obstacle else ""),
+            where=obstacle.where if obstacle else _definition(self.__wrapped__),
+            hint=obstacle.hint if obstacle else "pass it as a tensor, or keep it out of the step",
+        )
+
+    def _traced(self, arguments: Any, form: Any, seed: _Seed, refuted: Any) -> Variant:
+        count, *keywords = form
+        names = ["the step", *_argument_names(arguments[0], count), *keywords]
+        for name in self._dynamic:
+            if name.split("[")[0].split(".")[0] not in names:
+                raise InvalidValueError(
+                    f"dynamic names {name!r}, which is no argument",
+                    hint=suggestion(name, names[1:]),
+                )
+        tried, left_open, self._obstacle = [Caution.NONE], Caution.NONE, None
+        for _ in range(_MOST_TRACES):
+            trace = StepTrace(self._history, tried[-1], self._dynamic, seed, refuted)
+            try:
+                with _tracing:
+                    _current.is_tracing = True
+                    trace.run(arguments, names, keywords)
+                return Variant(trace, form, self._options, self._memory)
+            except Retrace:
+                continue
+            except Exception as error:
+                left_open |= trace.left_open()
+                untried = [each & left_open for each in CAUTIONS if each & left_open not in tried]
+                if not untried:
+                    raise
+                tried.append(untried[0])
+                self._obstacle = self._obstacle or (error if isinstance(error, Error) else None)
+            finally:
+                _current.is_tracing = False
+        raise UnsupportedError(
+            "gs.jit cannot compile this step: it changes other Python objects each time it is run",
+            where=_definition(self.__wrapped__),
+            hint="create and reset optimizers, their state and counters outside the step",
+        )
+
+
+class _Method(partial[Any]):
+    """A jitted method of one instance. The instances of a class share the variants that fit."""
+
+    def __new__(cls, jitted: Jitted[Any, Any], method: MethodType) -> _Method:
+        return super().__new__(cls, jitted._call, method)
+
+
+def _argument_names(function: Any, count: int) -> Sequence[str]:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
+    return [*names, *(f"{rest}[{n}]" for n in range(count - len(names)))][:count]
+
+
+def _definition(function: Any) -> str | None:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else None

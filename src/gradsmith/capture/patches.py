@@ -1,0 +1,122 @@
+"""Python's and PyTorch's functions that no mode sees, as a trace needs them."""
+
+from __future__ import annotations
+
+import logging
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from gradsmith.capture.arrays import TracedArray
+from gradsmith.capture.autograd import Autograd
+from gradsmith.capture.effects import Effects
+from gradsmith.capture.numbers import MATH, Number
+from gradsmith.capture.python.observer import unobserved
+from gradsmith.capture.python.snapshot import HeapSnapshot
+from gradsmith.capture.tensors import Tensors
+
+_ORIGINAL_MATH = {name: getattr(math, name) for name in MATH}
+
+
+class Patches:
+    def __init__(
+        self, tensors: Tensors, autograd: Autograd, snapshot: HeapSnapshot, effects: Effects
+    ) -> None:
+        self._tensors, self._autograd, self._effects = tensors, autograd, effects
+        self._snapshot, self._thread = snapshot, threading.get_ident()
+        self.math = {function: self._math(name) for name, function in _ORIGINAL_MATH.items()}
+        # Builtins stay as they are for all other code. The observer puts these in a line's way.
+        self.shims: dict[str, Any] = {
+            "float": lambda *args: self._converted(float, *args),
+            "int": lambda *args, **kwargs: self._converted(int, *args, **kwargs),
+            "len": lambda x: x.shape[0] if isinstance(x, FakeTensor) and x.ndim else len(x),
+            "print": lambda *args, **kwargs: effects.defer(print, *args, **kwargs),
+            "getattr": self._naming(getattr, snapshot.load),
+            "hasattr": self._naming(hasattr, snapshot.load),
+            "setattr": self._naming(setattr, snapshot.note_stored),
+        }
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        function: Any = torch.autograd.Function
+        apply = vars(function)["apply"].__func__
+        replacements = [
+            (torch, "from_numpy", self._here(torch.from_numpy, self._from_numpy)),
+            (function, "apply", classmethod(self._here(apply, self._apply))),
+            (FakeTensor, "__repr__", self._here(FakeTensor.__repr__, self._repr)),
+            # It logs a traceback of every error that it is about to raise.
+            (logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
+            *((math, name, self.math[each]) for name, each in _ORIGINAL_MATH.items()),
+        ]
+        with ExitStack() as stack:
+            for owner, name, value in replacements:
+                stack.enter_context(patch.object(owner, name, value))
+            yield
+
+    def _here(self, original: Any, own: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(original)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != self._thread:
+                return original(*args, **kwargs)
+            return own(original, *args, **kwargs)
+
+        return patched
+
+    def _from_numpy(self, original: Any, array: Any) -> Any:
+        return array.tensor if type(array) is TracedArray else original(array)
+
+    def _repr(self, original: Any, tensor: Any) -> Any:
+        known = self._tensors.is_known(tensor)
+        return self._effects.text(tensor, repr) if known else original(tensor)
+
+    def _apply(self, original: Any, kind: Any, *args: Any, **kwargs: Any) -> Any:
+        given = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
+        if torch.is_grad_enabled() and any(map(self._autograd.requires_grad, given)):
+            reentrant = kind.__name__ == "CheckpointFunction"
+            self._tensors.recording.refuse(
+                f"{kind.__name__} has its own backward rule",
+                "pass use_reentrant=False" if reentrant else "write it with plain ops and detach()",
+            )
+        return original(kind, *args, **kwargs)
+
+    def _converted(self, kind: type, *args: Any, **kwargs: Any) -> Any:
+        number: Any = self._number(args[0]) if len(args) == 1 and not kwargs else None
+        if number is None:
+            return kind(*args, **kwargs)
+        with unobserved():
+            return number + 0.0 if kind is float else math.trunc(number)
+
+    def _math(self, name: str) -> Callable[..., Any]:
+        original = _ORIGINAL_MATH[name]
+
+        @wraps(original)
+        def function(*args: Any) -> Any:
+            if not any(type(x) is Number or isinstance(x, torch.Tensor) for x in args):
+                return original(*args)
+            if threading.get_ident() != self._thread:
+                return original(*args)
+            numbers = [self._number(x) for x in args]
+            operands = [x if n is None else n for x, n in zip(args, numbers, strict=True)]
+            return next(n for n in numbers if n is not None).apply(MATH[name], float, *operands)
+
+        return function
+
+    def _number(self, value: Any) -> Number | None:
+        if isinstance(value, torch.Tensor):
+            return self._tensors.item(value)
+        return value if type(value) is Number else None
+
+    def _naming(self, builtin: Any, note: Callable[[list[str]], None]) -> Callable[..., Any]:
+        def shim(holder: Any, name: str, *rest: Any) -> Any:
+            with unobserved():
+                note([name])
+            return builtin(holder, name, *rest)
+
+        return shim

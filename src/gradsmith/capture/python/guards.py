@@ -1,0 +1,154 @@
+"""Guards: one generated function that checks every place, and fetches those that a call needs.
+
+The text holds only our own names. Keys and values of the user's are its constants.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from gradsmith.capture.python.places import Access, Place, PlaceKind, is_plain
+from gradsmith.capture.python.snapshot import HeapSnapshot
+
+# What a trace takes from the thread, and not from any object.
+_SETTINGS: dict[str, Callable[[], Any]] = {
+    "the gradient mode": torch.is_grad_enabled,
+    "the default dtype": torch.get_default_dtype,
+    "autocast": lambda: torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+}
+_SINGLETONS = (type(None), bool, torch.dtype, type(...))
+_UNREACHABLE = (LookupError, AttributeError, TypeError, ValueError, RuntimeError)
+
+Bind: TypeAlias = Callable[[tuple[Any, ...]], Any]
+
+
+def _same_array(a: Any, b: Any) -> bool:
+    return bool(a.dtype == b.dtype and a.shape == b.shape and a.tobytes() == b.tobytes())
+
+
+class Guards:
+    """Collects the checks. `variable` names the value at a place, for the caller's own lines."""
+
+    def __init__(self, snapshot: HeapSnapshot) -> None:
+        self._snapshot, self._loaded = snapshot, snapshot.loaded_names()
+        self._numbers = {place: number for number, place in enumerate(snapshot.places)}
+        self._constants: dict[str, Any] = {"same_array": _same_array, "values": dict.values}
+        self._lines: list[tuple[str, str]] = []  # each with the path that it is about
+        for path, read in _SETTINGS.items():
+            self.require(f"{self.constant(read)}() is {self.constant(read())}", path)
+        for place in snapshot.places:
+            self._fetch(place)
+            self._check(place)
+
+    def variable(self, place: Place) -> str:
+        return f"v{self._numbers[place]}"
+
+    def constant(self, value: Any) -> str:
+        name = f"k{len(self._constants)}"
+        self._constants[name] = value
+        return name
+
+    def require(self, condition: str, path: str) -> None:
+        self._lines.append((f"if not ({condition}): return {self.constant(path)}", path))
+
+    def assign(self, expression: str, path: str) -> str:
+        """The name of a new variable."""
+        name = f"w{len(self._lines)}"
+        self._lines.append((f"{name} = {expression}", path))
+        return name
+
+    def compile(self, results: Sequence[Sequence[str]]) -> Bind:
+        """`bind(arguments)`: a tuple for each of `results`, or the path of what differs."""
+        tuples = "".join(f"({''.join(f'{each}, ' for each in group)}), " for group in results)
+        lines = [*self._lines, (f"return ({tuples})", "a tensor")]
+        paths = self.constant(["", "", "", *(path for _, path in lines)])  # by line number
+        text = [
+            "def bind(arguments):",
+            " try:",
+            *(f"  {line}" for line, _ in lines),
+            f" except {self.constant(_UNREACHABLE)} as error:",
+            f"  return {paths}[error.__traceback__.tb_lineno]",
+        ]
+        exec(compile("\n".join(text), "<gradsmith guards>", "exec"), self._constants)
+        bind: Bind = self._constants["bind"]
+        return bind
+
+    def _fetch(self, place: Place) -> None:
+        if place.access is Access.ROOT:
+            self._constants[self.variable(place)] = place.value
+            return
+        holder = self.variable(place.holder) if place.holder else ""
+        if place.access is Access.ARGUMENTS:
+            source = f"arguments[{place.key}]"
+        elif place.access is Access.ITEM:
+            source = f"{holder}[{self.constant(place.key)}]"
+        elif place.access is Access.CELL:
+            source = f"{holder}.__closure__[{place.key}]"
+        elif place.access is Access.ATTRIBUTE and place.key in ("__dict__", "grad"):
+            source = f"{holder}.{place.key}"
+        elif place.access is Access.ATTRIBUTE:
+            source = f"getattr({holder}, {self.constant(place.key)})"
+        else:
+            return  # unpacked by its holder
+        self._lines.append((f"{self.variable(place)} = {source}", place.path))
+
+    def _check(self, place: Place) -> None:
+        name, value, kind, k = self.variable(place), place.value, place.kind, self.constant
+        is_held = place.access is Access.ROOT
+        same_type = f"type({name}) is {k(type(value))}"
+        conditions = [] if is_held else [same_type]
+        if kind is PlaceKind.ALIAS:
+            assert place.original is not None
+            conditions = [f"{name} is {self.variable(place.original)}"]
+        elif kind is PlaceKind.OPAQUE or isinstance(value, _SINGLETONS):
+            conditions = [] if is_held else [f"{name} is {k(value)}"]
+        elif kind is PlaceKind.PLAIN:
+            conditions.append(f"{name} == {k(value)}" if value == value else f"{name} != {name}")
+        elif kind is PlaceKind.ARRAY and not place.is_input:
+            conditions.append(f"same_array({name}, {k(np.array(value))})")
+        elif kind is PlaceKind.NAMESPACE:
+            conditions = self._no_new_names(place)
+        elif kind is PlaceKind.OBJECT and callable(value) and hasattr(value, "__code__"):
+            conditions.append(f"{name}.__code__ is {k(value.__code__)}")
+        elif kind in (PlaceKind.SEQUENCE, PlaceKind.MAPPING, PlaceKind.SET):
+            return self._check_container(place, conditions)
+        if conditions:
+            self.require(" and ".join(conditions), place.path)
+
+    def _no_new_names(self, place: Place) -> list[str]:
+        if self._snapshot.is_globals(place):
+            return []
+        name, absent = self.variable(place), self._loaded.difference(place.entries)
+        return [
+            f"len({name}) == {len(place.entries)} or {self.constant(absent)}.isdisjoint({name})"
+        ]
+
+    def _check_container(self, place: Place, conditions: list[str]) -> None:
+        name, entries, k = self.variable(place), place.entries, self.constant
+        is_mapping = place.kind is PlaceKind.MAPPING
+        values = f"values({name})" if is_mapping else name
+        parts = [place.children.get(position) for position in range(len(entries))]
+        if not entries:
+            conditions = [f"not len({name})"]
+        elif place.kind is PlaceKind.SET:
+            conditions.append(f"{name} == {k(type(place.value)(entries.values()))}")
+        elif None in parts:
+            conditions.append(f"list({values}) == {k(list(entries.values()))}")
+        if is_mapping and entries and all(map(is_plain, entries)):
+            conditions.append(f"list({name}) == {k(list(entries))}")
+        if conditions:
+            self.require(" and ".join(conditions), place.path)
+        if entries and None not in parts:
+            self._unpack(place, parts, values)
+        if is_mapping and not all(map(is_plain, entries)):
+            keys = [place.children.get(("key", position)) for position in range(len(entries))]
+            self._unpack(place, keys, name)
+            for position, key in enumerate(entries):
+                if keys[position] is None:
+                    self.require(f"list({name})[{position}] == {k(key)}", place.path)
+
+    def _unpack(self, place: Place, parts: Sequence[Place | None], source: str) -> None:
+        names = "".join(f"{self.variable(part) if part else '_'}, " for part in parts)
+        self._lines.append((f"{names}= {source}", place.path))

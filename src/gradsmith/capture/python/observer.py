@@ -1,0 +1,168 @@
+"""Watching Python run: the names that it is about to use, and effects that no step can repeat."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from types import CodeType, FrameType
+from typing import Any, NoReturn
+
+from gradsmith.capture.python.bytecode import Author, author_of, lines_of
+from gradsmith.capture.python.snapshot import HeapSnapshot
+
+# These run once or only report, whoever calls them.
+_UNWATCHED = ("importlib", "warnings", "_frozen_importlib", "linecache", "traceback", "inspect")
+_OUTSIDE = {
+    "time": "reads the clock",
+    "datetime": "reads the clock",
+    "_io": "reads or writes a file",
+    "io": "reads or writes a file",
+    "_socket": "uses the network",
+    "_random": "draws from Python's generator",
+    "_pickle": "pickles",
+    "posix": "calls the operating system",
+    "nt": "calls the operating system",
+}
+_HARMLESS = ("fspath", "getpid", "cpu_count")
+_REFLECTION = {"vars", "dir", "__dict__", "attrgetter", "methodcaller", "__getstate__", "format"}
+_RUNNING_TEXT = {"eval", "exec", "globals", "input"}
+_GLOBAL_HOOKS = "_global_"  # how PyTorch names the hooks that apply to all modules or optimizers
+
+
+class Observer:
+    """While a line calls a builtin that is among `shims`, it finds the shim in its place.
+
+    `on_call` and `on_return` have functions to be told of frames of some particular code.
+    """
+
+    def __init__(
+        self,
+        snapshot: HeapSnapshot,
+        shims: Mapping[str, Any],
+        refuse: Callable[[str, str], NoReturn],
+    ) -> None:
+        self.on_call: dict[CodeType, Callable[[FrameType], None]] = {}
+        self.on_return: dict[CodeType, Callable[[FrameType], None]] = {}
+        self._snapshot, self._shims, self._refuse = snapshot, shims, refuse
+        self._seen: set[tuple[CodeType, int | None]] = set()
+        self._installed: tuple[FrameType | None, list[str]] = (None, [])
+        self._unwatched: FrameType | None = None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        outer = sys.gettrace(), sys.getprofile()
+        sys.setprofile(self._builtin_event)
+        sys.settrace(self._call_event)
+        try:
+            yield
+        finally:
+            sys.settrace(outer[0])
+            sys.setprofile(outer[1])
+            self.install(None)
+
+    def _call_event(self, frame: FrameType, event: str, _: Any) -> Any:
+        if self._unwatched is not None:
+            return None
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith("gradsmith."):
+            return None
+        if module.partition(".")[0] in _UNWATCHED:
+            self._unwatched, frame.f_trace_lines = frame, False
+            self.install(None)
+        elif module == "logging" and self._caller_is_program(frame):
+            self._refuse(
+                "it logs through the logging module's own functions",
+                "use print, or a logger that is made outside the step",
+            )
+        elif frame.f_code in self.on_call:
+            self.install(None)
+            self.on_call[frame.f_code](frame)
+        return self._line_event
+
+    def _line_event(self, frame: FrameType, event: str, _: Any) -> Any:
+        if event == "line":
+            self.install(None)
+            if (frame.f_code, frame.f_lineno) not in self._seen:
+                self._seen.add((frame.f_code, frame.f_lineno))
+                self._read_line(frame)
+            self.install(frame)
+        elif event == "return":
+            if frame is self._unwatched:
+                self._unwatched = None
+            elif frame.f_code in self.on_return:
+                self.on_return[frame.f_code](frame)
+            self.install(frame.f_back)
+        return self._line_event
+
+    def _read_line(self, frame: FrameType) -> None:
+        line = lines_of(frame.f_code).get(frame.f_lineno)
+        if line is None:
+            return
+        snapshot, table = self._snapshot, frame.f_globals
+        author = author_of(table.get("__name__"))
+        snapshot.note_stored(line.stored)
+        if author is Author.PROGRAM:
+            if unknown := _RUNNING_TEXT.intersection(line.called_globals).difference(table):
+                self._refuse(f"it calls {min(unknown)}()", "move that out of the step")
+            if not _REFLECTION.isdisjoint(line.loaded_globals | line.loaded - {"format"}):
+                snapshot.load_everything()
+            snapshot.attributes |= line.attributes
+            snapshot.use_globals(table, line.loaded_globals, line.stored_globals)
+            for name in line.imported.intersection(sys.modules):
+                snapshot.root(sys.modules[name], name)
+        elif hooks := {name for name in line.loaded_globals if name.startswith(_GLOBAL_HOOKS)}:
+            snapshot.use_globals(table, hooks, set())
+        snapshot.load(line.loaded, author)
+
+    def install(self, frame: FrameType | None) -> FrameType | None:
+        """Have the shims in place that the present line of `frame` calls. Gives the last frame."""
+        last, names = self._installed
+        while last is not None and names:
+            del last.f_globals[names.pop()]
+        self._installed = None, []
+        if frame is None or frame.f_trace is None or self._unwatched is not None:
+            return last
+        line, table = lines_of(frame.f_code).get(frame.f_lineno), frame.f_globals
+        if line is not None and line.called_globals:
+            names = [n for n in line.called_globals if n in self._shims and n not in table]
+            table.update({name: self._shims[name] for name in names})
+            self._installed = frame, names
+        return last
+
+    def _builtin_event(self, frame: FrameType, event: str, function: Any) -> None:
+        if event != "c_call" or self._unwatched is not None or function.__name__ in _HARMLESS:
+            return
+        owner = function.__self__
+        module = function.__module__ or (owner if type(owner) is type else type(owner)).__module__
+        if module in _OUTSIDE and self._caller_is_program(frame):
+            self._refuse(
+                f"it {_OUTSIDE[module]} with {function.__name__}(), which a compiled step cannot",
+                "return the values, and do that outside the step",
+            )
+
+    def _caller_is_program(self, frame: FrameType | None) -> bool:
+        """Whether the nearest frame outside the standard library is not PyTorch's."""
+        while frame is not None:
+            if (author := author_of(frame.f_globals.get("__name__"))) is not Author.PYTHON:
+                return author is Author.PROGRAM
+            frame = frame.f_back
+        return False
+
+
+class unobserved:
+    """A block for the tracer's own work, which needs the real builtins and would only be slowed."""
+
+    def __enter__(self) -> None:
+        self._hooks = trace, _ = sys.gettrace(), sys.getprofile()
+        self._observer: Observer | None = getattr(trace, "__self__", None)
+        if isinstance(self._observer, Observer):
+            sys.settrace(None)
+            sys.setprofile(None)
+            self._frame = self._observer.install(None)
+
+    def __exit__(self, *_: Any) -> None:
+        if isinstance(self._observer, Observer):
+            self._observer.install(self._frame)
+            sys.setprofile(self._hooks[1])
+            sys.settrace(self._hooks[0])

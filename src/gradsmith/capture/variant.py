@@ -1,0 +1,167 @@
+"""A variant: one trace, compiled, with the guards that say whether a call is like it."""
+
+from __future__ import annotations
+
+import struct
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradsmith.capture.binding import binding_of
+from gradsmith.capture.recording import Path
+from gradsmith.capture.routine import routine_of
+from gradsmith.capture.trace import StepTrace
+from gradsmith.driver.pipeline import CompileOptions
+from gradsmith.errors import DecisionError, ShapeError, SkippedUpdateError
+from gradsmith.ir.dims import substitute
+from gradsmith.lower.tensors import strides_in_order
+from gradsmith.runtime.memory import Memory
+from gradsmith.runtime.program import Frame, Program
+
+_FORMATS = {"float64": "d", "int64": "q", "bool": "?7x"}  # each takes one 64-bit word
+_KEPT_FRAMES = 64
+
+
+class Variant:
+    """`bind(arguments)` gives what `run` takes or, if they do not fit, the reason as text."""
+
+    def __init__(
+        self, trace: StepTrace, form: Any, options: CompileOptions, memory: Memory
+    ) -> None:
+        self.form, self._memory = form, memory
+        step, effects = routine_of(trace), trace.effects
+        self._program = Program(step.routine, options)
+        self._path, self._lines = trace.recording.path, trace.recording.lines
+        self._conditions = list(trace.recording.sizes.conditions.values())
+        self._result, self._effects = trace.result, [*effects.changes, *effects.calls]
+        self._outputs = [(x.value.tensor_type, x.order) for x in effects.outputs]
+        self._draws = trace.recording.seed in step.scalars
+        self._scalars = _Words([var.dtype for var in step.scalars])
+        self._numbers = _Words([type_.dtype for type_, order in self._outputs if order is None])
+        self._types = [[port.var.tensor_type for port in group] for group in step.ports]
+        self._guards = binding_of(trace, step)
+        self._frames: dict[Any, _Call | None] = {}
+
+    def is_among(self, refuted: Collection[Path]) -> bool:
+        return any(self._path[: len(path)] == path for path in refuted)
+
+    def refuted_by(self, error: DecisionError) -> dict[Path, str | None]:
+        return {self._path[: error.number + 1]: self._lines[error.number]}
+
+    def bind(self, arguments: Any) -> Any:
+        bound = self._guards(arguments)
+        if type(bound) is str:
+            return bound
+        written, fixed, passed, shapes = bound[:4]
+        frame = self._frames.get(shapes)
+        if frame is None or frame.native.is_stale():
+            frame = self._frame(shapes)
+            if frame is None:
+                return "the sizes of its arguments"
+        return (frame, bound) if frame.point_at(written, fixed, passed) else "what shares memory"
+
+    def _frame(self, shapes: Any) -> _Call | None:
+        written, fixed, _ = self._types
+        every = [*(t.shape for t in (*written, *fixed)), *shapes, *[()] * self._scalars.count]
+        try:
+            sizes = self._program.sizes(every)
+            if any(substitute(margin, sizes) < 0 for margin in self._conditions):
+                return None
+        except ShapeError:
+            return None
+        native = self._program.frame(self._memory, every)
+        if len(self._frames) >= _KEPT_FRAMES:
+            self._frames.clear()
+        frame = self._frames[shapes] = _Call(native, self._types, self._outputs)
+        frame.attach(self._scalars, self._numbers)
+        return frame
+
+    def run(self, prepared: Any, seed: Callable[[], int]) -> Any:
+        frame, (*_, numbers, objects, changed, _) = prepared
+        if self._draws:
+            numbers += (seed(),)
+        self._scalars.pack(*numbers)
+        words, outputs = frame.native.words, []
+        for word, shape, strides, dtype in frame.tensors:
+            outputs.append(tensor := torch.empty_strided(shape, strides, dtype=dtype, device="cpu"))
+            words[word] = tensor.data_ptr()
+        failure = frame.native.enter()
+        if failure is not None and not isinstance(failure, SkippedUpdateError):
+            raise failure
+        if changed:  # so that autograd refuses a backward pass that needed the old values
+            torch._C._increment_version(changed)
+        if self._numbers.count:
+            for position, number in zip(frame.numbers, self._numbers.unpack(), strict=True):
+                outputs.insert(position, number)
+        leaves = (*objects, *reversed(outputs))
+        for effect in self._effects:
+            effect(leaves)
+        if failure is not None:
+            raise failure
+        return self._result(leaves)
+
+
+class _Words:
+    """Numbers that cross to or from native code, each in a word of its own."""
+
+    def __init__(self, dtypes: Sequence[str]) -> None:
+        layout = struct.Struct("=" + "".join(_FORMATS[dtype] for dtype in dtypes))
+        self.count, self._buffer = len(dtypes), np.zeros(len(dtypes), np.int64)
+        self.addresses = [self._buffer.ctypes.data + 8 * n for n in range(self.count)]
+        self.pack = partial(layout.pack_into, self._buffer.data, 0)
+        self.unpack = partial(layout.unpack_from, self._buffer.data)
+
+
+class _Call:
+    """A native call at one set of sizes. Its ports are those written, fixed and passed."""
+
+    def __init__(
+        self, native: Frame, ports: Sequence[Sequence[Any]], outputs: Sequence[Any]
+    ) -> None:
+        self.native, sizes = native, native.sizes
+        self._lengths = [[int(substitute(t.nbytes, sizes)) for t in group] for group in ports]
+        starts = list(accumulate(map(len, ports), initial=native.first_argument))
+        self._spans = [slice(*pair) for pair in pairwise(starts)]
+        self._addresses: list[Any] = [None, None]
+        self._starts: list[int] = []
+        self._ends: list[int] = []
+        self.numbers = [n for n, (_, order) in enumerate(outputs) if order is None]
+        self.tensors = []
+        for word, (type_, order) in enumerate(outputs, native.first_result):
+            if order is not None:
+                lying = [int(substitute(size, sizes)) for size in type_.shape]
+                shape = tuple(lying[order.index(axis)] for axis in range(len(order)))
+                strides = strides_in_order(tuple(max(size, 1) for size in shape), order)
+                self.tensors.append((word, shape, strides, getattr(torch, type_.dtype)))
+
+    def attach(self, scalars: _Words, numbers: _Words) -> None:
+        words, start = self.native.words, self._spans[-1].stop
+        words[start : start + scalars.count] = scalars.addresses
+        for position, address in zip(self.numbers, numbers.addresses, strict=True):
+            words[self.native.first_result + position] = address
+
+    def point_at(self, written: Any, fixed: Any, passed: Any) -> bool:
+        """Take these addresses, unless something that is written overlaps anything else."""
+        words, known = self.native.words, self._addresses
+        if written != known[0] or fixed != known[1]:
+            known[:] = None, None
+            spans = sorted((a, a + n) for a, n in zip(written, self._lengths[0], strict=True) if n)
+            self._starts, self._ends = [a for a, _ in spans], [b for _, b in spans]
+            if any(a[1] > b[0] for a, b in pairwise(spans)) or self._overlap(fixed, 1):
+                return False
+            words[self._spans[0]], words[self._spans[1]] = known[:] = written, fixed
+        words[self._spans[2]] = passed
+        return not self._overlap(passed, 2)
+
+    def _overlap(self, addresses: Any, group: int) -> bool:
+        starts, ends = self._starts, self._ends
+        for address, length in zip(addresses, self._lengths[group]):  # noqa: B905
+            after = bisect_right(ends, address)
+            if after < len(starts) and starts[after] < address + length:
+                return True
+        return False
