@@ -12,7 +12,6 @@ import numpy as np
 import gradsmith as gs
 
 try:
-    import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 except ImportError as error:
     raise SystemExit(f'{error}; pip install "gradsmith[torch]" transformers') from None
@@ -73,8 +72,7 @@ def main() -> None:
     )
     print("held-out loss:", " -> ".join(f"{loss:.3f}" for loss in [before, *history["val_loss"]]))
 
-    weights = lora.merge(trainer.export_params()) | trainer.export_states()
-    model.load_state_dict({name: torch.from_numpy(value) for name, value in weights.items()})
+    trainer.copy_to(model)
     model.save_pretrained(options.out)
     tokenizer.save_pretrained(options.out)
     print(f"saved to {options.out}; load it with AutoModelForCausalLM.from_pretrained")

@@ -43,6 +43,14 @@ def alpha_of(mod: IRModule) -> float | None:
     return float(alpha) if isinstance(alpha, numbers.Real) else None
 
 
+def without_adapters(params: Mapping[str, Array], alpha: float | None) -> dict[str, Array]:
+    """`params`, with the adapters that a module of this `alpha` has merged in."""
+    ranks = [value.shape[1] for name, value in params.items() if name.endswith(_SUFFIXES[0])]
+    if alpha is None or not ranks:
+        return dict(params)
+    return LoRA("*", ranks[0], alpha).merge(params)
+
+
 class LoRA:
     """The pass that freezes a backbone and gives the weights matching `patterns` adapters.
 

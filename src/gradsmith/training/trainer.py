@@ -15,6 +15,7 @@ from numpy import ndarray
 from gradsmith.distributed.config import ParallelConfig
 from gradsmith.errors import InvalidTypeError, InvalidValueError
 from gradsmith.files import PathLike
+from gradsmith.frontends.extras import require_extra
 from gradsmith.ir import Array, IRModule, Type, Var
 from gradsmith.ir.routine import Role
 from gradsmith.names import suggestion
@@ -59,6 +60,7 @@ from gradsmith.training.fit.evaluation import evaluate
 from gradsmith.training.fit.history import History
 from gradsmith.training.fit.loop import Callback, Fit
 from gradsmith.training.fit.metrics import Metrics, as_metrics
+from gradsmith.training.lora import without_adapters
 from gradsmith.training.optimizer import Optimizer
 from gradsmith.training.schedule import Schedule
 from gradsmith.training.settings import as_count, as_hyperparameter
@@ -387,6 +389,18 @@ class Trainer:
     def export_states(self) -> dict[str, Array]:
         """Copies of the states by name."""
         return export_weights(self._engine, [Role.STATE])
+
+    def copy_to(self, model: Any) -> None:
+        """Write the parameters and states into a PyTorch model, with LoRA's adapters merged.
+
+        The model keeps its tensors, and their dtypes and ties. Unless all fit, none is written.
+        """
+        require_extra("torch", "PyTorch")
+        from gradsmith.frontends.torch.write_back import write_back
+
+        with self._engine.lock:
+            params, states = self.export_params(), self.export_states()
+        write_back(model, without_adapters(params, self._run.lora_alpha) | states)
 
     def save(self, path: PathLike, *, overwrite: bool = True) -> None:
         """Write all that training needs to carry on exactly. The file is replaced atomically.
