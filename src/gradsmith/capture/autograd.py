@@ -107,6 +107,7 @@ class Autograd:
             wanted = [of(each) for each in _listed(inputs)]
         for traced in wanted:
             self._require_own_gradient(traced)
+            self._require_no_hooks(traced)
         found = self._gradients(outputs, seeds, wanted, create_graph)
         for traced, gradient in zip(wanted, found, strict=True):
             if gradient is None:
@@ -135,7 +136,10 @@ class Autograd:
         values, seeds = self._roots(outputs, grad_outputs)
         if not all(map(self.requires_grad, inputs := _listed(inputs))):
             raise RuntimeError("One of the differentiated Tensors does not require grad")
-        found = self._gradients(values, seeds, list(map(self._tensors.of, inputs)), create_graph)
+        wanted = list(map(self._tensors.of, inputs))
+        for traced in wanted:
+            self._require_no_hooks(traced)
+        found = self._gradients(values, seeds, wanted, create_graph)
         if materialize_grads:
             pairs = zip(found, inputs, strict=True)
             return tuple(torch.zeros_like(x) if each is None else each for each, x in pairs)
@@ -173,9 +177,13 @@ class Autograd:
                     f"the gradient of {path} would have to flow on, to what made it earlier",
                     "compute it inside the step, or detach() it",
                 )
-            if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+
+    def _require_no_hooks(self, traced: Traced) -> None:
+        tensor, port = traced.tensor, traced.port
+        with torch._C.DisableTorchFunction():
+            if port and (tensor._backward_hooks or tensor._post_accumulate_grad_hooks):
                 self._recording.refuse(
-                    f"the gradient of {path} has a hook",
+                    f"the gradient of {port.place.path} has a hook",
                     "change its .grad after backward() instead",
                 )
 

@@ -52,6 +52,7 @@ class Effects:
         self._leaves: dict[Any, Template] = {}
         self._texts: list[_Text] = []
         self._shown: set[int] = set()
+        self._appended: dict[Place, list[Any]] = {}
 
     def result(self, value: Any) -> Template:
         """A value that is the caller's own: tensors from outside are copied too."""
@@ -70,6 +71,19 @@ class Effects:
     def method(self, place: Place, name: str) -> Callable[..., None]:
         """A function that defers a call of a method of the object at `place`."""
         return lambda *args, **kwargs: self.defer(_call_method, _At(place), name, args, kwargs)
+
+    def appending(self, place: Place, name: str) -> Callable[..., None]:
+        """`append` or `extend` of the list at `place`."""
+        method: Callable[..., None] = getattr(self._appended.setdefault(place, []), name)
+        return method
+
+    def extend_lists(self) -> None:
+        """Take the appended items as they are at the end, since the function may fill them late."""
+        for place, items in self._appended.items():
+            self._extend(self._at(place), self._template(items, place.path, stored=True))
+
+    def _extend(self, target: Template, items: Template) -> None:
+        self.changes.append(lambda leaves: target(leaves).extend(items(leaves)))
 
     def change(self, change: Change) -> None:
         place, key, value = change

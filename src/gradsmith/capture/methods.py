@@ -11,6 +11,7 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from gradsmith.capture import scaling
 from gradsmith.capture.arrays import TracedArray
 from gradsmith.capture.autograd import Autograd
 from gradsmith.capture.numbers import Number
@@ -54,6 +55,17 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.Tensor)
 class _History:
     """Stands for a `grad_fn`, of which programs only ask whether there is one."""
 
+    def __init__(self, refuse: Callable[[str, str], Any]) -> None:
+        self._refuse = refuse
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._refuse(
+            f"it uses grad_fn.{name}, as a backward hook does",
+            "remove that, and read or change .grad after backward() instead",
+        )
+
 
 class Methods(TorchFunctionMode):
     def __init__(
@@ -66,7 +78,7 @@ class Methods(TorchFunctionMode):
             "_grad": autograd.get_grad,
             "requires_grad": autograd.requires_grad,
             "is_leaf": autograd.is_leaf,
-            "grad_fn": lambda x: None if autograd.is_leaf(x) else _History(),
+            "grad_fn": lambda x: None if autograd.is_leaf(x) else _History(self._refuse),
         }
         self._setters: dict[str, Callable[..., Any]] = {
             "grad": autograd.set_grad,
@@ -79,6 +91,8 @@ class Methods(TorchFunctionMode):
             tensor.backward: self._backward,
             torch.autograd.backward: autograd.backward,
             torch.autograd.grad: autograd.grad,
+            torch._amp_foreach_non_finite_check_and_unscale_: scaling.unscale,
+            torch._amp_update_scale_: scaling.update_scale,
             tensor.requires_grad_: autograd.set_requires_grad,
             tensor.retain_grad: autograd.retain_grad,
             tensor.item: tensors.item,

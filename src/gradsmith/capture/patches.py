@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import builtins
 import logging
 import math
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
+from functools import partial, wraps
+from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
@@ -17,12 +20,16 @@ from torch._subclasses.fake_tensor import FakeTensor
 from gradsmith.capture.arrays import TracedArray
 from gradsmith.capture.autograd import Autograd
 from gradsmith.capture.effects import Effects
-from gradsmith.capture.numbers import MATH, Number
+from gradsmith.capture.numbers import PYTHON_MATH, Number
+from gradsmith.capture.python.bytecode import is_program
 from gradsmith.capture.python.observer import unobserved
 from gradsmith.capture.python.snapshot import HeapSnapshot
 from gradsmith.capture.tensors import Tensors
 
-_ORIGINAL_MATH = {name: getattr(math, name) for name in MATH}
+_FUNCTION_HINTS = {
+    "CheckpointFunction": "pass use_reentrant=False",
+    "BackwardHookFunction": "remove the backward hook, and change .grad after backward() instead",
+}
 
 
 class Patches:
@@ -31,9 +38,9 @@ class Patches:
     ) -> None:
         self._tensors, self._autograd, self._effects = tensors, autograd, effects
         self._snapshot, self._thread = snapshot, threading.get_ident()
-        self.math = {function: self._math(name) for name, function in _ORIGINAL_MATH.items()}
+        self.math = {function: self._math(name) for name, function in PYTHON_MATH.items()}
         # Builtins stay as they are for all other code. The observer puts these in a line's way.
-        self.shims: dict[str, Any] = {
+        shims: dict[str, Any] = {
             "float": lambda *args: self._converted(float, *args),
             "int": lambda *args, **kwargs: self._converted(int, *args, **kwargs),
             "len": lambda x: x.shape[0] if isinstance(x, FakeTensor) and x.ndim else len(x),
@@ -42,6 +49,7 @@ class Patches:
             "hasattr": self._naming(hasattr, snapshot.load),
             "setattr": self._naming(setattr, snapshot.note_stored),
         }
+        self.shims = {name: self._shim(vars(builtins)[name], own) for name, own in shims.items()}
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -51,9 +59,11 @@ class Patches:
             (torch, "from_numpy", self._here(torch.from_numpy, self._from_numpy)),
             (function, "apply", classmethod(self._here(apply, self._apply))),
             (FakeTensor, "__repr__", self._here(FakeTensor.__repr__, self._repr)),
+            (torch.SymInt, "__repr__", self._here(torch.SymInt.__repr__, self._size_repr)),
+            (torch.SymFloat, "__repr__", self._here(torch.SymFloat.__repr__, self._size_repr)),
             # It logs a traceback of every error that it is about to raise.
             (logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
-            *((math, name, self.math[each]) for name, each in _ORIGINAL_MATH.items()),
+            *((math, name, self.math[each]) for name, each in PYTHON_MATH.items()),
         ]
         with ExitStack() as stack:
             for owner, name, value in replacements:
@@ -69,6 +79,20 @@ class Patches:
 
         return patched
 
+    def _shim(self, builtin: Any, own: Any) -> Callable[..., Any]:
+        """Other threads that run in the line's module find the shim too."""
+
+        def shim(*args: Any, **kwargs: Any) -> Any:
+            return (own if threading.get_ident() == self._thread else builtin)(*args, **kwargs)
+
+        return shim
+
+    def _size_repr(self, original: Any, size: Any) -> Any:
+        if not is_program(sys._getframe(2)):
+            return original(size)
+        with unobserved():
+            return repr(Number(self._tensors.recording.size(size), self._tensors.context))
+
     def _from_numpy(self, original: Any, array: Any) -> Any:
         return array.tensor if type(array) is TracedArray else original(array)
 
@@ -79,10 +103,9 @@ class Patches:
     def _apply(self, original: Any, kind: Any, *args: Any, **kwargs: Any) -> Any:
         given = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
         if torch.is_grad_enabled() and any(map(self._autograd.requires_grad, given)):
-            reentrant = kind.__name__ == "CheckpointFunction"
             self._tensors.recording.refuse(
                 f"{kind.__name__} has its own backward rule",
-                "pass use_reentrant=False" if reentrant else "write it with plain ops and detach()",
+                _FUNCTION_HINTS.get(kind.__name__, "write it with plain ops and detach()"),
             )
         return original(kind, *args, **kwargs)
 
@@ -94,7 +117,7 @@ class Patches:
             return number + 0.0 if kind is float else math.trunc(number)
 
     def _math(self, name: str) -> Callable[..., Any]:
-        original = _ORIGINAL_MATH[name]
+        original = PYTHON_MATH[name]
 
         @wraps(original)
         def function(*args: Any) -> Any:
@@ -104,7 +127,7 @@ class Patches:
                 return original(*args)
             numbers = [self._number(x) for x in args]
             operands = [x if n is None else n for x, n in zip(args, numbers, strict=True)]
-            return next(n for n in numbers if n is not None).apply(MATH[name], float, *operands)
+            return next(n for n in numbers if n is not None).math(name, *operands)
 
         return function
 
@@ -117,6 +140,10 @@ class Patches:
         def shim(holder: Any, name: str, *rest: Any) -> Any:
             with unobserved():
                 note([name])
+                is_absent = isinstance(holder, ModuleType) and name not in vars(holder)
+                if is_absent and builtin is not setattr and is_program(sys._getframe(2)):
+                    has = partial(vars(holder).__contains__, name)
+                    self._snapshot.reading(has, f"{holder.__name__}.{name}")
             return builtin(holder, name, *rest)
 
         return shim

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import sys
+import sysconfig
 from collections.abc import Callable, Collection
+from traceback import walk_stack
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 import torch
 
 from gradsmith.capture.evaluation import ExampleValues
+from gradsmith.capture.python.bytecode import Author, author_of
+from gradsmith.capture.python.observer import unobserved
 from gradsmith.errors import Error, UnsupportedError
 from gradsmith.frontends.torch.frames import current_line
 from gradsmith.frontends.torch.sizes import TraceSizes
@@ -19,6 +24,8 @@ from gradsmith.ops.primitives.guards import check_decision
 
 # The values that Python has taken from the graph so far, such as the outcomes of its branches.
 Path: TypeAlias = tuple[Any, ...]
+
+_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 
 
 class Recording:
@@ -34,6 +41,7 @@ class Recording:
         self.fixed: set[Expr] = set()  # the inputs whose values Python has taken as they are
         self.layers: list[str] = []  # the modules that are running
         self.refusal: Error | None = None
+        self.definition: str | None = None  # the step's first line, for what no one line does
         self._draw_seed, self._refuted = seed, refuted
         self._inputs: set[Expr] = set()
         self._decided: dict[Expr, Any] = {}
@@ -43,8 +51,20 @@ class Recording:
     def refuse(self, reason: str, hint: str | None = None) -> NoReturn:
         """Raise, and raise again at the end in case the function catches it."""
         message = f"gs.jit cannot compile this step: {reason}"
-        self.refusal = self.refusal or UnsupportedError(message, hint=hint, where=current_line())
+        self.refusal = self.refusal or UnsupportedError(message, hint=hint, where=self._line())
         raise self.refusal
+
+    def _line(self) -> str | None:
+        """The innermost line of the step that is the user's own, or failing that a library's."""
+        lines = []
+        for frame, number in walk_stack(sys._getframe()):
+            module = frame.f_globals.get("__name__")
+            if module == f"{__package__}.function":
+                break
+            if author_of(module) is Author.PROGRAM:
+                lines.append(f"{frame.f_code.co_filename}:{number}")
+        own = [each for each in lines if not each.startswith(_INSTALLED)]
+        return next(iter(own or lines), self.definition or current_line())
 
     def origin(self, name: str = "") -> Origin:
         file, _, line = (current_line() or ":0").rpartition(":")
@@ -84,7 +104,8 @@ class Recording:
     def decide(self, value: Expr) -> Any:
         """The elements of `value` in this call, as Python has them. Later calls check for them."""
         if value not in self._decided:
-            self._decided[value] = self._decision(value)
+            with unobserved():  # it may compile, and LLVM's bindings are no part of the step
+                self._decided[value] = self._decision(value)
         return self._decided[value]
 
     def _decision(self, value: Expr) -> Any:

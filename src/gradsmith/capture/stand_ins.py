@@ -8,6 +8,29 @@ LOGGING = (
     "debug", "info", "warning", "warn", "error", "exception", "critical", "log", "info_once",
     "warning_once", "warning_advice",
 )  # fmt: skip
+# The objects that only report, by the module and the name of their class, with their methods.
+REPORTERS = {
+    ("logging", "Logger"): LOGGING,
+    ("logging", "LoggerAdapter"): LOGGING,
+    ("tqdm.std", "tqdm"): (
+        "update", "set_postfix", "set_postfix_str", "set_description", "set_description_str",
+        "refresh", "write",
+    ),
+    ("torch.utils.tensorboard.writer", "SummaryWriter"): (
+        "add_scalar", "add_scalars", "add_histogram", "add_image", "add_images", "add_text",
+        "flush",
+    ),
+}  # fmt: skip
+# Native code keeps the contents of these, where no guard sees them change.
+SEALED = {
+    ("array", "array"), ("builtins", "memoryview"), ("_ctypes", "_CData"), ("mmap", "mmap"),
+    ("pandas.core.generic", "NDFrame"),
+}  # fmt: skip
+
+
+def class_names(value: Any) -> list[tuple[str, str]]:
+    """These tell an object's classes without importing their libraries."""
+    return [(each.__module__, each.__name__) for each in type(value).__mro__]
 
 
 class Sink:
@@ -59,7 +82,7 @@ class Poison:
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _USES = (
     "neg", "bool", "float", "int", "index", "repr", "format", "getitem", "iter", "lt", "le", "gt",
-    "ge", "eq", "ne", "reduce_ex", "next", "len", "enter", "exit",
+    "ge", "eq", "ne", "reduce_ex", "next", "len", "enter", "exit", "setitem",
 )  # fmt: skip
 for _name in (*_USES, *_OPERATORS, *(f"r{name}" for name in _OPERATORS)):
     setattr(Poison, f"__{_name}__", lambda self, *_: self._refuse())

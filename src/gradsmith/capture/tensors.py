@@ -73,6 +73,7 @@ class Tensors(TorchDispatchMode):
         self.leaves = Leaves()
         self.numbers: dict[Any, Number] = {}  # by the sentinels that stand for them in a call
         self.unseen: set[Any] = set()  # those of them that no op has had yet
+        self.lifted: list[tuple[Any, Traced, Expr]] = []  # constants, each after its storage
         self._traced: dict[int, Traced] = {}
         self._walk = Walk(recording.sizes, self.leaves.reach, MissingOps(), keyed=self._keyed)
 
@@ -150,7 +151,9 @@ class Tensors(TorchDispatchMode):
         if name == "lift_fresh" and not self.is_known(args[0]):
             with self.faking():
                 like = torch.empty(args[0].shape, dtype=args[0].dtype)
-            return self.made(self._converting(func, lambda: constant(args[0])), like)
+            made = self.made(value := self._converting(func, lambda: constant(args[0])), like)
+            self.lifted.append((args[0].untyped_storage(), self.of(made), value))
+            return made
         leaves, structure = pytree.tree_flatten((args, kwargs))
         numbers = {x: self.numbers[x] for x in leaves if _is_among(x, self.numbers)}
         self.unseen.difference_update(numbers)

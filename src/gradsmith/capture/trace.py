@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import inspect
-import logging
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import _lru_cache_wrapper, partial
 from itertools import chain, count
 from types import BuiltinFunctionType, FrameType
 from typing import Any, NoReturn
@@ -26,12 +26,13 @@ from gradsmith.capture.numbers import DTYPES, Number
 from gradsmith.capture.optimizers import Optimizers, is_hyperparameter
 from gradsmith.capture.patches import Patches
 from gradsmith.capture.ports import Ports, as_tensor
-from gradsmith.capture.python.observer import Observer
-from gradsmith.capture.python.places import Place, PlaceKind
+from gradsmith.capture.python.observer import Observer, unobserved
+from gradsmith.capture.python.places import Place, PlaceKind, is_plain
 from gradsmith.capture.python.snapshot import Change, HeapSnapshot
 from gradsmith.capture.python.templates import Template
 from gradsmith.capture.recording import Path, Recording
-from gradsmith.capture.stand_ins import APPENDING, LOGGING, Poison, Sink
+from gradsmith.capture.settings import keeping_settings
+from gradsmith.capture.stand_ins import APPENDING, REPORTERS, SEALED, Poison, Sink, class_names
 from gradsmith.capture.tensors import Tensors
 from gradsmith.frontends.torch.draws import GENERATORS, DrawError, refusing_draws
 from gradsmith.frontends.torch.frames import current_line
@@ -85,6 +86,8 @@ class StepTrace:
     def run(self, arguments: Sequence[Any], names: Sequence[str], keywords: Sequence[str]) -> None:
         """Call the function. `names` has a path for each of `arguments`."""
         snapshot, observer = self.snapshot, self._observer()
+        if code := getattr(inspect.unwrap(arguments[0]), "__code__", None):
+            self.recording.definition = f"{code.co_filename}:{code.co_firstlineno}"
         try:
             order = [*range(1, len(arguments)), 0]  # the batch is found as the batch first
             places = {n: snapshot.argument(n, arguments[n], names[n], n > 0) for n in order}
@@ -92,6 +95,7 @@ class StepTrace:
             args = values[: len(values) - len(keywords)]
             with (
                 refusing_draws(strict=True),
+                keeping_settings(self.recording.refuse),
                 self._patches.installed(),
                 torch._C._AutoDispatchBelowADInplaceOrView(),
                 self.tensors,
@@ -143,8 +147,11 @@ class StepTrace:
         with torch._C.DisableTorchFunction():
             if isinstance(value, (*GENERATORS, np.random.Generator)):
                 raise DrawError(current_line())
+            classes = class_names(value)
             if isinstance(value, Iterator):
-                self._poison(place)
+                self._poison(place, "the iterator or file")
+            elif not SEALED.isdisjoint(classes):
+                self._poison(place, f"the {type(value).__name__}")
             elif not place.is_replaceable:
                 return
             elif isinstance(value, int | float) and not isinstance(value, bool):
@@ -156,9 +163,11 @@ class StepTrace:
                     tensor = as_tensor(value)
                 place.stand_in = TracedArray(self._input(place, key, tensor), refuse)
             elif key in self.history.appended and Caution.NUMBERS not in self._caution:
-                self._sink(place, APPENDING, self._unreadable)
-            elif isinstance(value, logging.Logger | logging.LoggerAdapter):
-                self._sink(place, LOGGING, lambda place, name: getattr(place.value, name))
+                self._sink(place, APPENDING, self.effects.appending, self._unreadable)
+            elif reporter := next((each for each in classes if each in REPORTERS), None):
+                self._sink(place, REPORTERS[reporter], self.effects.method, self._reported)
+            elif isinstance(value, _lru_cache_wrapper):
+                place.stand_in = self._cached(place)
             elif isinstance(value, BuiltinFunctionType) and value in self._patches.math:
                 place.stand_in = self._patches.math[value]
             else:
@@ -167,13 +176,11 @@ class StepTrace:
     def _visited(self, place: Place) -> None:
         self.optimizers.defer_if_scheduler(place)
 
-    def _poison(self, place: Place) -> None:
-        """Refuse an iterator once it is used: a line may only have named an attribute like it."""
+    def _poison(self, place: Place, what: str) -> None:
+        """Refuse an object once it is used: a line may only have named an attribute like it."""
 
         def refuse() -> NoReturn:
-            self.recording.refuse(
-                f"it uses the iterator or file {place.path}", "pass what it gives instead"
-            )
+            self.recording.refuse(f"it uses {what} {place.path}", "pass what it gives instead")
 
         if not place.is_replaceable:
             refuse()
@@ -218,11 +225,37 @@ class StepTrace:
             self.recording.sizes.require(f"{name} >= 2", symbol(name) - _LEAST_SYMBOLIC)
         return self._symbols[size, group]
 
-    def _sink(self, place: Place, methods: Collection[str], read: Callable[..., Any]) -> None:
+    def _sink(self, place: Place, methods: Collection[str], deferred: Any, read: Any) -> None:
         place.kind = PlaceKind.SINK
-        place.stand_in = Sink(
-            methods, lambda name: self.effects.method(place, name), lambda name: read(place, name)
-        )
+        place.stand_in = Sink(methods, partial(deferred, place), partial(read, place))
+
+    def _reported(self, place: Place, name: str) -> Any:
+        """What the step reads of a logger or a progress bar, such as `isEnabledFor(level)`."""
+        path, found = f"{place.path}.{name}", getattr(place.value, name)
+        if name in ("isEnabledFor", "getEffectiveLevel", "__len__", "__repr__"):
+            return lambda *args: self._outside(partial(found, *args), path)
+        if not is_plain(found):
+            self.recording.refuse(f"it uses {path}", "do that outside the step")
+        return self._outside(partial(getattr, place.value, name), path)
+
+    def _cached(self, place: Place) -> Callable[..., Any]:
+        """A function under `functools.cache` runs for real, or its cache would keep fakes."""
+
+        def fixed(x: Any) -> Any:
+            if torch.is_tensor(x):
+                self.recording.refuse(f"it gives a tensor to {place.path}", "remove its cache")
+            return x.decided() if type(x) is Number else int(x) if type(x) is torch.SymInt else x
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            keywords = {name: fixed(x) for name, x in kwargs.items()}
+            read = partial(place.value, *map(fixed, args), **keywords)
+            return self._outside(read, f"{place.path}()")
+
+        return call
+
+    def _outside(self, read: Callable[[], Any], path: str) -> Any:
+        with unobserved(), torch._C.DisableTorchFunction(), _disable_current_modes():
+            return self.snapshot.reading(read, path)
 
     def _unreadable(self, place: Place, name: str) -> Any:
         self.recording.refuse(
@@ -233,6 +266,7 @@ class StepTrace:
     # What it has left behind
 
     def _finish(self, result: Any, changes: list[Change]) -> None:
+        self._require_arrays_unchanged()
         if self._learn(changes):
             raise Retrace
         effects = self.effects
@@ -240,6 +274,7 @@ class StepTrace:
         self.result = effects.result(result)
         for change in changes:
             effects.change(change)
+        effects.extend_lists()
         for traced, gradient in self.autograd.final_grads().items():
             effects.set_attribute(traced, "grad", gradient)
         for traced in self.tensors:
@@ -248,6 +283,17 @@ class StepTrace:
         effects.require_texts_shown()
         for guard in self.tensors.shapes.guards:
             self.recording.sizes.assume(str(guard.expr))
+
+    def _require_arrays_unchanged(self) -> None:
+        snapshot, lifted = self.snapshot, self.tensors.lifted
+        written = [data.data_ptr() for data, x, value in lifted if x.plain.read() is not value]
+        for place in filter(
+            None, (*snapshot.changed_arrays(), *map(snapshot.array_under, written))
+        ):
+            self.recording.refuse(
+                f"it writes to the array {place.path}",
+                "make that a tensor, or return the values and write them outside the step",
+            )
 
     def _learn(self, changes: list[Change]) -> bool:
         """Whether the function changes something that a trace should not have taken as fixed."""
@@ -262,7 +308,8 @@ class StepTrace:
                 history.appended.add(self._keys[holder])
                 continue
             for place, new in _counters(holder, key, value):
-                if type(new) is Number or (isinstance(new, int | float) and new != place.value):
+                is_open = type(new) in (Number, torch.SymInt, torch.SymFloat)
+                if is_open or (isinstance(new, int | float) and new != place.value):
                     history.varying.add(self._keys[place])
         return self._known() != before
 

@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import lru_cache
-from types import CodeType
+from types import CodeType, FrameType
 
 _KEPT_FUNCTIONS = 4096
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "LOAD_DEREF")
@@ -35,6 +35,16 @@ def author_of(module: str | None) -> Author:
     return Author.PYTHON if is_standard else Author.PROGRAM
 
 
+def is_program(frame: FrameType | None, past: str = "") -> bool:
+    """Whether the nearest frame outside the standard library and `past` is the program's."""
+    while frame is not None:
+        module = str(frame.f_globals.get("__name__"))
+        if (author := author_of(module)) is not Author.PYTHON and module.partition(".")[0] != past:
+            return author is Author.PROGRAM
+        frame = frame.f_back
+    return False
+
+
 @dataclass
 class Line:
     loaded: set[str] = field(default_factory=set)  # attributes, closure cells and text constants
@@ -59,6 +69,8 @@ def lines_of(code: CodeType) -> dict[int | None, Line]:
                 line.attributes.add(each.argval)
         elif each.opname in _ATTRIBUTE_STORES:
             line.stored.add(each.argval)
+            if each.opname.endswith("DEREF"):  # a cell is watched only once it has been visited
+                line.loaded.add(each.argval)
         elif each.opname == "LOAD_CONST":  # for getattr and __dict__, and for match statements
             texts = each.argval if isinstance(each.argval, tuple) else (each.argval,)
             line.loaded.update(t for t in texts if isinstance(t, str) and t.isidentifier())

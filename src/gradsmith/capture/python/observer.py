@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import copy
+import os
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 
-from gradsmith.capture.python.bytecode import Author, author_of, lines_of
+from gradsmith.capture.python.bytecode import Author, author_of, is_program, lines_of
 from gradsmith.capture.python.snapshot import HeapSnapshot
 
 # These run once or only report, whoever calls them.
@@ -21,6 +25,7 @@ _OUTSIDE = {
     "_socket": "uses the network",
     "_random": "draws from Python's generator",
     "_pickle": "pickles",
+    "_queue": "talks to another thread",
     "posix": "calls the operating system",
     "nt": "calls the operating system",
 }
@@ -42,7 +47,13 @@ class Observer:
         shims: Mapping[str, Any],
         refuse: Callable[[str, str], NoReturn],
     ) -> None:
-        self.on_call: dict[CodeType, Callable[[FrameType], None]] = {}
+        environment: Any = type(os.environ)
+        self.on_call: dict[CodeType, Callable[[FrameType], None]] = {
+            environment.__getitem__.__code__: self._read_environment,
+            threading.Thread.start.__code__: self._start_thread,
+            copy.copy.__code__: self._copy,
+            copy.deepcopy.__code__: self._copy,
+        }
         self.on_return: dict[CodeType, Callable[[FrameType], None]] = {}
         self._snapshot, self._shims, self._refuse = snapshot, shims, refuse
         self._seen: set[tuple[CodeType, int | None]] = set()
@@ -70,7 +81,7 @@ class Observer:
         if module.partition(".")[0] in _UNWATCHED:
             self._unwatched, frame.f_trace_lines = frame, False
             self.install(None)
-        elif module == "logging" and self._caller_is_program(frame):
+        elif module == "logging" and is_program(frame):
             self._refuse(
                 "it logs through the logging module's own functions",
                 "use print, or a logger that is made outside the step",
@@ -115,6 +126,20 @@ class Observer:
             snapshot.use_globals(table, hooks, set())
         snapshot.load(line.loaded, author)
 
+    def _read_environment(self, frame: FrameType) -> None:
+        if is_program(frame):
+            table, name = frame.f_locals["self"], frame.f_locals["key"]
+            read = partial(table._data.get, table.encodekey(name))  # far quicker than `get`
+            self._snapshot.reading(read, f"os.environ[{name!r}]")
+
+    def _start_thread(self, frame: FrameType) -> None:
+        if is_program(frame):
+            self._refuse("it starts a thread", "do that outside the step")
+
+    def _copy(self, frame: FrameType) -> None:
+        if is_program(frame):  # native code takes the attributes, and names none
+            self._snapshot.load_everything()
+
     def install(self, frame: FrameType | None) -> FrameType | None:
         """Have the shims in place that the present line of `frame` calls. Gives the last frame."""
         last, names = self._installed
@@ -135,19 +160,11 @@ class Observer:
             return
         owner = function.__self__
         module = function.__module__ or (owner if type(owner) is type else type(owner)).__module__
-        if module in _OUTSIDE and self._caller_is_program(frame):
+        if module in _OUTSIDE and is_program(frame):
             self._refuse(
                 f"it {_OUTSIDE[module]} with {function.__name__}(), which a compiled step cannot",
                 "return the values, and do that outside the step",
             )
-
-    def _caller_is_program(self, frame: FrameType | None) -> bool:
-        """Whether the nearest frame outside the standard library is not PyTorch's."""
-        while frame is not None:
-            if (author := author_of(frame.f_globals.get("__name__"))) is not Author.PYTHON:
-                return author is Author.PROGRAM
-            frame = frame.f_back
-        return False
 
 
 class unobserved:

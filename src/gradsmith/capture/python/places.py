@@ -6,6 +6,7 @@ import enum
 import numbers
 import types
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import PurePath
@@ -86,6 +87,17 @@ class Place:
         return self.key
 
 
+class Reading:
+    """State that no attribute or item leads to. The guards ask `read` for it again."""
+
+    def __init__(self, read: Callable[[], Any]) -> None:
+        self._read = read
+
+    @property
+    def value(self) -> Any:
+        return self._read()
+
+
 def is_plain(value: Any) -> bool:
     if isinstance(value, tuple | frozenset) and type(value) in (tuple, frozenset, torch.Size):
         return all(map(is_plain, value))
@@ -120,6 +132,8 @@ def fixed_attributes(value: Any) -> tuple[str, ...]:
         return "__defaults__", "__kwdefaults__"
     if isinstance(value, staticmethod | classmethod):
         return ("__func__",)
+    if isinstance(value, property):
+        return "fget", "fset"
     if isinstance(value, slice):
         return "start", "stop", "step"
     return ("func", "args", "keywords") if isinstance(value, partial) else ()

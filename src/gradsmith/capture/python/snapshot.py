@@ -7,11 +7,14 @@ mentions its name is about to run, so the guards cover all that was read, and li
 from __future__ import annotations
 
 import types
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from gradsmith.capture.python.bytecode import Author, author_of
@@ -20,6 +23,7 @@ from gradsmith.capture.python.places import (
     Access,
     Place,
     PlaceKind,
+    Reading,
     entries_of,
     fixed_attributes,
     is_plain,
@@ -59,6 +63,8 @@ class HeapSnapshot:
         self._waiting: defaultdict[str, list[Callable[[], Any]]] = defaultdict(list)
         self._waiting_for_torch: defaultdict[str, list[Callable[[], Any]]] = defaultdict(list)
         self._globals: set[Place] = set()
+        self._modules: set[Place] = set()  # those of `_globals` that are reached as attributes
+        self._arrays: dict[Place, Any] = {}  # as they were
         self._follows_all = False
 
     def place_of(self, value: Any) -> Place | None:
@@ -81,6 +87,15 @@ class HeapSnapshot:
             value = getattr(holder.value, name)
             self._child(holder, Access.ATTRIBUTE, name, value, path or f"{holder.path}.{name}")
         return holder.children[name]
+
+    def reading(self, read: Callable[[], Any], path: str) -> Any:
+        """`read()`, which every later call must give too."""
+        holder, value = Place(Reading(read), PlaceKind.OPAQUE, path, None, Access.ROOT), read()
+        kind = PlaceKind.PLAIN if is_plain(value) else PlaceKind.OPAQUE
+        self.places += holder, Place(value, kind, path, holder, Access.ATTRIBUTE, "value")
+        if kind is PlaceKind.OPAQUE:
+            self.root(value, path)
+        return value
 
     def adopt(self, mapping: Place, key: Any) -> None:
         """Take an entry that has just been set as one that `mapping` had before the call."""
@@ -138,6 +153,12 @@ class HeapSnapshot:
             self._visit_module(place)
         elif isinstance(value, type):
             self._visit_class(place)
+        elif isinstance(value, weakref.ref):
+            self.reading(value, f"{place.path}()")
+        elif isinstance(value, ContextVar):
+            self.reading(partial(value.get, None), f"{place.path}.get()")
+        elif place.kind is PlaceKind.ARRAY and place.seen is value:
+            self._arrays[place] = np.array(value)
         if place.kind in (PlaceKind.OBJECT, PlaceKind.SEQUENCE, PlaceKind.MAPPING):
             self._visit_attributes(place)
             self._visited(place)
@@ -211,7 +232,8 @@ class HeapSnapshot:
 
     def _visit_module(self, place: Place) -> None:
         if author_of(place.value.__name__) is Author.PROGRAM:
-            self._follow(self._namespace_of_module(vars(place.value)), place.path, is_torch=False)
+            self._modules.add(space := self._namespace_of_module(vars(place.value)))
+            self._follow(space, place.path, is_torch=False)
 
     def _namespace(self, holder: Place, table: Any) -> Place:
         space = Place(table, PlaceKind.NAMESPACE, holder.path, holder, Access.ATTRIBUTE, "__dict__")
@@ -231,8 +253,12 @@ class HeapSnapshot:
     def _follow(self, space: Place, path: str, is_torch: bool) -> None:
         if "__wrapped__" in space.entries:  # which a decorator calls from native code, or from ours
             self._item(space, "__wrapped__", path)
-        for name in space.entries:
-            if isinstance(name, str) and not (name.startswith("__") and name != "__call__"):
+        for name, value in space.entries.items():
+            if not isinstance(name, str):
+                continue
+            if name.startswith("__") and _has_closure(value):  # an operator, which no line names
+                self._item(space, name, path)
+            elif not name.startswith("__") or name == "__call__":
                 label = path if name in _TABLES else f"{path}.{name}"
                 self._when_loaded(name, is_torch, partial(self._item, space, name, label))
 
@@ -263,8 +289,22 @@ class HeapSnapshot:
     def changes(self) -> list[Change]:
         return [change for place in self.places for change in self._changes(place)]
 
+    def changed_arrays(self) -> list[Place]:
+        arrays = self._arrays.items()
+        return [place for place, old in arrays if place.value.tobytes() != old.tobytes()]
+
+    def array_under(self, address: int) -> Place | None:
+        """The place of the array whose memory holds `address`."""
+        for place in self._arrays:
+            start, end = np.lib.array_utils.byte_bounds(place.value)
+            if start <= address < end:
+                return place
+        return None
+
     def undo(self) -> None:
         """Put everything back as it was."""
+        for place in self.changed_arrays():
+            place.value[...] = self._arrays[place]
         for place in self.places:
             if place.kind in (PlaceKind.SEQUENCE, PlaceKind.SET) and not isinstance(
                 place.value, tuple
@@ -281,10 +321,13 @@ class HeapSnapshot:
         """Storing the value that is there already shows as no change, so it must stay there."""
         for place in list(self.places):
             stored = self._stored_globals[place] if place in self._globals else self._stored
-            for name in (
-                stored.intersection(place.entries) if place.kind is PlaceKind.NAMESPACE else ()
-            ):
-                self._item(place, name, f"{place.path}.{name}")
+            if place.kind is PlaceKind.OBJECT:
+                for name in stored.intersection(place.entries):
+                    self._slot(place, name)
+            elif place.kind is PlaceKind.NAMESPACE:
+                stored = stored | self._stored if place in self._modules else stored
+                for name in stored.intersection(place.entries):
+                    self._item(place, name, f"{place.path}.{name}")
 
     def _watched(self, place: Place, now: dict[Any, Any]) -> Iterable[Any]:
         if place not in self._globals:
@@ -323,6 +366,10 @@ def writable(place: Place) -> tuple[Any, bool]:
     if isinstance(place.value, types.MappingProxyType) and place.holder is not None:
         return place.holder.value, True
     return place.value, place.kind is PlaceKind.OBJECT
+
+
+def _has_closure(value: Any) -> bool:
+    return type(value) is types.FunctionType and bool({*value.__code__.co_freevars} - {"__class__"})
 
 
 def _differs(old: dict[Any, Any], new: dict[Any, Any]) -> bool:
