@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-models lint fuzz bench check-install clean
+.PHONY: demo test test-slow test-models lint fuzz fuzz-jit bench check-install clean
 
 demo: .venv/.demo
 	$(BIN)/python examples/digits.py
@@ -26,6 +26,10 @@ PROGRAMS ?= 20000
 SEED ?= 0
 fuzz: .venv/.test
 	$(BIN)/python -m tests.fuzz --programs $(PROGRAMS) --seed $(SEED) --rotate
+
+SCRIPTS ?= 1000
+fuzz-jit: .venv/.test
+	$(BIN)/python -m tests.capture.fuzz --scripts $(SCRIPTS) --seed $(SEED)
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/compare.py

@@ -77,3 +77,7 @@ def descend(optimizer, loss):
     loss.backward()
     optimizer.step()
     return loss.detach()
+
+
+def batches(*rows, width=4):
+    return [(torch.randn(n, width), torch.randint(3, (n,))) for n in rows]
