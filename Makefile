@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-models lint fuzz fuzz-jit bench check-install clean
+.PHONY: demo test test-slow test-models lint fuzz fuzz-jit bench bench-programs check-install clean
 
 demo: .venv/.demo
 	$(BIN)/python examples/digits.py
@@ -33,6 +33,9 @@ fuzz-jit: .venv/.test
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/compare.py
+
+bench-programs: .venv/.bench
+	$(BIN)/python benchmarks/compare_programs.py --programs tabular,sac,gan,pinn,ode,diffusion,mobilenet,bert,lora
 
 check-install:
 	scripts/check_install.sh

@@ -24,18 +24,21 @@ from gradsmith.errors import (
     SkippedUpdateError,
     UnsupportedError,
 )
+from gradsmith.files import PathLike
 from gradsmith.frontends.torch.examples import checked_dynamic
 from gradsmith.names import suggestion
 from gradsmith.passes.precision import check_precision
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.platform.locks import Lock
 from gradsmith.target import host_target
+from gradsmith.training.engine.reports import Profile, write_stages
 from gradsmith.training.settings import as_count
 
 MOST_PATHS = 16  # through the branches on tensors, for one state of Python's objects
 MOST_MISSES = 10  # calls in a row that are each traced anew for the same reason
 _MOST_TRACES = 24  # for one variant: each has to learn something, and two or three are usual
 _KEPT_VARIANTS = 64
+_PROFILED_RUNS = 5
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -86,6 +89,19 @@ class Jitted(Generic[_P, _R]):
         result: _R = self._call(self.__wrapped__, *args, **kwargs)
         return result
 
+    def profile(self, *args: _P.args, **kwargs: _P.kwargs) -> Profile:
+        """Time each kernel of the step for these arguments, without taking the step."""
+        return self._profile(self.__wrapped__, *args, **kwargs)
+
+    def dump(self, folder: PathLike | None = None) -> dict[str, str]:
+        """The last step after each pass, its loops and its assembly, also as files in `folder`."""
+        if not self._variants:
+            raise InvalidValueError("the step is not compiled yet", hint="call it once first")
+        stages = self._variants[0].program.dumps()
+        if folder is not None:
+            write_stages(folder, stages)
+        return stages
+
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else _Method(self, MethodType(self.__wrapped__, instance))
 
@@ -101,6 +117,16 @@ class Jitted(Generic[_P, _R]):
         if getattr(_current, "is_tracing", False):
             return function(*args, **kwargs)  # part of an outer step
         return self._dispatch(Variant.run, function, args, kwargs)
+
+    def _profile(self, function: Any, /, *args: Any, **kwargs: Any) -> Profile:
+        def median(variant: Variant, bound: Any, seed: _Seed) -> Profile:
+            runs = [Profile(variant.profile(bound, seed)) for _ in range(_PROFILED_RUNS)]
+            self._history.forget_created()
+            return sorted(runs, key=lambda run: run.seconds)[_PROFILED_RUNS // 2]
+
+        with torch.random.fork_rng(devices=()):
+            found: Profile = self._dispatch(median, function, args, kwargs)
+        return found
 
     def _dispatch(self, action: Any, function: Any, args: Any, kwargs: Any) -> Any:
         """`action(variant, bound, seed)` with the variant that this call fits."""
@@ -130,7 +156,6 @@ class Jitted(Generic[_P, _R]):
     def _with_new_variant(
         self, action: Any, arguments: Any, form: Any, seed: _Seed, refuted: dict[Path, str | None]
     ) -> Any:
-        created = self._history.created
         try:
             while len(refuted) < MOST_PATHS:
                 variant = self._traced(arguments, form, seed, refuted)
@@ -150,11 +175,11 @@ class Jitted(Generic[_P, _R]):
                 hint="keep the value in a tensor, and choose with torch.where",
             )
         except BaseException as error:
-            for state, param in () if isinstance(error, SkippedUpdateError) else created:
-                state.pop(param, None)
+            if not isinstance(error, SkippedUpdateError):
+                self._history.forget_created()
             raise
         finally:
-            created.clear()
+            self._history.created.clear()
 
     def _note_miss(self, reason: str | None) -> None:
         misses = self._misses
@@ -171,7 +196,8 @@ class Jitted(Generic[_P, _R]):
 
     def _traced(self, arguments: Any, form: Any, seed: _Seed, refuted: Any) -> Variant:
         count, *keywords = form
-        names = ["the step", *_argument_names(arguments[0], count), *keywords]
+        own = "self" if isinstance(arguments[0], MethodType) else "the step"
+        names = [own, *_argument_names(arguments[0], count), *keywords]
         for name in self._dynamic:
             if name.split("[")[0].split(".")[0] not in names:
                 raise InvalidValueError(
@@ -208,7 +234,9 @@ class _Method(partial[Any]):
     """A jitted method of one instance. The instances of a class share the variants that fit."""
 
     def __new__(cls, jitted: Jitted[Any, Any], method: MethodType) -> _Method:
-        return super().__new__(cls, jitted._call, method)
+        bound = super().__new__(cls, jitted._call, method)
+        vars(bound).update(profile=partial(jitted._profile, method), dump=jitted.dump)
+        return bound
 
 
 def _argument_names(function: Any, count: int) -> Sequence[str]:

@@ -41,6 +41,10 @@ class TraceHistory:
     # The optimizer state made for the present call, which is removed again if that fails.
     created: list[tuple[Any, Any]] = field(default_factory=list)
 
+    def forget_created(self) -> None:
+        for state, param in self.created:
+            state.pop(param, None)
+
     def varies(self, key: Key, value: Any) -> bool:
         if self.numbers.setdefault(key, value) != value:
             self.varying.add(key)

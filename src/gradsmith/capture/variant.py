@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import struct
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -18,10 +19,12 @@ from gradsmith.capture.routine import routine_of
 from gradsmith.capture.trace import StepTrace
 from gradsmith.driver.pipeline import CompileOptions
 from gradsmith.errors import DecisionError, ShapeError, SkippedUpdateError
-from gradsmith.ir.dims import substitute
+from gradsmith.ir import Array, TensorType
+from gradsmith.ir.dims import Atom, Dim, substitute
+from gradsmith.ir.dtypes import numpy_dtype
 from gradsmith.lower.tensors import strides_in_order
 from gradsmith.runtime.memory import Memory
-from gradsmith.runtime.program import Frame, Program
+from gradsmith.runtime.program import Frame, KernelTime, Program
 
 _FORMATS = {"float64": "d", "int64": "q", "bool": "?7x"}  # each takes one 64-bit word
 _KEPT_FRAMES = 64
@@ -35,7 +38,7 @@ class Variant:
     ) -> None:
         self.form, self._memory = form, memory
         step, effects = routine_of(trace), trace.effects
-        self._program = Program(step.routine, options)
+        self.program = Program(step.routine, options)
         self._path, self._lines = trace.recording.path, trace.recording.lines
         self._conditions = list(trace.recording.sizes.conditions.values())
         self._result, self._effects = trace.result, [*effects.changes, *effects.calls]
@@ -69,12 +72,12 @@ class Variant:
         written, fixed, _ = self._types
         every = [*(t.shape for t in (*written, *fixed)), *shapes, *[()] * self._scalars.count]
         try:
-            sizes = self._program.sizes(every)
+            sizes = self.program.sizes(every)
             if any(substitute(margin, sizes) < 0 for margin in self._conditions):
                 return None
         except ShapeError:
             return None
-        native = self._program.frame(self._memory, every)
+        native = self.program.frame(self._memory, every)
         if len(self._frames) >= _KEPT_FRAMES:
             self._frames.clear()
         frame = self._frames[shapes] = _Call(native, self._types, self._outputs)
@@ -104,6 +107,22 @@ class Variant:
         if failure is not None:
             raise failure
         return self._result(leaves)
+
+    def profile(self, prepared: Any, seed: Callable[[], int]) -> list[KernelTime]:
+        """The time of each kernel, in a call that writes to copies and has no effects."""
+        frame, (*_, numbers, _, _, _) = prepared
+        self._scalars.pack(*numbers, *[seed()] * self._draws)
+        native = frame.native
+        addresses = native.words[native.first_argument : native.first_result]
+        pairs = zip(self.program.arguments, addresses, strict=True)
+        arrays = [_array_at(address, var.tensor_type, native.sizes) for var, address in pairs]
+        return self.program.profile(self._memory, *arrays)
+
+
+def _array_at(address: int, type_: TensorType, sizes: Mapping[Atom, Dim]) -> Array:
+    shape = tuple(int(substitute(size, sizes)) for size in type_.shape)
+    block = (ctypes.c_byte * int(substitute(type_.nbytes, sizes))).from_address(address)
+    return np.ndarray(shape, numpy_dtype(type_.dtype), block)
 
 
 class _Words:

@@ -172,7 +172,8 @@ class Program:
             for _ in range(2):  # the first call faults the pages in
                 marks.clear()
                 frame.memory.state[:] = memory.state
-                frame.accept(arrays)
+                pairs = zip(self.arguments, arrays, strict=True)
+                frame.accept([a.copy() if x in self.routine.reads else a for x, a in pairs])
                 with suppress(SkippedUpdateError):  # every kernel has run, and on a copy
                     frame.run()
         sizes = frame.sizes | {WORKERS: frame.pool.workers}

@@ -3,7 +3,9 @@
 The text holds only our own names. Keys and values of the user's are its constants.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from itertools import filterfalse
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -28,6 +30,14 @@ def _same_array(a: Any, b: Any) -> bool:
     return bool(a.dtype == b.dtype and a.shape == b.shape and a.tobytes() == b.tobytes())
 
 
+def _is_inside_idle_hooks(place: Place) -> bool:
+    """Whether `place` is the `__dict__` of an empty table of hooks, of which a layer has many."""
+    table = place.holder
+    if table is None or type(table.value) is not OrderedDict or table.entries or place.entries:
+        return False
+    return place.kind is PlaceKind.NAMESPACE and table.path.endswith("_hooks")
+
+
 class Guards:
     """Collects the checks. `variable` names the value at a place, for the caller's own lines."""
 
@@ -38,7 +48,7 @@ class Guards:
         self._lines: list[tuple[str, str]] = []  # each with the path that it is about
         for path, read in _SETTINGS.items():
             self.require(f"{self.constant(read)}() is {self.constant(read())}", path)
-        for place in snapshot.places:
+        for place in filterfalse(_is_inside_idle_hooks, snapshot.places):
             self._fetch(place)
             self._check(place)
 
@@ -129,6 +139,8 @@ class Guards:
         name, entries, k = self.variable(place), place.entries, self.constant
         is_mapping = place.kind is PlaceKind.MAPPING
         values = f"values({name})" if is_mapping else name
+        if isinstance(place.value, OrderedDict):  # its order is not that of the dict beneath it
+            values = f"{k(OrderedDict.values)}({name})"
         parts = [place.children.get(position) for position in range(len(entries))]
         if not entries:
             conditions = [f"not len({name})"]
