@@ -1,6 +1,7 @@
 """What ordinary training scripts do around their model, with the decorator and without."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -37,6 +38,42 @@ def copied_state(model, optimizer):
         return descend(optimizer, model(x).square().mean())
 
     return step, target
+
+
+def best_weights(model, optimizer):
+    best = {"loss": math.inf}
+
+    def step(x):
+        loss = descend(optimizer, model(x).square().mean()).item()
+        if loss < best["loss"]:
+            best.update(loss=loss, weights=copy.deepcopy(model.state_dict()))
+
+    return step, best
+
+
+def clipping_by_hand(model, optimizer):
+    def step(x):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        norm = math.sqrt(sum(p.grad.norm().item() ** 2 for p in model.parameters()))
+        for p in model.parameters() if norm > 0.1 else ():
+            p.grad.data.mul_(0.1 / norm)
+        optimizer.step()
+
+    return step, None
+
+
+def metrics(model, optimizer):
+    import torchmetrics  # which takes seconds
+
+    metric = torchmetrics.MeanSquaredError()
+
+    def step(x):
+        metric.update((y := model(x)).detach(), x)
+        descend(optimizer, F.mse_loss(y, x))
+        return metric.compute()
+
+    return step, None
 
 
 def averaged_model(model, optimizer):
@@ -127,7 +164,8 @@ def sharpness_aware(model, optimizer):
             pytest.param(each, marks=slow)
             for each in (
                 copied_state, averaged_model, gradient_scaler, evaluation_inside, closure,
-                features_from_hooks, checkpointed, changed_argument, sharpness_aware,
+                features_from_hooks, checkpointed, changed_argument, sharpness_aware, best_weights,
+                clipping_by_hand, metrics,
             )
         ),
     ],

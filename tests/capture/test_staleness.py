@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import functools
 import io
+import json
 import logging
 import math
 import os
@@ -106,6 +107,44 @@ def test_a_cached_function_keeps_real_tensors():
     same_as_eager(script)
 
 
+def test_a_cached_method_is_each_instances_own():
+    def script(jit):
+        class Scaled:
+            def __init__(self, scale):
+                self.scale = scale
+
+            @functools.cache  # noqa: B019
+            def twice(self):
+                return 2 * self.scale
+
+            @jit
+            def step(self):
+                return self.twice()
+
+        yield Scaled(1).step(), Scaled(2).step()
+
+    same_as_eager(script)
+
+
+def test_attributes_of_functions_and_the_text_of_what_changes(capsys):
+    def script(jit):
+        totals = {"calls": 0}
+
+        def count():
+            count.calls = getattr(count, "calls", 0) + 1
+
+        @jit
+        def step():
+            print(totals, json.dumps({"calls": f"{totals['calls']:3d}"}))
+            totals["calls"] += 1
+            count()
+
+        for _ in range(3):
+            yield step(), count.calls, capsys.readouterr().out
+
+    same_as_eager(script)
+
+
 def test_a_meter_and_a_progress_bar():
     class Meter:
         total = count = 0
@@ -186,6 +225,7 @@ REFUSED = [
     ("backward hook", lambda x: LAYERS[1](x)),
     ("default dtype", lambda x: torch.set_default_dtype(torch.float64)),
     ("gradient mode", lambda x: torch.set_grad_enabled(False) and None),
+    ("cuts up", lambda x: str(x.sum().item())[:2]),
     ("thread", lambda x: threading.Thread(target=int).start()),
     ("memoryview VIEW", lambda x: x * VIEW[0]),
     ("generator", lambda x: torch.randn(3, generator=torch.Generator().manual_seed(0))),

@@ -22,7 +22,8 @@ from gradsmith.ir import Expr
 
 Effect: TypeAlias = Callable[[Sequence[Any]], Any]
 
-_TOKEN = re.compile("\ue000([0-9]+)\ue001")  # characters of Unicode's private use
+# Characters of Unicode's private use, as they are or as `repr` and JSON escape them.
+_TOKEN = re.compile(r"(?:\ue000|\\ue000)([0-9]+)(?:\ue001|\\ue001)")
 
 
 class Output(NamedTuple):
@@ -151,6 +152,12 @@ class Effects:
         if type(value) is TracedArray:
             tensor = self._tensor(value.tensor, what, stored=False)
             return lambda leaves: tensor(leaves).numpy()
+        if (
+            type(value) is str
+            and self._texts
+            and re.search("[\ue000\ue001]", _TOKEN.sub("", value))
+        ):
+            self._refuse("it cuts up the text of a number", "use a format, such as :.3f")
         if type(value) is str and _TOKEN.search(value):
             return self._text(value)
         place = self._snapshot.place_of(value)

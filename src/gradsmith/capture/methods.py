@@ -29,6 +29,9 @@ _TAKE_NUMBERS = {
     "masked_fill", "full_like", "lt", "le", "gt", "ge", "eq", "ne", "remainder", "radd", "rmul",
     "iadd", "isub", "imul", "idiv", "itruediv", "truediv",
 }  # fmt: skip
+# So do these, outside their sizes. PyTorch compares two bounds, so only the upper one may vary.
+_SAMPLERS = {"normal", "exponential", "cauchy", "log_normal", "geometric", "bernoulli"}
+_BOUNDED = {"randint", "randint_like", "random", "uniform"}
 _CONSTRUCTORS = (
     torch.tensor,
     torch.as_tensor,
@@ -117,6 +120,8 @@ class Methods(TorchFunctionMode):
             return (func if own is None or _is_transformed(args) else own)(*args)
         if func in self._own and not _is_transformed((args, kwargs)):
             return self._own[func](*args, **kwargs)
+        if name == "__deepcopy__" and not self._autograd.requires_grad(args[0]):
+            return args[0].clone()
         if name in _RAW:
             self._refuse(f"it reads a tensor's memory, by {name}", "use clone() and tensor ops")
         if name in _HOOKS:
@@ -143,14 +148,18 @@ class Methods(TorchFunctionMode):
         if name == "setitem" and type(args[2]) is Number:
             args = (*args[:2], self._as_tensor(args[2]).to(args[0].dtype))
         given = [x for x in _leaves((args, kwargs)) if type(x) in (int, float)]
+        direct = [x for x in (*args, *kwargs.values()) if isinstance(x, int | float)]
+        free = direct if name in _SAMPLERS else direct[-1:] if name in _BOUNDED else []
+        free = [kwargs.get("fill_value", args[-1] if args else None)] if name == "full" else free
+        in_sizes = _leaves([x for x in (*args, *kwargs.values()) if isinstance(x, tuple | list)])
 
         def replaced(x: Any) -> Any:
             if type(x) is slice:
                 return slice(*map(replaced, (x.start, x.stop, x.step)))
             if type(x) is not Number:
                 return x
-            is_fill = name == "full" and x is kwargs.get("fill_value", args[-1])
-            if x.kind is bool or not (name in _TAKE_NUMBERS or is_fill):
+            is_free = any(x is each for each in free) and not any(x is n for n in in_sizes)
+            if x.kind is bool or not (name in _TAKE_NUMBERS or is_free):
                 return x.decided()
             sentinel = _SENTINELS[x.kind]
             while sentinel in given or sentinel in sentinels:

@@ -73,7 +73,7 @@ _WHOLE_EXCEPTIONS = _REAL_EXCEPTIONS | {
 class NumberContext(Protocol):
     """What a number needs of its trace."""
 
-    def decide(self, value: Expr) -> Any:
+    def decide(self, value: Expr, likely: bool | None = None) -> Any:
         """The value in this call, which every later call must then have too."""
 
     def shared(self, key: Any, make: Callable[[], Expr]) -> Expr:
@@ -154,7 +154,7 @@ class Number:
         if not is_program(sys._getframe(), past="gradsmith"):
             return False
         found = self.apply(test, float, *operands)
-        return found is not NotImplemented and bool(found)
+        return found is not NotImplemented and bool(self.context.decide(found.value, False))
 
     def _operand(self, other: Any) -> Any:
         if type(other) is Number:

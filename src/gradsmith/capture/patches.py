@@ -21,7 +21,7 @@ from gradsmith.capture.arrays import TracedArray
 from gradsmith.capture.autograd import Autograd
 from gradsmith.capture.effects import Effects
 from gradsmith.capture.numbers import PYTHON_MATH, Number
-from gradsmith.capture.python.bytecode import is_program
+from gradsmith.capture.python.bytecode import Author, author_of, is_program
 from gradsmith.capture.python.observer import unobserved
 from gradsmith.capture.python.snapshot import HeapSnapshot
 from gradsmith.capture.tensors import Tensors
@@ -44,7 +44,7 @@ class Patches:
             "float": lambda *args: self._converted(float, *args),
             "int": lambda *args, **kwargs: self._converted(int, *args, **kwargs),
             "len": lambda x: x.shape[0] if isinstance(x, FakeTensor) and x.ndim else len(x),
-            "print": lambda *args, **kwargs: effects.defer(print, *args, **kwargs),
+            "print": self._print,
             "getattr": self._naming(getattr, snapshot.load),
             "hasattr": self._naming(hasattr, snapshot.load),
             "setattr": self._naming(setattr, snapshot.note_stored),
@@ -86,6 +86,16 @@ class Patches:
             return (own if threading.get_ident() == self._thread else builtin)(*args, **kwargs)
 
         return shim
+
+    def _print(self, *args: Any, **kwargs: Any) -> None:
+        """Containers and the program's objects are put into words now, before they change."""
+
+        def shown(x: Any) -> Any:
+            is_own = author_of(type(x).__module__) is Author.PROGRAM and not torch.is_tensor(x)
+            changes = (is_own or isinstance(x, dict | list)) and self._snapshot.place_of(x)
+            return str(x) if changes else x
+
+        self._effects.defer(print, *map(shown, args), **kwargs)
 
     def _size_repr(self, original: Any, size: Any) -> Any:
         if not is_program(sys._getframe(2)):
@@ -140,6 +150,7 @@ class Patches:
         def shim(holder: Any, name: str, *rest: Any) -> Any:
             with unobserved():
                 note([name])
+                self._snapshot.watch_attributes(holder)
                 is_absent = isinstance(holder, ModuleType) and name not in vars(holder)
                 if is_absent and builtin is not setattr and is_program(sys._getframe(2)):
                     has = partial(vars(holder).__contains__, name)

@@ -101,15 +101,18 @@ class Recording:
             return self.sizes.real(value)
         return self.shared(str(value), lambda: op.dim_value(self.sizes.dim(value), "int64"))
 
-    def decide(self, value: Expr) -> Any:
-        """The elements of `value` in this call, as Python has them. Later calls check for them."""
+    def decide(self, value: Expr, likely: bool | None = None) -> Any:
+        """The elements of `value` in this call, as Python has them. Later calls check for them.
+
+        A `likely` outcome is taken on trust until the check fails, which spares computing it now.
+        """
         if value not in self._decided:
             with unobserved():  # it may compile, and LLVM's bindings are no part of the step
-                self._decided[value] = self._decision(value)
+                self._decided[value] = self._decision(value, likely)
         return self._decided[value]
 
-    def _decision(self, value: Expr) -> Any:
-        found = self.evaluator.value_of(value)
+    def _decision(self, value: Expr, likely: bool | None) -> Any:
+        found = self.evaluator.value_of(value) if likely is None else np.asarray(likely)
         if value in self._inputs:  # the guards can tell, before the call
             self.fixed.add(value)
             return found.item()

@@ -6,7 +6,7 @@ import inspect
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import _lru_cache_wrapper, partial
+from functools import _lru_cache_wrapper, partial, wraps
 from itertools import chain, count
 from types import BuiltinFunctionType, FrameType
 from typing import Any, NoReturn
@@ -16,6 +16,7 @@ import torch
 from torch._dynamo.source import LocalSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map
 
 from gradsmith.capture.arrays import TracedArray
 from gradsmith.capture.autograd import Autograd
@@ -232,6 +233,7 @@ class StepTrace:
     def _reported(self, place: Place, name: str) -> Any:
         """What the step reads of a logger or a progress bar, such as `isEnabledFor(level)`."""
         path, found = f"{place.path}.{name}", getattr(place.value, name)
+        self.snapshot.pin(place.value)
         if name in ("isEnabledFor", "getEffectiveLevel", "__len__", "__repr__"):
             return lambda *args: self._outside(partial(found, *args), path)
         if not is_plain(found):
@@ -244,14 +246,15 @@ class StepTrace:
         def fixed(x: Any) -> Any:
             if torch.is_tensor(x):
                 self.recording.refuse(f"it gives a tensor to {place.path}", "remove its cache")
+            self.snapshot.pin(x)
             return x.decided() if type(x) is Number else int(x) if type(x) is torch.SymInt else x
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            keywords = {name: fixed(x) for name, x in kwargs.items()}
-            read = partial(place.value, *map(fixed, args), **keywords)
-            return self._outside(read, f"{place.path}()")
+            self.snapshot.pin(place.value)
+            args, kwargs = tree_map(fixed, (args, kwargs))
+            return self._outside(partial(place.value, *args, **kwargs), f"{place.path}()")
 
-        return call
+        return wraps(place.value)(call)
 
     def _outside(self, read: Callable[[], Any], path: str) -> Any:
         with unobserved(), torch._C.DisableTorchFunction(), _disable_current_modes():

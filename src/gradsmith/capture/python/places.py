@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import numbers
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -154,6 +154,8 @@ def entries_of(place: Place) -> dict[Any, Any]:
         found = {name: _attribute(value, name) for name in slots_of(type(value))}
         return {name: each for name, each in found.items() if each is not MISSING}
     if place.kind in (PlaceKind.NAMESPACE, PlaceKind.MAPPING):
+        if isinstance(value, OrderedDict):  # which keeps an order of its own
+            return dict(OrderedDict.items(value))
         return dict(dict.items(value) if isinstance(value, dict) else value.items())
     return dict(enumerate(value))
 

@@ -64,6 +64,7 @@ class HeapSnapshot:
         self._waiting_for_torch: defaultdict[str, list[Callable[[], Any]]] = defaultdict(list)
         self._globals: set[Place] = set()
         self._modules: set[Place] = set()  # those of `_globals` that are reached as attributes
+        self._bare: set[Place] = set()  # functions with no attributes, which need no guard so far
         self._arrays: dict[Place, Any] = {}  # as they were
         self._follows_all = False
 
@@ -96,6 +97,18 @@ class HeapSnapshot:
         if kind is PlaceKind.OPAQUE:
             self.root(value, path)
         return value
+
+    def pin(self, value: Any) -> None:
+        """Have the place of `value` hold that very object in every call, and not just its like."""
+        if (known := self.place_of(value)) is not None:
+            pinned = Place(value, PlaceKind.ALIAS, known.path, None, Access.ROOT, original=known)
+            self.places.append(pinned)
+
+    def watch_attributes(self, function: Any) -> None:
+        """For a function that had none, and is given one or asked for one."""
+        if (place := self.place_of(function)) in self._bare:
+            self._bare.remove(place)
+            self._namespace(place, vars(function)).entries = {}
 
     def adopt(self, mapping: Place, key: Any) -> None:
         """Take an entry that has just been set as one that `mapping` had before the call."""
@@ -217,7 +230,9 @@ class HeapSnapshot:
             for position, name in enumerate(value.__code__.co_freevars):
                 self._when_loaded(name, is_torch, partial(self._cell, place, position))
         table = getattr(value, "__dict__", None)
-        if type(table) is dict and (table or not isinstance(value, types.FunctionType)):
+        if isinstance(value, types.FunctionType) and not table:
+            self._bare.add(place)
+        elif type(table) is dict:
             self._follow(self._namespace(place, table), place.path, is_torch)
         if author_of(kind.__module__) is Author.PROGRAM:
             self.root(kind, kind.__name__)
@@ -286,7 +301,12 @@ class HeapSnapshot:
 
     # After the function has run
 
+    def _watch_new_attributes(self) -> None:
+        for place in [each for each in self._bare if vars(each.value)]:
+            self.watch_attributes(place.value)
+
     def changes(self) -> list[Change]:
+        self._watch_new_attributes()
         return [change for place in self.places for change in self._changes(place)]
 
     def changed_arrays(self) -> list[Place]:
@@ -303,6 +323,7 @@ class HeapSnapshot:
 
     def undo(self) -> None:
         """Put everything back as it was."""
+        self._watch_new_attributes()
         for place in self.changed_arrays():
             place.value[...] = self._arrays[place]
         for place in self.places:
