@@ -12,7 +12,7 @@ from gradsmith.driver.cache import cached
 from gradsmith.driver.fingerprint import fingerprint
 from gradsmith.driver.pipeline import CompileOptions, lower, module_text
 from gradsmith.errors import Error, SkippedUpdateError
-from gradsmith.ir import Array, Call
+from gradsmith.ir import Array, Call, Requirement
 from gradsmith.ir.dims import Extremum, Poly, Quotient, Symbol
 from gradsmith.ir.dims.polynomial import Interned
 from gradsmith.ir.dtypes import is_float
@@ -20,7 +20,7 @@ from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.routine import Routine
 from gradsmith.lower.plan import FLAGS, KernelInfo, Skipped
 from gradsmith.names import listed
-from gradsmith.ops.definition import Requirement, find_op
+from gradsmith.ops.definition import find_op
 from gradsmith.ops.primitive import Primitive
 from gradsmith.ops.primitives.markers import Check
 from gradsmith.target import Target

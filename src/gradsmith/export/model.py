@@ -9,14 +9,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gradsmith.export import state_file
-from gradsmith.ir import Dim, TensorType, postorder
+from gradsmith.ir import Dim, Requirement, TensorType, postorder
 from gradsmith.ir.dims import Symbol
 from gradsmith.ir.routine import Routine
 from gradsmith.ir.types import tensor_types
 from gradsmith.lower.plan import Plan
 from gradsmith.lower.tensors import ALIGNMENT
 from gradsmith.ops.composite import expand
-from gradsmith.ops.definition import Requirement
 from gradsmith.runtime.memory import Memory
 
 TAG_BYTES = 8

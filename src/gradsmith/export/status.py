@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import Self
 
-from gradsmith.ir import Call
+from gradsmith.ir import Call, Requirement
 from gradsmith.lower.plan import Skipped
 from gradsmith.ops import op
-from gradsmith.ops.definition import Requirement
 from gradsmith.ops.primitives.markers import Check
 
 

@@ -5,19 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradsmith.errors import UnsupportedError
-from gradsmith.ir import Dim, Expr, Shape, const
+from gradsmith.ir import Dim, Expr, const
 from gradsmith.ir.dtypes import is_float, limits
+from gradsmith.ir.types import replaced
 from gradsmith.ops import op
 from gradsmith.ops.tensor.shapes import positions
 from gradsmith.ops.tensor.slicing import Span, cut
 
 _MOST_PICKS = 128  # `top_k` adds two reductions to the graph for each
-
-
-def replaced(values: Sequence[Dim], axis: int, value: Dim) -> Shape:
-    entries = list(values)
-    entries[axis] = value
-    return tuple(entries)
 
 
 def span(x: Expr, axis: int, start: Dim, count: Dim, step: int = 1) -> Expr:

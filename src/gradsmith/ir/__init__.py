@@ -7,11 +7,11 @@ from gradsmith.ir.module.function import Binding, Block, Function
 from gradsmith.ir.module.module import IRModule, Weight, apply_graph
 from gradsmith.ir.nodes import Array, Call, Constant, Expr, Invoke, Tuple, TupleItem, Var, const
 from gradsmith.ir.origin import Origin, located
-from gradsmith.ir.types import Shape, TensorType, TupleType, Type
+from gradsmith.ir.types import Requirement, Shape, TensorType, TupleType, Type
 
 __all__ = [
     "Array", "Binding", "Block", "Call", "Constant", "Dim", "Expr", "Function", "Graph",
-    "IRModule", "Invoke", "Origin", "Poly", "Shape", "TensorType", "Tuple", "TupleItem",
-    "TupleType", "Type", "Var", "Weight", "apply_graph", "const", "located", "postorder",
-    "rewrite", "symbol",
+    "IRModule", "Invoke", "Origin", "Poly", "Requirement", "Shape", "TensorType", "Tuple",
+    "TupleItem", "TupleType", "Type", "Var", "Weight", "apply_graph", "const", "located",
+    "postorder", "rewrite", "symbol",
 ]  # fmt: skip

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from gradsmith.errors import InvalidTypeError, ShapeError
 from gradsmith.ir.dims import Atom, Dim, product, provably_equal, substitute
@@ -76,6 +76,18 @@ class TupleType:
 Type: TypeAlias = TensorType | TupleType
 
 
+class Requirement(NamedTuple):
+    """`margin >= 0` must hold. `message` has a `{}` for each of `values`."""
+
+    margin: Dim
+    message: str
+    values: tuple[Dim, ...] = ()
+
+    def explain(self, values: Sequence[Dim]) -> str:
+        pieces = self.message.split("{}", len(values))
+        return "".join(f"{a}{b}" for a, b in zip(pieces, [*values, ""], strict=False))
+
+
 def as_type(value: Any) -> Type:
     if isinstance(value, TensorType | TupleType):
         return value
@@ -99,6 +111,12 @@ def substitute_type(type_: Type, sizes: Mapping[Atom, Dim]) -> Type:
     if isinstance(type_, ShapeType):
         return ShapeType([substitute(dim, sizes) for dim in type_.dims])
     return TensorType([substitute(dim, sizes) for dim in type_.shape], type_.dtype)
+
+
+def replaced(values: Iterable[Dim], axis: int, value: Dim) -> Shape:
+    entries = list(values)
+    entries[axis] = value
+    return tuple(entries)
 
 
 def same_shape(a: Shape, b: Shape) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from gradsmith.ir import Dim, Poly, TensorType, hooks
+from gradsmith.ir import Poly, Requirement, TensorType, hooks
 from gradsmith.ir.dims import Counter, Symbol
 from gradsmith.ir.nodes import Attrs
 from gradsmith.loops.printer import CanonicalPrinter
@@ -31,14 +31,6 @@ class LoopStage(NamedTuple):
     body: Body
 
 
-class SizeCheck(NamedTuple):
-    """`margin >= 0` must hold before the function runs. `message` has a `{}` for each value."""
-
-    margin: Dim
-    message: str
-    values: tuple[Dim, ...]
-
-
 class ValueCheck(NamedTuple):
     """What `buffer` holds in the end must pass `op`, the name of an op that checks."""
 
@@ -58,7 +50,7 @@ class TensorFunction:
     inputs: tuple[TensorBuffer, ...]
     sizes: tuple[Symbol, ...]  # dimensions that are passed beside the inputs
     allocated: tuple[TensorBuffer, ...]
-    size_checks: tuple[SizeCheck, ...]
+    size_checks: tuple[Requirement, ...]  # must hold before the function runs
     value_checks: tuple[ValueCheck, ...]
     stages: tuple[LoopStage, ...]
     result: Any  # a buffer, or nested tuples of them

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gradsmith.errors import OutOfMemoryError
-from gradsmith.ir import Call, Dim, Expr, TensorType, postorder
+from gradsmith.ir import Call, Dim, Expr, Requirement, TensorType, postorder
 from gradsmith.ir.dims import (
     Atom,
     Extremum,
@@ -53,7 +53,6 @@ from gradsmith.lower.schedule.fusion import fuse
 from gradsmith.lower.schedule.order import dependencies, schedule
 from gradsmith.lower.sizes import SizeHints
 from gradsmith.lower.tensors import ALIGNMENT, Tensor, strides_in_order
-from gradsmith.ops.definition import Requirement
 from gradsmith.target import Target
 
 STATE, FROZEN, SCRATCH = (Buffer(name, "uint8") for name in ("state", "frozen", "scratch"))

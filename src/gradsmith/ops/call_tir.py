@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 from gradsmith.errors import InvalidTypeError
-from gradsmith.ir import Array, Dim, Expr, TensorType, Tuple, TupleType, Type, const
+from gradsmith.ir import Array, Dim, Expr, Requirement, TensorType, Tuple, TupleType, Type, const
 from gradsmith.ir.dims import Atom, substitute
 from gradsmith.ir.types import substitute_type
 from gradsmith.ir.unify import unify
@@ -12,7 +12,7 @@ from gradsmith.loops import interpreter
 from gradsmith.loops.tensor_function import TensorFunction
 from gradsmith.ops.attributes import Operands, Sizes
 from gradsmith.ops.composite import composite
-from gradsmith.ops.definition import Kind, Requirement, find_op
+from gradsmith.ops.definition import Kind, find_op
 from gradsmith.ops.primitive import Primitive, Rules
 from gradsmith.ops.primitives.arithmetic import where
 from gradsmith.ops.primitives.reductions import reduce_sum

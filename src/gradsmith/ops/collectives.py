@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from typing import Annotated, Any
 
 from gradsmith.errors import InvalidValueError, ShapeError, UnsupportedError
-from gradsmith.ir import Array, Dim, Expr, TensorType
+from gradsmith.ir import Array, Dim, Expr, Requirement, TensorType
 from gradsmith.ops.attributes import Flag, Int, Operand, Size, one_of
-from gradsmith.ops.definition import Kind, Requirement
+from gradsmith.ops.definition import Kind
 from gradsmith.ops.primitive import Gradients, Primitive, Rules, common_dtype
 from gradsmith.ops.primitives.markers import Identity
 

@@ -22,7 +22,6 @@ import numpy as np
 
 from gradsmith.errors import Error, InvalidTypeError, InvalidValueError
 from gradsmith.ir import Call, Expr, Poly, TupleType, Type, const, hooks
-from gradsmith.ir.dims import Dim
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.graph import field
 from gradsmith.ir.nodes import ABSENT, Arity, Attrs
@@ -53,18 +52,6 @@ class Kind(enum.Enum):
     CHECK = "check"  # passes its operand on, or fails the call
     OPAQUE = "opaque"  # brings its own kernel
     COMPOSITE = "composite"
-
-
-class Requirement(NamedTuple):
-    """`margin >= 0` must hold. `message` has a `{}` for each of `values`."""
-
-    margin: Dim
-    message: str
-    values: tuple[Dim, ...] = ()
-
-    def explain(self, values: Sequence[Dim]) -> str:
-        pieces = self.message.split("{}", len(values))
-        return "".join(f"{a}{b}" for a, b in zip(pieces, [*values, ""], strict=False))
 
 
 class Parameter(NamedTuple):

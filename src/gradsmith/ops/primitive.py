@@ -9,14 +9,14 @@ from functools import lru_cache
 from typing import Any, ClassVar, Self, TypeAlias, dataclass_transform, get_origin, get_type_hints
 
 from gradsmith.errors import InvalidTypeError, ShapeError
-from gradsmith.ir import Call, Expr, Shape, TensorType, Type
+from gradsmith.ir import Call, Expr, Requirement, Shape, TensorType, Type
 from gradsmith.ir.dims import provably_nonnegative
 from gradsmith.ir.dims.polynomial import CACHE_SIZE
 from gradsmith.ir.dtypes import DTYPES, FLOATS, INTEGERS
 from gradsmith.ir.nodes import Attrs
 from gradsmith.ir.types import broadcast_shapes
 from gradsmith.loops.scalars import Index, Scalar, cast
-from gradsmith.ops.definition import Kind, Op, P, Requirement, flat_operands, parameter
+from gradsmith.ops.definition import Kind, Op, P, flat_operands, parameter
 
 Reader: TypeAlias = Callable[[Index], Scalar]  # an operand's element at an index
 Gradients: TypeAlias = Sequence[Expr | None]

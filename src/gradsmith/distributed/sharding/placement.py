@@ -9,6 +9,7 @@ from gradsmith.ir import Dim, Expr, Shape, const
 from gradsmith.ir.dims import exact_quotient
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.graph import is_call
+from gradsmith.ir.types import replaced
 from gradsmith.ops import op
 from gradsmith.ops.collectives import SUMMABLE, all_gather, all_reduce, reduce_scatter
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
@@ -39,10 +40,6 @@ class Batch(NamedTuple):
     start: Dim
     rows: Dim
     bounds: Expr
-
-
-def replaced(shape: Shape, axis: int, size: Dim) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 @dataclass

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-from gradsmith.distributed.sharding.placement import SUM, Group, Partial, Split, replaced
+from gradsmith.distributed.sharding.placement import SUM, Group, Partial, Split
 from gradsmith.ir import Call, Dim, Expr, const
 from gradsmith.ir.dims import exact_quotient, product
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.graph import is_call
-from gradsmith.ir.types import tensor_types
+from gradsmith.ir.types import replaced, tensor_types
 from gradsmith.ops import op
 from gradsmith.ops.collectives import REDUCTIONS
 from gradsmith.ops.definition import Kind, op_of

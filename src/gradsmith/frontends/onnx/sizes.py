@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from onnx import ValueInfoProto
 
 from gradsmith.errors import ShapeError, UnsupportedError
-from gradsmith.frontends.formulas import replaced
 from gradsmith.frontends.onnx.protos import dtype_of
-from gradsmith.ir import Dim, Expr, Shape, TensorType, symbol
+from gradsmith.ir import Dim, Expr, Requirement, Shape, TensorType, symbol
 from gradsmith.ir.dims import key_of, provably_equal, provably_nonnegative
 from gradsmith.ir.identifiers import Identifiers
 from gradsmith.ir.origin import current_origin
+from gradsmith.ir.types import replaced
 from gradsmith.ops import op
-from gradsmith.ops.definition import Requirement
 
 # What exporters write for an axis that has no name. Two of these need not be equal.
 _PLACEHOLDERS = ("", "?", "*", "-1", "None")

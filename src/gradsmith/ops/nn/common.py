@@ -35,10 +35,6 @@ def widened(x: Expr) -> Expr:
     return as_dtype_of(x, compute_dtype(x.dtype))
 
 
-def size_as(size: Dim, dtype: str) -> Expr:
-    return const(size, dtype) if isinstance(size, int) else dim_value(size, dtype)
-
-
 def reciprocal(size: Dim, dtype: str) -> Expr:
     """`1 / size` as a scalar, since multiplying each element is cheaper than dividing it."""
     if isinstance(size, int) and size:

@@ -7,13 +7,14 @@ from gradsmith.ir import Call, Expr
 from gradsmith.ir.types import same_shape
 from gradsmith.ops.attributes import Axes, Axis, Flag, Int, Operand, Real
 from gradsmith.ops.composite import composite
-from gradsmith.ops.nn.common import Probability, floating, reciprocal, size_as, widened
+from gradsmith.ops.nn.common import Probability, floating, reciprocal, widened
 from gradsmith.ops.nn.modes import Mode, mode_rule
 from gradsmith.ops.primitive import Gradients
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.ops.primitives.functions import sqrt
 from gradsmith.ops.primitives.markers import require
 from gradsmith.ops.primitives.reductions import reduce_sum
+from gradsmith.ops.tensor.creation import scalar
 from gradsmith.ops.tensor.shapes import reshaped
 from gradsmith.ops.tensor.statistics import count_over
 
@@ -190,7 +191,7 @@ def batch_norm(
     count = count_over(x, axes)
     message = "batch norm needs more than one value per channel to train, but got {}"
     x = require(x, count - 2, message, (count,))
-    correction = size_as(count, x.dtype) * reciprocal(count - 1, x.dtype)
+    correction = scalar(count, x.dtype) * reciprocal(count - 1, x.dtype)
     return (
         as_dtype_of(normalize(x, axes, epsilon, gamma=gamma, beta=beta), data.dtype),
         moved(moving_mean, mean, _mean(x, axes)),

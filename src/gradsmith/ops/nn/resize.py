@@ -11,7 +11,7 @@ from gradsmith.ir.dims import dim_max, dim_min, exact_quotient
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ops.attributes import Flag, Operand, Real, one_of, optional, real
 from gradsmith.ops.composite import composite
-from gradsmith.ops.nn.common import along, floating, size_as, widened
+from gradsmith.ops.nn.common import along, floating, widened
 from gradsmith.ops.nn.spatial import Layout2, OutDType, Sizes2, spatial_axes
 from gradsmith.ops.primitives.arithmetic import (
     as_dtype_of,
@@ -22,6 +22,7 @@ from gradsmith.ops.primitives.arithmetic import (
     where,
 )
 from gradsmith.ops.primitives.views import broadcast_to, iota
+from gradsmith.ops.tensor.creation import scalar
 from gradsmith.ops.tensor.indexing import gather_along
 from gradsmith.ops.tensor.shapes import reshaped
 
@@ -58,9 +59,9 @@ def _sources(
     """
     top: Expr
     if mode == "align_corners":
-        top, bottom = size_as(length - 1, dtype), size_as(dim_max(size - 1, 1), dtype)
+        top, bottom = scalar(length - 1, dtype), scalar(dim_max(size - 1, 1), dtype)
     elif scale is None:
-        top, bottom = size_as(length, dtype), size_as(size, dtype)
+        top, bottom = scalar(length, dtype), scalar(size, dtype)
     else:
         top, bottom = (
             const(1 / scale if by_step else 1, dtype),

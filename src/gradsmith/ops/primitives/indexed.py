@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from gradsmith.errors import InvalidValueError, ShapeError
-from gradsmith.ir import Array, Dim, Expr, Shape, TensorType, const
+from gradsmith.ir import Array, Dim, Expr, Requirement, Shape, TensorType, const
 from gradsmith.ir.dims import dim_min, product
 from gradsmith.ir.types import broadcast_shapes, same_shape
 from gradsmith.loops.scalars import (
@@ -25,7 +25,7 @@ from gradsmith.loops.scalars import (
     within,
 )
 from gradsmith.ops.attributes import Operand, Operands, one_of
-from gradsmith.ops.definition import Kind, Requirement
+from gradsmith.ops.definition import Kind
 from gradsmith.ops.primitive import (
     NUMBERS,
     Gradients,

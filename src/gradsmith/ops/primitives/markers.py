@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from gradsmith.errors import Error, NonFiniteError, OutOfRangeError
-from gradsmith.ir import Array, Dim, Expr, TensorType
+from gradsmith.ir import Array, Dim, Expr, Requirement, TensorType
 from gradsmith.ir.dtypes import FLOATS, INTEGERS
 from gradsmith.loops.scalars import Index, Scalar, apply, cast, index_value, select
 from gradsmith.ops.attributes import Flag, Int, Operand, Size, Sizes, Text
-from gradsmith.ops.definition import Kind, Requirement
+from gradsmith.ops.definition import Kind
 from gradsmith.ops.primitive import (
     Gradients,
     Primitive,

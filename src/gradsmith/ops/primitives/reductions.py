@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from gradsmith.errors import ShapeError
-from gradsmith.ir import Array, Expr, Shape, TensorType
+from gradsmith.ir import Array, Expr, Requirement, Shape, TensorType
 from gradsmith.ir.dims import provably_equal
 from gradsmith.ir.dtypes import DTYPES
 from gradsmith.loops.scalars import Index, Scalar
 from gradsmith.ops.attributes import Axes, Axis, Flag, Operand
-from gradsmith.ops.definition import Kind, Requirement
+from gradsmith.ops.definition import Kind
 from gradsmith.ops.primitive import (
     NUMBERS,
     Gradients,

@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from gradsmith.errors import InvalidValueError, ShapeError
-from gradsmith.ir import Array, Dim, Expr, Shape, TensorType
+from gradsmith.ir import Array, Dim, Expr, Requirement, Shape, TensorType
 from gradsmith.ir.dims import ceil_divide, dim_min
 from gradsmith.ir.dtypes import numpy_dtype
-from gradsmith.ir.types import same_shape
+from gradsmith.ir.types import replaced, same_shape
 from gradsmith.loops.scalars import TRUE, Index, Scalar, guarded, nonnegative, number, within
 from gradsmith.ops.attributes import Axis, AxisList, Ints, Operand, Operands, Real, Sizes
-from gradsmith.ops.definition import Requirement
 from gradsmith.ops.primitive import (
     NUMBERS,
     Gradients,
@@ -115,10 +114,6 @@ class Unslice(Lattice):
 unslice = Primitive("unslice", Unslice)
 
 
-def _replaced(values: Sequence[Dim], axis: int, value: Dim) -> Shape:
-    return (*values[:axis], value, *values[axis + 1 :])
-
-
 class Concat(Reindexing):
     """`tensors` joined along `axis`."""
 
@@ -133,17 +128,17 @@ class Concat(Reindexing):
         first, axis = self.tensors[0], self.axis
         for x in self.tensors:
             if x.ndim != first.ndim or not same_shape(
-                _replaced(x.shape, axis, 0), _replaced(first.shape, axis, 0)
+                replaced(x.shape, axis, 0), replaced(first.shape, axis, 0)
             ):
                 raise ShapeError(f"cannot join {first.type} and {x.type} along axis {axis}")
-        return TensorType(_replaced(first.shape, axis, self.starts()[-1]), common_dtype(self.args))
+        return TensorType(replaced(first.shape, axis, self.starts()[-1]), common_dtype(self.args))
 
     def reference(self, *tensors: Array) -> Array:
         return np.concatenate(tensors, self.axis)
 
     def gradient(self, dy: Expr, y: Expr) -> Gradients:
         return [
-            slice_(dy, _replaced([0] * y.ndim, self.axis, start), x.shape, [1] * y.ndim)
+            slice_(dy, replaced([0] * y.ndim, self.axis, start), x.shape, [1] * y.ndim)
             for x, start in zip(self.tensors, self.starts(), strict=False)
         ]
 
@@ -152,7 +147,7 @@ class Concat(Reindexing):
 
         def search(low: int, high: int) -> Scalar:
             if high - low == 1:
-                return tensors[low](_replaced(at, self.axis, position - starts[low]))
+                return tensors[low](replaced(at, self.axis, position - starts[low]))
             middle = (low + high) // 2
             later = nonnegative(position - starts[middle])
             return guarded(later, search(middle, high), search(low, middle))

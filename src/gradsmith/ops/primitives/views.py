@@ -6,13 +6,12 @@ from typing import Annotated, Any
 import numpy as np
 
 from gradsmith.errors import ShapeError
-from gradsmith.ir import Array, Call, Dim, Expr, Shape, TensorType
+from gradsmith.ir import Array, Call, Dim, Expr, Requirement, Shape, TensorType
 from gradsmith.ir.dims import exact_quotient, product, provably_equal
 from gradsmith.ir.types import broadcast_shapes, same_shape
 from gradsmith.loops.indexing import delinearize, linearize
 from gradsmith.loops.scalars import Index, Scalar, cast, index_value
 from gradsmith.ops.attributes import DType, Operand, Size, Sizes, axis_list
-from gradsmith.ops.definition import Requirement
 from gradsmith.ops.primitive import (
     Gradients,
     Primitive,

@@ -11,9 +11,9 @@ from gradsmith.ir.graph import is_call
 from gradsmith.ops import op
 from gradsmith.ops.composite import expand
 from gradsmith.ops.gradient import vjp
-from gradsmith.ops.nn.common import size_as
 from gradsmith.ops.nn.likelihood import mean_of
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
+from gradsmith.ops.tensor.creation import scalar
 from gradsmith.passes.autodiff.adjoints import influenced, with_rules_only
 from gradsmith.passes.autodiff.expand import holds_gradient
 from gradsmith.passes.autodiff.reverse import gradients
@@ -128,6 +128,6 @@ def _counted_labels(reader: Reader, trainable: Collection[Var]) -> Expr:
     labels = [shares[var] for var, is_of_labels in found if is_of_labels and var in shares]
     masks = [x for x in shares.values() if not is_call(x, op.dim_value)]
     masks = [x for x in masks if x.args]  # a fixed size is a constant
-    counts = labels or masks or [*shares.values(), size_as(reader.dependence.rows, WIDE)][:1]
+    counts = labels or masks or [*shares.values(), scalar(reader.dependence.rows, WIDE)][:1]
     sums: list[Expr] = [op.sum(op.abs(x)) for x in dict.fromkeys(counts)]
     return reduce(op.add, sums)

@@ -23,12 +23,13 @@ from gradsmith.ir.graph import field, is_call, postorder
 from gradsmith.ops import op
 from gradsmith.ops.composite import Composite, body_of
 from gradsmith.ops.definition import Kind, Op, kind_of, op_of
-from gradsmith.ops.nn.common import size_as, widened
+from gradsmith.ops.nn.common import widened
 from gradsmith.ops.nn.modes import mode_rule_of
 from gradsmith.ops.primitive import Primitive, ReduceRules, rules_of
 from gradsmith.ops.primitives.arithmetic import as_dtype_of, is_constant
 from gradsmith.ops.primitives.markers import Identity
 from gradsmith.ops.primitives.views import unstretched
+from gradsmith.ops.tensor.creation import scalar
 from gradsmith.passes.loss_terms.dependence import Dependence, Level
 
 WIDE = "float64"  # of everything without rows: a total outgrows the dtype that holds its mean
@@ -242,9 +243,9 @@ class Reader:
         rows = self.dependence.rows
         size = rows if size == dim_max(rows, 1) else size  # no part is empty
         if self.dependence.is_proportional(size):
-            return [Term(Sort.SUM, size_as(size, WIDE))]
+            return [Term(Sort.SUM, scalar(size, WIDE))]
         if isinstance(offset := size - rows, int):
-            return [Term(Sort.SUM, size_as(rows, WIDE)), Term(Sort.FIXED, const(offset, WIDE))]
+            return [Term(Sort.SUM, scalar(rows, WIDE)), Term(Sort.FIXED, const(offset, WIDE))]
         raise _NotDecomposableError
 
     def _linear(self, call: Call, operands: Sequence[Terms]) -> Terms | None:
@@ -268,7 +269,7 @@ class Reader:
         terms, rows = self._terms[x], self.dependence.rows
         are_sums = all(term.sort is Sort.SUM for term in terms)
         if are_sums and (width := self._width(call, x, factor)) is not None:
-            count = self.total(size_as(rows, WIDE))
+            count = self.total(scalar(rows, WIDE))
             self.divisors.append((count, False))
             per_row = (t._replace(value=t.value / width) for t in terms)
             return [_times(_stretched(term, call), 1 / count) for term in per_row]
@@ -303,7 +304,7 @@ class Reader:
             is_named = count != 1 or call.op is op.divide or call in self._owners
             width = exact_quotient(count, rows)
             if width and is_named and _spells(factor, count, inverse=call.op is op.multiply):
-                return size_as(width, WIDE)
+                return scalar(width, WIDE)
         return None
 
     def _are_fixed(self, nodes: Iterable[Expr]) -> bool:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from gradsmith.errors import UnsupportedError
-from gradsmith.ir import Call, Constant, Dim, Expr, TensorType, Tuple, postorder
+from gradsmith.ir import Call, Constant, Dim, Expr, Requirement, TensorType, Tuple, postorder
 from gradsmith.ir.dims import Atom, Counter, Symbol, provably_nonnegative, substitute, variables_of
 from gradsmith.ir.dtypes import compute_dtype, is_float
 from gradsmith.ir.graph import flatten, users_of
@@ -29,7 +29,7 @@ from gradsmith.loops.scalars import (
     walk,
 )
 from gradsmith.loops.statements import Assign, Body, Let, Statement, Store
-from gradsmith.loops.tensor_function import LoopStage, SizeCheck, TensorBuffer, ValueCheck
+from gradsmith.loops.tensor_function import LoopStage, TensorBuffer, ValueCheck
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.primitive import Pointwise, Reader, ReduceRules, rules_of
 from gradsmith.ops.primitives.contraction import Contract
@@ -50,7 +50,7 @@ class NestWriter:
         self.orders: dict[Expr, Sequence[int]] = {}  # of the axes in memory, where not their own
         self.allocated: list[TensorBuffer] = []
         self.stages: list[LoopStage] = []
-        self.size_checks: dict[SizeCheck, None] = {}
+        self.size_checks: dict[Requirement, None] = {}
         self.value_checks: list[ValueCheck] = []
         self.elements: dict[tuple[Expr, Index], Scalar] = {}
         self.counters: list[str] = []  # the names in use in this stage
@@ -116,7 +116,7 @@ class NestWriter:
         rules = rules_of(call)
         for requirement in rules.requirements():
             if not provably_nonnegative(requirement.margin):
-                self.size_checks[SizeCheck(*requirement)] = None
+                self.size_checks[requirement] = None
         if kind_of(call) is Kind.CHECK:
             checked = self.buffers[call.args[0]]
             self.value_checks.append(ValueCheck(call.op.name, checked, call.attrs))

@@ -6,19 +6,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from gradsmith.errors import InvalidTypeError, ScriptError
-from gradsmith.ir import Call, Dim, Poly, TensorType, Var, symbol
+from gradsmith.ir import Call, Dim, Poly, Requirement, TensorType, Var, symbol
 from gradsmith.ir.dims import Counter, Symbol, provably_nonnegative, symbols_of
 from gradsmith.ir.dtypes import compute_dtype
 from gradsmith.ir.unify import solve_order
 from gradsmith.loops.scalars import Buffer, Computed, Load, Local, Scalar
 from gradsmith.loops.statements import Assign, For, If, Let, Statement, Store
-from gradsmith.loops.tensor_function import (
-    LoopStage,
-    SizeCheck,
-    TensorBuffer,
-    TensorFunction,
-    ValueCheck,
-)
+from gradsmith.loops.tensor_function import LoopStage, TensorBuffer, TensorFunction, ValueCheck
 from gradsmith.ops import attributes
 from gradsmith.ops.definition import Kind, Op
 from gradsmith.script import forms, limits
@@ -36,7 +30,7 @@ class LoopReader(ScalarEvaluator):
         self.symbols: set[Symbol] = set()
         self.inputs: dict[Buffer, TensorType] = {}
         self.allocated: dict[Buffer, TensorType] = {}
-        self.size_checks: list[SizeCheck] = []
+        self.size_checks: list[Requirement] = []
         self.value_checks: list[ValueCheck] = []
         self.nesting = 0
 
@@ -144,7 +138,7 @@ class LoopReader(ScalarEvaluator):
                     margin, message, values = self.positional(call, 3)
                     dims = attributes.dims(values)
                     self.known(dims)
-                    check = SizeCheck(as_offset(margin), attributes.text(message), dims)
+                    check = Requirement(as_offset(margin), attributes.text(message), dims)
                     self.size_checks.append(check)
                 case ast.Expr(ast.Call() as call) if self.word(call) == "T.check":
                     self.value_check(*self.arguments(call))

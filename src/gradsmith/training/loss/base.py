@@ -10,10 +10,11 @@ from gradsmith.ir import Dim, Expr, Function, TensorType, Var, apply_graph
 from gradsmith.ir.dtypes import compute_dtype, is_float
 from gradsmith.ir.types import broadcast_shapes, same_shape
 from gradsmith.ops.attributes import Converter
-from gradsmith.ops.nn.common import size_as, widened
+from gradsmith.ops.nn.common import widened
 from gradsmith.ops.nn.likelihood import REDUCTIONS, mean_of
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.ops.primitives.reductions import reduce_sum
+from gradsmith.ops.tensor.creation import scalar
 from gradsmith.ops.tensor.statistics import mean
 from gradsmith.passes.patterns.final_activation import before_softmax
 
@@ -56,7 +57,7 @@ class Loss:
 
         It must not depend on the values of the predictions.
         """
-        return size_as(losses.tensor_type.size, losses.dtype)
+        return scalar(losses.tensor_type.size, losses.dtype)
 
     def target_types(self, *predictions: TensorType) -> dict[str, TensorType]:
         """The required arguments after the predictions, for `Trainer.create`."""

@@ -7,11 +7,11 @@ from gradsmith.ir import Constant, Expr, const
 from gradsmith.ir.types import same_shape
 from gradsmith.ops.attributes import flag, integer, optional
 from gradsmith.ops.nn.activations import log_sigmoid, log_softmax
-from gradsmith.ops.nn.common import size_as
 from gradsmith.ops.nn.likelihood import weighted_log
 from gradsmith.ops.primitives.arithmetic import as_dtype_of, equal, where
 from gradsmith.ops.primitives.functions import exp, log
 from gradsmith.ops.primitives.reductions import reduce_sum
+from gradsmith.ops.tensor.creation import scalar
 from gradsmith.ops.tensor.statistics import argmax
 from gradsmith.passes.patterns.final_activation import before_sigmoid
 from gradsmith.training.loss.base import Loss, fitted, option
@@ -145,5 +145,5 @@ class KLDivLoss(Loss):
 
     def count(self, losses: Expr, *args: Any) -> Expr:
         if self.reduction == "batchmean" and losses.ndim:
-            return size_as(losses.shape[0], losses.dtype)
+            return scalar(losses.shape[0], losses.dtype)
         return super().count(losses)

@@ -5,11 +5,11 @@ from typing import Any
 
 from onnx import TensorProto
 
-from gradsmith.frontends.formulas import replaced
 from gradsmith.frontends.onnx.converters.axes import joined
 from gradsmith.frontends.onnx.node import Node, UseFunctionBody, converts
 from gradsmith.ir import Expr, Shape, const
 from gradsmith.ir.dims import provably_equal
+from gradsmith.ir.types import replaced
 from gradsmith.ops import op
 from gradsmith.ops.nn.common import along, padded
 from gradsmith.ops.primitives.arithmetic import as_dtype_of

@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gradsmith.frontends.formulas import replaced, span
+from gradsmith.frontends.formulas import span
 from gradsmith.frontends.onnx.sizes import OnnxSizes, simplest
 from gradsmith.ir import Dim, Expr
 from gradsmith.ir.dtypes import compute_dtype
+from gradsmith.ir.types import replaced
 from gradsmith.ops import op
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.ops.tensor.shapes import permuted

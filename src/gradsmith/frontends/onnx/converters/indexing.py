@@ -4,11 +4,12 @@ from functools import partial
 from typing import Any
 
 from gradsmith.errors import UnsupportedError
-from gradsmith.frontends.formulas import replaced, span
+from gradsmith.frontends.formulas import span
 from gradsmith.frontends.onnx.converters.axes import unstacked
 from gradsmith.frontends.onnx.node import Node, converts
 from gradsmith.ir import Constant, Expr
 from gradsmith.ir.dtypes import is_float
+from gradsmith.ir.types import replaced
 from gradsmith.ops import op
 from gradsmith.ops.attributes import wrap_axis
 from gradsmith.ops.nn.common import along

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from gradsmith.frontends.formulas import replaced, span
+from gradsmith.frontends.formulas import span
 from gradsmith.frontends.torch.converters.registry import (
     Site,
     as_tensor,
@@ -15,6 +15,7 @@ from gradsmith.frontends.torch.converters.registry import (
 )
 from gradsmith.ir import Dim, Expr
 from gradsmith.ir.dims import dim_max
+from gradsmith.ir.types import replaced
 from gradsmith.ops.nn.common import padded
 from gradsmith.ops.primitives.slices import unslice
 from gradsmith.ops.tensor.shapes import reshaped
