@@ -143,11 +143,18 @@ def field(value: Expr, index: int) -> Expr:
     return value.args[index] if isinstance(value, Tuple) else value[index]
 
 
+def fields(value: Expr) -> list[Expr]:
+    """The fields of a tuple, or a tensor by itself."""
+    if isinstance(value.type, TensorType):
+        return [value]
+    return [field(value, index) for index in range(len(value.type.fields))]
+
+
 def flatten(value: Expr) -> list[Expr]:
     """The tensors in `value`, depth first."""
     if isinstance(value.type, TensorType):
         return [value]
-    return [leaf for i in range(len(value.type.fields)) for leaf in flatten(field(value, i))]
+    return [leaf for each in fields(value) for leaf in flatten(each)]
 
 
 def unflatten(type_: Type, leaves: Iterator[Expr]) -> Expr:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from gradsmith.ir import Call, Expr, Shape, located, postorder
 from gradsmith.ir.dtypes import HALVES, compute_dtype, is_float, itemsize
-from gradsmith.ir.graph import substituted
+from gradsmith.ir.graph import is_call, substituted
 from gradsmith.ir.routine import Routine
 from gradsmith.ops import op
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
@@ -47,8 +47,8 @@ def guard_updates(routine: Routine) -> Routine:
         with located(group[0].new.origin):
             if len(group) == 1 and (sparse := _guarded_scatters(group[0], uses)) is not None:
                 written[group[0].name] = sparse
-                continue
-            written |= _guarded(group)
+            else:
+                written |= _guarded(group)
     return routine._replace(writes=written)
 
 
@@ -60,15 +60,11 @@ def _contracted(root: Expr, updates: Collection[Expr]) -> Expr:
     order, uses = postorder([root]), _uses([root])
     answers: dict[Expr, Expr] = {}
     for new in updates:
-        if (
-            not isinstance(new, Call)
-            or new.op not in (op.add, op.subtract)
-            or new.dtype not in _FUSED
-        ):
+        if not (is_call(new, op.add) or is_call(new, op.subtract)) or new.dtype not in _FUSED:
             continue
         for side in (1, 0) if new.op is op.add else (1,):
             term = new.args[side]
-            if isinstance(term, Call) and term.op is op.multiply and uses[term] == 1:
+            if is_call(term, op.multiply) and uses[term] == 1:
                 small, large = sorted(term.args, key=lambda factor: factor.ndim)
                 with located(new.origin):
                     factor = small if new.op is op.add else -small
@@ -95,14 +91,14 @@ def _guarded(group: Sequence[Update]) -> dict[str, Expr]:
 
 def _guarded_scatters(update: Update, uses: Mapping[Expr, int]) -> Expr | None:
     """The update if it only scatters into the old value, which must not become a pass over all."""
-    chain: list[Call] = []
+    scatters: list[Call] = []
     value = update.new
-    while isinstance(value, Call) and value.op is scatter and uses[value] == 1:
-        chain.append(value)
+    while is_call(value, scatter) and uses[value] == 1:
+        scatters.append(value)
         value = value.args[0]
     if value is not update.old or value.dtype in HALVES:
         return None
-    for call in reversed(chain):
+    for call in reversed(scatters):
         operands = call.operands([value, *call.args[1:]])
         value = finite_scatter(**operands, **call.attrs, name=update.owner)
     return value

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from gradsmith.errors import InvalidValueError
 from gradsmith.ir import Call, Expr, Tuple, Var, located, postorder, rewrite
+from gradsmith.ir.graph import on_images
 from gradsmith.ir.routine import Routine
 from gradsmith.ops import op
 from gradsmith.ops.composite import expand
@@ -34,10 +35,8 @@ def use_bfloat16(routine: Routine, gradients: Expr) -> Routine:
     needed: Expr = Tuple([routine.graph.result, *routine.checks, gradients])
     both = _merged(expand(Tuple([routine.roots, needed]), keep=lambda call: call.op in TILED))
     root, needed = both.args
-    scope, kept = (
-        set(postorder([needed])),
-        _kept_in_float32(needed, routine.with_roots(root).forward),
-    )
+    scope = set(postorder([needed]))
+    kept = _kept_in_float32(needed, routine.with_roots(root).forward)
     tags: dict[tuple[str, int], int] = {}
     images: dict[Expr, Expr] = {}
 
@@ -54,13 +53,12 @@ def use_bfloat16(routine: Routine, gradients: Expr) -> Routine:
         return x
 
     for node in postorder([root]):
-        args = tuple(images[arg] for arg in node.args)
-        with located(node.origin):
-            if isinstance(node, Call) and _is_rounded(node) and node in scope:
-                args = tuple(
-                    rounded(x, (node.attrs.subscripts, n)) for n, x in enumerate(node.args)
-                )
-            images[node] = node if args == node.args else node.with_args(args)
+        if isinstance(node, Call) and _is_rounded(node) and node in scope:
+            with located(node.origin):
+                args = [rounded(x, (node.attrs.subscripts, n)) for n, x in enumerate(node.args)]
+                images[node] = node.with_args(args)
+        else:
+            images[node] = on_images(node, images)
     return routine.with_roots(images[root])
 
 

@@ -34,12 +34,12 @@ class _Skip(Exception):
 
 
 @dataclass(frozen=True)
-class Frame:
+class GraphScope:
     """Where nodes are being read: the names in scope, and the call that led here."""
 
     opsets: Mapping[str, int]
     values: dict[str, Value] = field(default_factory=dict)
-    outer: Frame | None = None
+    outer: GraphScope | None = None
     guard: Callable[[Expr], Expr] | None = None
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # of the function call
     layer: str = ""
@@ -88,28 +88,28 @@ class Importer:
         self.surveyed: set[tuple[str, str, str]] = set()
 
     def module(self) -> IRModule:
-        graph, frame = self.model.graph, Frame(_opsets(self.model))
+        graph, scope = self.model.graph, GraphScope(_opsets(self.model))
         for sparse in graph.sparse_initializer:
-            frame.values[sparse.values.name] = Unavailable("on a sparse initializer")
-        frame.values.update({each.name: self.named[each.name] for each in graph.initializer})
+            scope.values[sparse.values.name] = Unavailable("on a sparse initializer")
+        scope.values.update({each.name: self.named[each.name] for each in graph.initializer})
         inputs: list[Var] = []
         for declared in graph.input:
-            if declared.name not in frame.values:  # old exporters list initializers as inputs
+            if declared.name not in scope.values:  # old exporters list initializers as inputs
                 try:
                     inputs.append(Var(declared.name, self.sizes.input_type(declared)))
-                    frame.values[declared.name] = inputs[-1]
+                    scope.values[declared.name] = inputs[-1]
                 except UnsupportedError as error:
                     self.missing.add("an input", declared.name, error.message)
-                    frame.values[declared.name] = _REPORTED
+                    scope.values[declared.name] = _REPORTED
         merged = merged_in(graph)
         for name, (weight, stored) in merged.items():
             if weight == name:
-                frame.values[name] = self.weights.add(name, array_of(stored), copy_of=stored.name)
-        frame.values.update({name: frame[each.weight] for name, each in merged.items()})
-        self._convert_all((n for n in graph.node if merged.keys().isdisjoint(n.output)), frame)
+                scope.values[name] = self.weights.add(name, array_of(stored), copy_of=stored.name)
+        scope.values.update({name: scope[each.weight] for name, each in merged.items()})
+        self._convert_all((n for n in graph.node if merged.keys().isdisjoint(n.output)), scope)
         outputs = []
         for name in (each.name for each in graph.output):
-            if isinstance(value := frame[name], Expr):
+            if isinstance(value := scope[name], Expr):
                 outputs.append(value)
             elif value is not _REPORTED:
                 reason = value.reason if isinstance(value, Unavailable) else "not a tensor"
@@ -140,40 +140,40 @@ class Importer:
             return Unavailable(error.message)
         return self.weights.add(tensor.name, array) if named else Constant(array)
 
-    def _convert_all(self, nodes: Iterable[NodeProto], frame: Frame) -> None:
-        if frame.depth > _DEEPEST_NESTING:
+    def _convert_all(self, nodes: Iterable[NodeProto], scope: GraphScope) -> None:
+        if scope.depth > _DEEPEST_NESTING:
             raise InvalidValueError(
                 f"functions and subgraphs nest more than {_DEEPEST_NESTING} deep",
                 hint="a function may not call itself",
-                where=f"in {frame.layer.partition('/')[0]}",
+                where=f"in {scope.layer.partition('/')[0]}",
             )
         for node in nodes:
-            with located(Origin(layer=frame.layer_of(node))):
+            with located(Origin(layer=scope.layer_of(node))):
                 try:
-                    results = self._convert(node, frame)
+                    results = self._convert(node, scope)
                 except (UnsupportedError, _Skip) as error:
                     if isinstance(error, UnsupportedError):
-                        self._note(node, frame, error.message)
-                    self._survey(node, frame)
+                        self._note(node, scope, error.message)
+                    self._survey(node, scope)
                     results = [_REPORTED] * len(node.output)
-            frame.values.update(pair for pair in zip(node.output, results, strict=False) if pair[0])
+            scope.values.update(pair for pair in zip(node.output, results, strict=False) if pair[0])
 
-    def _convert(self, node: NodeProto, frame: Frame) -> Sequence[Value]:
-        inputs = [frame[name] for name in node.input]
+    def _convert(self, node: NodeProto, scope: GraphScope) -> Sequence[Value]:
+        inputs = [scope[name] for name in node.input]
         function = self.functions.get((node.domain, node.op_type, node.overload))
         if function is not None:
             given = {each.name: each for each in function.attribute_proto}
-            return self._call(function, node, inputs, given | frame.attributes_of(node), frame)
-        schema = self._schema(node, frame)
+            return self._call(function, node, inputs, given | scope.attributes_of(node), scope)
+        schema = self._schema(node, scope)
         if unavailable := [value for value in inputs if isinstance(value, Unavailable)]:
             reasons = [each.reason for each in unavailable if each.reason]
             raise UnsupportedError(reasons[0]) if reasons else _Skip
         try:
-            return self._apply(schema, node, inputs, frame)
+            return self._apply(schema, node, inputs, scope)
         except UnsupportedError:
             raise
         except Error as error:
-            if not error.where and not frame.defining:
+            if not error.where and not scope.defining:
                 error.message = f"{_label(node)}: {error.message}"
             raise
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -184,14 +184,14 @@ class Importer:
             ) from error
 
     def _apply(
-        self, schema: Any, node: NodeProto, inputs: list[Value], frame: Frame
+        self, schema: Any, node: NodeProto, inputs: list[Value], scope: GraphScope
     ) -> Sequence[Value]:
-        given = frame.attributes_of(node)
+        given = scope.attributes_of(node)
         schemas.check_node(node, schema, given)
         attributes = {**schemas.defaults_of(schema), **given}
         if schemas.has_converter(schema):
             values = {name: schemas.attribute_value(each) for name, each in attributes.items()}
-            run = partial(self._run, frame)
+            run = partial(self._run, scope)
             view = Node(schema.since_version, values, node.output, self.sizes, self.weights, run)
             try:
                 result = CONVERTERS[schema.name](view, *inputs)
@@ -203,20 +203,20 @@ class Importer:
                     raise InvalidValueError(f"it gives {len(results)} outputs, not more")
                 simplified = self.weights.folder.simplified
                 return [simplified(recognised(y)) if isinstance(y, Expr) else y for y in results]
-        body = schemas.function_body(schema, frame.opsets[schema.domain], node, given, inputs)
+        body = schemas.function_body(schema, scope.opsets[schema.domain], node, given, inputs)
         defining = replace(
-            frame, layer=frame.layer_of(node), defining=frame.defining or _label(node)
+            scope, layer=scope.layer_of(node), defining=scope.defining or _label(node)
         )
         return self._call(body, node, inputs, attributes, defining)
 
-    def _schema(self, node: NodeProto, frame: Frame) -> Any:
+    def _schema(self, node: NodeProto, scope: GraphScope) -> Any:
         domain = schemas.canonical_domain(node.domain)
-        if domain not in frame.opsets:
+        if domain not in scope.opsets:
             raise UnsupportedError("from a domain for which the model gives no opset")
-        return schemas.find_schema(node.op_type, domain, frame.opsets[domain])
+        return schemas.find_schema(node.op_type, domain, scope.opsets[domain])
 
-    def _entered(self, function: FunctionProto, node: NodeProto, caller: Frame) -> Frame:
-        return Frame(
+    def _entered(self, function: FunctionProto, node: NodeProto, caller: GraphScope) -> GraphScope:
+        return GraphScope(
             {**caller.opsets, **_opsets(function)},
             layer=caller.layer_of(node),
             defining=caller.defining,
@@ -230,20 +230,20 @@ class Importer:
         node: NodeProto,
         inputs: Sequence[Value],
         attributes: Mapping[str, AttributeProto],
-        caller: Frame,
+        caller: GraphScope,
     ) -> list[Value]:
         if len(inputs) > len(function.input) or any(node.output[len(function.output) :]):
             raise InvalidValueError(f"{_label(node)} is called with too many inputs or outputs")
-        frame = replace(self._entered(function, node, caller), attributes=attributes)
-        frame.values.update(dict.fromkeys(function.input))
-        frame.values.update(zip(function.input, inputs, strict=False))
-        self._convert_all(function.node, frame)
+        scope = replace(self._entered(function, node, caller), attributes=attributes)
+        scope.values.update(dict.fromkeys(function.input))
+        scope.values.update(zip(function.input, inputs, strict=False))
+        self._convert_all(function.node, scope)
         pairs = zip(function.output, node.output, strict=False)
-        return [frame[inner] if outer else None for inner, outer in pairs]
+        return [scope[inner] if outer else None for inner, outer in pairs]
 
     def _run(
         self,
-        outer: Frame,
+        outer: GraphScope,
         graph: GraphProto,
         args: Sequence[Value],
         guard: Callable[[Expr], Expr] | None = None,
@@ -261,27 +261,27 @@ class Importer:
                 self.named[tensor.name] if own else self._read(tensor, False)
             )
         values = dict(zip((each.name for each in graph.input), args, strict=True))
-        frame = replace(outer, values=values, outer=stored, guard=guard, depth=outer.depth + 1)
-        self._convert_all(graph.node, frame)
-        results = [frame[each.name] for each in graph.output]
+        scope = replace(outer, values=values, outer=stored, guard=guard, depth=outer.depth + 1)
+        self._convert_all(graph.node, scope)
+        results = [scope[each.name] for each in graph.output]
         for value in results:
             if isinstance(value, Unavailable):
                 raise UnsupportedError(value.reason) if value.reason else _Skip
         return results
 
-    def _note(self, node: NodeProto, frame: Frame, reason: str) -> None:
-        if frame.defining:
+    def _note(self, node: NodeProto, scope: GraphScope, reason: str) -> None:
+        if scope.defining:
             reason = f"it needs {_label(node)} {reason}".rstrip()
-        self.missing.add(frame.defining or _label(node), frame.layer_of(node), reason)
+        self.missing.add(scope.defining or _label(node), scope.layer_of(node), reason)
 
-    def _survey(self, node: NodeProto, frame: Frame) -> None:
+    def _survey(self, node: NodeProto, scope: GraphScope) -> None:
         """Note the missing ops inside a node that could not be converted."""
         key = (node.domain, node.op_type, node.overload)
-        bodies = [(graph.node, frame) for graph in subgraphs_of(node.attribute)]
+        bodies = [(graph.node, scope) for graph in subgraphs_of(node.attribute)]
         if key in self.functions and key not in self.surveyed:
             self.surveyed.add(key)
             function = self.functions[key]
-            bodies.append((function.node, self._entered(function, node, frame)))
+            bodies.append((function.node, self._entered(function, node, scope)))
         for nodes, inside in bodies:
             for inner in nodes:
                 try:

@@ -1,6 +1,6 @@
 """One backward pass, in reverse mode (Griewank and Walther, Evaluating Derivatives)."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from itertools import compress
 from typing import Any, TypeAlias
 
@@ -53,9 +53,9 @@ def reachable(output: Expr, wrt: Sequence[Expr]) -> set[Expr]:
     return found
 
 
-def with_rules_only(root: Expr) -> Expr:
-    """Expand the composites that take their gradient from their body."""
-    return expand(root, keep=lambda call: op_of(call).gradient_rule is not None)
+def with_rules_only(root: Expr, spared: Container[object] = ()) -> Expr:
+    """Expand the composites that take their gradient from their body, but for the `spared` ops."""
+    return expand(root, keep=lambda call: call.op in spared or bool(op_of(call).gradient_rule))
 
 
 def holds_floats(type_: Type) -> bool:

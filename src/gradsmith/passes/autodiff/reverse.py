@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError
-from gradsmith.ir import Expr, Function, IRModule, TensorType, Tuple, TupleType, Var, postorder
+from gradsmith.ir import Expr, Function, IRModule, TensorType, Tuple, Var, postorder
 from gradsmith.ir.dtypes import is_float
-from gradsmith.ir.graph import field, flatten, is_call, unflatten
+from gradsmith.ir.graph import fields, flatten, is_call, unflatten
 from gradsmith.ops.composite import expand
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.gradient import grad
 from gradsmith.ops.primitives.markers import require
 from gradsmith.ops.tensor.ordering import after
 from gradsmith.passes.autodiff.adjoints import holds_floats, with_rules_only
-from gradsmith.passes.autodiff.expand import expand_gradients, reached
+from gradsmith.passes.autodiff.expand import expand_gradients
 from gradsmith.passes.autodiff.sums import add_up
 
 
@@ -22,12 +22,6 @@ def gradients(target: Expr, wrt: Sequence[Var]) -> list[Expr]:
     The graph's calls of other functions must be inlined already.
     """
     return list(expand_gradients(_gradient_node(target, wrt)).args)
-
-
-def reaching_gradients(target: Expr, wrt: Sequence[Var]) -> dict[Var, Expr]:
-    """`gradients`, but only for the variables that a differentiable path leads to."""
-    wrt = reached(target, wrt)
-    return dict(zip(wrt, gradients(target, wrt), strict=True))
 
 
 def _gradient_node(target: Expr, wrt: Sequence[Var]) -> Expr:
@@ -94,12 +88,12 @@ class Gradient:
         return mod.with_functions({name: Function(params, (result, found), attrs=attrs, name=name)})
 
     def _target(self, result: Expr) -> Expr:
-        count = len(result.type.fields) if isinstance(result.type, TupleType) else 1
-        if not 0 <= self._target_index < count:
+        results = fields(result)
+        if not 0 <= self._target_index < len(results):
             raise InvalidValueError(
                 f"target_index is {self._target_index}, but {self._func_name} returns {result.type}"
             )
-        return field(result, self._target_index) if isinstance(result.type, TupleType) else result
+        return results[self._target_index]
 
     def _wanted(self, params: Sequence[Var]) -> list[Var]:
         if self._require_grads is None:

@@ -29,13 +29,12 @@ from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.graph import differentiated_by, is_call, substituted, users_of
 from gradsmith.ir.types import same_shape
 from gradsmith.ops import op
-from gradsmith.ops.composite import expand
 from gradsmith.ops.definition import op_of
 from gradsmith.ops.nn.spatial import relaid
 from gradsmith.ops.primitive import rules_of
 from gradsmith.ops.primitives.contraction import Contract
 from gradsmith.ops.tensor.shapes import permuted, required, reshaped
-from gradsmith.passes.autodiff.adjoints import influenced
+from gradsmith.passes.autodiff.adjoints import influenced, with_rules_only
 from gradsmith.passes.patterns.attention_match import Edit, Spelled, spelled_from
 from gradsmith.passes.patterns.causal_mask import causal_mask_of, number_in
 
@@ -81,12 +80,9 @@ def recognise_attention(root: Expr) -> Expr:
     def may_hold_softmax(node: Expr) -> bool:
         return isinstance(node, Call) and (node.op is op.nn.softmax or not op_of(node).builtin)
 
-    def keeps(call: Call) -> bool:
-        return call.op is op.nn.keyed_dropout or op_of(call).gradient_rule is not None
-
     if not any(map(may_hold_softmax, postorder([root]))):
         return root
-    expanded = expand(root, keeps)
+    expanded = with_rules_only(root, [op.nn.keyed_dropout])
     order = postorder([expanded])
     users, trained = users_of(order), influenced(order, differentiated_by(order))
     answers: dict[Expr, Expr] = {}

@@ -14,10 +14,9 @@ from gradsmith.ir.dtypes import HALVES, is_float
 from gradsmith.ir.graph import is_call, substituted, users_of
 from gradsmith.ir.types import same_shape
 from gradsmith.ops import op
-from gradsmith.ops.composite import expand
-from gradsmith.ops.definition import op_of
 from gradsmith.ops.nn.linear_logsumexp import backward_from_logits, logsumexp_and_logits
 from gradsmith.ops.primitives.contraction import Contract
+from gradsmith.passes.autodiff.adjoints import with_rules_only
 
 LEAST_CLASSES = 1024  # with fewer, the logits are no larger than other activations
 
@@ -80,12 +79,9 @@ def recognise_cross_entropy(
         sizes = node.type.shape if isinstance(node.type, TensorType) else ()
         return any(isinstance(size, int) and size >= least_classes for size in sizes)
 
-    def keeps(call: Call) -> bool:
-        return call.op in _MATCHED or op_of(call).gradient_rule is not None
-
     if not any(map(is_wide, postorder([root]))):
         return root
-    expanded = expand(root, keeps)
+    expanded = with_rules_only(root, _MATCHED)
     found: dict[Expr, Logits] = {}
     sources: dict[Expr, Expr] = {}  # for each tensor of logits, the product that it came from
     answers: dict[Expr, Expr] = {}

@@ -15,25 +15,25 @@ from gradsmith.ops.gradient import grad
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.passes.autodiff.expand import reached
 from gradsmith.passes.autodiff.reverse import gradients
-from gradsmith.passes.loss_terms.pool import Pooled
-from gradsmith.training.step.routines import ACCUMULATED, COUNT, PENDING, SUMS
+from gradsmith.passes.loss_terms.decompose import SplitLoss
+from gradsmith.training.step.routines import ACCUMULATED, COUNT, INTEGER, PENDING, SUMS
 
 
 class Accumulation:
     """The sums that are kept between the calls of a step, by the names of their entries.
 
-    `shares` are those of `pooled`, in training mode. `added` is what one call adds to
+    `shares` are those of `split`, in training mode. `added` is what one call adds to
     the sums, and `learning` the parameters that have a gradient.
     """
 
-    def __init__(self, pooled: Pooled, shares: Sequence[Expr], trainable: Sequence[Var]) -> None:
-        own = dict(zip(pooled.shares, shares, strict=True))
+    def __init__(self, split: SplitLoss, shares: Sequence[Expr], trainable: Sequence[Var]) -> None:
+        own = dict(zip(split.shares, shares, strict=True))
         passes = {total: _gradients(x, trainable) for total, x in own.items() if not x.ndim}
         passes = {total: found for total, found in passes.items() if found}
         # These two are written out now, since they decide which totals are kept.
-        penalized = reached(pooled.loss, trainable)
-        self._penalties = dict(zip(penalized, gradients(pooled.loss, penalized), strict=True))
-        self._factors = gradients(pooled.loss, list(passes))
+        penalized = reached(split.loss, trainable)
+        self._penalties = dict(zip(penalized, gradients(split.loss, penalized), strict=True))
+        self._factors = gradients(split.loss, list(passes))
         self._reached = [set(found) for found in passes.values()]
         learning = set(self._penalties).union(*self._reached)
         self.learning = [var for var in trainable if var in learning]
@@ -51,7 +51,7 @@ class Accumulation:
 
     def entries(self) -> Iterator[StateVar]:
         """Every accumulating trainer has a count, and one sum for each parameter that learns."""
-        yield StateVar(PENDING, TensorType((), "int64"), Role.ACCUMULATOR)
+        yield StateVar(PENDING, INTEGER, Role.ACCUMULATOR)
         yield StateVar(
             COUNT, TensorType((), "float64"), Role.ACCUMULATOR, unused=COUNT not in self.added
         )

@@ -8,7 +8,7 @@ from typing import Any
 from gradsmith.errors import InvalidTypeError, InvalidValueError, ShapeError
 from gradsmith.ir import Expr, IRModule, TensorType, Tuple, Var, rewrite
 from gradsmith.ir.dtypes import is_float
-from gradsmith.ir.graph import field
+from gradsmith.ir.graph import fields
 from gradsmith.ir.types import same_type
 from gradsmith.names import listed, matching, suggestion
 from gradsmith.ops.strided import StridedView
@@ -52,10 +52,7 @@ def read_backbone(module: IRModule, trainable: str | Iterable[str] | None = None
         )
     variables, result = module.graph("backbone")
     param_num, state_num = _count(module, "param_num"), _count(module, "state_num")
-    if isinstance(result.type, TensorType):
-        results = [result]
-    else:
-        results = [field(result, index) for index in range(len(result.type.fields))]
+    results = fields(result)
     input_num, prediction_num = len(variables) - param_num - state_num, len(results) - state_num
     if input_num < 0 or prediction_num < 1:
         raise InvalidValueError(

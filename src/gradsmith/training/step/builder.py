@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from functools import partial, reduce
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError
-from gradsmith.ir import Expr, Graph, Origin, TensorType, Tuple, Var, const, located
-from gradsmith.ir.dtypes import HALVES, compute_dtype
+from gradsmith.ir import Expr, Graph, TensorType, Tuple, Var, const, located
+from gradsmith.ir.dtypes import HALVES
 from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.routine import Role, Routine, StateVar
 from gradsmith.names import listed
 from gradsmith.ops import op
 from gradsmith.ops.gradient import grad
+from gradsmith.ops.nn.common import widened
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.ops.primitives.guards import check_gradients
 from gradsmith.passes.autodiff.expand import reached
@@ -30,10 +31,11 @@ from gradsmith.training.step.inference import (
     with_noise_entries,
 )
 from gradsmith.training.step.masters import master_entry, new_states, precise, running_statistics
-from gradsmith.training.step.objective import Objective
+from gradsmith.training.step.objective import IN_LOSS, Objective
 from gradsmith.training.step.routines import (
     CALLS,
     HYPER,
+    INTEGER,
     MASTER,
     OPTIMIZER,
     PENDING,
@@ -42,9 +44,8 @@ from gradsmith.training.step.routines import (
     Step,
 )
 
-_INTEGER, _REAL = TensorType((), "int64"), TensorType((), "float64")
+_REAL = TensorType((), "float64")
 _CLIP_NORM = HYPER + "clip_norm"
-_IN_LOSS = Origin(layer="loss")
 
 
 @dataclass(frozen=True)
@@ -117,10 +118,19 @@ class _Builder:
     ) -> None:
         self.backbone, self.objective, self.options = backbone, objective, options
         self.vars = {var.name_hint: var for var in (*backbone.params, *backbone.states)}
-        self.accumulation: Accumulation | None = None
-        # The parameters that learn. The other trainable ones have no gradient, and are left alone.
-        self.learning: list[Var] = []
-        self.loss, self.states, self.gradients = self._differentiate()
+        split = None
+        with located(IN_LOSS):
+            if options.accumulate > 1:
+                split = objective.decomposed(backbone, training=True)
+            terms = [*split.shares.values()] if split else [objective.value(backbone.predictions)]
+        shares, self.states = self._forward(terms)
+        with located(IN_LOSS):
+            # A finished loss leaves each gradient one consumer, its update, to be fused with.
+            self.loss = as_dtype_of(split.of(shares), split.dtype) if split else shares[0]
+            trainable = backbone.trainable
+            self.accumulation = sums = Accumulation(split, shares, trainable) if split else None
+            # The parameters that learn. Other trainable ones have no gradient, and are left alone.
+            self.learning = sums.learning if sums else reached(self.loss, trainable)
         self.plan = plan.sparing(set(backbone.trainable).difference(self.learning))
         self.entries = tuple(self._entries())
         names = Counter(name for entry in self.entries for name in (entry.name, *entry.aliases))
@@ -143,8 +153,8 @@ class _Builder:
             yield StateVar(HYPER + name, _REAL, Role.HYPERPARAMETER, value)
         if options.clip_norm is not None:
             yield StateVar(_CLIP_NORM, _REAL, Role.HYPERPARAMETER, float(options.clip_norm))
-        yield StateVar(SEED, _INTEGER, Role.RANDOM, int(options.seed))
-        yield StateVar(CALLS, _INTEGER, Role.RANDOM)
+        yield StateVar(SEED, INTEGER, Role.RANDOM, int(options.seed))
+        yield StateVar(CALLS, INTEGER, Role.RANDOM)
         if self.accumulation is not None:
             yield from self.accumulation.entries()
 
@@ -158,33 +168,16 @@ class _Builder:
         """The loss's `terms` and the new states, in training mode, which decides what learns."""
         backbone = self.backbone
         masters = {var: self._var(*master_entry(var)[:2]) for var in running_statistics(backbone)}
-        key = op.random.fold_in(self._var(SEED, _INTEGER), self._var(CALLS, _INTEGER))
+        key = op.random.fold_in(self._var(SEED, INTEGER), self._var(CALLS, INTEGER))
         fields = set_mode(Tuple([*terms, *new_states(backbone, masters)]), True, key).args
         return list(fields[: len(terms)]), list(fields[len(terms) :])
-
-    def _differentiate(self) -> tuple[Expr, list[Expr], list[Expr]]:
-        """One call's loss, the new states, and the gradients or what is added to their sums."""
-        backbone, objective = self.backbone, self.objective
-        with located(_IN_LOSS):
-            pooled = objective.pooled(backbone, True) if self.options.accumulate > 1 else None
-            terms = pooled.shares.values() if pooled else [objective.value(backbone.predictions)]
-        shares, states = self._forward(list(terms))
-        with located(_IN_LOSS):
-            if pooled is None:
-                # A finished loss leaves each gradient one consumer, its update, to be fused with.
-                (loss,) = shares
-                self.learning = reached(loss, backbone.trainable)
-                gradients = list(grad(loss, self.learning).args)
-            else:
-                loss = as_dtype_of(pooled.of(shares), pooled.dtype)
-                self.accumulation = sums = Accumulation(pooled, shares, backbone.trainable)
-                self.learning, gradients = sums.learning, list(sums.added.values())
-        return loss, states, gradients
 
     def train(self) -> Routine:
         backbone, loss = self.backbone, self.loss
         if self.accumulation is None:
-            writes = self._update(self.gradients)
+            with located(IN_LOSS):
+                gradients = grad(loss, self.learning).args
+            writes = self._update(gradients)
         else:
             writes = self._accumulate(self.accumulation)
         writes |= self._stored(backbone.states, self.states)
@@ -211,7 +204,7 @@ class _Builder:
         """Add this call to the sums and, if it is the last of its group, spend and clear them."""
         sums = {
             name: self.vars[name] + as_dtype_of(term, self.vars[name].dtype)
-            for name, term in zip(accumulation.added, self.gradients, strict=True)
+            for name, term in accumulation.added.items()
         }
         is_last = sums[PENDING] >= int(self.options.accumulate)
         stepped = self._update(accumulation.gradients(sums))
@@ -242,21 +235,14 @@ class _Builder:
         return writes
 
 
-def _widened(x: Expr) -> Expr:
-    return as_dtype_of(x, compute_dtype(x.dtype))
-
-
-def _scaled(values: Sequence[Expr], factor: Expr) -> list[Expr]:
-    wide = [_widened(value) for value in values]
-    factors = {dtype: as_dtype_of(factor, dtype) for dtype in {value.dtype for value in wide}}
-    return [value * factors[value.dtype] for value in wide]
-
-
 def _clipped(gradients: Sequence[Expr], names: Sequence[str], limit: Expr) -> list[Expr]:
     """`gradients`, scaled together to a joint norm within `limit`, as PyTorch does it."""
-    squares = [as_dtype_of(op.sum(g * g), "float64") for g in map(_widened, gradients)]
+    wide = [widened(gradient) for gradient in gradients]
+    squares = [as_dtype_of(op.sum(g * g), "float64") for g in wide]
     culprit: Expr = const(0, "int64")
     for number, square in reversed(list(enumerate(squares, 1))):
         culprit = op.where(square < float("inf"), culprit, number)
     norm = op.sqrt(reduce(op.add, squares)) + check_gradients(culprit, names).astype("float64")
-    return _scaled(gradients, op.minimum(limit / (norm + 1e-6), 1))
+    factor = op.minimum(limit / (norm + 1e-6), 1)
+    factors = {dtype: as_dtype_of(factor, dtype) for dtype in {g.dtype for g in wide}}
+    return [g * factors[g.dtype] for g in wide]

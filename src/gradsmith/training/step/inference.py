@@ -4,20 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gradsmith.ir import (
-    Array,
-    Call,
-    Expr,
-    Graph,
-    Origin,
-    TensorType,
-    Tuple,
-    TupleItem,
-    Var,
-    const,
-    located,
-    postorder,
-)
+from gradsmith.ir import Array, Call, Expr, Graph, Tuple, TupleItem, Var, const, located, postorder
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.graph import field
 from gradsmith.ir.routine import Role, Routine, StateVar
@@ -29,11 +16,9 @@ from gradsmith.passes.simplify import simplify
 from gradsmith.runtime.program import Program
 from gradsmith.training.step.accuracy import count_correct
 from gradsmith.training.step.backbone import Backbone
-from gradsmith.training.step.objective import Objective
-from gradsmith.training.step.routines import PREDICTIONS, SEED, TOTALS
+from gradsmith.training.step.objective import IN_LOSS, Objective
+from gradsmith.training.step.routines import INTEGER, PREDICTIONS, SEED, TOTALS
 
-_IN_LOSS = Origin(layer="loss")
-_INTEGER = TensorType((), "int64")
 # Training folds the number of its call into the seed, so a negative one starts another stream.
 _PREDICTION_STREAM = -1
 _EVALUATION_KEY = 0
@@ -42,7 +27,7 @@ _TOTALS = "totals"
 
 def predict_routine(backbone: Backbone) -> Routine:
     """The predictions. It writes only if the model draws noise or changes a state in inference."""
-    seed, calls = Var(SEED, _INTEGER), Var(PREDICTIONS, _INTEGER)
+    seed, calls = Var(SEED, INTEGER), Var(PREDICTIONS, INTEGER)
     key = op.random.fold_in(op.random.fold_in(seed, _PREDICTION_STREAM), calls)
     result, *states = set_mode(Tuple([_result(backbone), *backbone.new_states]), False, key).args
     changed = _changed(backbone.states, states) if backbone.predict_updates_states else {}
@@ -58,21 +43,20 @@ def with_noise_entries(entries: Sequence[StateVar], predict: Routine) -> tuple[S
     """`entries`, and those that `predict` draws its noise from."""
     names = {entry.name for entry in entries}
     added = [x for x in (SEED, PREDICTIONS) if PREDICTIONS in predict.writes and x not in names]
-    return (*entries, *(StateVar(name, _INTEGER, Role.RANDOM) for name in added))
+    return (*entries, *(StateVar(name, INTEGER, Role.RANDOM) for name in added))
 
 
 def infer_routine(backbone: Backbone) -> Routine:
     """The predictions as evaluation sees them: with one fixed draw of noise, changing nothing."""
-    weights = _weights(backbone)
-    return Routine(Graph((*backbone.inputs, *weights), _evaluated(_result(backbone))), weights, {})
+    return _evaluation(backbone, (), _result(backbone))
 
 
 def evaluate_routine(backbone: Backbone, objective: Objective) -> Routine:
     """The loss's totals take the places in TOTALS that accuracy leaves, and then further ones."""
-    with located(_IN_LOSS):
-        pooled = objective.pooled(backbone, training=False)
-        sizes = [int(var.tensor_type.size) for var in pooled.shares]
-        shares = [op.reshape(as_dtype_of(x, "float64"), (-1,)) for x in pooled.shares.values()]
+    with located(IN_LOSS):
+        split = objective.decomposed(backbone, training=False)
+        sizes = [int(var.tensor_type.size) for var in split.shares]
+        shares = [op.reshape(as_dtype_of(x, "float64"), (-1,)) for x in split.shares.values()]
         at = TOTALS.index("correct")
         own = op.concat([*shares, op.zeros((max(at - sum(sizes), 0),), "float64")])
         verdicts = op.stack([x.astype("float64") for x in count_correct(objective, backbone)])
@@ -81,11 +65,9 @@ def evaluate_routine(backbone: Backbone, objective: Objective) -> Routine:
         sums = totals + added
         own = op.concat([_cut(sums, 0, at), _cut(sums, len(TOTALS))])
         ends = np.cumsum(sizes).tolist()
-        places = zip(pooled.shares, sizes, ends, strict=True)
-        loss = pooled.of([op.reshape(_cut(own, end - n, end), x.shape) for x, n, end in places])
-    weights = _weights(backbone)
-    params = (*backbone.inputs, *objective.targets, totals, *weights)
-    return Routine(Graph(params, _evaluated(Tuple([sums, loss]))), weights, {})
+        places = zip(split.shares, sizes, ends, strict=True)
+        loss = split.of([op.reshape(_cut(own, end - n, end), x.shape) for x, n, end in places])
+    return _evaluation(backbone, (*objective.targets, totals), Tuple([sums, loss]))
 
 
 def zero_totals(evaluate: Program) -> Array:
@@ -108,8 +90,10 @@ def _result(backbone: Backbone) -> Expr:
     return predictions[0] if len(predictions) == 1 else Tuple(predictions)
 
 
-def _evaluated(result: Expr) -> Expr:
-    return set_mode(result, False, const(_EVALUATION_KEY, "int64"))
+def _evaluation(backbone: Backbone, others: Sequence[Var], result: Expr) -> Routine:
+    """A routine of the inputs and `others` that only reads the weights."""
+    weights, result = _weights(backbone), set_mode(result, False, const(_EVALUATION_KEY, "int64"))
+    return Routine(Graph((*backbone.inputs, *others, *weights), result), weights)
 
 
 def _changed(states: Sequence[Var], values: Sequence[Expr]) -> dict[Var, Expr]:

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 
-from gradsmith.ir import Call, Expr, TensorType, TupleItem, Var
+from gradsmith.ir import Expr, TensorType, TupleItem, Var
 from gradsmith.ir.dtypes import HALVES
+from gradsmith.ir.graph import is_call
 from gradsmith.ir.routine import Role, StateVar
 from gradsmith.ops import op
 from gradsmith.training.step.backbone import Backbone
@@ -25,19 +26,17 @@ def precise(weight: Expr, master: Expr) -> Expr:
 
 def running_statistics(backbone: Backbone) -> dict[Var, TupleItem]:
     """The half-precision states that a batch norm updates, with their new values."""
-    found = {}
-    for state, new in zip(backbone.states, backbone.new_states, strict=True):
-        if state.dtype in HALVES and isinstance(new, TupleItem) and _old_statistic(new) is state:
-            found[state] = new
-    return found
+    pairs = zip(backbone.states, backbone.new_states, strict=True)
+    return {
+        state: new
+        for state, new in pairs
+        if state.dtype in HALVES and isinstance(new, TupleItem) and _updates(new, state)
+    }
 
 
-def _old_statistic(new: TupleItem) -> Expr | None:
-    call, index = new.args[0], new.index
-    if isinstance(call, Call) and call.op is op.nn.batch_norm and index in _STATISTICS:
-        old: Expr = call.operands()[_STATISTICS[index]]
-        return old
-    return None
+def _updates(new: TupleItem, state: Var) -> bool:
+    call, name = new.args[0], _STATISTICS.get(new.index, "")
+    return is_call(call, op.nn.batch_norm) and call.operands().get(name) is state
 
 
 def new_states(backbone: Backbone, masters: Mapping[Var, Expr]) -> list[Expr]:

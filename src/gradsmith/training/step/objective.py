@@ -6,17 +6,18 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from gradsmith.errors import Error, InvalidTypeError, InvalidValueError, ShapeError
-from gradsmith.ir import Dim, Expr, Function, TensorType, Type, Var, apply_graph
+from gradsmith.ir import Dim, Expr, Function, Origin, TensorType, Type, Var, apply_graph
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.types import substitute_type
 from gradsmith.ir.unify import unify
 from gradsmith.ops import op
+from gradsmith.passes.loss_terms.decompose import SplitLoss, decompose_loss
 from gradsmith.passes.loss_terms.dependence import rows_of
-from gradsmith.passes.loss_terms.pool import Pooled, pool_loss
 from gradsmith.training.loss import Loss
 from gradsmith.training.step.backbone import Backbone
 
 LossLike: TypeAlias = Loss | Function | Callable[..., Expr] | None
+IN_LOSS = Origin(layer="loss")
 
 
 @dataclass(frozen=True)
@@ -43,19 +44,19 @@ class Objective:
         numerator, count = self.loss.terms(*args)
         return self.loss.finish(_scalar(numerator), count)
 
-    def pooled(self, backbone: Backbone, training: bool) -> Pooled:
+    def decomposed(self, backbone: Backbone, training: bool) -> SplitLoss:
         """The loss of a batch that comes in parts."""
         if not isinstance(self.loss, Loss) or not self.loss._declares_terms():
             arguments = (*backbone.inputs, *self.targets)
             value = self.value(backbone.predictions)
-            return pool_loss(value, arguments, backbone.params, backbone.trainable, training)
+            return decompose_loss(value, arguments, backbone.params, backbone.trainable, training)
         numerator, count = self.loss.terms(*self.arguments(backbone.predictions))
         total, counted = (Var(name, TensorType((), "float64")) for name in ("total", "count"))
         dtype = _scalar(numerator).dtype
         if count is None:
-            return Pooled({total: numerator}, self.loss.finish(total, None), dtype)
+            return SplitLoss({total: numerator}, self.loss.finish(total, None), dtype)
         shares = {total: numerator, counted: op.stop_gradient(count)}
-        return Pooled(shares, self.loss.finish(total, counted), dtype)
+        return SplitLoss(shares, self.loss.finish(total, counted), dtype)
 
 
 def make_objective(

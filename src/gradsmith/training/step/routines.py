@@ -7,7 +7,7 @@ run the same under a trainer and where there is no Python.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gradsmith.ir import Var
+from gradsmith.ir import TensorType, Var
 from gradsmith.ir.routine import Role, Routine, StateVar
 
 PARAMETERS = (Role.PARAMETER, Role.FROZEN)
@@ -27,6 +27,7 @@ CALLS = PREFIX + "calls"
 PREDICTIONS = PREFIX + "predictions"  # the calls of predict, in a model that draws noise in them
 PENDING = ACCUMULATED + "calls"
 COUNT = ACCUMULATED + "count"
+INTEGER = TensorType((), "int64")  # of the seed and the counts of calls
 
 
 class Step(NamedTuple):

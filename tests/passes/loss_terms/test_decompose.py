@@ -1,4 +1,4 @@
-"""A loss pooled over parts has the value and the gradient of the untouched graph on all rows."""
+"""A loss summed over parts has the value and the gradient of the untouched graph on all rows."""
 
 from itertools import pairwise
 
@@ -12,7 +12,7 @@ from gradsmith.ir.dims import symbols_of
 from gradsmith.ops.interpreter import evaluate
 from gradsmith.passes.autodiff.expand import expand_gradients
 from gradsmith.passes.autodiff.reverse import gradients
-from gradsmith.passes.loss_terms.pool import pool_loss
+from gradsmith.passes.loss_terms.decompose import decompose_loss
 from gradsmith.passes.mode import set_mode
 from gradsmith.training.step.accumulation import Accumulation
 from tests.training.models import var
@@ -94,17 +94,17 @@ def parts_of(rows):
 
 def value_by_parts(loss, rows):
     b = Batch(rows)
-    pooled = pool_loss(loss(b), b.arguments, [b.w], [b.w], training=False)
-    shares = [b.run(Tuple(pooled.shares.values()), part) for part in parts_of(rows)]
-    return b.run(pooled.of([const(sum(each)) for each in zip(*shares, strict=True)]))
+    split = decompose_loss(loss(b), b.arguments, [b.w], [b.w], training=False)
+    shares = [b.run(Tuple(split.shares.values()), part) for part in parts_of(rows)]
+    return b.run(split.of([const(sum(each)) for each in zip(*shares, strict=True)]))
 
 
 def gradient_by_parts(loss, rows):
     b = Batch(rows)
-    pooled = pool_loss(loss(b), b.arguments, [b.w], [b.w], training=True)
-    shares = set_mode(Tuple(pooled.shares.values()), True).args
-    assert all(np.isfinite(b.run(pooled.of(shares), part)) for part in parts_of(rows))
-    sums = Accumulation(pooled, shares, [b.w])
+    split = decompose_loss(loss(b), b.arguments, [b.w], [b.w], training=True)
+    shares = set_mode(Tuple(split.shares.values()), True).args
+    assert all(np.isfinite(b.run(split.of(shares), part)) for part in parts_of(rows))
+    sums = Accumulation(split, shares, [b.w])
     added = sums.added
     totals = {
         name: const(sum(b.run(x, part) for part in parts_of(rows))) for name, x in added.items()
@@ -121,9 +121,9 @@ def whole(loss, rows=slice(None)):
 @pytest.mark.parametrize("rows", ["n", 4])
 @pytest.mark.parametrize("name", EXACT)
 def test_parts_equal_one_large_batch(name, rows):
-    value, slope = whole(EXACT[name])
+    value, gradient = whole(EXACT[name])
     np.testing.assert_allclose(value_by_parts(EXACT[name], rows), value, 1e-10)
-    np.testing.assert_allclose(gradient_by_parts(EXACT[name], rows), slope, 1e-10, 1e-12)
+    np.testing.assert_allclose(gradient_by_parts(EXACT[name], rows), gradient, 1e-10, 1e-12)
 
 
 @pytest.mark.parametrize("name", [*SEVERAL_COUNTS, *NO_SUMS])
@@ -139,24 +139,24 @@ def test_other_losses_are_weighted_by_the_counted_labels(name):
 @pytest.mark.parametrize("name", ["mean", "epsilon", "two means", "mean and penalty", "sum"])
 def test_a_common_loss_takes_one_backward_pass_and_one_count(name):
     b = Batch("n")
-    pooled = pool_loss(EXACT[name](b), b.arguments, [b.w], [b.w], training=True)
-    sums = Accumulation(pooled, list(pooled.shares.values()), [b.w])
+    split = decompose_loss(EXACT[name](b), b.arguments, [b.w], [b.w], training=True)
+    sums = Accumulation(split, list(split.shares.values()), [b.w])
     assert [entry.name.split("/")[-1] for entry in sums.entries()] == ["calls", "count", "w"]
 
 
 def test_a_mean_counts_tokens_when_the_length_varies():
     x, w = var("x", ("n", "length")), var("w", ())
-    pooled = pool_loss(op.mean(x * w), [x], [w], [w], training=False)
+    split = decompose_loss(op.mean(x * w), [x], [w], [w], training=False)
     symbols = symbols_of([symbol("n"), symbol("length")])
     shares = [
         evaluate(
-            Tuple(pooled.shares.values()),
+            Tuple(split.shares.values()),
             {x: part, w: np.float32(1)},
             dict(zip(symbols, part.shape, strict=True)),
         )
         for part in (np.ones((2, 1), "float32"), np.zeros((2, 4), "float32"))
     ]
-    assert evaluate(pooled.of([const(a + b) for a, b in zip(*shares, strict=True)])) == 0.2
+    assert evaluate(split.of([const(a + b) for a, b in zip(*shares, strict=True)])) == 0.2
 
 
 @pytest.mark.parametrize("rows", ["n", 4])
@@ -165,4 +165,4 @@ def test_a_gradient_of_a_mean_by_the_rows_is_refused(inner, rows):
     b = Batch(rows)
     penalty = op.mean(op.square(grad(EXACT[inner](b), b.x)))
     with pytest.raises(UnsupportedError, match="gradient of the sum"):
-        pool_loss(penalty, b.arguments, [b.w], [b.w], training=False)
+        decompose_loss(penalty, b.arguments, [b.w], [b.w], training=False)

@@ -25,7 +25,7 @@ from gradsmith.passes.loss_terms.terms import WIDE, Reader, Sort, Term, Terms
 MOST_PASSES = 3
 
 
-class Pooled(NamedTuple):
+class SplitLoss(NamedTuple):
     """`loss` is written in parameters and in float64 totals, to which each part adds its share."""
 
     shares: Mapping[Var, Expr]
@@ -38,13 +38,13 @@ class Pooled(NamedTuple):
         return rewrite(self.loss, replace={var: as_dtype_of(x, var.dtype) for var, x in pairs})
 
 
-def pool_loss(
+def decompose_loss(
     loss: Expr,
     arguments: Sequence[Var],
     params: Collection[Var],
     trainable: Collection[Var],
     training: bool,
-) -> Pooled:
+) -> SplitLoss:
     """The scalar `loss` of a batch of `arguments`, for a batch that comes in parts.
 
     It is exact for any function of sums over the rows. What is no such function is averaged over
@@ -66,7 +66,7 @@ def pool_loss(
         whole = rewrite(whole, replace={x: mean_of(total, count) for x, total in shares.items()})
     used = set(postorder([whole]))
     totals = {var: share for var, share in reader.totals.items() if var in used}
-    return Pooled(totals, whole, compute_dtype(loss.dtype))
+    return SplitLoss(totals, whole, compute_dtype(loss.dtype))
 
 
 def _refuse_gradients_of_means(loss: Expr, reader: Reader) -> None:
