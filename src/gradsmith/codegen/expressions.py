@@ -170,6 +170,7 @@ class Expressions:
         return pointer, pointer.lanes
 
     def _masked(self, verb: str, pointer: Value, element: str, lanes: int) -> tuple[str, Value]:
+        verb = verb if pointer.lanes == 1 else {"load": "gather", "store": "scatter"}[verb]
         name = f"llvm.masked.{verb}.{suffix(element, lanes)}.{suffix('ptr', pointer.lanes)}"
         return name, self.mask or self.text.splat(literal(1, "i1"), lanes)
 
@@ -180,9 +181,7 @@ class Expressions:
         if lanes == 1 or (pointer.lanes == 1 and self.mask is None):
             line = f"load {type_}, {pointer}, align {align}"
         else:
-            name, mask = self._masked(
-                "load" if pointer.lanes == 1 else "gather", pointer, element, lanes
-            )
+            name, mask = self._masked("load", pointer, element, lanes)
             zero = Value("zeroinitializer", element, lanes)
             line = text.call_text(name, type_, pointer, literal(align, "i32"), mask, zero)
             used.append(mask)
@@ -205,9 +204,7 @@ class Expressions:
         if lanes == 1 or (pointer.lanes == 1 and self.mask is None):
             text.line(f"store {value}, {pointer}, align {align}")
         else:
-            name, mask = self._masked(
-                "store" if pointer.lanes == 1 else "scatter", pointer, element, lanes
-            )
+            name, mask = self._masked("store", pointer, element, lanes)
             if self.target.has_avx512 and pointer.lanes == 1 and element.startswith("i"):
                 # LLVM 22 joins a truncation to a masked store and, where it can tell that one lane
                 # is on, writes that lane at its old width, over its neighbours.

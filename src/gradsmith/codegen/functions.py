@@ -250,12 +250,8 @@ class _FunctionWriter:
 
     def call_host(self, host: Buffer, slot: str, args: Sequence[Value]) -> None:
         text, table = self.text, self.values.names[host]
-        pool, callee = (
-            text.here(
-                f"load ptr, {text.here(f'getelementptr ptr, {table}, i32 {n}', 'ptr')}", "ptr"
-            )
-            for n in map(HOST_SLOTS.index, ("pool", slot))
-        )
+        slots = (f"getelementptr ptr, {table}, i32 {HOST_SLOTS.index(n)}" for n in ("pool", slot))
+        pool, callee = (text.here(f"load ptr, {text.here(each, 'ptr')}", "ptr") for each in slots)
         text.line(f"call void {callee.name}({', '.join(map(str, (pool, *args)))})")
 
     def launch(self, launch: loops.Launch) -> None:

@@ -126,13 +126,11 @@ class FunctionText:
         self.scopes[-1].lines += lines
 
     @contextmanager
-    def branch(
-        self, condition: Value, written: Set[Any] = frozenset(), rarely: bool = False
-    ) -> Iterator[None]:
+    def branch(self, condition: Value, rarely: bool = False) -> Iterator[None]:
         """What is written inside runs only if `condition` holds. If `rarely`, it lies aside."""
         weights = ', !prof !{!"branch_weights", i32 1, i32 100000}' if rarely else ""
         taken, after = self.fresh("then"), self.fresh("after")
-        with self.scope(written, conditional=True):
+        with self.scope(conditional=True):
             self.line(f"br {condition}, label %{taken}, label %{after}{weights}")
             self.line(f"{taken}:")
             yield

@@ -81,10 +81,11 @@ def wrap_axis(value: Any, rank: int) -> int:
     return axis % rank
 
 
-def one_axis(value: Any, x: Expr | None) -> int:
+def one_axis(value: Any, x: Expr | None, added: int = 0) -> int:
+    """An axis of `x`, once it has `added` more."""
     if x is None:
         raise InvalidValueError("there must be at least one tensor")
-    return wrap_axis(value, x.ndim)
+    return wrap_axis(value, x.ndim + added)
 
 
 def axis_list(value: Any, x: Expr) -> tuple[int, ...]:
@@ -112,11 +113,13 @@ def dims(value: Any, _: Any = None) -> Shape:
 Operand: TypeAlias = Expr | Any  # or a number, a dimension or an array
 Operands: TypeAlias = Sequence[Expr] | Any  # or a tuple-valued `Expr`
 Axis = Annotated[int, one_axis]
+OptionalAxis = Annotated[int | None, optional(one_axis)]
 Axes = Annotated[tuple[int, ...] | Any, axis_set]
 AxisList = Annotated[tuple[int, ...] | Any, axis_list]
 Size = Annotated[Dim | Any, lambda value, _: as_dim(value)]
 Sizes = Annotated[Shape | Any, dims]
 DType = Annotated[str | Any, lambda value, _: as_dtype(value)]
+OutDType = Annotated[Any, lambda v, _: None if v in (None, "", "void") else as_dtype(v)]
 Int = Annotated[int, integer]
 Ints = Annotated[tuple[int, ...] | Any, integers]
 Real = Annotated[float, real]

@@ -14,7 +14,7 @@ from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.graph import flatten, unflatten
 from gradsmith.ir.nodes import Attrs, as_expr
 from gradsmith.ir.origin import NOWHERE, located
-from gradsmith.ops.definition import Kind, Op, P, Parameter, parameter
+from gradsmith.ops.definition import Kind, Op, P, Parameter, map_operand, parameter
 
 Q = ParamSpec("Q")
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -78,14 +78,8 @@ def _parameter(op: str, declared: inspect.Parameter) -> Parameter:
     return Parameter(declared.name, "optional" if declared.default is None else "tensor")
 
 
-def _each(operand: Any, function: Callable[[Any], Any]) -> Any:
-    if isinstance(operand, tuple):
-        return tuple(map(function, operand))
-    return None if operand is None else function(operand)
-
-
 def _types(operands: dict[str, Any]) -> tuple[Any, ...]:
-    return tuple(_each(operand, lambda x: x.type) for operand in operands.values())
+    return tuple(map_operand(operand, lambda x: x.type) for operand in operands.values())
 
 
 @lru_cache(maxsize=1024)
@@ -99,7 +93,7 @@ def _trace(op: Composite, types: tuple[Any, ...], attrs: Attrs) -> Graph:
 
     with located(NOWHERE):
         operands = {
-            name: _each(each, lambda type_, name=name: fresh(name, type_))  # type: ignore[misc]
+            name: map_operand(each, lambda type_, name=name: fresh(name, type_))  # type: ignore[misc]
             for name, each in zip(op.operand_names, types, strict=True)
         }
         result = as_expr(op.body(**operands, **attrs))

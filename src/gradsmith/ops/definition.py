@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import (
     TYPE_CHECKING,
     Annotated,
@@ -188,13 +189,14 @@ class Op(Generic[P]):
         values = flat_operands(found.values())
         if all(isinstance(value, Expr) for value in values):
             return found
-        dtype = _dtype_for_numbers(values)
-        return {
-            name: tuple(_typed(each, dtype) for each in value)
-            if isinstance(value, tuple)
-            else _typed(value, dtype)
-            for name, value in found.items()
-        }
+        typed = partial(_typed, dtype=_dtype_for_numbers(values))
+        return {name: map_operand(value, typed) for name, value in found.items()}
+
+
+def map_operand(operand: Any, function: Callable[[Any], Any]) -> Any:
+    if isinstance(operand, tuple):
+        return tuple(map(function, operand))
+    return None if operand is None else function(operand)
 
 
 def flat_operands(values: Any) -> list[Any]:
@@ -232,7 +234,7 @@ def _dtype_for_numbers(values: Sequence[Any]) -> str:
 def _typed(value: Any, dtype: str) -> Any:
     if isinstance(value, Poly):
         return _registry["dim_value"](value, dtype)
-    return value if value is None or isinstance(value, Expr) else const(value, dtype)
+    return value if isinstance(value, Expr) else const(value, dtype)
 
 
 def op_of(call: Call) -> Op:

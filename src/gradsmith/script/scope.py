@@ -61,12 +61,12 @@ class Context:
                 if name not in names:
                     raise ScriptError(f"{owner!r} has {', '.join(names)}, but no {name}")
                 return getattr(owner, name)
-        if isinstance(owner, ModuleType) and owner.__name__.startswith("gradsmith.script."):
-            return word_of(owner, name)
-        if name.startswith("_") or not (self.in_python or isinstance(owner, Namespace)):
-            what = owner.name if isinstance(owner, Op) else f"{owner!r:.80}"
-            raise ScriptError(f"a script cannot read the attribute {name} of {what}")
         try:
+            if isinstance(owner, ModuleType) and owner.__name__.startswith("gradsmith.script."):
+                return word_of(owner, name)
+            if name.startswith("_") or not (self.in_python or isinstance(owner, Namespace)):
+                what = owner.name if isinstance(owner, Op) else f"{owner!r:.80}"
+                raise ScriptError(f"a script cannot read the attribute {name} of {what}")
             return getattr(owner, name)
         except AttributeError as error:
             raise ScriptError(str(error)) from None
@@ -79,7 +79,4 @@ def word_of(dialect: ModuleType, name: str) -> Any:
     others = vars(dialect).get("__getattr__")
     if others is None:
         raise ScriptError(f"{dialect.__name__} has no {name}; it has {', '.join(dialect.__all__)}")
-    try:
-        return others(name)
-    except AttributeError as error:
-        raise ScriptError(str(error)) from None
+    return others(name)

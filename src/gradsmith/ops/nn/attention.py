@@ -169,21 +169,11 @@ def attention_backward(
 
 @attention_forward.gradient
 def _attention_gradient(
-    dy: Expr,
-    y: Expr,
-    q: Expr,
-    k: Expr,
-    v: Expr,
-    bias: Expr | None,
-    key: Expr | None,
-    scale: float,
-    diagonal: Dim | None,
-    rate: float,
-    floor: float | None,
+    dy: Expr, y: Expr, q: Expr, k: Expr, v: Expr, bias: Expr | None, key: Expr | None, **attrs: Any
 ) -> Gradients:
     (out, stats), dout, dstats = y, field(dy, 0), field(dy, 1)
-    attrs = scale, diagonal, rate, floor
-    dq, dk, dv = attention_backward(dout, q, k, v, bias, key, out, stats, *attrs)
+    dq, dk, dv = attention_backward(dout, q, k, v, bias, key, out, stats, **attrs)
+    scale, diagonal, rate, floor = attrs.values()
     # The rest is dead code unless the bias is trained or this is a second derivative.
     scores = _scores(q, k, bias, scale, diagonal, floor)
     probabilities = _probabilities(scores, stats)

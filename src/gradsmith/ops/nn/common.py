@@ -1,17 +1,15 @@
 """What the network ops share: their dtypes, and moves along single axes."""
 
 import math
-from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from gradsmith.errors import InvalidValueError
 from gradsmith.ir import Dim, Expr, Shape, const
-from gradsmith.ir.dims import dim_max
 from gradsmith.ir.dtypes import FLOATS, compute_dtype
 from gradsmith.ops.attributes import real
 from gradsmith.ops.primitive import common_dtype
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
-from gradsmith.ops.primitives.slices import slice_, unslice
+from gradsmith.ops.primitives.slices import unslice
 from gradsmith.ops.primitives.views import dim_value, iota
 from gradsmith.ops.tensor.shapes import reshaped
 
@@ -53,23 +51,6 @@ def flat_positions(shape: Shape) -> Expr:
     for axis, size in enumerate(shape):
         position = position * size + along(iota(size), axis, len(shape))
     return position
-
-
-def padded(x: Expr, axes: Sequence[int], padding: Sequence[Dim], value: float = 0.0) -> Expr:
-    """`x` with `padding` before each of `axes`, then after each. Negative amounts crop."""
-    before = dict(zip(axes, padding[: len(axes)], strict=True))
-    after = dict(zip(axes, padding[len(axes) :], strict=True))
-
-    def amounts(side: Mapping[int, Dim], sign: int = 1) -> list[Dim]:
-        return [dim_max(sign * side.get(axis, 0), 0) for axis in range(x.ndim)]
-
-    steps = [1] * x.ndim
-    shape = tuple(n + before.get(axis, 0) + after.get(axis, 0) for axis, n in enumerate(x.shape))
-    grown = tuple(
-        n + a + b for n, a, b in zip(x.shape, amounts(before), amounts(after), strict=True)
-    )
-    whole = x if grown == x.shape else unslice(x, amounts(before), grown, steps, value)
-    return whole if grown == shape else slice_(whole, amounts(before, -1), shape, steps)
 
 
 def never_empty(scores: Expr) -> Expr:

@@ -7,30 +7,25 @@ from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Dim, Expr, Shape
 from gradsmith.ir.dims import provably_equal
 from gradsmith.ir.dtypes import compute_dtype, is_float
-from gradsmith.ops.attributes import Int, Ints, Operand, Sizes
+from gradsmith.ops.attributes import Int, Ints, Operand, OutDType, Sizes
 from gradsmith.ops.composite import composite
-from gradsmith.ops.nn.common import padded
-from gradsmith.ops.nn.spatial import (
-    Layout1,
-    Layout2,
-    OutDType,
-    OutLayout1,
-    OutLayout2,
-    Padding1,
-    Padding2,
-    Steps1,
-    Steps2,
-    layout_of,
-    per_axis,
-    relaid,
-)
+from gradsmith.ops.nn.spatial import layout_of, per_axis, per_side, relaid
 from gradsmith.ops.primitive import NUMBERS, Gradients, common_dtype
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.ops.primitives.contraction import contract
 from gradsmith.ops.primitives.slices import fold, slice_, windows
 from gradsmith.ops.tensor.shapes import reshaped
+from gradsmith.ops.tensor.slicing import padded
 
 _PLACES, _TAPS = "zyx", "ijk"
+Steps1 = Annotated[Any, per_axis(1)]
+Steps2 = Annotated[Any, per_axis(2)]
+Padding1 = Annotated[Any, per_side(1)]
+Padding2 = Annotated[Any, per_side(2)]
+Layout1 = Annotated[str, layout_of("NCW")]
+Layout2 = Annotated[str, layout_of("NCHW")]
+OutLayout1 = Annotated[str | None, layout_of("NCW", optional=True)]
+OutLayout2 = Annotated[str | None, layout_of("NCHW", optional=True)]
 
 
 class _Convolution:

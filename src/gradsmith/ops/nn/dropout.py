@@ -45,11 +45,9 @@ def keyed_dropout(data: Operand, key: Operand, rate: Probability = 0.5) -> tuple
 def _dropout_in(call: Call, mode: Mode) -> Expr | None:
     if call.attrs.rate == 0:
         return None
-    return (
-        keyed_dropout(call.args[0], mode.new_key(), call.attrs.rate)
-        if mode.training
-        else body_of(call)
-    )
+    if not mode.training:
+        return body_of(call)
+    return keyed_dropout(call.args[0], mode.new_key(), call.attrs.rate)
 
 
 @composite("nn.uniform")

@@ -1,6 +1,7 @@
 """Normalizations: one core, `nn.normalize`, and the layers made of it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Call, Expr
@@ -64,15 +65,9 @@ def normalize(
 
 @normalize.gradient
 def _normalize_gradient(
-    dy: Expr,
-    y: Expr,
-    data: Expr,
-    gamma: Expr | None,
-    beta: Expr | None,
-    axes: tuple[int, ...],
-    epsilon: float,
-    center: bool,
+    dy: Expr, y: Expr, data: Expr, gamma: Expr | None, beta: Expr | None, **attrs: Any
 ) -> Gradients:
+    axes, epsilon, center = attrs.values()
     # The two sums that the gradient of `data` needs are the gradients of `gamma` and `beta`.
     standard, factor = _standardized(data, axes, epsilon, center)
     dgamma, dbeta = reduce_sum(dy * standard, axes, True), reduce_sum(dy, axes, True)

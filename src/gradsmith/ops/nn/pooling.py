@@ -9,15 +9,8 @@ from gradsmith.ir.dims import ceil_divide, dim_max, dim_min, exact_quotient, pro
 from gradsmith.ir.dtypes import limits
 from gradsmith.ops.attributes import AxisList, Flag, Ints, Operand, Sizes, dims, optional
 from gradsmith.ops.composite import Composite, composite
-from gradsmith.ops.nn.common import along, flat_positions, floating, padded, reciprocal
-from gradsmith.ops.nn.spatial import (
-    layout_of,
-    per_axis,
-    per_side,
-    relaid,
-    result_layout_of,
-    spatial_axes,
-)
+from gradsmith.ops.nn.common import along, flat_positions, floating, reciprocal
+from gradsmith.ops.nn.spatial import layout_of, per_axis, per_side, relaid, spatial_axes
 from gradsmith.ops.primitive import Gradients
 from gradsmith.ops.primitives.arithmetic import equal, maximum, minimum, where
 from gradsmith.ops.primitives.markers import require
@@ -26,6 +19,7 @@ from gradsmith.ops.primitives.slices import fold, windows
 from gradsmith.ops.primitives.views import broadcast_to, iota
 from gradsmith.ops.tensor.indexing import gather_along
 from gradsmith.ops.tensor.shapes import reshaped
+from gradsmith.ops.tensor.slicing import padded
 from gradsmith.ops.tensor.statistics import count_over
 
 _PAST_THE_END = 2**31 - 1
@@ -41,16 +35,8 @@ def window_max(
 
 
 @window_max.gradient
-def _window_max_gradient(
-    dy: Expr,
-    y: Expr,
-    data: Expr,
-    axes: tuple[int, ...],
-    sizes: Shape,
-    strides: tuple[int, ...],
-    padding: Shape,
-    dilation: tuple[int, ...],
-) -> Gradients:
+def _window_max_gradient(dy: Expr, y: Expr, data: Expr, **attrs: Any) -> Gradients:
+    axes, sizes, strides, padding, dilation = attrs.values()
     whole = padded(data, axes, padding, math.nan)  # equal to nothing, so padding never wins a tie
     values = windows(whole, axes, sizes, strides, dilation)
     position = flat_positions(sizes).astype("int32")
@@ -118,7 +104,7 @@ def _sliding_pool(name: str, letters: str, average: bool, doc: str) -> _SlidingP
         ceil_mode: Flag = False,
         count_include_pad: Flag = False,
         layout: Annotated[str, layout_of(letters)] = letters,
-        out_layout: Annotated[str | None, result_layout_of(letters)] = None,
+        out_layout: Annotated[str | None, layout_of(letters, optional=True)] = None,
     ) -> Expr:
         axes = spatial_axes(data, layout)
         full = _rounded_up(pool_size, strides, padding, dilation) if ceil_mode else padding
@@ -189,7 +175,7 @@ def _adaptive_pool(name: str, letters: str, average: bool) -> _AdaptivePool:
         data: Operand,
         output_size: Annotated[Any, optional(per_axis(len(letters) - 2, dims))] = None,
         layout: Annotated[str, layout_of(letters)] = letters,
-        out_layout: Annotated[str | None, result_layout_of(letters)] = None,
+        out_layout: Annotated[str | None, layout_of(letters, optional=True)] = None,
     ) -> Expr:
         floating(data)
         axes = spatial_axes(data, layout)

@@ -9,10 +9,10 @@ from gradsmith.errors import InvalidValueError, UnsupportedError
 from gradsmith.ir import Dim, Expr, const
 from gradsmith.ir.dims import dim_max, dim_min, exact_quotient
 from gradsmith.ir.dtypes import is_float
-from gradsmith.ops.attributes import Flag, Operand, Real, one_of, optional, real
+from gradsmith.ops.attributes import Flag, Operand, OutDType, Real, dims, one_of, optional, real
 from gradsmith.ops.composite import composite
 from gradsmith.ops.nn.common import along, floating, widened
-from gradsmith.ops.nn.spatial import Layout2, OutDType, Sizes2, spatial_axes
+from gradsmith.ops.nn.spatial import layout_of, per_axis, spatial_axes
 from gradsmith.ops.primitives.arithmetic import (
     as_dtype_of,
     ceil,
@@ -57,16 +57,12 @@ def _sources(
 
     Multiplying before dividing keeps ties exact. `by_step` rounds the ratio first, as PyTorch does.
     """
-    top: Expr
     if mode == "align_corners":
         top, bottom = scalar(length - 1, dtype), scalar(dim_max(size - 1, 1), dtype)
     elif scale is None:
         top, bottom = scalar(length, dtype), scalar(size, dtype)
     else:
-        top, bottom = (
-            const(1 / scale if by_step else 1, dtype),
-            const(1 if by_step else scale, dtype),
-        )
+        top, bottom = (const(n, dtype) for n in ((1 / scale, 1) if by_step else (1, scale)))
     added, removed = _OFFSETS[mode]
     at = iota(size).astype(dtype) + added
     sources = (at * (top / bottom) if by_step else at * top / bottom) - removed
@@ -125,9 +121,9 @@ def _cubic(x: Expr, axis: int, sources: Expr, alpha: float, exclude: bool) -> Ex
 @composite("image.resize2d")
 def resize2d(
     data: Operand,
-    size: Sizes2,
+    size: Annotated[Any, per_axis(2, dims)],
     roi: Any = None,
-    layout: Layout2 = "NCHW",
+    layout: Annotated[str, layout_of("NCHW")] = "NCHW",
     method: Annotated[str, one_of("nearest_neighbor", "linear", "cubic")] = "linear",
     coordinate_transformation_mode: Annotated[str, one_of(*_OFFSETS)] = "half_pixel",
     rounding_method: Annotated[str, one_of(*_ROUNDINGS)] = "round",

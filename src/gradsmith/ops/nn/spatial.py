@@ -1,11 +1,10 @@
 """The attributes of ops that slide over images: steps, padding and layouts."""
 
-from typing import Annotated, Any
+from typing import Any
 
 from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Expr
 from gradsmith.ir.dims import provably_nonnegative
-from gradsmith.ir.dtypes import as_dtype
 from gradsmith.ops.attributes import Converter, dims, integers, text
 from gradsmith.ops.tensor.shapes import permuted
 
@@ -34,29 +33,15 @@ def per_side(rank: int) -> Converter:
     return converted
 
 
-def layout_of(letters: str) -> Converter:
+def layout_of(letters: str, optional: bool = False) -> Converter:
     def converted(value: Any, _: Any) -> Any:
+        if optional and value in (None, ""):
+            return None
         if sorted(text(value)) != sorted(letters):
             raise InvalidValueError(f"{value!r:.80} is not an ordering of the letters {letters}")
         return value
 
     return converted
-
-
-def result_layout_of(letters: str) -> Converter:
-    return lambda value, _: None if value in (None, "") else layout_of(letters)(value, None)
-
-
-OutDType = Annotated[Any, lambda v, _: None if v in (None, "", "void") else as_dtype(v)]
-Steps1 = Annotated[Any, per_axis(1)]
-Steps2 = Annotated[Any, per_axis(2)]
-Sizes2 = Annotated[Any, per_axis(2, dims)]
-Padding1 = Annotated[Any, per_side(1)]
-Padding2 = Annotated[Any, per_side(2)]
-Layout1 = Annotated[str, layout_of("NCW")]
-Layout2 = Annotated[str, layout_of("NCHW")]
-OutLayout1 = Annotated[str | None, result_layout_of("NCW")]
-OutLayout2 = Annotated[str | None, result_layout_of("NCHW")]
 
 
 def spatial_axes(x: Expr, layout: str) -> list[int]:

@@ -2,7 +2,8 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -21,7 +22,7 @@ class Unary(Elementwise):
 
 
 class UnaryOp(Primitive):
-    """An op whose `Unary` rules are made by a function, where type checkers cannot see them."""
+    """What type checkers take an op with `Unary` rules for, where a function returns one."""
 
     if TYPE_CHECKING:
 
@@ -44,30 +45,57 @@ def is_constant(x: Expr, value: float) -> bool:
     return isinstance(x, Constant) and x.data.size == 1 and bool(x.data.item() == value)
 
 
-class Add(BinaryRules):
-    """`x1 + x2`."""
+class Where(Elementwise):
+    """`x1` where `condition` holds, and `x2` elsewhere."""
 
-    reference = np.add
-    compute = operator.add
+    condition: Operand
+    x1: Operand
+    x2: Operand
 
-    def gradient(self, dy: Expr, y: Expr) -> Gradients:
-        return dy, dy
+    reference = staticmethod(np.where)
+    compute = staticmethod(select)
 
-
-add = Primitive("add", Add)
-
-
-class Subtract(BinaryRules):
-    """`x1 - x2`."""
-
-    reference = np.subtract
-    compute = operator.sub
+    def result_dtype(self) -> str:
+        if self.condition.dtype != "bool":
+            raise InvalidTypeError(f"the condition must be bool, not {self.condition.type}")
+        return common_dtype([self.x1, self.x2])
 
     def gradient(self, dy: Expr, y: Expr) -> Gradients:
-        return dy, -dy
+        return None, where(self.condition, dy, 0), where(self.condition, 0, dy)
 
 
-subtract = Primitive("subtract", Subtract)
+where = Primitive("where", Where)
+
+
+def elementwise(
+    base: Callable[P, Elementwise],
+    name: str,
+    doc: str,
+    reference: Callable[..., Any],
+    compute: Callable[..., Scalar],
+    gradient: Callable[..., Gradients] | None = None,
+    **rules: Any,
+) -> Primitive[P]:
+    """The op `name` on the operands of `base`. `gradient` takes `dy`, `y` and then the operands.
+
+    `rules` are further members of its class, such as `cost`.
+    """
+    rules.update(__doc__=doc, __module__=__name__)
+    rules.update(reference=staticmethod(reference), compute=staticmethod(compute))
+    if gradient:
+        rules["gradient"] = lambda self, dy, y: gradient(dy, y, *self.args)
+    return Primitive(name, type(name, (cast(type, base),), rules))
+
+
+def _flat(dy: Expr, y: Expr, *operands: Expr) -> Gradients:
+    return [None] * len(operands)
+
+
+add = elementwise(BinaryRules, "add", "`x1 + x2`.", np.add, operator.add, lambda dy, *_: (dy, dy))
+subtract = elementwise(
+    BinaryRules, "subtract", "`x1 - x2`.", np.subtract, operator.sub, lambda dy, *_: (dy, -dy)
+)
+negative = elementwise(Unary, "negative", "`-x`.", np.negative, operator.neg, lambda dy, *_: (-dy,))
 
 
 class Multiply(BinaryRules):
@@ -121,36 +149,24 @@ def _floored_division(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
     return quotient, select(crosses, rest + b, rest)
 
 
-class FloorDivide(BinaryRules):
-    """`x1 / x2` rounded down. Integers give zero when divided by zero."""
-
-    cost = 20
-    reference = np.floor_divide
-
-    def compute(self, a: Scalar, b: Scalar) -> Scalar:
-        return _floored_division(a, b)[0]
-
-    def gradient(self, dy: Expr, y: Expr) -> Gradients:
-        return None, None
-
-
-floor_divide = Primitive("floor_divide", FloorDivide)
-
-
-class Mod(BinaryRules):
-    """The remainder of `floor_divide`, which has the sign of `x2`."""
-
-    cost = 20
-    reference = np.mod
-
-    def compute(self, a: Scalar, b: Scalar) -> Scalar:
-        return _floored_division(a, b)[1]
-
-    def gradient(self, dy: Expr, y: Expr) -> Gradients:
-        return dy, -dy * floor_divide(self.x1, self.x2)
-
-
-mod = Primitive("mod", Mod)
+floor_divide = elementwise(
+    BinaryRules,
+    "floor_divide",
+    "`x1 / x2` rounded down. Integers give zero when divided by zero.",
+    np.floor_divide,
+    lambda a, b: _floored_division(a, b)[0],
+    _flat,
+    cost=20,
+)
+mod = elementwise(
+    BinaryRules,
+    "mod",
+    "The remainder of `floor_divide`, which has the sign of `x2`.",
+    np.mod,
+    lambda a, b: _floored_division(a, b)[1],
+    lambda dy, y, a, b: (dy, -dy * floor_divide(a, b)),
+    cost=20,
+)
 
 
 def _shared_between(dy: Expr, first_wins: Expr, second_wins: Expr) -> Gradients:
@@ -160,94 +176,47 @@ def _shared_between(dy: Expr, first_wins: Expr, second_wins: Expr) -> Gradients:
     )
 
 
-class Maximum(BinaryRules):
-    """The greater operand, or NaN if either is. Ties share the gradient."""
-
-    reference = np.maximum
-
-    def compute(self, a: Scalar, b: Scalar) -> Scalar:
-        return apply("max", a, b)
-
-    def gradient(self, dy: Expr, y: Expr) -> Gradients:
-        return _shared_between(dy, self.x1 > self.x2, self.x2 > self.x1)
-
-
-maximum = Primitive("maximum", Maximum)
-
-
-class Minimum(BinaryRules):
-    """The lesser operand, or NaN if either is. Ties share the gradient."""
-
-    reference = np.minimum
-
-    def compute(self, a: Scalar, b: Scalar) -> Scalar:
-        return apply("min", a, b)
-
-    def gradient(self, dy: Expr, y: Expr) -> Gradients:
-        return _shared_between(dy, self.x1 < self.x2, self.x2 < self.x1)
+maximum = elementwise(
+    BinaryRules,
+    "maximum",
+    "The greater operand, or NaN if either is. Ties share the gradient.",
+    np.maximum,
+    partial(apply, "max"),
+    lambda dy, y, a, b: _shared_between(dy, a > b, b > a),
+)
+minimum = elementwise(
+    BinaryRules,
+    "minimum",
+    "The lesser operand, or NaN if either is. Ties share the gradient.",
+    np.minimum,
+    partial(apply, "min"),
+    lambda dy, y, a, b: _shared_between(dy, a < b, b < a),
+)
 
 
-minimum = Primitive("minimum", Minimum)
+def _sign(x: Scalar) -> Scalar:
+    return select(x > 0, 1, select(x < 0, -1, x))
 
 
-class Negative(Unary):
-    """`-x`."""
-
-    reference = np.negative
-    compute = operator.neg
-
-    def gradient(self, dy: Expr, y: Expr) -> Gradients:
-        return (-dy,)
-
-
-negative = Primitive("negative", Negative)
-
-
-class Absolute(Unary):
-    """`|x|`, with slope 0 at 0."""
-
-    reference = np.abs
-
-    def compute(self, x: Scalar) -> Scalar:
-        return apply("abs", x)
-
-    def gradient(self, dy: Expr, y: Expr) -> Gradients:
-        return (dy * sign(self.x),)
-
-
-absolute = Primitive("abs", Absolute)
-
-
-class Sign(Unary):
-    """-1, 0 or 1, and NaN for NaN."""
-
-    cost = 3
-    reference = np.sign
-
-    def compute(self, x: Scalar) -> Scalar:
-        return select(x > 0, 1, select(x < 0, -1, x))
-
-    def gradient(self, dy: Expr, y: Expr) -> Gradients:
-        return (None,)
-
-
-sign = Primitive("sign", Sign)
+sign = elementwise(Unary, "sign", "-1, 0 or 1, and NaN for NaN.", np.sign, _sign, _flat, cost=3)
+absolute = elementwise(
+    Unary,
+    "abs",
+    "`|x|`, with slope 0 at 0.",
+    np.abs,
+    partial(apply, "abs"),
+    lambda dy, y, x: (dy * sign(x),),
+)
 
 
 def _rounding(name: str, doc: str, function: Callable[..., Any]) -> UnaryOp:
-    class Rounding(Unary):
-        __doc__ = doc
+    def reference(x: Array) -> Any:
+        return function(x) if x.dtype.kind == "f" else x
 
-        def reference(self, x: Array) -> Any:
-            return function(x) if x.dtype.kind == "f" else x
+    def compute(x: Scalar) -> Scalar:
+        return apply(name, x) if is_float(x.dtype) else x
 
-        def compute(self, x: Scalar) -> Scalar:
-            return apply(name, x) if is_float(x.dtype) else x
-
-        def gradient(self, dy: Expr, y: Expr) -> Gradients:
-            return (None,)
-
-    return UnaryOp(name, Rounding)
+    return cast(UnaryOp, elementwise(Unary, name, doc, reference, compute, _flat))
 
 
 floor = _rounding("floor", "The nearest integer at or below `x`.", np.floor)
@@ -264,17 +233,11 @@ def _predicate(
 ) -> Primitive[P]:
     """The op that gives booleans as NumPy's function `name` does, on the operands of `base`."""
 
-    class Predicate(base):  # type: ignore[misc, valid-type]
-        __doc__ = doc
-        accepts = dtypes
-        reference = getattr(np, name)
-        compute = staticmethod(rule)
+    def boolean(self: Elementwise) -> str:
+        common_dtype(self.args, dtypes)
+        return "bool"
 
-        def result_dtype(self) -> str:
-            common_dtype(self.args, dtypes)
-            return "bool"
-
-    return Primitive(name, Predicate)
+    return elementwise(base, name, doc, getattr(np, name), rule, result_dtype=boolean)
 
 
 equal = _predicate(BinaryRules, "equal", "`x1 == x2`.", Scalar.eq)
@@ -291,28 +254,6 @@ isnan = _predicate(Unary, "isnan", "Whether `x` is NaN.", lambda x: x.ne(x), FLO
 isinf = _predicate(
     Unary, "isinf", "Whether `x` is infinite.", lambda x: apply("abs", x).eq(np.inf), FLOATS
 )
-
-
-class Where(Elementwise):
-    """`x1` where `condition` holds, and `x2` elsewhere."""
-
-    condition: Operand
-    x1: Operand
-    x2: Operand
-
-    reference = staticmethod(np.where)
-    compute = staticmethod(select)
-
-    def result_dtype(self) -> str:
-        if self.condition.dtype != "bool":
-            raise InvalidTypeError(f"the condition must be bool, not {self.condition.type}")
-        return common_dtype([self.x1, self.x2])
-
-    def gradient(self, dy: Expr, y: Expr) -> Gradients:
-        return None, where(self.condition, dy, 0), where(self.condition, 0, dy)
-
-
-where = Primitive("where", Where)
 
 
 class Astype(Unary):

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from gradsmith.ops.primitives.arithmetic import (
     BinaryRules,
     Unary,
     UnaryOp,
+    elementwise,
     equal,
     is_constant,
     where,
@@ -28,16 +30,8 @@ def _function(
     cost: int = 12,
 ) -> UnaryOp:
     """The op `name`, computed by the scalar op of that name. `gradient` takes `dy, y, x`."""
-    rules = {
-        "__doc__": doc,
-        "__module__": __name__,
-        "accepts": FLOATS,
-        "cost": cost,
-        "reference": staticmethod(reference),
-        "compute": lambda self, x: apply(name, x),
-        "gradient": lambda self, dy, y: (gradient(dy, y, self.x),),
-    }
-    return UnaryOp(name, type(name, (Unary,), rules))
+    rules = reference, partial(apply, name), lambda dy, y, x: (gradient(dy, y, x),)
+    return cast(UnaryOp, elementwise(Unary, name, doc, *rules, accepts=FLOATS, cost=cost))
 
 
 sqrt: UnaryOp = _function("sqrt", "The square root.", np.sqrt, lambda dy, y, x: dy * 0.5 / y, 6)

@@ -12,13 +12,7 @@ from gradsmith.ir.dtypes import FLOATS, INTEGERS
 from gradsmith.loops.scalars import Index, Scalar, apply, cast, index_value, select
 from gradsmith.ops.attributes import Flag, Int, Operand, Size, Sizes, Text
 from gradsmith.ops.definition import Kind
-from gradsmith.ops.primitive import (
-    Gradients,
-    Primitive,
-    Reader,
-    Reindexing,
-    common_dtype,
-)
+from gradsmith.ops.primitive import Gradients, Primitive, Reader, Reindexing, common_dtype
 
 
 class Identity(Reindexing):

@@ -1,9 +1,7 @@
 """Primitives that cut regular pieces out of tensors and put them together, in adjoint pairs."""
 
 import itertools
-import operator
 from collections.abc import Iterable, Sequence
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -181,15 +179,15 @@ class Windows(ViewRules):
     strides: Ints
     dilations: Ints
 
-    def counts(self, shape: Sequence[Dim]) -> Shape:
+    def result_shape(self, shape: Sequence[Dim]) -> Shape:
         lengths = (shape[axis] for axis in self.axes)
-        return _window_counts(lengths, self.sizes, self.strides, self.dilations)
+        counts = _window_counts(lengths, self.sizes, self.strides, self.dilations)
+        for axis, count in zip(self.axes, counts, strict=True):
+            shape = replaced(shape, axis, max(count, 0) if isinstance(count, int) else count)
+        return (*shape, *self.sizes)
 
     def infer(self) -> TensorType:
-        shape = list(self.x.shape)
-        for axis, count in zip(self.axes, self.counts(shape), strict=True):
-            shape[axis] = max(count, 0) if isinstance(count, int) else count
-        return TensorType((*shape, *self.sizes), self.x.dtype)
+        return TensorType(self.result_shape(self.x.shape), self.x.dtype)
 
     def requirements(self) -> Iterable[Requirement]:
         for axis, size, gap in zip(self.axes, self.sizes, self.dilations, strict=True):
@@ -208,10 +206,7 @@ class Windows(ViewRules):
         return tuple(index)
 
     def reference(self, x: Array) -> Any:
-        shape: list[Any] = list(x.shape)
-        for axis, count in zip(self.axes, self.counts(x.shape), strict=True):
-            shape[axis] = count
-        return x[self.source(np.indices([*shape, *map(int, self.sizes)], sparse=True))]
+        return x[self.source(np.indices([*map(int, self.result_shape(x.shape))], sparse=True))]
 
     def gradient(self, dy: Expr, y: Expr) -> Gradients:
         lengths = [self.x.shape[axis] for axis in self.axes]
@@ -271,19 +266,17 @@ class Fold(ReduceRules):
 
     def lower(self, at: Index, over: Index, x: Reader) -> Scalar:
         index, taps = list(at), []
-        conditions: list[Scalar] = [TRUE]
+        inside: Scalar = TRUE
         axes = zip(self.axes, over, self.sizes(), self.strides, self.dilations, strict=True)
         for axis, term, size, stride, gap in axes:
             tap = at[axis] % stride + term * stride if gap == 1 else term
             distance = at[axis] - tap * gap
             index[axis] = distance // stride
             taps.append(tap)
-            conditions += [
-                nonnegative(size - 1 - tap),
-                nonnegative(-(distance % stride)),
-                within(index[axis], self.x.shape[axis]),
-            ]
-        return guarded(reduce(operator.and_, conditions), x((*index, *taps)), 0)
+            inside &= nonnegative(size - 1 - tap)
+            inside &= nonnegative(-(distance % stride))
+            inside &= within(index[axis], self.x.shape[axis])
+        return guarded(inside, x((*index, *taps)), 0)
 
 
 fold = Primitive("fold", Fold)

@@ -12,13 +12,7 @@ from gradsmith.ir.types import broadcast_shapes, same_shape
 from gradsmith.loops.indexing import delinearize, linearize
 from gradsmith.loops.scalars import Index, Scalar, cast, index_value
 from gradsmith.ops.attributes import DType, Operand, Size, Sizes, axis_list
-from gradsmith.ops.primitive import (
-    Gradients,
-    Primitive,
-    Reader,
-    Reindexing,
-    broadcast_index,
-)
+from gradsmith.ops.primitive import Gradients, Primitive, Reader, Reindexing, broadcast_index
 
 
 class ViewRules(Reindexing):

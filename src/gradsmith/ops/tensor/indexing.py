@@ -1,6 +1,7 @@
 """Reading and writing at indices that are data. A bad index is an error; -1 is the last."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any
 
 from gradsmith.errors import InvalidTypeError, ShapeError
@@ -18,14 +19,7 @@ from gradsmith.ops.primitives.markers import check_index
 from gradsmith.ops.primitives.slices import slice_
 from gradsmith.ops.primitives.views import broadcast_to, inverse, iota, reshape
 from gradsmith.ops.tensor.creation import Number, OptionalDType, dtype_for, scalar
-from gradsmith.ops.tensor.shapes import (
-    expand_dims,
-    new_axis,
-    permuted,
-    positions,
-    required,
-    reshaped,
-)
+from gradsmith.ops.tensor.shapes import expand_dims, permuted, positions, required, reshaped
 
 Reduction = Annotated[str, one_of("update", "add", "mean", "max", "min")]
 
@@ -220,7 +214,7 @@ def one_hot(
     on_value: Number,
     off_value: Number,
     depth: Size,
-    axis: Annotated[int, new_axis] = -1,
+    axis: Annotated[int, partial(one_axis, added=1)] = -1,
     dtype: OptionalDType = None,
 ) -> Expr:
     """A new axis of size `depth`, with `on_value` at each index and `off_value` elsewhere.

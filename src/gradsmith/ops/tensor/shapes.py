@@ -1,6 +1,7 @@
 """Ops that add, drop, repeat or mask axes."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any
 
 from gradsmith.errors import InvalidValueError, ShapeError
@@ -10,13 +11,13 @@ from gradsmith.ir.types import same_shape
 from gradsmith.ops.attributes import (
     Operand,
     Operands,
+    OptionalAxis,
     Size,
     Sizes,
     axis_set,
     integers,
     one_axis,
     optional,
-    wrap_axis,
 )
 from gradsmith.ops.composite import composite
 from gradsmith.ops.primitives.arithmetic import where
@@ -24,8 +25,6 @@ from gradsmith.ops.primitives.markers import require
 from gradsmith.ops.primitives.reductions import sum_to
 from gradsmith.ops.primitives.slices import concat
 from gradsmith.ops.primitives.views import broadcast_to, iota, permute_dims, reshape
-
-OptionalAxis = Annotated[int | None, optional(one_axis)]
 
 
 def reshaped(x: Expr, shape: Sequence[Dim]) -> Expr:
@@ -48,16 +47,9 @@ def positions(shape: Sequence[Dim], axis: int) -> Expr:
     return reshaped(iota(shape[axis]), (shape[axis], *[1] * (len(shape) - 1 - axis)))
 
 
-def new_axis(value: Any, x: Expr | None) -> int:
-    """Converts the position of an axis that is added to `x`."""
-    if x is None:
-        raise InvalidValueError("there must be at least one tensor")
-    return wrap_axis(value, x.ndim + 1)
-
-
 def _new_axes(value: Any, x: Expr) -> tuple[int, ...]:
     given = integers(value)
-    axes = {wrap_axis(axis, x.ndim + len(given)) for axis in given}
+    axes = {one_axis(axis, x, added=len(given)) for axis in given}
     if len(axes) != len(given):
         raise ShapeError(f"{value} names an axis twice")
     return tuple(sorted(axes))
@@ -100,7 +92,7 @@ def collapse_sum_like(data: Operand, collapse_target: Operand) -> Expr:
 
 
 @composite
-def stack(tensors: Operands, axis: Annotated[int, new_axis] = 0) -> Expr:
+def stack(tensors: Operands, axis: Annotated[int, partial(one_axis, added=1)] = 0) -> Expr:
     """`tensors`, all of one shape, joined along a new axis."""
     for x in tensors:
         if not same_shape(x.shape, tensors[0].shape):

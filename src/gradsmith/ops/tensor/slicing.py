@@ -1,6 +1,6 @@
 """Cutting tensors at positions that are known from their shapes, and padding them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from itertools import pairwise
 from typing import Annotated, Any, NamedTuple
@@ -125,9 +125,8 @@ def strided_slice(
         size = x.shape[axis]
         low, high = (0, size) if step > 0 else (-1, size - 1)
         places: list[Dim] = []
-        for bound, default in zip(
-            (first, last), (low, high)[:: 1 if step > 0 else -1], strict=True
-        ):
+        defaults = (low, high) if step > 0 else (high, low)
+        for bound, default in zip((first, last), defaults, strict=True):
             if bound is None:
                 place = default
             elif isinstance(bound, int) and abs(bound) >= _FAR:
@@ -169,6 +168,18 @@ def flip(data: Operand, axis: Axes = None) -> Expr:
     return cut(data, {each: Span(data.shape[each] - 1, data.shape[each], -1) for each in axis})
 
 
+def padded(x: Expr, axes: Sequence[int], padding: Sequence[Dim], value: float = 0.0) -> Expr:
+    """`x` with `padding` before each of `axes`, then after each. Negative amounts crop."""
+    starts: list[Dim] = [0] * x.ndim
+    grown, kept = list(x.shape), {}
+    for axis, before, after in zip(axes, padding[: len(axes)], padding[len(axes) :], strict=True):
+        starts[axis] = dim_max(before, 0)
+        grown[axis] += starts[axis] + dim_max(after, 0)
+        kept[axis] = Span(dim_max(-before, 0), before + x.shape[axis] + after)
+    whole = x if grown == list(x.shape) else unslice(x, starts, grown, [1] * x.ndim, value)
+    return cut(whole, kept)
+
+
 def _widths(value: Any, x: Expr) -> Shape:
     if isinstance(value, str) or not isinstance(value, Iterable):
         return (as_dim(value),) * (2 * x.ndim)
@@ -199,16 +210,12 @@ def _pad(
     The mode is "constant", "reflect", "replicate" or "circular". A negative width crops.
     """
     before, after = pad_width[::2], pad_width[1::2]
-    axes = list(zip(before, data.shape, after, strict=True))
-    if pad_mode != "constant":
-        for axis, sizes in enumerate(axes):
-            if (before[axis], after[axis]) != (0, 0):
-                data = gather_along(data, _sources(pad_mode, *sizes), axis)
-        return data
-    grown = [dim_max(a, 0) + size + dim_max(b, 0) for a, size, b in axes]
-    if grown != list(data.shape):
-        data = unslice(data, [dim_max(a, 0) for a in before], grown, [1] * len(axes), pad_value)
-    return cut(data, {i: Span(dim_max(-a, 0), a + size + b) for i, (a, size, b) in enumerate(axes)})
+    if pad_mode == "constant":
+        return padded(data, range(data.ndim), before + after, pad_value)
+    for axis, sizes in enumerate(zip(before, data.shape, after, strict=True)):
+        if (before[axis], after[axis]) != (0, 0):
+            data = gather_along(data, _sources(pad_mode, *sizes), axis)
+    return data
 
 
 pad = composite("pad")(_pad)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gradsmith.ir import Dim, Expr, const
 from gradsmith.ir.dims import product
 from gradsmith.ir.dtypes import FLOATS, HALVES, compute_dtype, is_float, limits
-from gradsmith.ops.attributes import Axes, Flag, Operand, Real
+from gradsmith.ops.attributes import Axes, Flag, Operand, OptionalAxis, Real
 from gradsmith.ops.composite import composite
 from gradsmith.ops.definition import Op
 from gradsmith.ops.primitive import Gradients, common_dtype
@@ -24,7 +24,7 @@ from gradsmith.ops.primitives.reductions import reduce_max, reduce_min, reduce_s
 from gradsmith.ops.primitives.slices import slice_, unslice
 from gradsmith.ops.primitives.views import broadcast_to
 from gradsmith.ops.tensor.creation import OptionalDType, scalar
-from gradsmith.ops.tensor.shapes import OptionalAxis, flatten, positions, reshaped
+from gradsmith.ops.tensor.shapes import flatten, positions, reshaped
 
 
 def count_over(x: Expr, axes: Sequence[int]) -> Dim:

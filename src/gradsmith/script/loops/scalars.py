@@ -10,15 +10,7 @@ from gradsmith.errors import InvalidTypeError, InvalidValueError, ScriptError
 from gradsmith.ir import Dim, Poly, const
 from gradsmith.ir.dtypes import as_dtype, is_float, itemsize
 from gradsmith.loops.opcodes import NUMERIC_DTYPES, OPCODES, SCALAR_DTYPES
-from gradsmith.loops.scalars import (
-    Apply,
-    Buffer,
-    IndexValue,
-    Load,
-    Scalar,
-    index_value,
-    number,
-)
+from gradsmith.loops.scalars import Apply, Buffer, IndexValue, Load, Scalar, index_value, number
 from gradsmith.script import forms
 from gradsmith.script.expressions import Evaluator
 

@@ -11,9 +11,10 @@ from gradsmith.ir import Expr, Shape, const
 from gradsmith.ir.dims import provably_equal
 from gradsmith.ir.types import replaced
 from gradsmith.ops import op
-from gradsmith.ops.nn.common import along, padded
+from gradsmith.ops.nn.common import along
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.ops.tensor.shapes import positions
+from gradsmith.ops.tensor.slicing import padded
 
 _SWAP = (0, 2, 1, 3)  # between ONNX's (batch, heads, sequence, features) and ours
 

@@ -9,7 +9,8 @@ from gradsmith.frontends.onnx.node import Node, converts
 from gradsmith.ir import Dim, Expr
 from gradsmith.ops import op
 from gradsmith.ops.attributes import wrap_axis
-from gradsmith.ops.nn.common import along, padded
+from gradsmith.ops.nn.common import along
+from gradsmith.ops.tensor.slicing import padded
 
 
 def _transformed(x: Expr, length: Dim, inverse: bool, onesided: bool) -> Any:

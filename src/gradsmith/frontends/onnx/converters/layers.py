@@ -20,9 +20,10 @@ from gradsmith.ir import Dim, Expr, Var, const
 from gradsmith.ir.dims import ceil_divide, product
 from gradsmith.ir.dtypes import compute_dtype, is_float
 from gradsmith.ops import op
-from gradsmith.ops.nn.common import along, padded
+from gradsmith.ops.nn.common import along
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.ops.tensor.shapes import positions
+from gradsmith.ops.tensor.slicing import padded
 
 
 @converts("MatMul")

@@ -12,8 +12,8 @@ from gradsmith.ir.dims import product
 from gradsmith.ir.dtypes import compute_dtype, is_float, limits
 from gradsmith.ops import op
 from gradsmith.ops.attributes import axis_set, wrap_axis
-from gradsmith.ops.nn.common import padded
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
+from gradsmith.ops.tensor.slicing import padded
 
 
 def _mean(x: Expr, axes: Sequence[int], keepdims: bool) -> Any:

@@ -10,7 +10,7 @@ from gradsmith.ir.dims import dim_max, dim_min
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ops import op
 from gradsmith.ops.attributes import axis_list
-from gradsmith.ops.nn.common import padded
+from gradsmith.ops.tensor.slicing import padded
 
 _ENDLESS = (1 << 31) - 2  # exporters write "to the end" as the largest int32 or int64
 _PAD_MODES = {"constant": "constant", "edge": "replicate", "reflect": "reflect", "wrap": "circular"}

@@ -10,7 +10,8 @@ from gradsmith.frontends.onnx.node import Node, converts, converts_each
 from gradsmith.ir import Dim, Expr
 from gradsmith.ir.dims import ceil_divide, dim_max, product, provably_nonnegative
 from gradsmith.ops import op
-from gradsmith.ops.nn.common import along, flat_positions, padded
+from gradsmith.ops.nn.common import along, flat_positions
+from gradsmith.ops.tensor.slicing import padded
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 

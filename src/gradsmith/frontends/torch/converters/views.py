@@ -16,9 +16,9 @@ from gradsmith.frontends.torch.converters.registry import (
 from gradsmith.ir import Dim, Expr
 from gradsmith.ir.dims import dim_max
 from gradsmith.ir.types import replaced
-from gradsmith.ops.nn.common import padded
 from gradsmith.ops.primitives.slices import unslice
 from gradsmith.ops.tensor.shapes import reshaped
+from gradsmith.ops.tensor.slicing import padded
 
 
 def position(site: Site, index: Dim, size: Dim) -> Dim:
