@@ -9,6 +9,7 @@ from gradsmith.ir.routine import Routine
 from gradsmith.ops import op
 from gradsmith.ops.composite import expand
 from gradsmith.ops.definition import Kind, kind_of
+from gradsmith.ops.nn.linear_logsumexp import backward_from_logits, logsumexp_and_logits
 from gradsmith.ops.primitive import rules_of
 from gradsmith.passes.simplify import identity_of
 
@@ -18,6 +19,8 @@ TILED = (
     op.nn.attention_backward,
     op.nn.linear_logsumexp,
     op.nn.linear_logsumexp_backward,
+    logsumexp_and_logits,
+    backward_from_logits,
 )
 
 
