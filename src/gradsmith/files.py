@@ -1,5 +1,6 @@
 """Reading and writing files so that a failure is a clear error and loses nothing."""
 
+import math
 import os
 import secrets
 import stat
@@ -102,3 +103,12 @@ def make_folder(path: PathLike) -> Path:
     with _accessing(path, "create the folder"):
         as_path(path).mkdir(parents=True, exist_ok=True)
     return as_path(path)
+
+
+def json_safe(value: Any) -> Any:
+    """`value` with null for the NaNs and infinities that JSON lacks."""
+    if isinstance(value, dict):
+        return {key: json_safe(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [json_safe(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,7 +1,6 @@
 """The subcommands. Each imports what it needs as it runs, so that --help is quick."""
 
 import json
-import math
 import os
 import sys
 import warnings
@@ -15,7 +14,7 @@ from typer import Context, Exit, Option, Typer
 import gradsmith as gs
 from gradsmith.cli import options as opt
 from gradsmith.errors import InvalidValueError
-from gradsmith.files import writable
+from gradsmith.files import json_safe, writable
 
 app = Typer(
     help="Train, evaluate, inspect and export models with one compiled native step.",
@@ -85,16 +84,14 @@ def train(
     as_json: opt.Json = False,
 ) -> None:
     """Train a model and save a checkpoint."""
-    from gradsmith.cli.jobs import Job, Rates, make_optimizer, stored_rates
-    from gradsmith.cli.models import read_model
+    from gradsmith.cli.jobs import Job, Rates, stored_rates
 
     sources = [*data, *(validation or [])]
     _check_output(output, force or resume, model, sources, "--resume to carry on, or ")
-    rate = opt.USUAL_LR if lr is None else lr
     job = Job(
-        read_model(model), loss, make_optimizer(optimizer, rate, weight_decay), weights, inputs,
-        targets, data, class_axis, trainable=trainable or None, clip_norm=clip_norm,
-        accumulate=accumulate, precision=str(precision), seed=seed,
+        model, loss, class_axis, weights, data, inputs, targets, optimizer, lr, weight_decay,
+        trainable=trainable or None, clip_norm=clip_norm, accumulate=accumulate,
+        precision=str(precision), seed=seed,
     )  # fmt: skip
     trainer, arrays = job.trainer, job.read(data)
     if resume:
@@ -102,7 +99,7 @@ def train(
     chosen: dict[str, Any] = {"lr": lr, "schedule": str(schedule), "warmup": warmup}
     given = {name: value for name, value in chosen.items() if _is_given(context, name)}
     if given:
-        rates = (resume and stored_rates(output)) or Rates(rate)
+        rates = (resume and stored_rates(output)) or Rates(opt.USUAL_LR)
         steps = job.epoch_steps(job.batches(arrays, batch_size, drop_last), accumulate)
         trainer.lr = rates._replace(**given).over(epochs * steps)
     elif trainer.steps and not trainer.lr:
@@ -139,8 +136,7 @@ def evaluate(
     from gradsmith.cli.jobs import Job, read_trained
 
     module = read_trained(model, weights)
-    still = gs.optimizer.SGD(0)
-    job = Job(module, loss, still, weights, inputs, targets, data, class_axis, trainable="*")
+    job = Job(module, loss, class_axis, weights, data, inputs, targets, "sgd", 0, trainable="*")
     result = job.trainer.evaluate(*job.read(data), batch_size=batch_size)
     _report(as_json, result, _lines(result))
 
@@ -220,16 +216,15 @@ def profile(
     as_json: opt.Json = False,
 ) -> None:
     """Time each kernel of a training step on the first batch."""
-    from gradsmith.cli.jobs import Job, make_optimizer
-    from gradsmith.cli.models import read_model
+    from gradsmith.cli.jobs import Job
 
     if trace:
         _check_output(trace, force, model, [*data, weights])
     if dump:
         _check_folder(dump, force)
     job = Job(
-        read_model(model), loss, make_optimizer(optimizer, opt.USUAL_LR, None), weights, inputs,
-        targets, data, class_axis, trainable=trainable or None, precision=str(precision),
+        model, loss, class_axis, weights, data, inputs, targets, optimizer,
+        trainable=trainable or None, precision=str(precision),
     )  # fmt: skip
     report = job.trainer.profile(*job.first_batch(job.read(data), batch_size))
     if trace:
@@ -270,18 +265,16 @@ def export(
     as_json: opt.Json = False,
 ) -> None:
     """Write the training step as a C library, with its state and an example."""
-    from gradsmith.cli.jobs import Job, make_optimizer, named_sizes
-    from gradsmith.cli.models import read_model
+    from gradsmith.cli.jobs import Job, named_sizes
 
     max_dims = named_sizes(max_dim) if max_dim else None
     _check_folder(output, force)
     if (state := output / f"{name}.state").exists():
         _check_output(state, force, model, [weights, resume])
-    rate = opt.USUAL_LR if lr is None else lr
     job = Job(
-        read_model(model), loss, make_optimizer(optimizer, rate, weight_decay), weights, None,
-        None, (), class_axis, trainable=trainable or None, clip_norm=clip_norm,
-        accumulate=accumulate, precision=str(precision), seed=seed,
+        model, loss, class_axis, weights, optimizer=optimizer, lr=lr, weight_decay=weight_decay,
+        trainable=trainable or None, clip_norm=clip_norm, accumulate=accumulate,
+        precision=str(precision), seed=seed,
     )  # fmt: skip
     if resume:
         job.resume(resume, lr=lr, weight_decay=weight_decay, clip_norm=clip_norm)
@@ -328,13 +321,4 @@ def _lines(result: dict[str, Any]) -> str:
 
 
 def _report(as_json: bool, result: dict[str, Any], text: str) -> None:
-    print(json.dumps(_finite(result)) if as_json else text)
-
-
-def _finite(value: Any) -> Any:
-    """`value` with null for the NaNs and infinities that JSON lacks."""
-    if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_finite(each) for each in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    print(json.dumps(json_safe(result)) if as_json else text)

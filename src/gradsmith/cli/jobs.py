@@ -11,6 +11,8 @@ import numpy as np
 
 from gradsmith.cli.data import read_arguments
 from gradsmith.cli.models import class_axis, make_loss, read_model
+from gradsmith.cli.options import USUAL_LR
+from gradsmith.driver.pipeline import CompileOptions
 from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Array, Expr, IRModule, TensorType, Var
 from gradsmith.ir.dims import symbols_of
@@ -45,10 +47,6 @@ _OPTIMIZERS: dict[str, Callable[..., optimizers.Optimizer]] = {
 }
 
 
-def make_optimizer(name: str, lr: float, weight_decay: float | None) -> optimizers.Optimizer:
-    return _OPTIMIZERS[name](lr, **({} if weight_decay is None else {"weight_decay": weight_decay}))
-
-
 class Rates(NamedTuple):
     """The options that make a schedule."""
 
@@ -79,19 +77,24 @@ class Job:
 
     def __init__(
         self,
-        module: IRModule,
+        model: Path | IRModule,
         loss: str,
-        optimizer: optimizers.Optimizer,
-        weights: Path | None,
-        input_keys: Sequence[str] | None,
-        target_keys: Sequence[str] | None,
-        data: Sequence[Path],
         axis: int | None,
+        weights: Path | None,
+        data: Sequence[Path] = (),
+        input_keys: Sequence[str] | None = None,
+        target_keys: Sequence[str] | None = None,
+        optimizer: str = "adam",
+        lr: float | None = None,
+        weight_decay: float | None = None,
         **options: Any,
     ) -> None:
+        module = read_model(model) if isinstance(model, Path) else model
+        decay = {} if weight_decay is None else {"weight_decay": weight_decay}
+        rule = _OPTIMIZERS[optimizer](USUAL_LR if lr is None else lr, **decay)
         self._keys = input_keys or (), target_keys or ()
         made = make_loss(loss, axis, partial(self._class_axis, module, data))
-        self.trainer = Trainer.create(module, made, optimizer, **options)
+        self.trainer = Trainer.create(module, made, rule, **options)
         if weights:
             self.trainer.load_params(weights)
 
@@ -120,11 +123,9 @@ class Job:
     def read(self, paths: Sequence[Path]) -> Arrays:
         return read_arguments(paths, self.trainer.inputs, self.trainer.targets, *self._keys)
 
-    def batches(
-        self, arrays: Arrays, batch_size: int | None, drop_last: bool = False
-    ) -> ArrayBatches:
+    def batches(self, arrays: Arrays, size: int | None, drop_last: bool = False) -> ArrayBatches:
         params, values = (*self.trainer.inputs, *self.trainer.targets), [*arrays[0], *arrays[1]]
-        return ArrayBatches(params, values, batch_size, TRAINING_ROWS, drop_last)
+        return ArrayBatches(params, values, size, TRAINING_ROWS, drop_last)
 
     def epoch_steps(self, batches: ArrayBatches, accumulate: int) -> int:
         return math.ceil(batches.for_training(self.trainer._engine.step.train).count / accumulate)
@@ -168,13 +169,11 @@ def predictions(
     module = read_trained(model, weights)
     backbone = read_backbone(module)
     routine = predict_routine(backbone)
-    store = StateStore(
-        with_noise_entries(weight_entries(backbone), routine), routine, resolve_target("native")
-    )
+    entries = with_noise_entries(weight_entries(backbone), routine)
+    store = StateStore(entries, routine, CompileOptions(resolve_target("native")))
     store.take_weights(module)
     if weights:
-        read_settings(weights, alpha_of(module))  # refuses adapters of another alpha
-        load_weights_file(store, weights)
+        load_weights_file(store, weights, alpha_of(module))
     arrays, _ = read_arguments(data, backbone.inputs, (), keys)
     batches = ArrayBatches(backbone.inputs, arrays, batch_size, EVALUATION_ROWS)
     axes = [_axis_of_rows(backbone, each) for each in backbone.predictions]

@@ -4,7 +4,6 @@ import json
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from gradsmith.errors import InvalidValueError, UnsupportedError
 from gradsmith.files import reading
@@ -12,12 +11,12 @@ from gradsmith.ir import IRModule, Shape
 from gradsmith.training import loss as losses
 from gradsmith.training.files.modules import load_module
 
-_LOSSES: dict[str, dict[str, Any]] = {
-    "cross_entropy": {"type": "CrossEntropyLoss"},
-    "bce": {"type": "BCEWithLogitsLoss"},
-    "mse": {"type": "MSELoss"},
-    "l1": {"type": "L1Loss"},
-    "huber": {"type": "HuberLoss"},
+_LOSSES = {
+    "cross_entropy": "CrossEntropyLoss",
+    "bce": "BCEWithLogitsLoss",
+    "mse": "MSELoss",
+    "l1": "L1Loss",
+    "huber": "HuberLoss",
 }
 
 
@@ -71,7 +70,7 @@ def make_loss(text: str, axis: int | None, find_axis: Callable[[], int]) -> loss
         except (ValueError, RecursionError) as error:
             raise InvalidValueError(f"--loss is not valid JSON: {error}") from None
     else:
-        config = _LOSSES.get(text.lower().replace("-", "_"), {"type": text})
+        config = {"type": _LOSSES.get(text.lower().replace("-", "_"), text)}
     if config.get("type") != "CrossEntropyLoss":
         if axis is not None:
             raise InvalidValueError("--class-axis is for --loss cross_entropy")

@@ -3,28 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 from gradsmith.errors import Error, InvalidTypeError, InvalidValueError, ShapeError
-from gradsmith.ir import (
-    Binding,
-    Block,
-    Dim,
-    Expr,
-    Function,
-    Invoke,
-    IRModule,
-    TensorType,
-    Tuple,
-    TupleItem,
-    TupleType,
-    Var,
-    located,
-    postorder,
-    symbol,
-)
-from gradsmith.ir.dims import Atom
-from gradsmith.ir.graph import rebuilt
+from gradsmith.ir import Binding, Block, Function, IRModule, located
+from gradsmith.ir.dims import Atom, Dim, symbol
+from gradsmith.ir.graph import postorder, rebuilt
 from gradsmith.ir.module.verifier import parameter_symbols, verify_function
-from gradsmith.ir.nodes import resize
-from gradsmith.ir.types import substitute_type
+from gradsmith.ir.nodes import Expr, Invoke, Tuple, TupleItem, Var, resize
+from gradsmith.ir.types import TensorType, TupleType, substitute_type
 from gradsmith.ir.unify import unify
 
 

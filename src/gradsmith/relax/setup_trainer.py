@@ -45,15 +45,12 @@ class SetupTrainer:
         optimizer = self.optimizer._adopt(backbone.trainable, plan.sparing(idle))
 
         loss = self.loss(*self.loss_args) if isinstance(self.loss, Loss) else self.loss
-        training = module.with_functions(
-            {"backbone": _in_mode(_as_trained(module, backbone, objective), training=True)}
-        )
+        trained = _in_mode(_as_trained(module, backbone, objective), training=True)
+        training = module.with_functions({"backbone": trained})
         training = AppendLoss("backbone", loss, objective.prediction_num)(training)
         names = [param.name_hint for param in backbone.trainable]
-        wanted = training["backbone_loss"].params[len(backbone.inputs) :][
-            : module.attrs["param_num"]
-        ]
-        chosen = [param for param in wanted if param.name_hint in names]
+        params = training["backbone_loss"].params[len(backbone.inputs) :]
+        chosen = [x for x in params[: module.attrs["param_num"]] if x.name_hint in names]
         training = Gradient("backbone_loss", chosen)(training)
 
         evaluate = step.evaluate().graph

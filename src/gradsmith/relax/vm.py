@@ -12,6 +12,7 @@ from gradsmith.ir.routine import Routine
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.program import Program
 from gradsmith.target import Target, resolve_target
+from gradsmith.training.data.arguments import tensors_in
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,8 @@ class VirtualMachine:
                 names = ", ".join(param.name_hint for param in params)
                 raise InvalidTypeError(f"{name} takes ({names}), but got {len(args)} arguments")
             pairs = zip(params, args, strict=True)
-            return program(
-                self._memory, *(x for p, a in pairs for x in _flat(p.name_hint, p.type, a))
-            )
+            flat = (x for p, arg in pairs for *_, x in tensors_in(p.name_hint, p.type, arg))
+            return program(self._memory, *flat)
 
         return call
 
@@ -89,13 +89,3 @@ def _leaves(name: str, type_: Type) -> Iterator[tuple[str, TensorType]]:
     else:
         for index, field in enumerate(type_.fields):
             yield from _leaves(f"{name}[{index}]", field)
-
-
-def _flat(name: str, type_: Type, value: Any) -> Iterator[Any]:
-    if isinstance(type_, TensorType):
-        yield value
-    elif not isinstance(value, tuple | list) or len(value) != len(type_.fields):
-        raise InvalidTypeError(f"{name} must be a tuple of {len(type_.fields)}, as in {type_}")
-    else:
-        for index, pair in enumerate(zip(type_.fields, value, strict=True)):
-            yield from _flat(f"{name}[{index}]", *pair)

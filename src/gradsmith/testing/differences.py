@@ -56,11 +56,9 @@ def check_grad(
     # Imported here so that the other checks do not load LLVM.
     from gradsmith.relax import vm as machine
 
-    vm = machine.VirtualMachine(machine.compile(adjoint), machine.cpu())
-    compiled = vm["adjoint"](*values.values())
-    for var, found, expected in zip(
-        wanted, compiled, _differences(target, values, sizes, wanted, eps), strict=True
-    ):
+    compiled = machine.VirtualMachine(machine.compile(adjoint))["adjoint"](*values.values())
+    estimates = _differences(target, values, sizes, wanted, eps)
+    for var, found, expected in zip(wanted, compiled, estimates, strict=True):
         _compare(var.name_hint, np.asarray(found, np.float64), expected, atol, rtol)
 
 

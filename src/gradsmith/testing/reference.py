@@ -12,6 +12,7 @@ from gradsmith.ir.unify import Match, solve_dims
 from gradsmith.ops.interpreter import evaluate
 from gradsmith.passes.autodiff.expand import expand_gradients
 from gradsmith.runtime.arrays import as_argument
+from gradsmith.training.data.arguments import tensors_in
 
 
 def interpret(func: Function | IRModule, *args: Any) -> Any:
@@ -43,12 +44,12 @@ def bind(params: Sequence[Var], args: Sequence[Any]) -> tuple[dict[Var, Array], 
     if len(args) != len(params):
         names = ", ".join(param.name_hint for param in params)
         raise InvalidTypeError(f"expected the arguments ({names}), but got {len(args)}")
-    leaves: dict[Var, Array] = {}
-    matches = []
-    for param, arg in zip(params, args, strict=True):
-        for name, type_, value in _tensors(param.name_hint, param.type, arg):
-            leaves[Var(name, type_)] = array = as_argument(value, type_, name)
-            matches.append(Match(name, type_.shape, array.shape))
+    leaves = {
+        Var(name, type_): as_argument(value, type_, name)
+        for param, arg in zip(params, args, strict=True)
+        for name, type_, value in tensors_in(param.name_hint, param.type, arg)
+    }
+    matches = [Match(var.name_hint, var.shape, array.shape) for var, array in leaves.items()]
     return leaves, solve_dims(matches)
 
 
@@ -58,16 +59,6 @@ def nest(types: Sequence[Type], leaves: Iterator[Any]) -> tuple[Any, ...]:
         next(leaves) if isinstance(type_, TensorType) else nest(type_.fields, leaves)
         for type_ in types
     )
-
-
-def _tensors(name: str, type_: Type, value: Any) -> Iterator[tuple[str, TensorType, Any]]:
-    if isinstance(type_, TensorType):
-        yield name, type_, value
-        return
-    if not isinstance(value, tuple | list) or len(value) != len(type_.fields):
-        raise InvalidTypeError(f"{name} must be a tuple of {len(type_.fields)}, for {type_}")
-    for index, pair in enumerate(zip(type_.fields, value, strict=True)):
-        yield from _tensors(f"{name}[{index}]", *pair)
 
 
 def _copied(value: Any) -> Any:

@@ -9,21 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from gradsmith.ir import (
-    Array,
-    Call,
-    Expr,
-    Function,
-    IRModule,
-    TensorType,
-    Var,
-    Weight,
-    postorder,
-    rewrite,
-)
+from gradsmith.ir import Array, Call, Expr, Function, IRModule, TensorType, Var, Weight
 from gradsmith.ir.dims import provably_equal
 from gradsmith.ir.dtypes import compute_dtype, is_float
-from gradsmith.ir.graph import flatten, unflatten
+from gradsmith.ir.graph import flatten, postorder, rewrite, unflatten
 from gradsmith.names import matching, suggestion
 from gradsmith.ops import op
 from gradsmith.ops.attributes import integer

@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar, cast
 from numpy import ndarray
 
 from gradsmith.distributed.config import ParallelConfig
+from gradsmith.driver.pipeline import CompileOptions
 from gradsmith.errors import InvalidTypeError, InvalidValueError
 from gradsmith.files import PathLike
 from gradsmith.ir import Array, IRModule, Type, Var
@@ -23,37 +24,11 @@ from gradsmith.runtime.platform.locks import LongLock
 from gradsmith.runtime.program import Program
 from gradsmith.target import Target, resolve_target
 from gradsmith.training.data.arguments import counted, in_order
-from gradsmith.training.data.batches import (
-    EVALUATION_ROWS,
-    TRAINING_ROWS,
-    ArrayBatches,
-    as_batches,
-    as_validation,
-    flat_arguments,
-)
-from gradsmith.training.engine.copies import EngineCopy
+from gradsmith.training.data.batches import EVALUATION_ROWS, TRAINING_ROWS, ArrayBatches, DataReader
+from gradsmith.training.engine import initial, reports, weights
 from gradsmith.training.engine.engine import Engine
-from gradsmith.training.engine.initial import (
-    draw_xavier_uniform,
-    starting_values,
-    to_initialize,
-    zero,
-)
 from gradsmith.training.engine.mesh import choose_mesh, make_engine
-from gradsmith.training.engine.reports import (
-    Profile,
-    Summary,
-    profile_step,
-    summarize,
-    write_stages,
-)
-from gradsmith.training.engine.weights import (
-    copy_frozen,
-    export_weights,
-    load_weights,
-    load_weights_file,
-)
-from gradsmith.training.files.checkpoint import read_settings
+from gradsmith.training.engine.reports import Profile, Summary
 from gradsmith.training.files.run_state import RunState
 from gradsmith.training.fit.evaluation import evaluate
 from gradsmith.training.fit.history import History
@@ -65,11 +40,14 @@ from gradsmith.training.settings import as_count, as_hyperparameter
 from gradsmith.training.step.backbone import Backbone, read_backbone
 from gradsmith.training.step.builder import StepOptions, build_step, plan_optimizer
 from gradsmith.training.step.objective import LossLike, make_objective
-from gradsmith.training.step.routines import HYPER, LR, PARAMETERS, STEP
+from gradsmith.training.step.routines import HYPER, LR, PARAMETERS, STEP, Step
 from gradsmith.training.step.stored import read_step
 from gradsmith.training.step.ties import TrainedApartError
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
+# What a copy or a pickle is made from: a way to a new engine, its arrays, and the run. It holds no
+# native code: that engine compiles, or reads the cache, when used.
+_Snapshot = tuple[Callable[[], Engine], dict[str, Array], RunState]
 
 
 def _together(method: _Method) -> _Method:
@@ -103,7 +81,7 @@ class Trainer:
     ) -> None:
         if not hasattr(vm, "executable"):
             raise InvalidTypeError(f"vm must be a VirtualMachine, not {vm!r:.80}")
-        self._start(Engine(read_step(train_mod), vm.executable.target), train_mod)
+        self._start(Engine(read_step(train_mod), CompileOptions(vm.executable.target)), train_mod)
         if zero_init_param_state:
             self._engine.unset.clear()  # new memory is zeroed
 
@@ -145,7 +123,8 @@ class Trainer:
         def engine_for(parts: Backbone) -> Engine:
             objective = make_objective(parts, loss, loss_args)
             step = build_step(parts, objective, plan_optimizer(parts, optimizer), options)
-            return make_engine(step, resolve_target(target), memory_limit, mesh)
+            compiling = CompileOptions(resolve_target(target), memory_limit=memory_limit)
+            return make_engine(step, compiling, mesh)
 
         parts = read_backbone(backbone, trainable)
         engine = engine_for(parts)
@@ -156,7 +135,7 @@ class Trainer:
         trainer._start(engine, backbone)
         trainer._run.schedule = optimizer.schedule
         if engine.unset:
-            for name, value in starting_values(parts, set(engine.unset), seed):
+            for name, value in initial.starting_values(parts, set(engine.unset), seed):
                 engine.write({name: value})
         return trainer
 
@@ -167,27 +146,33 @@ class Trainer:
     def _attach(self, engine: Engine, run: RunState) -> None:
         self._engine, self._memory, self._run = engine, engine.memory, run
         self.inputs, self.targets = engine.step.inputs, engine.step.targets
+        self._reader = DataReader(engine.step, run.columns)
         self._fitting = LongLock()  # runs share the position, so they take turns
         # The training program, whenever two arrays can go straight to it.
         self._direct: Program | None = None
 
-    def _state(self, memo: dict[int, Any] | None = None) -> tuple[EngineCopy, RunState]:
-        with self._engine.lock:
+    def _snapshot(self, step: Step, memo: dict[int, Any] | None = None) -> _Snapshot:
+        engine = self._engine
+        with engine.lock:
             # The files stay the original's, so that two runs do not write over each other.
             run = copy.deepcopy(replace(self._run, own_files={}), memo)
-            return EngineCopy.of(self._engine), run
+            arrays = {n: engine.read(n) for n in engine.entries if n not in engine.unset}
+        return partial(make_engine, step, engine.options, engine.config), arrays, run
 
-    def __getstate__(self) -> tuple[EngineCopy, RunState]:
-        snapshot, run = self._state()
-        return snapshot.without_code(), run
+    def __getstate__(self) -> _Snapshot:
+        step = self._engine.step
+        # Every routine is built first, since the loss that builds one may be a lambda.
+        return self._snapshot(step._replace(evaluate=partial(copy.copy, step.evaluate())))
 
-    def __setstate__(self, state: tuple[EngineCopy, RunState]) -> None:
-        snapshot, run = state
-        self._attach(snapshot.engine(), run)
+    def __setstate__(self, state: _Snapshot) -> None:
+        new_engine, arrays, run = state
+        self._attach(new_engine(), run)
+        self._engine.write(arrays)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         other = memo[id(self)] = type(self).__new__(type(self))
-        other.__setstate__(self._state(memo))  # graphs never change, so they are shared
+        # Graphs never change, so they are shared.
+        other.__setstate__(self._snapshot(self._engine.step, memo))
         return other
 
     def __copy__(self) -> Self:
@@ -202,11 +187,7 @@ class Trainer:
         if direct is not None and type(inputs) is ndarray and type(targets) is ndarray:
             return direct(self._memory, inputs, targets)  # type: ignore[no-any-return]
         with self._engine.failing_together():
-            return self._update(self._arguments(inputs, targets))
-
-    def _arguments(self, inputs: Any, targets: Any) -> Sequence[Any]:
-        values = flat_arguments(self.inputs, self.targets, inputs, targets)
-        return self._run.columns.read(self.inputs + self.targets, values)
+            return self._update(self._reader.arguments(inputs, targets))
 
     def _update(self, arguments: Sequence[Any]) -> Array:
         engine = self._engine
@@ -240,8 +221,7 @@ class Trainer:
     ) -> dict[str, float]:
         """The "loss" over a data set in inference mode, its "accuracy" if it has class labels, and
         `metrics`. It takes arrays or batches as `fit` does, and changes nothing."""
-        step, columns = self._engine.step, self._run.columns
-        data = as_batches(step, columns, inputs, targets, batch_size, EVALUATION_ROWS)
+        data = self._reader.batches(inputs, targets, batch_size, EVALUATION_ROWS)
         return evaluate(self._engine, data, as_metrics(metrics))
 
     @_together
@@ -279,10 +259,9 @@ class Trainer:
         overwrite: let `checkpoint` be a file that this trainer has neither loaded nor written.
         """
         self._engine.require_weights()
-        step, columns = self._engine.step, self._run.columns
-        data = as_batches(step, columns, inputs, targets, batch_size, TRAINING_ROWS, drop_last)
+        data = self._reader.batches(inputs, targets, batch_size, TRAINING_ROWS, drop_last)
         if validation is not None:
-            validation = as_validation(step, columns, validation, batch_size)
+            validation = self._reader.validation(validation, batch_size)
         with self._fitting:
             run = Fit(
                 trainer=self,
@@ -347,17 +326,17 @@ class Trainer:
 
     def zero_init_params(self) -> None:
         """Zero the parameters, except the frozen ones that have values."""
-        zero(self._engine, to_initialize(self._engine))
+        initial.zero(self._engine, initial.to_initialize(self._engine))
 
     def zero_init_states(self) -> None:
         """Zero the states, such as batch norm's running statistics."""
-        zero(self._engine, self._engine.having([Role.STATE]))
+        initial.zero(self._engine, self._engine.having([Role.STATE]))
 
     def xavier_uniform_init_params(self) -> None:
         """Draw what `zero_init_params` zeroes uniformly within `sqrt(6 / sum(shape))` of 0."""
         with self._engine.lock:
             self._run.draws += 1
-            draw_xavier_uniform(self._engine, self._run.draws)
+            initial.draw_xavier_uniform(self._engine, self._run.draws)
 
     xaiver_uniform_init_params = xavier_uniform_init_params
 
@@ -369,24 +348,23 @@ class Trainer:
         too. A dict or a file may hold only some of the parameters.
         """
         if isinstance(params, str | os.PathLike):
-            settings = read_settings(params, self._run.lora_alpha)
-            load_weights_file(self._engine, params)
+            settings = weights.load_weights_file(self._engine, params, self._run.lora_alpha)
             self._run.columns.names |= settings.columns
         else:
-            load_weights(self._engine, PARAMETERS, params, "parameter")
+            weights.load_weights(self._engine, PARAMETERS, params, "parameter")
 
     @_together
     def load_states(self, states: Sequence[Any] | Mapping[str, Any]) -> None:
         """Set states from a full list, or some of them from a dict by name."""
-        load_weights(self._engine, [Role.STATE], states, "state")
+        weights.load_weights(self._engine, [Role.STATE], states, "state")
 
     def export_params(self) -> dict[str, Array]:
         """Copies of the parameters by name, frozen ones and every name of a tied one included."""
-        return export_weights(self._engine, PARAMETERS)
+        return weights.export_weights(self._engine, PARAMETERS)
 
     def export_states(self) -> dict[str, Array]:
         """Copies of the states by name."""
-        return export_weights(self._engine, [Role.STATE])
+        return weights.export_weights(self._engine, [Role.STATE])
 
     def save(self, path: PathLike, *, overwrite: bool = True) -> None:
         """Write all that training needs to carry on exactly. The file is replaced atomically.
@@ -410,7 +388,7 @@ class Trainer:
             if self._untied is None:
                 raise
             engine, apart = self._untied(), error.message
-            copy_frozen(self._engine, engine)  # a device's state leaves them out
+            weights.copy_frozen(self._engine, engine)  # a device's state leaves them out
             checkpoint = read_saved(engine, path)
         with self._engine.lock:
             self._direct = None  # it would bypass a schedule
@@ -439,17 +417,17 @@ class Trainer:
     @_together
     def profile(self, inputs: Any, targets: Any = None, *, repeat: int = 5) -> Profile:
         """Time each kernel of a step, in the median of `repeat` runs, without taking the step."""
-        return profile_step(self._engine, self._arguments(inputs, targets), repeat)
+        return reports.profile_step(self._engine, self._reader.arguments(inputs, targets), repeat)
 
     profile_adjoint = profile
 
     def summary(self, **sizes: int) -> Summary:
         """The weights, and the planned memory by kind. Dimensions not named in `sizes` are 1."""
-        return summarize(self._engine, sizes)
+        return reports.summarize(self._engine, sizes)
 
     def dump(self, folder: PathLike | None = None) -> dict[str, str]:
         """The step after each pass, its loop IR and its assembly, also as files in `folder`."""
         stages = self._engine.train.dumps()
         if folder is not None:
-            write_stages(folder, stages)
+            reports.write_stages(folder, stages)
         return stages

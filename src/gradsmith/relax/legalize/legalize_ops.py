@@ -4,37 +4,20 @@ import itertools
 from collections.abc import Iterator
 
 from gradsmith.errors import InvalidTypeError
-from gradsmith.ir import (
-    Binding,
-    Block,
-    Call,
-    Constant,
-    Dim,
-    Expr,
-    Function,
-    Invoke,
-    IRModule,
-    TensorType,
-    TupleType,
-    Type,
-    Var,
-    located,
-    postorder,
-    symbol,
-)
-from gradsmith.ir.dims import Atom, Symbol, symbols_of
-from gradsmith.ir.graph import rebuilt
+from gradsmith.ir import Binding, Block, Function, IRModule, located
+from gradsmith.ir.dims import Atom, Dim, Symbol, symbol, symbols_of
+from gradsmith.ir.graph import postorder, rebuilt
 from gradsmith.ir.identifiers import Identifiers
 from gradsmith.ir.module.verifier import dims_of
-from gradsmith.ir.nodes import resize
-from gradsmith.ir.types import substitute_type
+from gradsmith.ir.nodes import Call, Constant, Expr, Invoke, Var, resize
+from gradsmith.ir.types import TensorType, TupleType, Type, substitute_type
 from gradsmith.ir.unify import solve_order
 from gradsmith.loops.printer import RESERVED
 from gradsmith.loops.scalars import Buffer
 from gradsmith.loops.tensor_function import TensorBuffer, TensorFunction
 from gradsmith.ops.call_tir import call_tir
 from gradsmith.ops.composite import expand
-from gradsmith.ops.definition import Kind, kind_of
+from gradsmith.ops.definition import Kind, flat_operands, kind_of
 from gradsmith.passes.autodiff.expand import expand_gradients, holds_gradient
 from gradsmith.relax.legalize.plain_loops import NestWriter
 
@@ -83,9 +66,8 @@ class _Legalizer:
             for var, old in block.bindings:
                 with located(old.origin):
                     value = self.legalized(rebuilt(old, images))
-                images[var] = new = (
-                    var if var.type == value.type else Var(var.name_hint, value.type)
-                )
+                new = var if var.type == value.type else Var(var.name_hint, value.type)
+                images[var] = new
                 bindings.append(Binding(new, value))
                 if var in block.outputs:
                     outputs.add(new)
@@ -122,16 +104,11 @@ def _plain(type_: Type) -> Type:
 def _write(name: str, call: Call) -> tuple[TensorFunction, list[Constant], list[Dim]]:
     """The loop function for `call`, and the constants and sizes it takes beside `call.args`."""
     names = Identifiers(RESERVED)
-    outer = symbols_of(
-        [*(dim for arg in call.args for dim in dims_of(arg.type)), *call.attrs.dims()]
-    )
+    dims = (dim for arg in call.args for dim in dims_of(arg.type))
+    outer = symbols_of([*dims, *call.attrs.dims()])
     # Under names that print unchanged, indices read back in the same normal form.
     renamed: dict[Atom, Dim] = {each: symbol(names.fresh(each.name)) for each in outer}
-    hints = [
-        hint
-        for hint, operand in call.operands().items()
-        for _ in (operand if isinstance(operand, tuple) else [] if operand is None else [operand])
-    ]
+    hints = [hint for hint, operand in call.operands().items() for _ in flat_operands([operand])]
     params = [
         Var(hint, substitute_type(arg.type, renamed))
         for hint, arg in zip(hints, call.args, strict=True)

@@ -1,11 +1,11 @@
 """Matching what a caller gives (an array, a sequence or a dict) to a list of parameters."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
 from gradsmith.errors import InvalidTypeError
-from gradsmith.ir import Var
+from gradsmith.ir import TensorType, Type, Var
 from gradsmith.names import listed
 
 
@@ -49,3 +49,14 @@ def _spells_one_array(given: Sequence[Any], params: Sequence[Var]) -> bool:
 def _is_array(value: Any) -> bool:
     is_plain = isinstance(value, list | tuple | Number)
     return not is_plain and getattr(value, "ndim", None) != 0
+
+
+def tensors_in(name: str, type_: Type, value: Any) -> Iterator[tuple[str, TensorType, Any]]:
+    """The name, type and value of each tensor in an argument that may be nested tuples."""
+    if isinstance(type_, TensorType):
+        yield name, type_, value
+    elif not isinstance(value, tuple | list) or len(value) != len(type_.fields):
+        raise InvalidTypeError(f"{name} must be a tuple of {len(type_.fields)}, as in {type_}")
+    else:
+        for index, pair in enumerate(zip(type_.fields, value, strict=True)):
+            yield from tensors_in(f"{name}[{index}]", *pair)

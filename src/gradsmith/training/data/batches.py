@@ -44,10 +44,9 @@ class ArrayBatches:
         usual: int,
         drop_last: bool = False,
     ) -> None:
-        pairs = list(zip(params, values, strict=True))
         self._arrays = [
             np.asarray(x) if isinstance(x, np.ndarray) else as_argument(x, p.tensor_type, str(p))
-            for p, x in pairs
+            for p, x in zip(params, values, strict=True)
         ]
         for param, array in zip(params, self._arrays, strict=True):
             sizes = zip(param.shape[1:], array.shape[1:], strict=False)
@@ -69,10 +68,8 @@ class ArrayBatches:
                 f"batches of {self.batch_size}",
                 hint='give its first axis a name, such as "n", to take any number',
             )
-        self._groups = [
-            self._group(param, array, params[lead])
-            for param, array in zip(params, self._arrays, strict=True)
-        ]
+        pairs = zip(params, self._arrays, strict=True)
+        self._groups = [self._group(param, array, params[lead]) for param, array in pairs]
         if drop_last and short == self.rows:
             raise InvalidValueError(
                 f"drop_last leaves nothing of {self.rows} rows in batches of {self.batch_size}"
@@ -132,12 +129,9 @@ class GivenBatches:
 
     description = "given batches"
 
-    def __init__(
-        self, step: Step, columns: Columns, items: Iterable[Any], drop_last: bool = False
-    ) -> None:
-        self._inputs, self._targets, self._items = step.inputs, step.targets, items
-        self._params = (*self._inputs, *self._targets)
-        self._columns, self._drop_last = columns, drop_last
+    def __init__(self, reader: "DataReader", items: Iterable[Any], drop_last: bool) -> None:
+        self._reader, self._items, self._drop_last = reader, items, drop_last
+        self._inputs, self._params = reader.inputs, reader.params
         self._train: Routine | None = None
         self.is_single_use = isinstance(items, Iterator)
         try:
@@ -191,8 +185,7 @@ class GivenBatches:
         if (first := next(batches, None)) is None:
             return
         if first[0] < 2 or not refuses_one_row(train, first[1]):
-            yield first
-            yield from batches
+            yield from chain([first], batches)
             return
         axes = [axis_of_rows(param.shape, self._inputs) for param in self._params]
         held = self._held(first)
@@ -215,19 +208,9 @@ class GivenBatches:
         return batch[0], [array.copy() for array in as_arguments(self._params, batch[1])]
 
     def _batch(self, item: Any) -> Batch:
-        values = self._columns.read(self._params, self._values(item))
+        values = self._reader.item(item)
         lead = next((i for i, param in enumerate(self._inputs) if param.ndim), None)
         return 1 if lead is None else _length(values[lead], self._inputs[lead]), values
-
-    def _values(self, item: Any) -> Sequence[Any]:
-        is_pair = isinstance(item, list | tuple) and len(item) == 2
-        if is_pair and (self._targets or item[1] is None):
-            return flat_arguments(self._inputs, self._targets, *item)
-        if self._targets and not isinstance(item, Mapping | list | tuple):
-            raise InvalidTypeError(
-                f"a batch is a pair (inputs, targets), not a {type(item).__name__}"
-            )
-        return in_order(item, self._params, "array")
 
 
 def _length(value: Any, param: Var) -> int:
@@ -240,40 +223,48 @@ def _length(value: Any, param: Var) -> int:
 Batches: TypeAlias = ArrayBatches | GivenBatches
 
 
-def flat_arguments(
-    input_params: Sequence[Var], target_params: Sequence[Var], inputs: Any, targets: Any
-) -> tuple[Any, ...]:
-    return (*in_order(inputs, input_params, "input"), *in_order(targets, target_params, "target"))
+class DataReader:
+    """What users give as data, as the arguments of `step`: its inputs and then its targets."""
 
+    def __init__(self, step: Step, columns: Columns) -> None:
+        self.inputs, self.targets, self.columns = step.inputs, step.targets, columns
+        self.params = (*step.inputs, *step.targets)
 
-def as_batches(
-    step: Step,
-    columns: Columns,
-    inputs: Any,
-    targets: Any,
-    batch_size: int | None,
-    usual: int,
-    drop_last: bool = False,
-) -> Batches:
-    """Arrays in batches of `batch_size`, by default `usual`; or `inputs` as batches already."""
-    is_array = isinstance(inputs, Mapping) or hasattr(inputs, "shape")
-    if targets is not None or is_array or (not step.targets and batch_size is not None):
-        params = (*step.inputs, *step.targets)
-        values = columns.read(params, flat_arguments(step.inputs, step.targets, inputs, targets))
-        return ArrayBatches(params, values, batch_size, usual, drop_last)
-    if not isinstance(inputs, Iterable) or isinstance(inputs, str | bytes):
-        raise InvalidTypeError(f"expected arrays or an iterable of batches, not {inputs!r:.80}")
-    if batch_size is not None:
-        raise InvalidValueError(
-            "batch_size is for arrays, but without targets the inputs are taken as batches"
+    def arguments(self, inputs: Any, targets: Any) -> Sequence[Any]:
+        given = *in_order(inputs, self.inputs, "input"), *in_order(targets, self.targets, "target")
+        return self.columns.read(self.params, given)
+
+    def item(self, item: Any) -> Sequence[Any]:
+        """The arguments in one of the user's own batches."""
+        is_pair = isinstance(item, list | tuple) and len(item) == 2
+        if is_pair and (self.targets or item[1] is None):
+            return self.arguments(*item)
+        if self.targets and not isinstance(item, Mapping | list | tuple):
+            raise InvalidTypeError(
+                f"a batch is a pair (inputs, targets), not a {type(item).__name__}"
+            )
+        return self.columns.read(self.params, in_order(item, self.params, "array"))
+
+    def batches(
+        self, inputs: Any, targets: Any, batch_size: int | None, usual: int, drop_last: bool = False
+    ) -> Batches:
+        """Arrays in batches of `batch_size`, by default `usual`; or `inputs` as batches already."""
+        is_array = isinstance(inputs, Mapping) or hasattr(inputs, "shape")
+        if targets is not None or is_array or (not self.targets and batch_size is not None):
+            values = self.arguments(inputs, targets)
+            return ArrayBatches(self.params, values, batch_size, usual, drop_last)
+        if not isinstance(inputs, Iterable) or isinstance(inputs, str | bytes):
+            raise InvalidTypeError(f"expected arrays or an iterable of batches, not {inputs!r:.80}")
+        if batch_size is not None:
+            raise InvalidValueError(
+                "batch_size is for arrays, but without targets the inputs are taken as batches"
+            )
+        return GivenBatches(self, inputs, drop_last)
+
+    def validation(self, given: Any, batch_size: int | None) -> Batches:
+        """A pair (inputs, targets) or an iterable of batches. A list of arrays is a pair."""
+        may_be_pair = isinstance(given, tuple) or (
+            isinstance(given, list) and self.targets and any(hasattr(x, "shape") for x in given)
         )
-    return GivenBatches(step, columns, inputs, drop_last)
-
-
-def as_validation(step: Step, columns: Columns, given: Any, batch_size: int | None) -> Batches:
-    """A pair (inputs, targets) or an iterable of batches. A list is a pair if it holds arrays."""
-    may_be_pair = isinstance(given, tuple) or (
-        isinstance(given, list) and step.targets and any(hasattr(x, "shape") for x in given)
-    )
-    inputs, targets = given if may_be_pair and len(given) == 2 else (given, None)
-    return as_batches(step, columns, inputs, targets, None, batch_size or EVALUATION_ROWS)
+        inputs, targets = given if may_be_pair and len(given) == 2 else (given, None)
+        return self.batches(inputs, targets, None, batch_size or EVALUATION_ROWS)

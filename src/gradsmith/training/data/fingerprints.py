@@ -56,10 +56,8 @@ def of_loader(loader: Any) -> str:
         chosen.append(np.sort(as_array(dataset.indices)))
         dataset = dataset.dataset
     held = dataset if isinstance(dataset, list | tuple) or hasattr(dataset, "shape") else None
-    attributes = getattr(dataset, "__dict__", {})
-    return of_arrays(
-        rows, [*filter(len, chosen), *_arrays_in(attributes if held is None else held, depth=3)]
-    )
+    arrays = _arrays_in(getattr(dataset, "__dict__", {}) if held is None else held, depth=3)
+    return of_arrays(rows, [*filter(len, chosen), *arrays])
 
 
 def _arrays_in(value: Any, depth: int) -> Iterator[Array]:

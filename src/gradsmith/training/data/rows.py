@@ -53,10 +53,7 @@ def refuses_one_row(train: Routine, batch: Sequence[Any]) -> bool:
 
 def _margin(call: Call) -> Dim:
     """A size that `call` needs to be at least 0."""
-    margin: Dim = 0
-    if call.op is op.require:
-        margin = call.attrs.margin
-    elif call.op is op.nn.batch_norm and call.attrs.training:
+    if call.op is op.nn.batch_norm and call.attrs.training:
         sizes = enumerate(call.args[0].shape)
-        margin = product(size for axis, size in sizes if axis != call.attrs.axis) - 2
-    return margin
+        return product(size for axis, size in sizes if axis != call.attrs.axis) - 2
+    return call.attrs.margin if call.op is op.require else 0

@@ -9,7 +9,6 @@ from gradsmith.ir import Array
 from gradsmith.training.data.batches import Batch
 from gradsmith.training.data.fingerprints import BATCH_VALUES, checksum
 from gradsmith.training.engine.engine import Engine
-from gradsmith.training.engine.mesh import MeshEngine
 
 
 def require_same(engine: Engine, fingerprint: int | str, what: str) -> None:
@@ -32,12 +31,12 @@ def compared(engine: Engine, batches: Iterable[Batch]) -> Iterable[Batch]:
             require_same(engine, checksum(values, BATCH_VALUES), "batches")
             yield rows, values
 
-    return checked() if isinstance(engine, MeshEngine) else batches
+    return batches if engine.config is None else checked()
 
 
 def gathered(engine: Engine, own: Sequence[Array], axes: Sequence[int | None]) -> Sequence[Array]:
     """The predictions for a whole batch, from each rank's for its rows, which lie along `axes`."""
-    if not isinstance(engine, MeshEngine):
+    if engine.config is None:
         return own
     parts = engine.from_every_rank("pool predictions", own)[:: engine.config.model_parallel]
     return [

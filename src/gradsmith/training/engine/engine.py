@@ -5,8 +5,9 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, TypeVar
 
+from gradsmith.distributed.config import ParallelConfig
+from gradsmith.driver.pipeline import CompileOptions
 from gradsmith.runtime.program import Program
-from gradsmith.target import Target
 from gradsmith.training.engine.store import StateStore
 from gradsmith.training.step.routines import PENDING, Step
 
@@ -20,35 +21,32 @@ class Engine(StateStore):
     """
 
     rank = 0
+    config: ParallelConfig | None = None
 
-    def __init__(self, step: Step, target: Target, memory_limit: int | None = None) -> None:
-        super().__init__(step.entries, step.predict, target)
-        self.step, self.memory_limit = step, memory_limit
+    def __init__(self, step: Step, options: CompileOptions) -> None:
+        super().__init__(step.entries, step.predict, options)
+        self.step = step
 
     @cached_property
     def train(self) -> Program:
-        return self.program(
-            self.step.train, memory_limit=self.memory_limit, precision=self.step.precision
-        )
+        return self.program(self.step.train, precision=self.step.precision)
 
     @cached_property
     def predict(self) -> Program:
-        return self.program(self.step.predict, memory_limit=self.memory_limit)
+        return self.program(self.step.predict)
 
     @cached_property
     def infer(self) -> Program:
-        if not self.step.predict.writes:
-            return self.predict
-        return self.program(self.step.infer(), memory_limit=self.memory_limit)
+        return self.program(self.step.infer()) if self.step.predict.writes else self.predict
 
     @cached_property
     def evaluate(self) -> Program:
-        return self.program(self.step.evaluate(), memory_limit=self.memory_limit)
+        return self.program(self.step.evaluate())
 
     @cached_property
     def _flush(self) -> Program:
         assert self.step.flush is not None
-        return self.program(self.step.flush, memory_limit=self.memory_limit)
+        return self.program(self.step.flush)
 
     def failing_together(self) -> AbstractContextManager[None]:
         """A block in which an error on one rank is raised on all of them."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -22,7 +23,6 @@ from gradsmith.ir.routine import Role, Routine, StateLayout, StateVar
 from gradsmith.lower.memory.state import plan_state
 from gradsmith.runtime.arrays import Result
 from gradsmith.runtime.program import Program, as_arguments, sizes_of
-from gradsmith.target import Target
 from gradsmith.training.engine.engine import Engine
 from gradsmith.training.step.routines import PARAMETERS, Step
 
@@ -37,25 +37,24 @@ def choose_mesh(given: object, loss: object) -> ParallelConfig | None:
     return own or theirs
 
 
-def make_engine(
-    step: Step, target: Target, memory_limit: int | None, mesh: ParallelConfig | None
-) -> Engine:
+def make_engine(step: Step, options: CompileOptions, mesh: ParallelConfig | None) -> Engine:
     if mesh is None or is_alone(mesh):
-        return Engine(step, target, memory_limit)
-    return MeshEngine(step, target, memory_limit, mesh)
+        return Engine(step, options)
+    return MeshEngine(step, options, mesh)
 
 
 class MeshEngine(Engine):
     """One rank's engine. All ranks must call its methods together, except `scalar` and `fill`."""
 
-    def __init__(
-        self, step: Step, target: Target, memory_limit: int | None, config: ParallelConfig
-    ) -> None:
+    config: ParallelConfig
+
+    def __init__(self, step: Step, options: CompileOptions, config: ParallelConfig) -> None:
         self.config, self.ranks, self.step = config, join(config), step
         self.world, self.rank = self.ranks.world, self.ranks.world.rank
         with self.failing_together():
             self._batch = batch_of(step.train.arguments) if config.data_parallel > 1 else None
-            super().__init__(step, self.world.common_target(target), memory_limit)
+            target = self.world.common_target(options.target)
+            super().__init__(step, replace(options, target=target))
             described = [(entry.name, entry.type, entry.role) for entry in step.entries]
             self.world.vote(f"create the trainer {digest(described):08x}")
             settings = self.having([Role.HYPERPARAMETER, Role.RANDOM])
@@ -64,7 +63,7 @@ class MeshEngine(Engine):
     def _plan(self, entries: Sequence[StateVar], forward: Routine) -> StateLayout:
         whole = super()._plan(entries, forward)
         model, data = groups_of(self.config, self.rank)
-        options = CompileOptions(self.target, splits_classes=model.ranks > 1)
+        options = CompileOptions(self.options.target, splits_classes=model.ranks > 1)
         graph, reads, *_ = run_passes(self.step.train._replace(writes={}), options, "patterns")
         params = {entry.name: entry.aliases for entry in self.having(PARAMETERS)}
         weights = {var: params[name] for var, name in reads.items() if name in params}
@@ -91,7 +90,7 @@ class MeshEngine(Engine):
         known = {"train": step.train, "predict": step.predict, "finish a step": step.flush}
         purpose = next((name for name, each in known.items() if each is routine), "evaluate")
         splits_classes = routine is step.train and self.config.model_parallel > 1
-        chosen = CompileOptions(self.target, splits_classes=splits_classes, **options)
+        chosen = replace(self.options, splits_classes=splits_classes, **options)
         routine = routine._replace(layout=self.layout)
         return MeshProgram(purpose, routine, chosen, self.config, self.ranks, self.splits)
 

@@ -1,6 +1,7 @@
 """Entries in native memory, read and written by name in their logical layout."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from gradsmith.driver.pipeline import CompileOptions
@@ -13,7 +14,6 @@ from gradsmith.ops.strided import StridedView
 from gradsmith.runtime.arrays import Result, as_argument
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.program import Program
-from gradsmith.target import Target
 from gradsmith.training.step.routines import MASTER, WEIGHTS
 from gradsmith.training.step.ties import UNTIE
 
@@ -21,8 +21,8 @@ from gradsmith.training.step.ties import UNTIE
 class StateStore:
     """Memory for `entries`, laid out to suit `forward`. Weights are `unset` until written."""
 
-    def __init__(self, entries: Sequence[StateVar], forward: Routine, target: Target) -> None:
-        self.entries, self.target = {entry.name: entry for entry in entries}, target
+    def __init__(self, entries: Sequence[StateVar], forward: Routine, base: CompileOptions) -> None:
+        self.entries, self.options = {entry.name: entry for entry in entries}, base
         self.layout = self._plan(entries, forward)
         self.memory = Memory(self.layout)
         self.lock = self.memory.lock
@@ -35,7 +35,7 @@ class StateStore:
         return plan_state(entries, forward)
 
     def program(self, routine: Routine, **options: Any) -> Program:
-        return Program(routine._replace(layout=self.layout), CompileOptions(self.target, **options))
+        return Program(routine._replace(layout=self.layout), replace(self.options, **options))
 
     def take_weights(self, module: IRModule) -> None:
         """Copy the module's weights in, one at a time so that no conversion needs much memory."""

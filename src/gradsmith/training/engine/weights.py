@@ -13,25 +13,24 @@ from gradsmith.names import listed, suggestion
 from gradsmith.ops.strided import StridedView
 from gradsmith.runtime.arrays import Result
 from gradsmith.training.engine.store import StateStore
-from gradsmith.training.files.checkpoint import read_weights
+from gradsmith.training.files.checkpoint import RunSettings, read_settings, read_weights
 from gradsmith.training.step.routines import PARAMETERS, WEIGHTS
 from gradsmith.training.step.ties import UNTIE
 
 
 def export_weights(store: StateStore, roles: Collection[Role]) -> dict[str, Array]:
     """Copies by name. A tied weight is one array under each of its names, but for views."""
+    entries = store.having(roles)
     exported: dict[str, Array] = {}
     with store.lock:
-        for entry in store.having(roles):
+        for entry in entries:
             store.require_weights([entry.name])
             exported |= dict.fromkeys((entry.name, *entry.aliases), store.read(entry.name))
-    for view in _views(store.having(roles)):
+    for view in _views(entries):
         exported[view.name] = view.of(exported[view.base]).copy().view(Result)
     # The backbone's order, in which a list of these can be loaded.
-    aliases = {entry.name: entry.aliases for entry in store.having(roles)}
-    names = (
-        each for name in _in_order(store.having(roles)) for each in (name, *aliases.get(name, ()))
-    )
+    aliases = {entry.name: entry.aliases for entry in entries}
+    names = (each for name in _in_order(entries) for each in (name, *aliases.get(name, ())))
     return {name: exported[name] for name in names} | exported
 
 
@@ -108,8 +107,10 @@ def copy_frozen(source: StateStore, destination: StateStore) -> None:
     destination.write({each.name: weights[each.name] for each in destination.having([Role.FROZEN])})
 
 
-def load_weights_file(store: StateStore, path: PathLike) -> None:
-    """Set the parameters and states that the file holds."""
+def load_weights_file(store: StateStore, path: PathLike, lora_alpha: float | None) -> RunSettings:
+    """Set the parameters and states that the file holds, and return its settings."""
+    settings = read_settings(path)
+    settings.require_alpha(lora_alpha, path)
     weights = read_weights(path)
     if not weights:
         raise InvalidValueError(f"{path} holds no weights")
@@ -118,3 +119,4 @@ def load_weights_file(store: StateStore, path: PathLike) -> None:
     except Error as error:
         error.where = str(path)
         raise
+    return settings

@@ -144,15 +144,10 @@ def read_weights(path: PathLike) -> dict[str, Array]:
     return {name: array for name, array in arrays.items() if not name.startswith(PREFIX)}
 
 
-def read_settings(path: PathLike, lora_alpha: float | None = None) -> RunSettings:
-    """The settings in any file that `read_weights` takes, which must suit a model's `lora_alpha`.
-
-    A checkpoint's arrays are not read.
-    """
+def read_settings(path: PathLike) -> RunSettings:
+    """The settings in any file that `read_weights` takes. A checkpoint's arrays are not read."""
     metadata = {} if read_device_state(path) else read_metadata(path)
-    settings = (_VERSION_KEY in metadata and _parsed(path, metadata).settings) or RunSettings()
-    settings.require_alpha(lora_alpha, path)
-    return settings
+    return (_VERSION_KEY in metadata and _parsed(path, metadata).settings) or RunSettings()
 
 
 def _verified(path: PathLike, arrays: dict[str, Array], metadata: Mapping[str, str]) -> Checkpoint:

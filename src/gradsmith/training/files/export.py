@@ -20,7 +20,6 @@ from gradsmith.names import listed
 from gradsmith.ops import op
 from gradsmith.target import Target, resolve_target
 from gradsmith.training.engine.engine import Engine
-from gradsmith.training.engine.mesh import MeshEngine
 from gradsmith.training.files.checkpoint import Checkpoint, read_checkpoint, read_device_state
 from gradsmith.training.files.migration import first_digest, first_state, migrated
 from gradsmith.training.fit.position import Position
@@ -36,7 +35,7 @@ def export_library(
     overwrite: bool,
 ) -> None:
     """Write the library's files. None is replaced until all are written."""
-    if isinstance(engine, MeshEngine):
+    if engine.config is not None:
         raise UnsupportedError(
             "a step that is spread over ranks cannot be exported",
             hint="save it, and load that into a trainer without parallel_config",
@@ -54,9 +53,8 @@ def export_library(
             LR,
             first_state(engine, engine.step.optimizer),
         )
-        contents = library_files(
-            model, replace(engine.train.options, target=machine), name, max_dims
-        )
+        options = replace(engine.train.options, target=machine)
+        contents = library_files(model, options, name, max_dims)
     if not overwrite and (present := [f for f in contents if os.path.lexists(place / f)]):
         raise FileError(f"{folder} already has {listed(present)}")
     make_folder(folder)

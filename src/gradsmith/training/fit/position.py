@@ -6,6 +6,8 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from gradsmith.files import json_safe
+
 
 @dataclass
 class Position:
@@ -25,8 +27,7 @@ class Position:
         return self.loss_sum / self.rows if self.rows else math.nan
 
     def to_json(self) -> dict[str, Any]:
-        records = [{key: _json_number(x) for key, x in each.items()} for each in self.records]
-        return asdict(self) | {"loss_sum": _json_number(self.loss_sum), "records": records}
+        return dict(json_safe(asdict(self)))
 
     @staticmethod
     def from_json(data: Any) -> Position:
@@ -45,11 +46,6 @@ class Position:
                 total = _number(loss_sum)
                 return Position(epoch, batch, rows, total, batching, fingerprint, records)
         raise ValueError("malformed position")
-
-
-def _json_number(value: float) -> float | None:
-    """JSON has no NaN or infinity."""
-    return value if math.isfinite(value) else None
 
 
 def _number(value: Any) -> float:

@@ -120,9 +120,9 @@ class Optimizer:
         params, gradients = Var("params", types), Var("gradients", types)
         states = Var("optim_states", TupleType(each.type for each in plan.state))
         settings = {name: const(value, "float64") for name, value in plan.settings.items()}
-        values, slopes = (dict(zip(variables, x, strict=True)) for x in (params, gradients))
-        old, own_slopes = ([each[param] for param in plan.params] for each in (values, slopes))
-        new_params, new_states = plan.apply(old, own_slopes, list(states), settings)
+        values, grads = (dict(zip(variables, x, strict=True)) for x in (params, gradients))
+        old, own_grads = ([each[param] for param in plan.params] for each in (values, grads))
+        new_params, new_states = plan.apply(old, own_grads, list(states), settings)
         values |= zip(plan.params, new_params, strict=True)
         result = Tuple([Tuple(values.values()), Tuple(new_states)])
         return Function([params, gradients, states], result, name=self.name)
