@@ -37,7 +37,6 @@ def main(args: Sequence[str] | None = None) -> int:
 
 def _fail(message: str, status: int = 1) -> int:
     line = " ".join(part.strip() for part in message.splitlines())
-    print(
-        "gradsmith: error:", "".join(c if c.isprintable() else "?" for c in line), file=sys.stderr
-    )
+    shown = "".join(c if c.isprintable() else "?" for c in line)
+    print("gradsmith: error:", shown, file=sys.stderr)
     return status

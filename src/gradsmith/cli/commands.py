@@ -157,7 +157,7 @@ def predict(
 ) -> None:
     """Run a model in inference mode."""
     from gradsmith.cli.data import check_suffix, write_arrays
-    from gradsmith.cli.jobs import as_lists, predictions
+    from gradsmith.cli.jobs import predictions
 
     if output:
         check_suffix(output)
@@ -168,7 +168,7 @@ def predict(
         shapes = {name: list(array.shape) for name, array in arrays.items()}
         _report(as_json, {"output": str(output), "shapes": shapes}, f"wrote {output}")
     else:
-        lists = as_lists(arrays)
+        lists = {name: array.reshape(array.shape or 1).tolist() for name, array in arrays.items()}
         rows = (row for name in lists for row in [f"# {name}", *map(str, lists[name])])
         _report(as_json, lists, "\n".join(rows))
 

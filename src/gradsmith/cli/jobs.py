@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -16,7 +16,6 @@ from gradsmith.driver.pipeline import CompileOptions
 from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Array, Expr, IRModule, TensorType, Var
 from gradsmith.ir.dims import symbols_of
-from gradsmith.ir.dtypes import HALVES
 from gradsmith.names import listed
 from gradsmith.target import resolve_target
 from gradsmith.training import optimizer as optimizers
@@ -202,13 +201,6 @@ def _axis_of_rows(backbone: Backbone, prediction: Expr) -> int | None:
 def _output_names(backbone: Backbone) -> list[str]:
     count = len(backbone.predictions)
     return ["predictions"] if count == 1 else [f"predictions_{i}" for i in range(count)]
-
-
-def as_lists(arrays: Mapping[str, Array]) -> dict[str, list[Any]]:
-    return {
-        name: np.atleast_1d(x.astype(np.float32) if x.dtype.name in HALVES else x).tolist()
-        for name, x in arrays.items()
-    }
 
 
 def describe(module: IRModule) -> tuple[dict[str, Any], str]:

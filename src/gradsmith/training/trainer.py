@@ -140,7 +140,8 @@ class Trainer:
         return trainer
 
     def _start(self, engine: Engine, module: IRModule) -> None:
-        engine.take_weights(module)
+        with engine.failing_together():
+            engine.take_weights(module)
         self._attach(engine, RunState.of(engine, module))
 
     def _attach(self, engine: Engine, run: RunState) -> None:

@@ -175,10 +175,16 @@ class NestWriter:
         at = tuple(in_memory[axes.index(axis)] for axis in range(node.ndim))
         self.stage(counters, self.set(buffer[self.offset(node, at)], self.read(source, at)))
 
-    def total(self, reducer: str, dtype: str) -> Local:
+    def running(
+        self, reducer: str, term: Scalar, target: Load
+    ) -> tuple[Statement, list[Statement], list[Statement]]:
+        """What starts a total, what takes `term` into it, and what stores it in `target`."""
+        dtype = compute_dtype(target.buffer.dtype)
         # One running sum in float32 would lose digits on a long axis.
-        wide = "float64" if is_float(dtype) and reducer in ("add", "mul") else compute_dtype(dtype)
-        return Local(self.names.fresh("total"), wide, 1)
+        wide = "float64" if is_float(dtype) and reducer in ("add", "mul") else dtype
+        total = Local(self.names.fresh("total"), wide, 1)
+        step = self.set(total, apply(reducer, total, cast(term, wide)))
+        return Assign(total, identity(reducer, wide)), step, self.set(target, cast(total, dtype))
 
     def reduce(self, call: Call, buffer: Buffer) -> None:
         rules, readers = rules_of(call), self.readers(call)
@@ -192,10 +198,7 @@ class NestWriter:
             reducer = rules.reducer()
             inner, over = self.span("k", rules.reduced())
             term = rules.lower(at, over, *readers)
-        total = self.total(reducer, call.dtype)
-        step = self.set(total, apply(reducer, total, cast(term, total.dtype)))
-        store = self.set(buffer[self.offset(call, at)], cast(total, compute_dtype(call.dtype)))
-        start = Assign(total, identity(reducer, total.dtype))
+        start, step, store = self.running(reducer, term, buffer[self.offset(call, at)])
         self.stage(counters, [start, *nest(inner, step), *store])
 
     def scan(self, call: Call, buffer: Buffer) -> None:
@@ -203,10 +206,8 @@ class NestWriter:
         counters, rest = self.span("i", shape[:axis] + shape[axis + 1 :])
         inner, (step,) = self.span("k", [shape[axis]])
         at = (*rest[:axis], shape[axis] - 1 - step if call.attrs.reverse else step, *rest[axis:])
-        total = self.total("add", call.dtype)
-        add = self.set(total, total + cast(self.read(call.args[0], at), total.dtype))
-        store = self.set(buffer[self.offset(call, at)], cast(total, compute_dtype(call.dtype)))
-        start = Assign(total, identity("add", total.dtype))
+        term = self.read(call.args[0], at)
+        start, add, store = self.running("add", term, buffer[self.offset(call, at)])
         self.stage(counters, [start, *nest(inner, add + store)])
 
     def scatter(self, call: Call, buffer: Buffer) -> None:

@@ -1,6 +1,6 @@
 """Data sets on ranks. Each rank is given all the data, and takes its own rows of every batch."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -26,12 +26,11 @@ def require_same(engine: Engine, fingerprint: int | str, what: str) -> None:
 def compared(engine: Engine, batches: Iterable[Batch]) -> Iterable[Batch]:
     """`batches`, each checked to be the same on all ranks."""
 
-    def checked() -> Iterator[Batch]:
-        for rows, values in batches:
-            require_same(engine, checksum(values, BATCH_VALUES), "batches")
-            yield rows, values
+    def checked(batch: Batch) -> Batch:
+        require_same(engine, checksum(batch[1], BATCH_VALUES), "batches")
+        return batch
 
-    return batches if engine.config is None else checked()
+    return batches if engine.config is None else map(checked, batches)
 
 
 def gathered(engine: Engine, own: Sequence[Array], axes: Sequence[int | None]) -> Sequence[Array]:

@@ -16,7 +16,7 @@ from gradsmith.distributed.sharding.program import Splits, batch_of, groups_of
 from gradsmith.distributed.sharding.weights import split_weights
 from gradsmith.driver.pipeline import CompileOptions, run_passes
 from gradsmith.errors import InvalidValueError
-from gradsmith.ir import Array, IRModule, TensorType
+from gradsmith.ir import Array, TensorType
 from gradsmith.ir.dims import symbols_of
 from gradsmith.ir.dtypes import numpy_dtype
 from gradsmith.ir.routine import Role, Routine, StateLayout, StateVar
@@ -122,10 +122,6 @@ class MeshEngine(Engine):
         for group, split in zip(groups_of(self.config, rank), self.splits[name], strict=True):
             whole = _part(whole, group, split)
         return whole
-
-    def take_weights(self, module: IRModule) -> None:
-        with self.failing_together():
-            super().take_weights(module)
 
     def read(self, name: str) -> Array:
         if self.splits[name] == Splits():

@@ -75,10 +75,8 @@ class Profile:
 def profile_step(engine: Engine, arguments: Sequence[Any], repeat: int) -> Profile:
     """The median of `repeat` runs."""
     engine.require_weights()
-    runs = [
-        Profile(engine.train.profile(engine.memory, *arguments))
-        for _ in range(as_count("repeat", repeat))
-    ]
+    repeat = as_count("repeat", repeat)
+    runs = [Profile(engine.train.profile(engine.memory, *arguments)) for _ in range(repeat)]
     return sorted(runs, key=lambda run: run.seconds)[(len(runs) - 1) // 2]
 
 

@@ -53,7 +53,8 @@ class StateStore:
 
     def require_weights(self, names: Collection[str] | None = None) -> None:
         """Raise unless the weights `names`, by default all, have values."""
-        if self.unset and (unset := [name for name in names or self.entries if name in self.unset]):
+        wanted = self.entries if names is None else names
+        if self.unset and (unset := [name for name in wanted if name in self.unset]):
             raise InvalidValueError(
                 f"these weights are not set: {listed(unset)}",
                 hint="use load_params and load_states, or the zero_init and xavier_uniform_init "

@@ -120,7 +120,10 @@ def read_checkpoint(path: PathLike) -> Checkpoint:
         raise InvalidValueError(
             f"{path} is not a gradsmith checkpoint", hint="load plain weights with load_params"
         )
-    return _verified(path, arrays, metadata)
+    checkpoint = _parsed(path, metadata)
+    if metadata.get(_DIGEST_KEY) != _digest(arrays, metadata[_RUN_KEY]):
+        raise InvalidValueError(f"{path} is corrupt: its contents do not match its checksum")
+    return checkpoint._replace(arrays=arrays)
 
 
 def read_device_state(path: PathLike) -> state_file.State | None:
@@ -134,13 +137,10 @@ def read_device_state(path: PathLike) -> state_file.State | None:
 
 def read_weights(path: PathLike) -> dict[str, Array]:
     """The weights of a checkpoint or a library's state, or a plain safetensors file's arrays."""
-    if state := read_device_state(path):
-        arrays = dict(state.arrays)
-    else:
-        arrays, metadata = read_tensors(path)
-        if _VERSION_KEY not in metadata:
-            return arrays
-        _verified(path, arrays, metadata)
+    state = read_device_state(path)
+    if state is None and _VERSION_KEY not in read_metadata(path):
+        return read_tensors(path)[0]
+    arrays = (state or read_checkpoint(path)).arrays
     return {name: array for name, array in arrays.items() if not name.startswith(PREFIX)}
 
 
@@ -148,13 +148,6 @@ def read_settings(path: PathLike) -> RunSettings:
     """The settings in any file that `read_weights` takes. A checkpoint's arrays are not read."""
     metadata = {} if read_device_state(path) else read_metadata(path)
     return (_VERSION_KEY in metadata and _parsed(path, metadata).settings) or RunSettings()
-
-
-def _verified(path: PathLike, arrays: dict[str, Array], metadata: Mapping[str, str]) -> Checkpoint:
-    checkpoint = _parsed(path, metadata)
-    if metadata.get(_DIGEST_KEY) != _digest(arrays, metadata[_RUN_KEY]):
-        raise InvalidValueError(f"{path} is corrupt: its contents do not match its checksum")
-    return checkpoint._replace(arrays=arrays)
 
 
 def _parsed(path: PathLike, metadata: Mapping[str, str]) -> Checkpoint:

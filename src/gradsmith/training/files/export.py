@@ -99,10 +99,6 @@ def _loss_of_one_batch(evaluate: Routine) -> Routine:
     return evaluate._replace(graph=Graph(params, field(apply_graph(graph, args), 1)))
 
 
-def _has_frozen(engine: Engine, digest: str) -> bool:
-    return digest == frozen_digest(engine.memory) or digest == first_digest(engine)
-
-
 def read_saved(engine: Engine, path: PathLike) -> Checkpoint:
     """A checkpoint, or a library's state with the frozen weights that `engine` has."""
     if (state := read_device_state(path)) is None:
@@ -110,12 +106,12 @@ def read_saved(engine: Engine, path: PathLike) -> Checkpoint:
         return checkpoint._replace(arrays=migrated(checkpoint.arrays, engine.entries, path))
     frozen = [entry.name for entry in engine.having([Role.FROZEN])]
     with engine.lock:
-        if frozen:
-            engine.require_weights(frozen)
+        engine.require_weights(frozen)
         arrays = migrated(state.arrays, engine.entries, path)
         same_slots = engine.entries.keys() - frozen == arrays.keys()
+        digest = state.frozen_digest
         # Any other difference is one that `restore` can name.
-        if same_slots and not _has_frozen(engine, state.frozen_digest):
+        if same_slots and digest != frozen_digest(engine.memory) and digest != first_digest(engine):
             raise InvalidValueError(
                 f"{path} was trained with other frozen weights than this trainer's",
                 hint="a library's state leaves them out: give them first, with load_params",

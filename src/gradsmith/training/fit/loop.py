@@ -99,9 +99,8 @@ class Fit:
         self.training = self.data.for_training(self.engine.step.train)
         earlier = self.state.position
         self.position = self.state.position = self._starting_position()
-        display = ProgressDisplay(
-            self.epochs, self.training.count, progress and self.engine.rank == 0
-        )
+        is_shown = progress and self.engine.rank == 0
+        display = ProgressDisplay(self.epochs, self.training.count, is_shown)
         with self.interruption.deferring(endings=self.checkpoint is not None):
             try:
                 with closing(display), self.engine.failing_together():
@@ -244,14 +243,11 @@ class Fit:
         if self.checkpoint is None or (isinstance(error, Exception) and not self.is_unsaved):
             return
         try:
-            if isinstance(error, NonFiniteError) and not self.is_batch_bad and self._has_file():
+            is_suspect = isinstance(error, NonFiniteError) and not self.is_batch_bad
+            exists = int(os.path.exists(self.checkpoint))
+            if is_suspect and self.engine.from_every_rank("find the file", exists)[0]:
                 error.add_note(f"The weights may have diverged, so {self.checkpoint} was kept.")
             else:
                 self._save()
         except Exception as failure:
             error.add_note(f"The run could not be saved: {failure}")
-
-    def _has_file(self) -> bool:
-        assert self.checkpoint is not None
-        exists = int(os.path.exists(self.checkpoint))
-        return bool(self.engine.from_every_rank("find the file", exists)[0])

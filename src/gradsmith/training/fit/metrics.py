@@ -30,11 +30,9 @@ Metrics: TypeAlias = str | Metric | Iterable[str | Metric] | Mapping[str, Metric
 
 def as_metrics(given: Metrics) -> dict[str, Metric | None]:
     """The metrics by name. None stands for the one that is built in."""
-    items: Any
-    if isinstance(given, Accumulating | str) or not isinstance(given, Iterable):
-        items = [] if given is None else [given]
-    else:
-        items = given
+    items: Any = [] if given is None else given
+    if isinstance(items, Accumulating | str) or not isinstance(items, Iterable):
+        items = [items]
     pairs = items.items() if isinstance(items, Mapping) else [(_name(x), x) for x in items]
     metrics: dict[str, Metric | None] = {}
     for name, metric in pairs:

@@ -88,9 +88,9 @@ class Loss:
 
     def finish(self, numerator: Expr, count: Expr | None) -> Expr:
         """The loss, given `terms` or their sums. It is linear in the numerator."""
-        return (
-            numerator if count is None else mean_of(numerator, as_dtype_of(count, numerator.dtype))
-        )
+        if count is None:
+            return numerator
+        return mean_of(numerator, as_dtype_of(count, numerator.dtype))
 
     def _expression(self, *args: Expr | None) -> Expr:
         """The loss of `args`, as ops."""

@@ -36,9 +36,8 @@ class L1Loss(Loss):
         return errors if weights is None else errors * fitted("weights", weights, predictions)
 
     def _expression(self, *args: Any) -> Expr:
-        return as_dtype_of(
-            self._with_reduction(self.unreduced(*self._prepared(args))), args[0].dtype
-        )
+        loss = self._with_reduction(self.unreduced(*self._prepared(args)))
+        return as_dtype_of(loss, args[0].dtype)
 
 
 @register
@@ -69,9 +68,8 @@ class HuberLoss(Loss):
     def unreduced(self, predictions: Expr, targets: Expr) -> Expr:
         errors = predictions - fitted("targets", targets, predictions)
         sizes = absolute(errors)
-        return where(
-            sizes < self.delta, errors * errors * 0.5, (sizes - self.delta / 2) * self.delta
-        )
+        near = errors * errors * 0.5
+        return where(sizes < self.delta, near, (sizes - self.delta / 2) * self.delta)
 
 
 @register
@@ -103,19 +101,16 @@ class MaskedMSELoss(Loss):
 
     def unreduced(self, predictions: Expr, targets: Expr, mask: Expr) -> Expr:
         shape = predictions.shape
-        if (
-            not shape
-            or not same_shape(targets.shape, shape)
-            or not same_shape(mask.shape, shape[:-1])
-        ):
+        fits = same_shape(targets.shape, shape) and same_shape(mask.shape, shape[:-1])
+        if not shape or not fits:
             raise ShapeError(
                 "expected predictions and targets (N, L, D) and a mask (N, L), "
                 f"not {shape}, {targets.shape} and {mask.shape}"
             )
         targets = as_dtype_of(targets, predictions.dtype)
-        errors = predictions - (
-            normalize(targets, -1, _PIXEL_EPSILON) if self.norm_pixel_loss else targets
-        )
+        if self.norm_pixel_loss:
+            targets = normalize(targets, -1, _PIXEL_EPSILON)
+        errors = predictions - targets
         return mean(errors * errors, -1) * as_dtype_of(mask, predictions.dtype)
 
     def count(self, losses: Expr, *args: Any) -> Expr:
