@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, dataclass_transform
 
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import Atom, Symbol, dim_max, dim_min, round_up
@@ -64,10 +64,6 @@ class KernelContext:
         ]
         return LoopFunction(name, (TASK, WORKER, *self.params), [*views, *body], returns_status)
 
-    def arguments(self) -> tuple[Pointer | Dim, ...]:
-        """The kernel's own parameters, to pass on to a function made by `function`."""
-        return tuple(Pointer(p) if isinstance(p, Buffer) else p.dim for p in self.params)
-
     def lanes(self, dtype: str) -> int:
         return self.target.lanes(itemsize(dtype))
 
@@ -81,20 +77,25 @@ class Ordering(NamedTuple):
     commits: bool = False  # that work follows every check; other work is over before any
 
 
+@dataclass_transform(frozen_default=True)
 class KernelSpec(ABC):
     """A frozen dataclass of scalars, buffers, indices and tuples of them that describes a kernel.
 
     Specs with one canonical form are generated and compiled once, however many layers use them.
     """
 
+    output: Any  # the field that mentions the buffers it writes, unless it overrides `writes`
     private: tuple[Buffer, ...] = ()  # results that it alone reads, which get no memory
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True)(cls)
 
     @abstractmethod
     def generate(self, context: KernelContext) -> Kernel: ...
 
     @property
-    @abstractmethod
-    def writes(self) -> tuple[Buffer, ...]: ...
+    def writes(self) -> tuple[Buffer, ...]:
+        return tuple(buffers_in(self.output))
 
     @property
     def reads(self) -> tuple[Buffer, ...]:

@@ -48,7 +48,7 @@ from gradsmith.lower.memory.arena import Lifetime, plan_arena
 from gradsmith.lower.memory.in_place import in_place_aliases
 from gradsmith.lower.memory.state import strides_of
 from gradsmith.lower.nests.materialization import materialized_values
-from gradsmith.lower.nests.stages import Stage, Stages, build_stages, wants_plain_loads
+from gradsmith.lower.nests.stages import Stage, Stages, build_stages
 from gradsmith.lower.schedule.fusion import fuse
 from gradsmith.lower.schedule.order import dependencies, schedule
 from gradsmith.lower.sizes import SizeHints
@@ -107,7 +107,7 @@ class Plan:
 def materialized(routine: Routine) -> set[Expr]:
     """The nodes of a routine of primitives that get a buffer."""
     values = routine.values.args
-    return materialized_values(postorder([*routine.checks, *values]), values, wants_plain_loads)
+    return materialized_values(postorder([*routine.checks, *values]), values)
 
 
 def plan(
@@ -138,16 +138,13 @@ def plan(
         body += when(nonnegative(-requirement.margin - 1), [Return(status)])
     body += sizing
     body += loop("flag", len(stages.flags), lambda n: [Store(SCRATCH, FLAGS + n, _CLEAR)])
-    addresses |= views | {buffer: Pointer(buffer) for buffer in stages.constants}
+    addresses |= {b: source for b, source in views.items() if isinstance(source, Pointer)}
     body += [View(b, source) for b, source in views.items() if not isinstance(source, Pointer)]
     for position, (generated, buffers, members) in enumerate(steps):
         if members[0].ordering.can_fail:
             assert isinstance(members[0].source, Call)
             failures.append(members[0].source)
-        found = [addresses[buffer] for buffer in buffers]
-        pointers = [
-            p if isinstance(p, Pointer) else Pointer(b) for b, p in zip(buffers, found, strict=True)
-        ]
+        pointers = [addresses.get(buffer, Pointer(buffer)) for buffer in buffers]
         if profiled and position == 0:
             body.append(loops.HostCall(HOST, "mark", ()))
         body.append(_run(generated, pointers, scalars, len(failures), header, backend))
@@ -272,7 +269,7 @@ def _is_hard_to_compare(a: Dim, b: Dim, opaque: set[Atom]) -> bool:
 
 def _allot(
     steps: Sequence[_Step], stages: Stages, header: int, hints: SizeHints
-) -> tuple[list[Let], dict[Buffer, Pointer | Scalar], Dim]:
+) -> tuple[list[Let], dict[Buffer, Pointer], Dim]:
     """The scratch memory: `header` bytes for failures, the workspaces, then the temporaries."""
     spans: dict[Buffer, tuple[int, int]] = {}
     for position, step in enumerate(steps):
@@ -310,7 +307,7 @@ def _allot(
         starts.append(greatest([ends[index] for index in below] or [0]))
         end = starts[-1] + nbytes
         ends.append(named(end) if len(terms_of(end)) > _MOST_TERMS else end)
-    addresses: dict[Buffer, Pointer | Scalar] = {
+    addresses = {
         each.buffer: Pointer(SCRATCH, base + start)
         for each, start in zip(allotments, starts, strict=True)
     }

@@ -1,7 +1,5 @@
 """The kernel that validates values, before anything is changed."""
 
-from dataclasses import dataclass
-
 from gradsmith.ir import Call, Dim
 from gradsmith.ir.dims import Counter
 from gradsmith.ir.dtypes import is_float
@@ -20,35 +18,24 @@ def lower_check(call: Call, stages: StageBuilder) -> Tensor:
     position = Counter("position", call.tensor_type.size)
     at = delinearize(position.dim, call.shape)
     tensor = stages.allocate(call.shape, call.dtype)
-    spec = CheckSpec(
-        tensor.buffer,
-        rules.lower(at, read),
-        read(at),
-        rules.passes(read(at)),
-        rules.bound(),
-        position,
-    )
+    value, subject = rules.lower(at, read), read(at)
+    spec = CheckSpec(tensor.buffer, value, subject, rules.passes(subject), rules.bound(), position)
     stages.add(spec, Ordering(can_fail=True))
     return tensor
 
 
-@dataclass(frozen=True)
 class CheckSpec(KernelSpec):
     """Stores `value` for each `position`, and fails at the first `subject` that does not pass.
 
     The scratch memory then starts with that subject, as a float64 or an int64, and the int64 bound.
     """
 
-    result: Buffer
+    output: Buffer
     value: Scalar
     subject: Scalar
     passes: Scalar
     bound: Dim
     position: Counter
-
-    @property
-    def writes(self) -> tuple[Buffer, ...]:
-        return (self.result,)
 
     def generate(self, context: KernelContext) -> Kernel:
         size = self.position.extent
@@ -58,7 +45,7 @@ class CheckSpec(KernelSpec):
         def copy(index: Dim) -> list[Statement]:
             at = Rewriter({self.position: index})
             flag = Assign(failed, failed | cast(~at(self.passes), "int32"))
-            return [flag, Store(self.result, index, at(self.value))]
+            return [flag, Store(self.output, index, at(self.value))]
 
         value = Buffer("value", "float64" if is_float(self.subject.dtype) else "int64")
         bound = Buffer("bound", "int64")

@@ -7,15 +7,13 @@ A reduce-scatter only deals the parts out, and each rank sums what it gets. MPI'
 adds far more slowly, and in an order that depends on the library.
 """
 
-from dataclasses import dataclass
-
 from gradsmith.errors import UnsupportedError
 from gradsmith.ir import Call, Dim
 from gradsmith.ir.dims import Counter, product
 from gradsmith.ir.dtypes import itemsize
 from gradsmith.loops.nests import nest
 from gradsmith.loops.scalars import Buffer, cast, index_value
-from gradsmith.loops.statements import HostCall, Pointer, Statement, Store
+from gradsmith.loops.statements import HostCall, Pointer, Store
 from gradsmith.lower.kernel import HOST, Kernel, KernelContext, KernelSpec, Ordering
 from gradsmith.lower.nests.stages import StageBuilder
 from gradsmith.lower.tensors import Tensor
@@ -41,7 +39,8 @@ def lower_exchange(call: Call, stages: StageBuilder) -> Tensor:
     request = stages.allocate((_REQUEST + 4 * ranks,), "int32").buffer
     start = Start(
         call.op.name,
-        (request, source, received),
+        request,
+        (source, received),
         x.tensor_type.size,
         call.attrs.over,
         call.attrs.get("reduction", "add"),
@@ -52,20 +51,16 @@ def lower_exchange(call: Call, stages: StageBuilder) -> Tensor:
     )
     commits = bool(call.attrs.get("commits"))
     stages.add(start, Ordering(turn=call.attrs.turn, commits=commits))
-    stages.add(Wait(start.buffers), Ordering(waits=True, commits=commits))
+    stages.add(Wait(request, source, received), Ordering(waits=True, commits=commits))
     if sums:
         stages.combine_parts(result.buffer, received, ranks, "add")
     return result
 
 
-def _call(name: str, *args: Pointer | Dim) -> Statement:
-    return HostCall(HOST, name, args)
-
-
-@dataclass(frozen=True)
 class Start(KernelSpec):
     name: str
-    buffers: tuple[Buffer, Buffer, Buffer]  # the request, the source and the result
+    output: Buffer  # the request
+    operands: tuple[Buffer, Buffer]  # the source and the result
     size: Dim  # of the source
     group: str
     reduction: str
@@ -74,17 +69,14 @@ class Start(KernelSpec):
     row_size: Dim
     own_size: Dim | None  # of each part that this rank gets, if they are dealt out
 
-    @property
-    def writes(self) -> tuple[Buffer, ...]:
-        return self.buffers[:1]
-
     def generate(self, context: KernelContext) -> Kernel:
-        request, source, _ = self.buffers
+        request, source = self.output, self.operands[0]
         dtype = source.dtype if source.dtype in SUMMABLE else f"int{8 * itemsize(source.dtype)}"
         group, type_ = GROUPS.index(self.group), WIRE_TYPES.index(dtype)
-        args = (*map(Pointer, self.buffers), self.size, group, type_)
+        args = (Pointer(request), *map(Pointer, self.operands), self.size, group, type_)
         if self.bounds is None:
-            return Kernel(self.name, [_call(self.name, *args, REDUCTIONS.index(self.reduction))])
+            reduction = REDUCTIONS.index(self.reduction)
+            return Kernel(self.name, [HostCall(HOST, self.name, (*args, reduction))])
         rank = Counter("rank", self.ranks)
         low, high = (self.bounds[rank.dim + n] * index_value(self.row_size) for n in (0, 1))
         entries = [high - low, low]
@@ -95,19 +87,16 @@ class Start(KernelSpec):
             Store(request, table.index + rank.dim, cast(entry, "int32"))
             for table, entry in zip(tables, entries, strict=True)
         ]
-        body = nest([rank], stores)
-        return Kernel(self.name, [*body, _call(self.name, *args, *tables)])
+        start = HostCall(HOST, self.name, (*args, *tables))
+        return Kernel(self.name, [*nest([rank], stores), start])
 
 
-@dataclass(frozen=True)
 class Wait(KernelSpec):
     """It names the source too, which must stay as it is until the exchange is over."""
 
-    buffers: tuple[Buffer, Buffer, Buffer]
-
-    @property
-    def writes(self) -> tuple[Buffer, ...]:
-        return self.buffers[2:]
+    request: Buffer
+    source: Buffer
+    output: Buffer
 
     def generate(self, context: KernelContext) -> Kernel:
-        return Kernel("wait", [_call("wait", Pointer(self.buffers[0]))])
+        return Kernel("wait", [HostCall(HOST, "wait", (Pointer(self.request),))])

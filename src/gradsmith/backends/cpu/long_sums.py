@@ -61,10 +61,8 @@ def in_stored_runs(
             place, extents = each.place, [counter.extent for counter in kept]
             totals = context.workspace(f"{name}_totals{level}_{n}", place.dtype, product(extents))
             total = totals[linearize([counter.dim for counter in kept], extents)]
-            old, new = (
-                select(nonnegative(run.dim - 1), total, 0),
-                Local(f"{totals.name}_new", place.dtype, 1),
-            )
+            old = select(nonnegative(run.dim - 1), total, 0)
+            new = Local(f"{totals.name}_new", place.dtype, 1)
             left = select(nonnegative(run.dim + 1 - run.extent), new, _error(old, place, new))
             stores = [Store(x.buffer, x.index, value) for x, value in ((place, left), (total, new))]
             loops += nest(kept, [Assign(new, old + place), *stores])

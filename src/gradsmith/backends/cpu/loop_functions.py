@@ -1,7 +1,5 @@
 """The kernel that calls a loop function of the module."""
 
-from dataclasses import dataclass
-
 from gradsmith.ir import Call, Dim
 from gradsmith.ir.dims import (
     Atom,
@@ -50,21 +48,16 @@ def lower_loop_call(call: Call, stages: StageBuilder) -> list[Tensor]:
     return results
 
 
-@dataclass(frozen=True)
 class LoopCalls(KernelSpec):
     """Launches each function, with its number of tasks, on the buffers and `sizes`."""
 
     steps: tuple[tuple[LoopFunction, Dim], ...]
     inputs: tuple[Buffer, ...]
-    results: tuple[Buffer, ...]
+    output: tuple[Buffer, ...]
     sizes: tuple[Dim, ...]
 
-    @property
-    def writes(self) -> tuple[Buffer, ...]:
-        return self.results
-
     def generate(self, context: KernelContext) -> Kernel:
-        args = (*map(Pointer, self.inputs + self.results), *self.sizes)
+        args = (*map(Pointer, self.inputs + self.output), *self.sizes)
         return Kernel("loops", [Launch(*step, args, HOST, TRUE) for step in self.steps])
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass
 
 from gradsmith.backends.cpu.long_sums import in_runs, in_stored_runs, is_long, with_totals
 from gradsmith.ir import Dim
@@ -78,13 +77,12 @@ def one_turn(
     lanes: int,
     unstored: Container[Buffer],
     finish: Callable[[int, Load, Scalar], Statement] | None = None,
-    known: dict[Load, Scalar] | None = None,
 ) -> list[Statement]:
     """One element of every nest. Values pass between them in registers, and stores come last.
 
     `finish(number, place, value)` makes the statement for a nest that reduces.
     """
-    known = dict(known or {})
+    known: dict[Load, Scalar] = {}
     computing: list[Statement] = []
     storing: list[Statement] = []
     for number, each in enumerate(nests):
@@ -109,7 +107,6 @@ def one_turn(
     return computing + storing
 
 
-@dataclass(frozen=True)
 class RowsSpec(KernelSpec):
     """`nests` one after another for each of `rows` rows.
 
@@ -131,11 +128,8 @@ class RowsSpec(KernelSpec):
     def generate(self, context: KernelContext) -> Kernel:
         rows, row = self.rows, row_counter(self.rows)
         flat = rows != 1 and not any(each.axes for each in self.nests)
-        cycles = (
-            rows
-            * sum(each.work * (cost_of(each.value) + 2) for each in self.nests)
-            // _COST_PER_CYCLE
-        )
+        cost = sum(each.work * (cost_of(each.value) + 2) for each in self.nests)
+        cycles = rows * cost // _COST_PER_CYCLE
         part = next((each.part for each in self.nests if each.part), None)
         blocks = ceil_divide(rows, _FLAT_BLOCK) if flat else rows
         tasks = (

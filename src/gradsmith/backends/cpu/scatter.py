@@ -1,9 +1,8 @@
 """Kernels whose turns depend on earlier ones: scatters and running sums."""
 
 import math
-from dataclasses import dataclass
 
-from gradsmith.backends.cpu.gemm.prefetch import prefetch
+from gradsmith.backends.cpu.gemm.prefetch import LINE_BYTES
 from gradsmith.ir import Call, Dim
 from gradsmith.ir.dims import Atom, Counter, dim_min, product, split_linear, variables_of
 from gradsmith.ir.dtypes import HALVES, compute_dtype, is_float, itemsize
@@ -25,7 +24,7 @@ from gradsmith.loops.scalars import (
     select,
     within,
 )
-from gradsmith.loops.statements import Assign, For, Statement, Store
+from gradsmith.loops.statements import Assign, For, Pointer, Prefetch, Statement, Store
 from gradsmith.lower.kernel import TASK, WORKERS, Kernel, KernelContext, KernelSpec, clamp
 from gradsmith.lower.nests.nest import spread
 from gradsmith.lower.nests.stages import StageBuilder
@@ -54,18 +53,11 @@ def lower_scatter(call: Call, stages: StageBuilder) -> Tensor:
         if call.op is finite_scatter:
             ok, was_finite = (apply("abs", x) < math.inf for x in (update, place))
             update = select(stages.reported(ok, was_finite, call.attrs.name), update, place)
-        spec = ScatterSpec(
-            place,
-            update,
-            counters,
-            index_value(where[axis]),
-            call.shape[axis],
-        )
-        stages.add(spec)
+        position = index_value(where[axis])
+        stages.add(ScatterSpec(place, update, counters, position, call.shape[axis]))
     return tensor._replace(dtype=call.dtype)
 
 
-@dataclass(frozen=True)
 class ScatterSpec(KernelSpec):
     """Stores `update`, which reads the old value, in `place` over `counters`, in order.
 
@@ -134,7 +126,8 @@ class ScatterSpec(KernelSpec):
         later = bind(body, "later", dim_min(turn + _ROWS_AHEAD, turns - 1), turns)
         at = Rewriter(spread(later, outer) | {last: 0})
         start = as_index(select(at(is_own), index_value(at.index(self.place.index)), 0))
-        return body + prefetch(self.place.buffer[start], min(width, _BYTES_AHEAD // size))
+        lines = range(0, min(width, _BYTES_AHEAD // size), LINE_BYTES // size)
+        return [*body, *(Prefetch(Pointer(self.place.buffer, start + n)) for n in lines)]
 
 
 def lower_scan(call: Call, stages: StageBuilder) -> Tensor:
@@ -149,18 +142,13 @@ def lower_scan(call: Call, stages: StageBuilder) -> Tensor:
     return tensor
 
 
-@dataclass(frozen=True)
 class ScanSpec(KernelSpec):
     """The running sum of `value` along `step`, for each `line`."""
 
-    place: Load
+    output: Load
     value: Scalar
     line: Counter
     step: Counter
-
-    @property
-    def writes(self) -> tuple[Buffer, ...]:
-        return (self.place.buffer,)
 
     def generate(self, context: KernelContext) -> Kernel:
         # In float32, a total would soon be too coarse for its terms.
@@ -169,7 +157,7 @@ class ScanSpec(KernelSpec):
         tasks, work = clamp(lines, 1, 4 * WORKERS.dim), lines * self.step.extent
         add: list[Statement] = [
             Assign(total, total + cast(self.value, wide)),
-            Store(self.place.buffer, self.place.index, cast(total, self.value.dtype)),
+            Store(self.output.buffer, self.output.index, cast(total, self.value.dtype)),
         ]
         each = [Assign(total, number(0, total.dtype)), *nest([self.step], add)]
         start, stop = (lines * (TASK.dim + n) // tasks for n in (0, 1))

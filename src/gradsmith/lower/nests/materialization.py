@@ -1,6 +1,7 @@
 """Materialization: which values get a buffer. Others are computed in the loops that use them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ _DEEPEST = 20  # ops fused in a line; it bounds the size of a kernel and the dep
 _MOST_ACCESSES = 6  # indices that a value is read at: each is another copy of its code
 _MOST_VIEW_ACCESSES = 64  # a copy of a view is only an index
 _MOST_REGROUPINGS = 4  # reshapes in a line: each may multiply the length of an index
+_WANT_PLAIN_LOADS = (Kind.CONTRACT, Kind.COMPOSITE, Kind.OPAQUE)
 
 
 def is_map(node: Expr) -> bool:
@@ -98,26 +100,22 @@ def _data_free(order: Sequence[Expr], maps: set[Expr]) -> set[Expr]:
     return free
 
 
+@dataclass(slots=True)
 class _Demand:
     """How the consumers of a value read it."""
 
-    __slots__ = ("accesses", "addressed", "depth", "regroupings", "repeated")
-
-    def __init__(self) -> None:
-        self.accesses: set[Any] = set()  # one token for each distinct index that it is read at
-        self.repeated = False
-        self.addressed = False  # a consumer wants it to be a plain load
-        self.depth = 0
-        self.regroupings = 0
+    accesses: set[Any]  # one token for each distinct index that it is read at
+    repeated: bool = False
+    addressed: bool = False  # a consumer wants it to be a plain load
+    depth: int = 0
+    regroupings: int = 0
 
 
-def materialized_values(
-    order: Sequence[Expr], results: Iterable[Expr], addresses: Callable[[Expr], bool]
-) -> set[Expr]:
-    """The calls of a postorder to store. `addresses` tells the kernels that want plain loads."""
+def materialized_values(order: Sequence[Expr], results: Iterable[Expr]) -> set[Expr]:
+    """The calls of a postorder to store."""
     maps = set(filter(is_map, order))
     prices, data_free = _prices(order, maps), _data_free(order, maps)
-    demands = {node: _Demand() for node in order}
+    demands = {node: _Demand(set()) for node in order}
     for number, result in enumerate(results):
         demands[result].accesses.add(number)
     stored: set[Expr] = set()
@@ -127,9 +125,7 @@ def materialized_values(
         demand = demands[node]
         if node not in maps or _needs_buffer(node, demand, node in prices, node in data_free):
             stored.add(node)
-            demand = _Demand()
-            demand.accesses.add(node)
-            demand.addressed = node not in maps and addresses(node)
+            demand = _Demand({node}, addressed=kind_of(node) in _WANT_PLAIN_LOADS)
         moves = kind_of(node) is not Kind.ELEMENTWISE
         # Costly integer ops are written out as long lines of cheap ones.
         height = 1 + (_cost(node) // 4 if node in maps and is_integer(node.dtype) else 0)

@@ -26,7 +26,7 @@ from gradsmith.loops.scalars import (
     reported,
 )
 from gradsmith.lower.kernel import KernelSpec, Ordering, buffers_in, clamp
-from gradsmith.lower.nests.materialization import is_map, materialized_values
+from gradsmith.lower.nests.materialization import is_map
 from gradsmith.lower.nests.nest import Axis, Nest, by_stride, merge, refine
 from gradsmith.lower.sizes import nominal
 from gradsmith.lower.tensors import Tensor, counters_for, strides_in_order
@@ -76,21 +76,18 @@ def build_stages(
     given: Mapping[Expr, Tensor],
     sinks: Sequence[tuple[Expr, Tensor]],
     checks: Sequence[Expr],
-    stored: Collection[Expr] | None,
+    stored: Collection[Expr],
     lowerings: Lowerings,
     target: Target,
 ) -> Stages:
     """The stages that `checks` and `sinks` need, where `given` holds the tensors of the parameters.
 
     Each sink is a value and the tensor to put it in, which may be a parameter's: everything else
-    still reads the parameter's old value. `stored` are the materialized values, if known already.
+    still reads the parameter's old value. `stored` are the materialized values.
     """
     built = Stages(sizes={t.buffer: x.tensor_type.size for x, t in (*given.items(), *sinks)})
     sinks = [(x, tensor) for x, tensor in sinks if given.get(x) != tensor]
-    values = [value for value, _ in sinks]
-    order = postorder([*checks, *values])
-    if stored is None:
-        stored = materialized_values(order, values, wants_plain_loads)
+    order = postorder([*checks, *(value for value, _ in sinks)])
     builder = StageBuilder(built, target, given, sinks, users_of(order))
     for node in order:
         builder.source = node
@@ -335,11 +332,6 @@ class StageBuilder:
         if any(load is not tensor.place(at) for load in changing):
             read = self.map(node.shape, read, node.dtype).read
         self.map(node.shape, read, into=tensor)
-
-
-def wants_plain_loads(node: Expr) -> bool:
-    assert isinstance(node, Call)
-    return op_of(node).kind in (Kind.CONTRACT, Kind.COMPOSITE, Kind.OPAQUE)
 
 
 def lower_reduction(call: Call, stages: StageBuilder) -> Tensor:

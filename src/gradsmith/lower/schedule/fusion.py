@@ -102,12 +102,9 @@ def _shared_rows(group: FusionGroup, stage: Stage, stages: Stages) -> Dim | None
     if len({nest.part for nest in nests} - {None}) > 1:
         return None
     # Partial sums fix the number of tasks, which must not hold back much larger work.
-    for summing in (
-        nest for nest in nests if nest.part and nominal(nest.part.extent) < _FEWEST_ROWS
-    ):
-        if max(nominal(nest.work) for nest in nests) > _MOST_HELD_BACK * max(
-            nominal(summing.work), _TINY
-        ):
+    for summing in (n for n in nests if n.part and nominal(n.part.extent) < _FEWEST_ROWS):
+        largest = max(nominal(nest.work) for nest in nests)
+        if largest > _MOST_HELD_BACK * max(nominal(summing.work), _TINY):
             return None
     own = natural_rows(nests[-1])
     # The fewer rows first: with more, the other nest would lose its inner loop.

@@ -12,7 +12,7 @@ from typing import Any
 from gradsmith.codegen.abi import MOST_WORKERS, POOL_ALIGNMENT, POOL_FUNCTIONS, POOL_OFFSETS
 from gradsmith.driver.binary import build_text
 from gradsmith.errors import InvalidValueError
-from gradsmith.runtime.loader import load
+from gradsmith.runtime.loader import Library, load
 from gradsmith.runtime.platform.locks import Lock
 from gradsmith.runtime.platform.resources import available_cpus
 from gradsmith.target import Target, host_target
@@ -33,12 +33,11 @@ def pool_text(target: Target) -> str:
 
 
 @cache
-def _library() -> dict[str, int]:
+def _library() -> Library:
     target, names = host_target(), ("parallel_for", "worker", "wake")
     library = load(build_text(pool_text(target), target), names)
-    addresses = {name: library[name] for name in names}
     library.detach()  # never unloaded: workers may still be spinning when Python shuts down
-    return addresses
+    return library
 
 
 class Pool:

@@ -1,7 +1,6 @@
 """The backward pass of tiled attention."""
 
 import math
-from dataclasses import dataclass
 
 from gradsmith.backends.cpu.attention.heads import Head, Inputs
 from gradsmith.backends.cpu.gemm.packing import Matrix, MrBlock, Sums
@@ -11,26 +10,19 @@ from gradsmith.ir.dims import ceil_divide, dim_min, round_up
 from gradsmith.loops.nests import across_lanes, bind, loop, padded_loop, vector_loop
 from gradsmith.loops.scalars import Buffer, Local, apply, guarded, nonnegative, number
 from gradsmith.loops.statements import Assign, Pointer, Statement, Store
-from gradsmith.lower.kernel import Kernel, KernelContext, KernelSpec, buffers_in
+from gradsmith.lower.kernel import Kernel, KernelContext, KernelSpec
 
 # MR blocks of queries that go into dk and dv at a time. More make fewer passes over those, but
 # hold more rows of scores in cache.
 _QUERY_BLOCKS = 8
 
 
-@dataclass(frozen=True)
 class AttentionBackwardSpec(KernelSpec):
     inputs: Inputs
     dout: Operand
     out: Operand
     stats: Operand
-    dq: Operand
-    dk: Operand
-    dv: Operand
-
-    @property
-    def writes(self) -> tuple[Buffer, ...]:
-        return tuple(buffers_in((self.dq, self.dk, self.dv)))
+    output: tuple[Operand, ...]  # the gradients of q, k and v
 
     def generate(self, context: KernelContext) -> Kernel:
         return _Backward(self, context).generate()
@@ -44,7 +36,7 @@ class _Backward(Head):
     """A task takes a key head, with all the query heads that share it."""
 
     def __init__(self, spec: AttentionBackwardSpec, context: KernelContext) -> None:
-        super().__init__(spec.inputs, context, spec.dq.value.dtype, spec.inputs.v.shape[2])
+        super().__init__(spec.inputs, context, spec.output[0].value.dtype, spec.inputs.v.shape[2])
         self.spec = spec
         self.block = block = self.tiles.mr * _QUERY_BLOCKS
         self.dout_offsets = self.table("dout_offsets", self.values, spec.dout.last_offset)
@@ -78,8 +70,8 @@ class _Backward(Head):
             return loop("block", blocks, lambda n: self.queries_from(n * self.block, own))
 
         body += [*clear(*self.dk), *clear(*self.dv), *loop("member", self.group, each_head)]
-        body += self.copy_out(_elements(*self.dk), spec.dk, 0, self.keys, head)
-        body += self.copy_out(_elements(*self.dv), spec.dv, 0, self.keys, head)
+        for sums, into in zip((self.dk, self.dv), spec.output[1:], strict=True):
+            body += self.copy_out(_elements(*sums), into, 0, self.keys, head)
         products = 3 * self.features + 2 * self.values
         return self.kernel("attention_backward", body, self.batches * self.key_heads, products)
 
@@ -113,7 +105,7 @@ class _Backward(Head):
                 *body,
                 *loop("r", height, each),
                 self.multiply(a, self.keys_down, Sums(Pointer(self.dq[0]), self.dq[1])),
-                *self.copy_out(_elements(*self.dq), self.spec.dq, first, height, head),
+                *self.copy_out(_elements(*self.dq), self.spec.output[0], first, height, head),
             ]
 
         def key_block(number_: Dim) -> list[Statement]:

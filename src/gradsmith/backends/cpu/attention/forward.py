@@ -2,7 +2,6 @@
 sequence, and keys that a causal mask hides from all of those queries are never touched."""
 
 import math
-from dataclasses import dataclass
 
 from gradsmith.backends.cpu.attention.backward import AttentionBackwardSpec
 from gradsmith.backends.cpu.attention.heads import Head, Inputs
@@ -12,9 +11,9 @@ from gradsmith.ir import Call, Dim
 from gradsmith.ir.dims import ceil_divide, dim_max, dim_min
 from gradsmith.ir.types import tensor_types
 from gradsmith.loops.nests import across_lanes, loop, padded_loop
-from gradsmith.loops.scalars import Buffer, Local, Scalar, apply, number, select
+from gradsmith.loops.scalars import Local, Scalar, apply, number, select
 from gradsmith.loops.statements import Assign, Pointer, Statement, Store
-from gradsmith.lower.kernel import Kernel, KernelContext, KernelSpec, buffers_in
+from gradsmith.lower.kernel import Kernel, KernelContext, KernelSpec
 from gradsmith.lower.nests.stages import StageBuilder
 from gradsmith.lower.tensors import Tensor
 from gradsmith.ops.nn.attention import attention_forward
@@ -29,27 +28,22 @@ def lower_attention(call: Call, stages: StageBuilder) -> list[Tensor]:
     inputs = Inputs(*map(given.get, Inputs._fields[:5]), **call.attrs)  # type: ignore[arg-type]
     types = list(tensor_types(call.type))
     results = [stages.allocate(each.shape, each.dtype) for each in types]
-    outputs = [stored(tensor, each.shape) for tensor, each in zip(results, types, strict=True)]
+    output = tuple(stored(tensor, each.shape) for tensor, each in zip(results, types, strict=True))
     if call.op is attention_forward:
-        stages.add(AttentionSpec(inputs, *outputs))
+        stages.add(AttentionSpec(inputs, output))
     else:
-        saved = (given[name] for name in ("dout", "out", "stats"))
-        stages.add(AttentionBackwardSpec(inputs, *saved, *outputs))
+        saved = given["dout"], given["out"], given["stats"]
+        stages.add(AttentionBackwardSpec(inputs, *saved, output))
     return results
 
 
-@dataclass(frozen=True)
 class AttentionSpec(KernelSpec):
     inputs: Inputs
-    out: Operand
-    stats: Operand
-
-    @property
-    def writes(self) -> tuple[Buffer, ...]:
-        return tuple(buffers_in((self.out, self.stats)))
+    output: tuple[Operand, ...]  # the result, and the statistics of each row
 
     def generate(self, context: KernelContext) -> Kernel:
-        (q, k, v, *_), dtype = self.inputs, self.out.value.dtype
+        (q, k, v, *_), (out, stats) = self.inputs, self.output
+        dtype = out.value.dtype
         h = Head(self.inputs, context, dtype, q.shape[2])
         tiles, lanes = h.tiles, h.tiles.lanes
         keys, values = h.panels("keys", h.features, h.keys), h.panels("values", h.keys, h.values)
@@ -80,7 +74,7 @@ class AttentionSpec(KernelSpec):
                 ]
                 maximum = across_lanes("max", best)
                 finite = select(maximum.eq(-math.inf), 0, maximum)
-                return [*row, self.stats.store(finite, batch, head, first + r, 0)]
+                return [*row, stats.store(finite, batch, head, first + r, 0)]
 
             def exponentiate(r: Dim) -> list[Statement]:
                 def each(j: Dim) -> list[Statement]:
@@ -91,14 +85,14 @@ class AttentionSpec(KernelSpec):
 
                 whole = across_lanes("add", total)
                 return [
-                    Assign(row_value, self.stats(batch, head, first + r, 0)),
+                    Assign(row_value, stats(batch, head, first + r, 0)),
                     Assign(total, number(0, dtype)),
                     *padded_loop("j", limit, lanes, each),
-                    self.stats.store(select(whole.eq(0), 0, 1 / whole), batch, head, first + r, 1),
+                    stats.store(select(whole.eq(0), 0, 1 / whole), batch, head, first + r, 1),
                 ]
 
             def mean(r: Dim, d: Dim) -> Scalar:
-                return sums[r * sums_row + d] * self.stats(batch, head, first + r, 1)
+                return sums[r * sums_row + d] * stats(batch, head, first + r, 1)
 
             queries = MrBlock(h.query_rows(q, first, head), h.q_offsets, h.features)
             weights = MrBlock(h.rows_of(scores, 0, h.score_row), h.in_order, limit)
@@ -108,7 +102,7 @@ class AttentionSpec(KernelSpec):
                 *loop("r", height, find_maximum),
                 *loop("r", height, exponentiate),
                 h.multiply(weights, values, Sums(Pointer(sums), sums_row)),
-                *h.copy_out(mean, self.out, first, height, head),
+                *h.copy_out(mean, out, first, height, head),
             ]
 
         body = [

@@ -83,8 +83,7 @@ class ForwardPhases:
     """The phases that compute the logsumexp of one chunk of rows."""
 
     def __init__(self, spec: Buffers, context: KernelContext, rounded: bool) -> None:
-        self.spec, self.context, self.dtype = spec, context, spec.y.dtype
-        self.rounded = rounded
+        self.spec, self.rounded, self.dtype = spec, rounded, spec.y.dtype
         self.tiles = tiles = Tiles(context, self.dtype, rounded and context.target.dots_bfloat16)
         (self.all_rows, self.features), self.classes = spec.x.shape, spec.weight.shape[0]
         self.sizes = sizes = ChunkSizes(

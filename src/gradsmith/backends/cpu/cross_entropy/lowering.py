@@ -7,7 +7,7 @@ exponentials relative to its own row maxima, and the blocks are merged as in the
 gradients, so the logits are computed once.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from gradsmith.backends.cpu.cross_entropy.backward import SUMMED_ROWS, BackwardPhases
@@ -68,7 +68,6 @@ def _operands(call: Call, stages: StageBuilder) -> list[Any]:
     return [*(Operand(cast(x.value, "bfloat16"), x.counters) for x in factors), *rest]
 
 
-@dataclass(frozen=True)
 class CrossEntropySpec(KernelSpec):
     """Any of `LOGSUMEXP_OPS`. Unless it gives or takes logits, the chunks reuse one's memory."""
 
@@ -104,8 +103,8 @@ class CrossEntropySpec(KernelSpec):
         def chunk(index: Dim) -> list[Statement]:
             first = index * sizes.chunk
             args = [
-                Pointer(x.buffer, index * steps.get(x.buffer, 0)) if isinstance(x, Pointer) else x
-                for x in context.arguments()
+                Pointer(x, index * steps.get(x, 0)) if isinstance(x, Buffer) else x.dim
+                for x in context.params
             ]
             body: list[Statement] = [Let(ROWS, dim_min(work.all_rows - first, sizes.chunk))]
             for name, statements, tasks in phases:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -50,7 +50,6 @@ def index_of(value: Scalar) -> Dim:
     return next((load.index for load in loads_of(value)), 0)
 
 
-@dataclass(frozen=True)
 class GemmSpec(KernelSpec):
     """`place = sum(a * b)` over `k`, then `epilogue` on each element while it is in cache.
 
@@ -166,10 +165,6 @@ class _Generator:
         spec = self.spec
         return Rewriter({spec.batch: batch, spec.m: m, spec.k: k})(spec.a)
 
-    def b(self, k: Dim, n: Dim) -> Scalar:
-        spec = self.spec
-        return Rewriter({spec.batch: self.batch, spec.k: k, spec.n: n})(spec.b)
-
     def kernel(self) -> Kernel:
         spec, tiles, blocks = self.spec, self.tiles, self.blocks
         body: list[Statement] = []
@@ -181,8 +176,8 @@ class _Generator:
             rest = _named(body, f"after_{name}", rest // count)
         matrices, (block, across) = spec.batch.extent, places[0]
         self.batch = bind(body, "matrix", rest, matrices) if matrices != 1 else 0
-        size = matrices * self.rows * self.columns
-        self.place = spec.place.buffer[spec.place.index + places[2][0] * size]
+        results = matrices * self.rows * self.columns
+        self.place = spec.place.buffer[spec.place.index + places[2][0] * results]
         self.first_mr_block, self.mr_blocks = _share(body, "tile_row", blocks.mr_blocks, *places[1])
         self.most_mr_blocks = _named(body, "most_tile_rows", blocks.task_mr_blocks)
         nc_blocks = _named(body, "wide_blocks", blocks.nc_blocks)
@@ -217,7 +212,6 @@ class _Generator:
             "term_block", kc_blocks, lambda i: loop("wide_block", nc_blocks, partial(one_block, i))
         )
         tasks = matrices * spec.parts * blocks.down * blocks.across
-        results = matrices * self.rows * self.columns
         flops = 2 * results * self.depth
         cycles = flops // _FLOPS_PER_CYCLE + results // _RESULTS_PER_CYCLE
         return Kernel("contraction", body, tasks, cycles, flops * (2 if spec.paired else 1))
@@ -234,7 +228,8 @@ class _Generator:
         spec, tiles = self.spec, self.tiles
 
         def b(k: Dim, n: Dim) -> Scalar:
-            return self.b(at.first_k + k, at.first_column + n)
+            k, n = at.first_k + k, at.first_column + n
+            return Rewriter({spec.batch: self.batch, spec.k: k, spec.n: n})(spec.b)
 
         def offset(k: Dim) -> Dim:
             if self.packs_columns or not self.address:

@@ -253,18 +253,17 @@ class Tiles:
         pieces = [(s, offset) for s in range(mr_blocks) for offset in range(0, self.mr, lanes)]
         values = [Local(f"mr_block{n}", self.dtype, lanes) for n in range(len(pieces))]
 
+        def fetch(k: Dim, local: Local, mr_block: int, offset: int) -> list[Statement]:
+            first = start + mr_block * self.mr
+            value = read(first + within.dim, k)
+
+            def load(lane: Dim) -> list[Statement]:
+                return [Assign(local, Rewriter({within: offset + lane})(value), whole=True)]
+
+            return in_lanes(lanes, load, dim_min(count - first, self.mr) - offset)
+
         def column(k: Dim) -> list[Statement]:
-            body: list[Statement] = []
-            for (mr_block, offset), local in zip(pieces, values, strict=True):
-                first = start + mr_block * self.mr
-                value = read(first + within.dim, k)
-
-                def load(
-                    lane: Dim, local: Local = local, value: Scalar = value, offset: int = offset
-                ) -> list[Statement]:
-                    return [Assign(local, Rewriter({within: offset + lane})(value), whole=True)]
-
-                body += in_lanes(lanes, load, dim_min(count - first, self.mr) - offset)
+            body = [s for v, at in zip(values, pieces, strict=True) for s in fetch(k, v, *at)]
             places = [into.index + s * step + k * self.mr + offset for s, offset in pieces]
             return body + self._put(into.buffer, places, values)
 

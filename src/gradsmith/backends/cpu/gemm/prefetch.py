@@ -8,8 +8,8 @@ from gradsmith.ir import Dim
 from gradsmith.ir.dims import Counter, ceil_divide, substitute
 from gradsmith.ir.dtypes import itemsize
 from gradsmith.loops.nests import loop
-from gradsmith.loops.scalars import Buffer, Load, Local, Scalar, apply, as_index, loads_of, number
-from gradsmith.loops.statements import Assign, Pointer, Prefetch, Statement, StoreAddress
+from gradsmith.loops.scalars import Buffer, Local, Scalar, apply, as_index, loads_of, number
+from gradsmith.loops.statements import Assign, Pointer, Statement, StoreAddress
 from gradsmith.lower.kernel import KernelContext
 from gradsmith.lower.sizes import nominal_stride
 from gradsmith.target import Target
@@ -17,15 +17,6 @@ from gradsmith.target import Target
 LINE_BYTES = 64
 _CAPACITY = 511  # with a spare entry that takes the overflow, the queue is one page of 4 KiB
 _ENTRY_VECTORS = 4  # about as much as memory delivers in one turn of the micro-kernel
-
-
-def prefetch(value: Scalar, count: int) -> list[Statement]:
-    """Ask for `count` elements from each that `value` loads."""
-    return [
-        Prefetch(Pointer(load.buffer, load.index + n))
-        for load in ([value] if isinstance(value, Load) else loads_of(value))
-        for n in range(0, count, LINE_BYTES // itemsize(load.buffer.dtype))
-    ]
 
 
 class CounterRange(NamedTuple):
