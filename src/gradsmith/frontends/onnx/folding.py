@@ -15,7 +15,7 @@ import numpy as np
 
 from gradsmith.errors import UndecidableError
 from gradsmith.ir import Array, Call, Constant, Dim, Expr, Poly, Tuple, TupleItem, const, postorder
-from gradsmith.ir.dims import dim_max, dim_min, exact_quotient, provably_nonnegative
+from gradsmith.ir.dims import dim_max, dim_min, exact_quotient, product, provably_nonnegative
 from gradsmith.ir.dtypes import is_float, is_integer, numpy_dtype
 from gradsmith.ir.types import tensor_types
 from gradsmith.ops import op
@@ -149,9 +149,7 @@ def _on_arrays(rule: Callable[..., Any], arity: int) -> Any:
 def _symbolic(call: Call, args: list[Array]) -> Any:
     """The elements of a primitive's result, some of whose operands hold dimensions, or None."""
     kind, rules = kind_of(call), rules_of(call)
-    if kind is Kind.REINDEX:
-        return rules.reference(*args)
-    if kind is Kind.GATHER and not any(map(is_symbolic, args[1:])):
+    if kind is Kind.REINDEX or (kind is Kind.GATHER and not any(map(is_symbolic, args[1:]))):
         return rules.reference(*args)
     if kind is Kind.ELEMENTWISE and (rule := _scalar_rule(call)):
         return _on_arrays(rule, len(args))(*(arg.astype(object) for arg in args))
@@ -223,8 +221,7 @@ class Folder:
 
 
 def _is_small(shape: tuple[Dim, ...]) -> bool:
-    sizes = [size for size in shape if isinstance(size, int)]
-    return len(sizes) == len(shape) and math.prod(sizes) <= _MOST_ELEMENTS
+    return all(isinstance(size, int) for size in shape) and product(shape) <= _MOST_ELEMENTS
 
 
 def _settled(elements: Any, dtype: str) -> Array | None:

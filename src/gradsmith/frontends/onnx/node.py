@@ -57,10 +57,10 @@ class Node:
         return self.attributes.get(name, default)
 
     def choice(self, name: str, *choices: Any) -> Any:
-        """An attribute that is supported only with certain values."""
-        if self[name] not in choices:
-            raise UnsupportedError(f"with {name}={self[name]!r}")
-        return self[name]
+        """An attribute that is supported only with certain values. Absent, it is the first."""
+        if (value := self.get(name, choices[0])) not in choices:
+            raise UnsupportedError(f"with {name}={value!r}")
+        return value
 
     def axis(self, rank: int) -> int:
         return wrap_axis(self["axis"], rank)
@@ -106,10 +106,14 @@ Converter = TypeVar("Converter", bound=Callable[..., Any])
 CONVERTERS: dict[str, Callable[..., Any]] = {}
 
 
+def add_converters(**converters: Callable[..., Any]) -> None:
+    assert CONVERTERS.keys().isdisjoint(converters), list(converters)
+    CONVERTERS.update(converters)
+
+
 def converts(*op_types: str) -> Callable[[Converter], Converter]:
     def register(converter: Converter) -> Converter:
-        assert not CONVERTERS.keys() & op_types, op_types
-        CONVERTERS.update(dict.fromkeys(op_types, converter))
+        add_converters(**dict.fromkeys(op_types, converter))
         return converter
 
     return register
@@ -119,8 +123,7 @@ def converts_each(family: Mapping[str, Any]) -> Callable[[Converter], Converter]
     """One converter for the op types in `family`. It takes an op's entry there before the node."""
 
     def register(converter: Converter) -> Converter:
-        for op_type, entry in family.items():
-            converts(op_type)(partial(converter, entry))
+        add_converters(**{name: partial(converter, entry) for name, entry in family.items()})
         return converter
 
     return register

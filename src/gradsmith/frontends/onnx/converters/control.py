@@ -6,7 +6,7 @@ from typing import Any
 from gradsmith.errors import InvalidValueError, OutOfRangeError, UnsupportedError
 from gradsmith.frontends.onnx.converters.axes import joined, stacked, unstacked
 from gradsmith.frontends.onnx.converters.shapes import split_into
-from gradsmith.frontends.onnx.node import Node, Value, converts, fixed
+from gradsmith.frontends.onnx.node import Node, Value, add_converters, converts, fixed
 from gradsmith.ir import Dim, Expr, const
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.types import same_type
@@ -109,19 +109,13 @@ def _index(node: Node, position: Expr | None, length: int, past_end: bool = Fals
     return index + length if index < 0 else index
 
 
-@converts("SequenceEmpty", "SequenceConstruct")
-def sequence(node: Node, *inputs: Expr) -> Any:
-    return list(inputs)
-
-
-@converts("SequenceLength")
-def sequence_length(node: Node, items: list[Expr]) -> Any:
-    return const(len(items), "int64")
-
-
-@converts("SequenceAt")
-def sequence_at(node: Node, items: list[Expr], position: Expr) -> Any:
-    return items[_index(node, position, len(items))]
+add_converters(
+    SequenceEmpty=lambda node: [],
+    SequenceConstruct=lambda node, *inputs: list(inputs),
+    SequenceLength=lambda node, items: const(len(items), "int64"),
+    SequenceAt=lambda node, items, position: items[_index(node, position, len(items))],
+    OptionalHasElement=lambda node, value=None: const(value is not None),
+)
 
 
 @converts("SequenceInsert")
@@ -154,11 +148,6 @@ def split_to_sequence(node: Node, x: Expr, lengths: Expr | None = None) -> Any:
 def concat_from_sequence(node: Node, items: list[Expr]) -> Any:
     join = stacked if node["new_axis"] else joined
     return join(node.sizes, items, node.axis(items[0].ndim + bool(node["new_axis"])))
-
-
-@converts("OptionalHasElement")
-def optional_has_element(node: Node, value: Value = None) -> Any:
-    return const(value is not None)
 
 
 @converts("OptionalGetElement")

@@ -7,7 +7,7 @@ from typing import Any
 
 from gradsmith.frontends.formulas import REAL_FUNCTIONS, truncated_remainder
 from gradsmith.frontends.onnx.converters.axes import widened
-from gradsmith.frontends.onnx.node import Node, converts, converts_each
+from gradsmith.frontends.onnx.node import Node, add_converters, converts, converts_each
 from gradsmith.frontends.onnx.protos import dtype_of
 from gradsmith.ir import Expr, const
 from gradsmith.ir.dtypes import compute_dtype, is_float
@@ -35,9 +35,12 @@ def variadic(combine: Callable[[Expr, Expr], Expr], node: Node, *inputs: Expr) -
     return reduce(combine, node.sizes.broadcastable(*inputs))
 
 
-@converts("Mean")
-def mean(node: Node, *inputs: Expr) -> Any:
-    return variadic(op.add, node, *inputs) / len(inputs)
+add_converters(
+    Mean=lambda node, *inputs: variadic(op.add, node, *inputs) / len(inputs),
+    Cast=lambda node, x: as_dtype_of(x, dtype_of(node["to"])),
+    CastLike=lambda node, x, like: as_dtype_of(x, like.dtype),
+    Selu=lambda node, x: widened(lambda x: op.nn.elu(x, node["alpha"]) * node["gamma"], x),
+)
 
 
 @converts("Pow")
@@ -54,16 +57,6 @@ def power(node: Node, base: Expr, exponent: Expr) -> Any:
 def mod(node: Node, x: Expr, y: Expr) -> Any:
     x, y = node.sizes.broadcastable(x, y)
     return truncated_remainder(x, y) if node.choice("fmod", 0, 1) else x % y
-
-
-@converts("Cast")
-def cast(node: Node, x: Expr) -> Any:
-    return as_dtype_of(x, dtype_of(node["to"]))
-
-
-@converts("CastLike")
-def cast_like(node: Node, x: Expr, like: Expr) -> Any:
-    return as_dtype_of(x, like.dtype)
 
 
 @converts("IsInf")
@@ -116,11 +109,6 @@ ACTIVATIONS: dict[str, Callable[[Expr, Any, Any], Any]] = {
 @converts_each(ACTIVATIONS)
 def activation(function: Callable[[Expr, Any, Any], Any], node: Node, x: Expr) -> Any:
     return widened(lambda x: function(x, node.get("alpha"), node.get("beta")), x)
-
-
-@converts("Selu")
-def selu(node: Node, x: Expr) -> Any:
-    return widened(lambda x: op.nn.elu(x, node["alpha"]) * node["gamma"], x)
 
 
 @converts_each({name.title(): function for name, function in REAL_FUNCTIONS.items()})

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-from gradsmith.errors import UnsupportedError
 from gradsmith.frontends.formulas import span
 from gradsmith.frontends.onnx.converters.axes import unstacked
 from gradsmith.frontends.onnx.node import Node, converts
@@ -38,9 +37,7 @@ def gather_nd(node: Node, x: Expr, indices: Expr) -> Any:
 
 def _scattered(node: Node, scatter: Any, x: Expr, indices: Expr, updates: Expr) -> Any:
     """The op `scatter` with the node's reduction."""
-    reduction = node.get("reduction", "none")
-    if reduction not in ("none", "add", "max", "min", "mean"):
-        raise UnsupportedError(f"with reduction={reduction!r}")
+    reduction = node.choice("reduction", "none", "add", "max", "min", "mean")
     if reduction == "mean" and not is_float(x.dtype):
         wide, terms = x.astype("int64"), updates.astype("int64")
         counts = scatter(op.ones_like(wide), indices, op.ones_like(terms), reduction="add")

@@ -146,8 +146,8 @@ def resize(
     factors: list[float | None] = [None] * len(axes)
     if sizes is not None and sizes.shape != (0,):
         counts = node.dims(sizes, "sizes")
-        if node.get("keep_aspect_ratio_policy", "stretch") != "stretch":
-            policy = node.choice("keep_aspect_ratio_policy", "not_larger", "not_smaller")
+        policy = node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
+        if policy != "stretch":
             pairs = zip(counts, old, strict=True)
             ratios = [Fraction(fixed(a, "size"), fixed(b, "size")) for a, b in pairs]
             ratio = min(ratios) if policy == "not_larger" else max(ratios)

@@ -9,7 +9,7 @@ import numpy as np
 from gradsmith.errors import InvalidValueError, ShapeError, UnsupportedError
 from gradsmith.frontends.onnx.converters.axes import joined, pieces, widened
 from gradsmith.frontends.onnx.folding import Ratio, is_symbolic, tensor_of
-from gradsmith.frontends.onnx.node import Node, Value, converts
+from gradsmith.frontends.onnx.node import Node, add_converters, converts
 from gradsmith.frontends.onnx.protos import array_of, dtype_of
 from gradsmith.frontends.onnx.sizes import broadcast_shape
 from gradsmith.ir import Constant, Dim, Expr, const
@@ -19,10 +19,14 @@ from gradsmith.ops import op
 from gradsmith.ops.attributes import axis_set, wrap_axis
 from gradsmith.ops.tensor.shapes import positions
 
-
-@converts("Identity", "Optional")
-def identity(node: Node, x: Value = None) -> Value:
-    return x
+add_converters(
+    Identity=lambda node, x: x,
+    Optional=lambda node, x=None: x,
+    Shape=lambda node, x: tensor_of(x.shape[node.get("start", 0) : node.get("end")]),
+    Size=lambda node, x: tensor_of(x.tensor_type.size),
+    Transpose=lambda node, x: op.permute_dims(x, node.get("perm")),
+    Concat=lambda node, *inputs: joined(node.sizes, inputs, node.axis(inputs[0].ndim)),
+)
 
 
 @converts("Constant")
@@ -68,16 +72,6 @@ def range_(node: Node, start: Expr, limit: Expr, delta: Expr) -> Any:
     return widened(values, start)
 
 
-@converts("Shape")
-def shape_of(node: Node, x: Expr) -> Any:
-    return tensor_of(x.shape[node.get("start", 0) : node.get("end")])
-
-
-@converts("Size")
-def size_of(node: Node, x: Expr) -> Any:
-    return tensor_of(x.tensor_type.size)
-
-
 @converts("Reshape")
 def reshape(node: Node, x: Expr, shape: Expr) -> Any:
     sizes = node.dims(shape, "a shape")
@@ -114,11 +108,6 @@ def unsqueeze(node: Node, x: Expr, axes: Expr | None = None) -> Any:
     return op.reshape(x, [1 if axis in new else next(sizes) for axis in range(rank)])
 
 
-@converts("Transpose")
-def transpose(node: Node, x: Expr) -> Any:
-    return op.permute_dims(x, node.get("perm"))
-
-
 @converts("Expand")
 def expand(node: Node, x: Expr, shape: Expr) -> Any:
     sizes = tuple(node.dims(shape, "a shape"))
@@ -131,11 +120,6 @@ def tile(node: Node, x: Expr, repeats: Expr) -> Any:
     # Our op would take fewer counts than axes, and ONNX does not.
     pairs = zip(node.dims(repeats, "repeats"), x.shape, strict=True)
     return op.tile(x, [count for count, _ in pairs])
-
-
-@converts("Concat")
-def concat(node: Node, *inputs: Expr) -> Any:
-    return joined(node.sizes, inputs, node.axis(inputs[0].ndim))
 
 
 @converts("Split")
@@ -169,7 +153,7 @@ def depth_to_space(node: Node, x: Expr) -> Any:
 @converts("SpaceToDepth")
 def space_to_depth(node: Node, x: Expr) -> Any:
     (n, c, h, w), b = x.shape, node["blocksize"]
-    channels_first = "mode" in node.attributes and node.choice("mode", "DCR", "CRD") == "CRD"
+    channels_first = node.choice("mode", "DCR", "CRD") == "CRD"
     order = (0, 1, 3, 5, 2, 4) if channels_first else (0, 3, 5, 1, 2, 4)
     y = op.permute_dims(op.reshape(x, (n, c, h // b, b, w // b, b)), order)
     return op.reshape(y, (n, c * b * b, h // b, w // b))

@@ -1,12 +1,12 @@
 """Convolution and pooling."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gradsmith.errors import InvalidValueError, ShapeError, UnsupportedError
 from gradsmith.frontends.formulas import convolved, norm
 from gradsmith.frontends.onnx.converters.axes import moved, widened
-from gradsmith.frontends.onnx.node import Node, converts, converts_each
+from gradsmith.frontends.onnx.node import Node, add_converters, converts
 from gradsmith.ir import Dim, Expr
 from gradsmith.ir.dims import ceil_divide, dim_max, product, provably_nonnegative
 from gradsmith.ops import op
@@ -45,7 +45,7 @@ def _declared(node: Node, sizes: Sequence[Dim]) -> Geometry:
         raise InvalidValueError(f"strides, dilations and pads do not suit a window of {sizes}")
     if tuple(node.get("kernel_shape", sizes)) != tuple(sizes):
         raise ShapeError(f"kernel_shape is {node['kernel_shape']}, but the weight has {sizes}")
-    valid = "auto_pad" in node.attributes and node.choice("auto_pad", *_AUTO_PADS) == "VALID"
+    valid = node.choice("auto_pad", *_AUTO_PADS) == "VALID"
     return Geometry(sizes, strides, [0] * 2 * rank if valid else padding, gaps)
 
 
@@ -177,14 +177,11 @@ def lp_pool(node: Node, x: Expr) -> Any:
     return widened(lambda x: norm(_windows(x, window, counts, 0), node["p"], taps, False), x)
 
 
-@converts_each({"GlobalAveragePool": op.mean, "GlobalMaxPool": op.max})
-def global_pool(reducer: Callable[..., Expr], node: Node, x: Expr) -> Any:
-    return reducer(x, range(2, x.ndim), True)
-
-
-@converts("GlobalLpPool")
-def global_lp_pool(node: Node, x: Expr) -> Any:
-    return widened(lambda x: norm(x, node["p"], range(2, x.ndim), True), x)
+add_converters(
+    GlobalAveragePool=lambda node, x: op.mean(x, range(2, x.ndim), True),
+    GlobalMaxPool=lambda node, x: op.max(x, range(2, x.ndim), True),
+    GlobalLpPool=lambda node, x: widened(lambda x: norm(x, node["p"], range(2, x.ndim), True), x),
+)
 
 
 @converts("MaxUnpool")
