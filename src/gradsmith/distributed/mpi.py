@@ -41,24 +41,14 @@ _PLACEMENTS = (
 )  # fmt: skip
 
 
-def _import_mpi() -> Any:
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
-        raise UnsupportedError(
-            f"several ranks need mpi4py and an MPI library: {error}",
-            hint='pip install "gradsmith[mpi]", and also mpich if the machine has no MPI',
-        ) from None
-    return MPI
-
-
 def digest(value: object) -> int:
     """A number by which ranks can compare `value`."""
     return zlib.crc32(repr(value).encode())
 
 
-def raised_everywhere(error: BaseException) -> None:
+def raised_everywhere(error: Exception) -> Exception:
     setattr(error, _VOTED, True)
+    return error
 
 
 def idle_cpus_advice(bindings: Sequence[set[int]]) -> str | None:
@@ -82,13 +72,20 @@ class World:
     """All the ranks of the job."""
 
     def __init__(self) -> None:
-        self.mpi = mpi = _import_mpi()
-        self.comm = mpi.COMM_WORLD.Dup()
-        self.comm.Set_errhandler(mpi.ERRORS_ARE_FATAL)  # native code could do nothing better
+        try:
+            from mpi4py import MPI
+        except (ImportError, RuntimeError) as error:
+            raise UnsupportedError(
+                f"several ranks need mpi4py and an MPI library: {error}",
+                hint='pip install "gradsmith[mpi]", and also mpich if the machine has no MPI',
+            ) from None
+        self.mpi: Any = MPI
+        self.comm = self.mpi.COMM_WORLD.Dup()
+        self.comm.Set_errhandler(MPI.ERRORS_ARE_FATAL)  # native code could do nothing better
         self.rank, self.size = self.comm.rank, self.comm.size
         self._gone: str | None = None
         self._pid = os.getpid()
-        host = self.comm.Split_type(mpi.COMM_TYPE_SHARED)
+        host = self.comm.Split_type(MPI.COMM_TYPE_SHARED)
         own = resources.allowed_cpus()
         bindings = host.allgather(own)
         threads.share_cpus(sum(not own.isdisjoint(theirs) for theirs in bindings))
@@ -121,20 +118,17 @@ class World:
     def vote(self, purpose: str, first: int = 0, second: int = 0) -> list[list[int]]:
         """Every rank's two numbers. It raises on all ranks unless all are ready for `purpose`."""
         ballots = [] if self._gone else self._poll(_READY, digest(purpose), first, second)
-        error: Error
         if self._gone:
-            error = Error(self._gone)
-        elif any(status == _FAILED for status, *_ in ballots):
-            error = self._first_failure(None)
-        elif others := [rank for rank, each in enumerate(ballots) if each[1] != digest(purpose)]:
+            raise raised_everywhere(Error(self._gone))
+        if any(status == _FAILED for status, *_ in ballots):
+            raise raised_everywhere(self._first_failure(None))
+        if others := [rank for rank, each in enumerate(ballots) if each[1] != digest(purpose)]:
             error = InvalidValueError(
                 f"rank {self.rank} is about to {purpose}, but rank {others[0]} is not",
                 hint="every rank must make the same calls, in the same order",
             )
-        else:
-            return [each[2:] for each in ballots]
-        raised_everywhere(error)
-        raise error
+            raise raised_everywhere(error)
+        return [each[2:] for each in ballots]
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -182,11 +176,6 @@ class World:
             self.wait(self.comm.Ibcast(data[start : start + most], root))
 
 
-@cache
-def _world() -> World:
-    return World()
-
-
 class Ranks:
     """The job as a mesh. `host` holds its entries for the host table."""
 
@@ -198,7 +187,7 @@ class Ranks:
         self.host: Sequence[int] = [self._library[name] for name in COLLECTIVE_SLOTS]
 
 
-_ranks = cache(Ranks)
+_world, _ranks = cache(World), cache(Ranks)
 
 
 def join(config: ParallelConfig) -> Ranks:

@@ -19,13 +19,6 @@ from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.program import KernelTime, Program, as_arguments, sizes_of
 
 
-def _checksum(arrays: Sequence[Array]) -> int:
-    checksum = 0
-    for array in arrays:
-        checksum = zlib.crc32(array.tobytes(), checksum)
-    return checksum
-
-
 class MeshProgram(Program):
     """Every rank calls it with the rows of its data index, and gets those rows of the results.
 
@@ -56,8 +49,8 @@ class MeshProgram(Program):
             arrays = self._agreed(args)
             frame = self.prepare(memory, arrays)
             step = self.config.model_parallel
-            rows = _checksum(arrays[: len(self.declared)]) if step > 1 else 0
-            votes = self.world.vote(self.purpose, rows)
+            shared = arrays[: len(self.declared)] if step > 1 else []
+            votes = self.world.vote(self.purpose, digest([zlib.crc32(x.tobytes()) for x in shared]))
             try:
                 for rank, vote in enumerate(votes):
                     if vote != votes[first := rank - rank % step]:
@@ -82,10 +75,8 @@ class MeshProgram(Program):
         sizes = sizes_of(self.declared, [array.shape for array in arrays])
         rows = 0 if self.batch is None else int(sizes[self.batch])
         others = sorted((str(name), size) for name, size in sizes.items() if name != self.batch)
-        votes, step = (
-            self.world.vote(self.purpose, rows, digest(others)),
-            self.config.model_parallel,
-        )
+        votes = self.world.vote(self.purpose, rows, digest(others))
+        step = self.config.model_parallel
         for rank, (theirs, rest) in enumerate(votes):
             if rest != votes[0][1] or theirs != votes[first := rank - rank % step][0]:
                 first = 0 if rest != votes[0][1] else first
@@ -94,8 +85,7 @@ class MeshProgram(Program):
                     f"rank {first} has the sizes {every[first]}, but rank {rank} has {every[rank]}",
                     hint="only the number of rows may differ, and only between data indices",
                 )
-                raised_everywhere(error)
-                raise error
+                raise raised_everywhere(error)
         if self.batch is None:
             return arrays
         bounds = list(accumulate((count for count, _ in votes[::step]), initial=0))

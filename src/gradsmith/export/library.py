@@ -6,18 +6,25 @@ from dataclasses import replace
 from typing import Any
 
 from gradsmith.codegen.abi import COLLECTIVE_SLOTS
+from gradsmith.codegen.functions import ModuleText
+from gradsmith.codegen.objects import emit_object
 from gradsmith.driver.pipeline import CompileOptions, lower, run_passes
 from gradsmith.driver.plan_search import PlanSearch
 from gradsmith.errors import InvalidTypeError, InvalidValueError, OutOfMemoryError, UnsupportedError
 from gradsmith.export import state_file
-from gradsmith.export.code import object_code
+from gradsmith.export.calls import write_calls
+from gradsmith.export.context import write_checks
 from gradsmith.export.model import Model, PublicCall
 from gradsmith.export.names import check_library_name
 from gradsmith.export.sizes import at_point, example_dims, most_scratch
 from gradsmith.export.sources import Sources
+from gradsmith.export.storage import write_storage
+from gradsmith.export.writer import InterfaceWriter
 from gradsmith.ir.dims import Atom, Dim, Symbol
 from gradsmith.ir.routine import Routine
 from gradsmith.target import Target
+
+_SHORT_STEP = 100  # kernels: LLVM shrinks such a step quickly, and in a small library it shows
 
 
 def library_files(
@@ -42,12 +49,23 @@ def library_files(
     state = state_file.encode(model.state)
     texts = {f"{name}.h": sources.header(limits, max_scratch, state), **sources.example(limits)}
     contents: dict[str, bytes | bytearray] = {
-        f"{name}.o": object_code(model, calls, target, name),
+        f"{name}.o": _object_code(model, calls, target, name),
         f"{name}.state": state,
     }
     if model.frozen_bytes:
         contents[f"{name}.frozen"] = model.frozen_block
     return contents | {file: text.encode("ascii") for file, text in texts.items()}
+
+
+def _object_code(model: Model, calls: Sequence[PublicCall], target: Target, name: str) -> bytes:
+    """The kernels of every call, and the C interface around them."""
+    module = ModuleText(target)
+    module.shrinks_steps |= all(len(call.plan.kernels) <= _SHORT_STEP for call in calls)
+    writer = InterfaceWriter(module, name)
+    write_checks(writer, model)
+    write_storage(writer, model)
+    write_calls(writer, calls, model.train.symbols)
+    return emit_object(str(module), target)
 
 
 def _call(

@@ -14,6 +14,7 @@ from gradsmith.ops import op
 from gradsmith.ops.collectives import SUMMABLE, all_gather, all_reduce, reduce_scatter
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.ops.primitives.views import inverse
+from gradsmith.ops.tensor.shapes import permuted
 
 
 class Split(NamedTuple):
@@ -98,8 +99,8 @@ class Group:
     def gathered(self, x: Expr, split: Split, size: Dim) -> Expr:
         order = _first(split.axis, x.ndim)
         bounds = self.bounds(size, split.units)
-        whole = all_gather(_permuted(x, order), bounds, size, self.name, self.next_turn())
-        return _permuted(whole, inverse(order))
+        whole = all_gather(permuted(x, order), bounds, size, self.name, self.next_turn())
+        return permuted(whole, inverse(order))
 
     def combined(self, x: Expr, partial: Partial, split: Split | None) -> Expr:
         """The value that the ranks' `x` make together, or this rank's part of it."""
@@ -109,8 +110,8 @@ class Group:
         if split is not None and partial == SUM:
             order, size = _first(split.axis, x.ndim), x.shape[split.axis]
             bounds, (_, rows) = self.bounds(size, split.units), self.span(size, split.units)
-            part = reduce_scatter(_permuted(x, order), bounds, rows, self.name, self.next_turn())
-            return _permuted(part, inverse(order))
+            part = reduce_scatter(permuted(x, order), bounds, rows, self.name, self.next_turn())
+            return permuted(part, inverse(order))
         # Exchange it as it lies in memory, which saves a transposing copy on each side.
         is_view = is_call(x, op.permute_dims)
         source = x.args[0] if is_view else x
@@ -131,7 +132,3 @@ class Group:
 
 def _first(axis: int, ndim: int) -> tuple[int, ...]:
     return (axis, *(other for other in range(ndim) if other != axis))
-
-
-def _permuted(x: Expr, order: tuple[int, ...]) -> Expr:
-    return x if order == tuple(range(x.ndim)) else op.permute_dims(x, order)

@@ -135,10 +135,8 @@ class _Splitter:
 
     def visit(self, node: Expr) -> None:
         if isinstance(node, TupleItem):
-            (source,) = node.args
-            self.record(
-                node, field(self.tuples[source], node.index), self.placements[source][node.index]
-            )
+            (source,), index = node.args, node.index
+            self.record(node, field(self.tuples[source], index), self.placements[source][index])
         elif not isinstance(node, Call):
             self.record(node, node, None)
         elif is_collective(node):

@@ -117,31 +117,25 @@ def _tiled(call: Call) -> Iterator[ShardingRule]:
 def _reindexing(call: Call, rules: Any) -> Iterator[ShardingRule]:
     if call.op is op.iota:
         yield ShardingRule([], [0], partial(_iota, call.shape[0]))
-    elif call.op is op.permute_dims:
-        yield from (ShardingRule([source], [axis]) for axis, source in enumerate(rules.axes))
-    elif call.op is op.reshape:
-        before, after = rules.x.shape, call.shape
-        for source in range(len(before)):
-            outer = product(before[:source])
-            yield from (
-                ShardingRule([source], [a])
-                for a in range(len(after))
-                if product(after[:a]) == outer
-            )
-    else:
-        yield from (
-            ShardingRule([axis] * len(call.args), [axis]) for axis in _untouched(call, rules)
-        )
+    for source, axis in _carried_axes(call, rules):
+        yield ShardingRule([source] * len(call.args), [axis])
 
 
-def _untouched(call: Call, rules: Any) -> list[int]:
+def _carried_axes(call: Call, rules: Any) -> list[tuple[int, int]]:
+    """Each axis of the operands whose split carries over to an axis of the result, with that."""
+    axes = range(call.ndim)
+    if call.op is op.permute_dims:
+        return list(zip(rules.axes, axes, strict=True))
+    if call.op is op.reshape:
+        outer = [product(rules.x.shape[:source]) for source in range(rules.x.ndim)]
+        return [(s, a) for s, n in enumerate(outer) for a in axes if product(call.shape[:a]) == n]
     if isinstance(rules, Lattice):
-        axes = enumerate(zip(rules.starts, rules.steps, rules.shape, rules.x.shape, strict=True))
-        return [a for a, (start, step, new, old) in axes if (start, step, new) == (0, 1, old)]
+        runs = enumerate(zip(rules.starts, rules.steps, rules.shape, rules.x.shape, strict=True))
+        return [(a, a) for a, (start, step, new, old) in runs if (start, step, new) == (0, 1, old)]
     if call.op in (op.concat, op.running_sum):
-        return [axis for axis in range(call.ndim) if axis != rules.axis]
+        return [(a, a) for a in axes if a != rules.axis]
     if call.op in (op.windows, op.fold):
-        return [axis for axis in range(min(call.ndim, rules.x.ndim)) if axis not in rules.axes]
+        return [(a, a) for a in axes[: rules.x.ndim] if a not in rules.axes]
     return []
 
 
