@@ -67,7 +67,7 @@ def test_a_child_gets_whole_steps_and_trains_on(fits):
 def test_no_lock_stays_held_in_a_child():
     first, second = Lock(), Lock()
     locks = [LongLock(), first, second, interning, llvm.ffi.lib._lock]
-    locks += [PlanSearch._graph.lock] if hasattr(PlanSearch._graph, "lock") else []
+    locks += [PlanSearch._simplified.lock] if hasattr(PlanSearch._simplified, "lock") else []
 
     def check():
         for lock in locks:
