@@ -1,19 +1,21 @@
 """Normalizations: one core, `nn.normalize`, and the layers made of it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Call, Expr
 from gradsmith.ir.types import same_shape
 from gradsmith.ops.attributes import Axes, Axis, Flag, Int, Operand, Real
 from gradsmith.ops.composite import composite
-from gradsmith.ops.nn.common import Probability, floating, reciprocal, size_as, widened
+from gradsmith.ops.nn.common import Probability, floating, reciprocal, widened
 from gradsmith.ops.nn.modes import Mode, mode_rule
 from gradsmith.ops.primitive import Gradients
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.ops.primitives.functions import sqrt
 from gradsmith.ops.primitives.markers import require
 from gradsmith.ops.primitives.reductions import reduce_sum
+from gradsmith.ops.tensor.creation import scalar
 from gradsmith.ops.tensor.shapes import reshaped
 from gradsmith.ops.tensor.statistics import count_over
 
@@ -63,15 +65,9 @@ def normalize(
 
 @normalize.gradient
 def _normalize_gradient(
-    dy: Expr,
-    y: Expr,
-    data: Expr,
-    gamma: Expr | None,
-    beta: Expr | None,
-    axes: tuple[int, ...],
-    epsilon: float,
-    center: bool,
+    dy: Expr, y: Expr, data: Expr, gamma: Expr | None, beta: Expr | None, **attrs: Any
 ) -> Gradients:
+    axes, epsilon, center = attrs.values()
     # The two sums that the gradient of `data` needs are the gradients of `gamma` and `beta`.
     standard, factor = _standardized(data, axes, epsilon, center)
     dgamma, dbeta = reduce_sum(dy * standard, axes, True), reduce_sum(dy, axes, True)
@@ -190,7 +186,7 @@ def batch_norm(
     count = count_over(x, axes)
     message = "batch norm needs more than one value per channel to train, but got {}"
     x = require(x, count - 2, message, (count,))
-    correction = size_as(count, x.dtype) * reciprocal(count - 1, x.dtype)
+    correction = scalar(count, x.dtype) * reciprocal(count - 1, x.dtype)
     return (
         as_dtype_of(normalize(x, axes, epsilon, gamma=gamma, beta=beta), data.dtype),
         moved(moving_mean, mean, _mean(x, axes)),

@@ -1,21 +1,18 @@
 """Primitives that cut regular pieces out of tensors and put them together, in adjoint pairs."""
 
 import itertools
-import operator
 from collections.abc import Iterable, Sequence
-from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from gradsmith.errors import InvalidValueError, ShapeError
-from gradsmith.ir import Array, Dim, Expr, Shape, TensorType
+from gradsmith.ir import Array, Dim, Expr, Requirement, Shape, TensorType
 from gradsmith.ir.dims import ceil_divide, dim_min
 from gradsmith.ir.dtypes import numpy_dtype
-from gradsmith.ir.types import same_shape
+from gradsmith.ir.types import replaced, same_shape
 from gradsmith.loops.scalars import TRUE, Index, Scalar, guarded, nonnegative, number, within
 from gradsmith.ops.attributes import Axis, AxisList, Ints, Operand, Operands, Real, Sizes
-from gradsmith.ops.definition import Requirement
 from gradsmith.ops.primitive import (
     NUMBERS,
     Gradients,
@@ -115,10 +112,6 @@ class Unslice(Lattice):
 unslice = Primitive("unslice", Unslice)
 
 
-def _replaced(values: Sequence[Dim], axis: int, value: Dim) -> Shape:
-    return (*values[:axis], value, *values[axis + 1 :])
-
-
 class Concat(Reindexing):
     """`tensors` joined along `axis`."""
 
@@ -133,17 +126,17 @@ class Concat(Reindexing):
         first, axis = self.tensors[0], self.axis
         for x in self.tensors:
             if x.ndim != first.ndim or not same_shape(
-                _replaced(x.shape, axis, 0), _replaced(first.shape, axis, 0)
+                replaced(x.shape, axis, 0), replaced(first.shape, axis, 0)
             ):
                 raise ShapeError(f"cannot join {first.type} and {x.type} along axis {axis}")
-        return TensorType(_replaced(first.shape, axis, self.starts()[-1]), common_dtype(self.args))
+        return TensorType(replaced(first.shape, axis, self.starts()[-1]), common_dtype(self.args))
 
     def reference(self, *tensors: Array) -> Array:
         return np.concatenate(tensors, self.axis)
 
     def gradient(self, dy: Expr, y: Expr) -> Gradients:
         return [
-            slice_(dy, _replaced([0] * y.ndim, self.axis, start), x.shape, [1] * y.ndim)
+            slice_(dy, replaced([0] * y.ndim, self.axis, start), x.shape, [1] * y.ndim)
             for x, start in zip(self.tensors, self.starts(), strict=False)
         ]
 
@@ -152,7 +145,7 @@ class Concat(Reindexing):
 
         def search(low: int, high: int) -> Scalar:
             if high - low == 1:
-                return tensors[low](_replaced(at, self.axis, position - starts[low]))
+                return tensors[low](replaced(at, self.axis, position - starts[low]))
             middle = (low + high) // 2
             later = nonnegative(position - starts[middle])
             return guarded(later, search(middle, high), search(low, middle))
@@ -186,15 +179,15 @@ class Windows(ViewRules):
     strides: Ints
     dilations: Ints
 
-    def counts(self, shape: Sequence[Dim]) -> Shape:
+    def result_shape(self, shape: Sequence[Dim]) -> Shape:
         lengths = (shape[axis] for axis in self.axes)
-        return _window_counts(lengths, self.sizes, self.strides, self.dilations)
+        counts = _window_counts(lengths, self.sizes, self.strides, self.dilations)
+        for axis, count in zip(self.axes, counts, strict=True):
+            shape = replaced(shape, axis, max(count, 0) if isinstance(count, int) else count)
+        return (*shape, *self.sizes)
 
     def infer(self) -> TensorType:
-        shape = list(self.x.shape)
-        for axis, count in zip(self.axes, self.counts(shape), strict=True):
-            shape[axis] = max(count, 0) if isinstance(count, int) else count
-        return TensorType((*shape, *self.sizes), self.x.dtype)
+        return TensorType(self.result_shape(self.x.shape), self.x.dtype)
 
     def requirements(self) -> Iterable[Requirement]:
         for axis, size, gap in zip(self.axes, self.sizes, self.dilations, strict=True):
@@ -213,10 +206,7 @@ class Windows(ViewRules):
         return tuple(index)
 
     def reference(self, x: Array) -> Any:
-        shape: list[Any] = list(x.shape)
-        for axis, count in zip(self.axes, self.counts(x.shape), strict=True):
-            shape[axis] = count
-        return x[self.source(np.indices([*shape, *map(int, self.sizes)], sparse=True))]
+        return x[self.source(np.indices([*map(int, self.result_shape(x.shape))], sparse=True))]
 
     def gradient(self, dy: Expr, y: Expr) -> Gradients:
         lengths = [self.x.shape[axis] for axis in self.axes]
@@ -276,19 +266,17 @@ class Fold(ReduceRules):
 
     def lower(self, at: Index, over: Index, x: Reader) -> Scalar:
         index, taps = list(at), []
-        conditions: list[Scalar] = [TRUE]
+        inside: Scalar = TRUE
         axes = zip(self.axes, over, self.sizes(), self.strides, self.dilations, strict=True)
         for axis, term, size, stride, gap in axes:
             tap = at[axis] % stride + term * stride if gap == 1 else term
             distance = at[axis] - tap * gap
             index[axis] = distance // stride
             taps.append(tap)
-            conditions += [
-                nonnegative(size - 1 - tap),
-                nonnegative(-(distance % stride)),
-                within(index[axis], self.x.shape[axis]),
-            ]
-        return guarded(reduce(operator.and_, conditions), x((*index, *taps)), 0)
+            inside &= nonnegative(size - 1 - tap)
+            inside &= nonnegative(-(distance % stride))
+            inside &= within(index[axis], self.x.shape[axis])
+        return guarded(inside, x((*index, *taps)), 0)
 
 
 fold = Primitive("fold", Fold)

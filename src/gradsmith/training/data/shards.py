@@ -1,6 +1,6 @@
 """Data sets on ranks. Each rank is given all the data, and takes its own rows of every batch."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -9,7 +9,6 @@ from gradsmith.ir import Array
 from gradsmith.training.data.batches import Batch
 from gradsmith.training.data.fingerprints import BATCH_VALUES, checksum
 from gradsmith.training.engine.engine import Engine
-from gradsmith.training.engine.mesh import MeshEngine
 
 
 def require_same(engine: Engine, fingerprint: int | str, what: str) -> None:
@@ -27,17 +26,16 @@ def require_same(engine: Engine, fingerprint: int | str, what: str) -> None:
 def compared(engine: Engine, batches: Iterable[Batch]) -> Iterable[Batch]:
     """`batches`, each checked to be the same on all ranks."""
 
-    def checked() -> Iterator[Batch]:
-        for rows, values in batches:
-            require_same(engine, checksum(values, BATCH_VALUES), "batches")
-            yield rows, values
+    def checked(batch: Batch) -> Batch:
+        require_same(engine, checksum(batch[1], BATCH_VALUES), "batches")
+        return batch
 
-    return checked() if isinstance(engine, MeshEngine) else batches
+    return batches if engine.config is None else map(checked, batches)
 
 
 def gathered(engine: Engine, own: Sequence[Array], axes: Sequence[int | None]) -> Sequence[Array]:
     """The predictions for a whole batch, from each rank's for its rows, which lie along `axes`."""
-    if not isinstance(engine, MeshEngine):
+    if engine.config is None:
         return own
     parts = engine.from_every_rank("pool predictions", own)[:: engine.config.model_parallel]
     return [

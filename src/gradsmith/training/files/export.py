@@ -20,7 +20,6 @@ from gradsmith.names import listed
 from gradsmith.ops import op
 from gradsmith.target import Target, resolve_target
 from gradsmith.training.engine.engine import Engine
-from gradsmith.training.engine.mesh import MeshEngine
 from gradsmith.training.files.checkpoint import Checkpoint, read_checkpoint, read_device_state
 from gradsmith.training.files.migration import first_digest, first_state, migrated
 from gradsmith.training.fit.position import Position
@@ -36,7 +35,7 @@ def export_library(
     overwrite: bool,
 ) -> None:
     """Write the library's files. None is replaced until all are written."""
-    if isinstance(engine, MeshEngine):
+    if engine.config is not None:
         raise UnsupportedError(
             "a step that is spread over ranks cannot be exported",
             hint="save it, and load that into a trainer without parallel_config",
@@ -54,9 +53,8 @@ def export_library(
             LR,
             first_state(engine, engine.step.optimizer),
         )
-        contents = library_files(
-            model, replace(engine.train.options, target=machine), name, max_dims
-        )
+        options = replace(engine.train.options, target=machine)
+        contents = library_files(model, options, name, max_dims)
     if not overwrite and (present := [f for f in contents if os.path.lexists(place / f)]):
         raise FileError(f"{folder} already has {listed(present)}")
     make_folder(folder)
@@ -101,10 +99,6 @@ def _loss_of_one_batch(evaluate: Routine) -> Routine:
     return evaluate._replace(graph=Graph(params, field(apply_graph(graph, args), 1)))
 
 
-def _has_frozen(engine: Engine, digest: str) -> bool:
-    return digest == frozen_digest(engine.memory) or digest == first_digest(engine)
-
-
 def read_saved(engine: Engine, path: PathLike) -> Checkpoint:
     """A checkpoint, or a library's state with the frozen weights that `engine` has."""
     if (state := read_device_state(path)) is None:
@@ -112,12 +106,12 @@ def read_saved(engine: Engine, path: PathLike) -> Checkpoint:
         return checkpoint._replace(arrays=migrated(checkpoint.arrays, engine.entries, path))
     frozen = [entry.name for entry in engine.having([Role.FROZEN])]
     with engine.lock:
-        if frozen:
-            engine.require_weights(frozen)
+        engine.require_weights(frozen)
         arrays = migrated(state.arrays, engine.entries, path)
         same_slots = engine.entries.keys() - frozen == arrays.keys()
+        digest = state.frozen_digest
         # Any other difference is one that `restore` can name.
-        if same_slots and not _has_frozen(engine, state.frozen_digest):
+        if same_slots and digest != frozen_digest(engine.memory) and digest != first_digest(engine):
             raise InvalidValueError(
                 f"{path} was trained with other frozen weights than this trainer's",
                 hint="a library's state leaves them out: give them first, with load_params",

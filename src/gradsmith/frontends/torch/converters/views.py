@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from gradsmith.frontends.formulas import replaced, span
+from gradsmith.frontends.formulas import span
 from gradsmith.frontends.torch.converters.registry import (
     Site,
     as_tensor,
@@ -15,9 +15,10 @@ from gradsmith.frontends.torch.converters.registry import (
 )
 from gradsmith.ir import Dim, Expr
 from gradsmith.ir.dims import dim_max
-from gradsmith.ops.nn.common import padded
+from gradsmith.ir.types import replaced
 from gradsmith.ops.primitives.slices import unslice
 from gradsmith.ops.tensor.shapes import reshaped
+from gradsmith.ops.tensor.slicing import padded
 
 
 def position(site: Site, index: Dim, size: Dim) -> Dim:
