@@ -70,7 +70,11 @@ class Variant:
 
     def _frame(self, shapes: Any) -> _Call | None:
         written, fixed, _ = self._types
-        every = [*(t.shape for t in (*written, *fixed)), *shapes, *[()] * self._scalars.count]
+        every: list[Any] = [
+            *(t.shape for t in (*written, *fixed)),
+            *shapes,
+            *[()] * self._scalars.count,
+        ]
         try:
             sizes = self.program.sizes(every)
             if any(substitute(margin, sizes) < 0 for margin in self._conditions):
@@ -122,7 +126,7 @@ class Variant:
 def _array_at(address: int, type_: TensorType, sizes: Mapping[Atom, Dim]) -> Array:
     shape = tuple(int(substitute(size, sizes)) for size in type_.shape)
     block = (ctypes.c_byte * int(substitute(type_.nbytes, sizes))).from_address(address)
-    return np.ndarray(shape, numpy_dtype(type_.dtype), block)
+    return np.ndarray(shape, numpy_dtype(type_.dtype), memoryview(block))
 
 
 class _Words:
@@ -160,7 +164,7 @@ class _Call:
 
     def attach(self, scalars: _Words, numbers: _Words) -> None:
         words, start = self.native.words, self._spans[-1].stop
-        words[start : start + scalars.count] = scalars.addresses
+        words[start : start + scalars.count] = [*scalars.addresses]
         for position, address in zip(self.numbers, numbers.addresses, strict=True):
             words[self.native.first_result + position] = address
 
