@@ -3,6 +3,7 @@
 import argparse
 import contextvars
 import copy
+import cProfile
 import dataclasses
 import functools
 import io
@@ -10,6 +11,7 @@ import json
 import logging
 import math
 import os
+import sys
 import threading
 import types
 import weakref
@@ -211,11 +213,28 @@ def test_another_thread_keeps_its_builtins(capsys):
     assert capsys.readouterr().out.count("from the other thread") == 1
 
 
+def test_a_step_is_traced_under_a_profiler():
+    with cProfile.Profile() as profiler:
+        assert gs.jit(lambda: 1)() == 1
+        assert sys.getprofile() is profiler
+
+
+def test_a_hook_that_is_put_first():
+    def script(jit):
+        layer = torch.nn.Identity()
+        layer.register_forward_hook(lambda *args: args[2] + 1)
+        layer.register_forward_hook(lambda *args: args[2] * 3, prepend=True)
+        yield jit(lambda: layer(2))()
+
+    same_as_eager(script)
+
+
 COUNTS = np.zeros(2, "float32")
 HOOKED = torch.ones(3, requires_grad=True)
 HOOKED.register_hook(torch.neg)
 LAYERS = torch.nn.Linear(3, 3), torch.nn.Linear(3, 3)
 LAYERS[0].register_full_backward_hook(print), LAYERS[1].register_backward_hook(print)
+WEIGHT = torch.ones(3, requires_grad=True)
 VIEW = memoryview(b"abc")
 REFUSED = [
     ("writes to the array COUNTS", lambda x: COUNTS.fill(1)),
@@ -226,6 +245,7 @@ REFUSED = [
     ("default dtype", lambda x: torch.set_default_dtype(torch.float64)),
     ("gradient mode", lambda x: torch.set_grad_enabled(False) and None),
     ("cuts up", lambda x: str(x.sum().item())[:2]),
+    ("between the forward", lambda x: (WEIGHT.square().sum(), WEIGHT.data.add_(x))[0].backward()),
     ("thread", lambda x: threading.Thread(target=int).start()),
     ("memoryview VIEW", lambda x: x * VIEW[0]),
     ("generator", lambda x: torch.randn(3, generator=torch.Generator().manual_seed(0))),

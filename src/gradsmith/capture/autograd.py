@@ -12,17 +12,27 @@ import torch
 from gradsmith.capture.python.snapshot import HeapSnapshot
 from gradsmith.capture.tensors import Tensors, Traced
 from gradsmith.frontends.torch.converters.registry import as_tensor
-from gradsmith.ir import Expr, const, located
+from gradsmith.ir import Call, Expr, const, located
 from gradsmith.ir.graph import field
 from gradsmith.ops import op
-from gradsmith.ops.gradient import vjp
+from gradsmith.ops.gradient import vjp, watch
+from gradsmith.ops.primitives.markers import stop_gradient
+from gradsmith.ops.primitives.views import permute_dims, reshape
 from gradsmith.ops.tensor.shapes import reshaped
+
+_VIEWS = (watch, stop_gradient, permute_dims, reshape)  # between a port and its mark
 
 
 def _listed(values: Any, count: int = 0) -> list[Any]:
     if values is None:
         return [None] * count
     return [values] if isinstance(values, torch.Tensor) else list(values)
+
+
+def _is_view(node: Expr, source: Expr) -> bool:
+    while node is not source and isinstance(node, Call) and node.op in _VIEWS:
+        node = node.args[0]
+    return node is source
 
 
 class Autograd:
@@ -192,6 +202,8 @@ class Autograd:
     ) -> list[torch.Tensor | None]:
         tensors, leaves = self._tensors, self._tensors.leaves
         marks, between = leaves.marks(outputs), leaves.between(outputs)
+        for number, nodes in marks.items():
+            self._require_unchanged(leaves.tensors[number], nodes)
         groups = [
             self._inner(each, between) if each.marked is None else marks.get(each.leaf or 0, [])
             for each in wanted
@@ -214,6 +226,15 @@ class Autograd:
                     tensors.made(total if create_graph else op.stop_gradient(total), traced.fake)
                 )
         return found
+
+    def _require_unchanged(self, traced: Traced, marks: list[Expr]) -> None:
+        """PyTorch's backward pass would raise, or mix the new values with the old activations."""
+        port = traced.port
+        if port is not None and not all(_is_view(each, port.storage.read()) for each in marks):
+            self._recording.refuse(
+                f"it changes {port.place.path} between the forward pass and the backward pass",
+                "call backward() first, or run the forward pass again after the change",
+            )
 
     def _inner(self, traced: Traced, between: set[Expr]) -> list[Expr]:
         """The node of a tensor that is not a leaf, if gradients pass through it."""

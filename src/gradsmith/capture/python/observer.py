@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import cProfile
 import os
 import sys
 import threading
@@ -62,14 +63,17 @@ class Observer:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        outer = sys.gettrace(), sys.getprofile()
+        outer: tuple[Any, Any] = sys.gettrace(), sys.getprofile()
         sys.setprofile(self._builtin_event)
         sys.settrace(self._call_event)
         try:
             yield
         finally:
             sys.settrace(outer[0])
-            sys.setprofile(outer[1])
+            if isinstance(profiler := outer[1], cProfile.Profile):  # which is no Python function
+                profiler.enable()
+            else:
+                sys.setprofile(profiler)
             self.install(None)
 
     def _call_event(self, frame: FrameType, event: str, _: Any) -> Any:
