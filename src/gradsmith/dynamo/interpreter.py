@@ -1,0 +1,66 @@
+"""Running a Dynamo graph node by node, so that errors name the line that each node came from."""
+
+import re
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import fx
+from torch._ops import HigherOrderOperator
+
+from gradsmith.capture.recording import Recording
+from gradsmith.errors import UnsupportedError
+from gradsmith.ir import Origin
+
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_TORCH = Path(torch.__file__).parent
+_LEAVE_OUT = "move it to a function that has @torch.compiler.disable"
+
+
+def refusal(reason: str, hint: str | None, where: Origin) -> UnsupportedError:
+    return UnsupportedError(
+        f"gradsmith cannot compile this: {reason}", hint=hint or _LEAVE_OUT, where=str(where)
+    )
+
+
+def line_of(node: fx.Node) -> Origin | None:
+    """The innermost line outside PyTorch that led to `node`."""
+    for file, line in reversed(_FRAME.findall(node.meta.get("stack_trace") or "")):
+        if not Path(file).is_relative_to(_TORCH):
+            return Origin(file=file, line=int(line))
+    return None
+
+
+class GraphRecording(Recording):
+    """The user's code is not running, so `line` stands for the stack."""
+
+    line = Origin()
+
+    def refuse(self, reason: str, hint: str | None = None) -> NoReturn:
+        # What a step of gs.jit can move out of itself, a model leaves to eager mode.
+        hint = None if hint and "step" in hint else hint
+        self.refusal = self.refusal or refusal(reason, hint, self.line)
+        raise self.refusal
+
+    def origin(self, name: str = "") -> Origin:
+        return self.line._replace(name=name)
+
+
+class Interpreter(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, recording: GraphRecording) -> None:
+        super().__init__(module)
+        self.extra_traceback = False  # or errors would quote the graph
+        self._recording = recording
+
+    def run_node(self, n: fx.Node) -> Any:
+        self._recording.line = line_of(n) or self._recording.line
+        return super().run_node(n)
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if not isinstance(target, HigherOrderOperator):
+            return super().call_function(target, args, kwargs)
+        if target.name() == "tag_activation_checkpoint":  # the compiler chooses what to keep
+            return Interpreter(args[0], self._recording).run(*args[1:])
+        if target.name() == "autograd_function_apply":
+            self._recording.refuse("an autograd.Function or a hook has its own backward rule")
+        self._recording.refuse(f"{target.name()} is not supported")
