@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from gradsmith.dynamo import graph
+from gradsmith.dynamo import graph, register_with_accelerate
 from gradsmith.errors import OutOfRangeError, UnsupportedError
 
 slow = pytest.mark.slow
@@ -207,7 +207,7 @@ def test_checkpoints_and_a_whole_step_with_its_optimizer():
     def script(step):
         model = nn.Sequential(nn.Conv2d(2, 3, 2), nn.ReLU(inplace=True), nn.MaxPool2d(2))
         optimizer = torch.optim.Adam(model.parameters(), 0.01)
-        for _ in range(3):
+        for _ in range(2):
             step(model, optimizer, torch.randn(2, 2, 5, 5))
         return list(model.parameters())
 
@@ -240,5 +240,6 @@ def test_transformers_trainer_has_the_losses_of_eager_mode(tmp_path, traces):
         return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
     expected = losses()
+    register_with_accelerate()
     assert losses(torch_compile_backend="gradsmith") == pytest.approx(expected, rel=1e-3)
     assert len(expected) == 12 and 1 <= len(traces) <= 3

@@ -9,10 +9,11 @@ from typing import Any
 
 from torch import fx
 
+from gradsmith.dynamo.accelerate import register_with_accelerate
 from gradsmith.dynamo.graph import CompiledGraph
 from gradsmith.errors import InvalidValueError
 
-__all__ = ["backend"]
+__all__ = ["backend", "register_with_accelerate"]
 
 
 def backend(

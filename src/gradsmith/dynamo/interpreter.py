@@ -1,19 +1,20 @@
 """Running a Dynamo graph node by node, so that errors name the line that each node came from."""
 
 import re
-from pathlib import Path
+from collections.abc import Callable, Collection
+from pathlib import PurePath
 from typing import Any, NoReturn
 
 import torch
 from torch import fx
 from torch._ops import HigherOrderOperator
 
-from gradsmith.capture.recording import Recording
+from gradsmith.capture.recording import Path, Recording
 from gradsmith.errors import UnsupportedError
 from gradsmith.ir import Origin
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
-_TORCH = Path(torch.__file__).parent
+_TORCH = PurePath(torch.__file__).parent
 _LEAVE_OUT = "move it to a function that has @torch.compiler.disable"
 
 
@@ -26,15 +27,17 @@ def refusal(reason: str, hint: str | None, where: Origin) -> UnsupportedError:
 def line_of(node: fx.Node) -> Origin | None:
     """The innermost line outside PyTorch that led to `node`."""
     for file, line in reversed(_FRAME.findall(node.meta.get("stack_trace") or "")):
-        if not Path(file).is_relative_to(_TORCH):
+        if not PurePath(file).is_relative_to(_TORCH):
             return Origin(file=file, line=int(line))
     return None
 
 
 class GraphRecording(Recording):
-    """The user's code is not running, so `line` stands for the stack."""
+    """The graph's source is not running, so `line` stands for it. It starts as the caller's."""
 
-    line = Origin()
+    def __init__(self, seed: Callable[[], int], refuted: Collection[Path]) -> None:
+        super().__init__(seed, refuted)
+        self.line = super().origin()
 
     def refuse(self, reason: str, hint: str | None = None) -> NoReturn:
         # What a step of gs.jit can move out of itself, a model leaves to eager mode.
@@ -57,6 +60,8 @@ class Interpreter(fx.Interpreter):
         return super().run_node(n)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if str(target) == "prims.fma.default":  # Dynamo's spelling of addcmul_ and its kin
+            return args[0] * args[1] + args[2]
         if not isinstance(target, HigherOrderOperator):
             return super().call_function(target, args, kwargs)
         if target.name() == "tag_activation_checkpoint":  # the compiler chooses what to keep

@@ -25,7 +25,7 @@ from gradsmith.dynamo.interpreter import GraphRecording, Interpreter, line_of
 from gradsmith.dynamo.native import Laid
 from gradsmith.dynamo.views import Size, ViewStep, ViewTracker
 from gradsmith.frontends.torch.aliasing import MutableTensor
-from gradsmith.ir import Expr, Origin, Shape
+from gradsmith.ir import Expr, Shape
 from gradsmith.ir.dims import symbol
 
 _LEAST_SYMBOLIC = 2  # PyTorch takes a symbolic size to be neither 0 nor 1
@@ -80,7 +80,8 @@ class GraphTrace:
     ) -> None:
         self._module = module
         self.recording = recording = GraphRecording(seed, refuted)
-        self.line = recording.line = next(filter(None, map(line_of, module.graph.nodes)), Origin())
+        lines = filter(None, map(line_of, module.graph.nodes))
+        self.line = recording.line = next(lines, recording.line)
         self._snapshot = HeapSnapshot(lambda _: None, lambda _: None)
         self.tensors = ViewTracker(recording, _SeparatePorts(recording, self._snapshot), self)
         self._effects = Effects(self.tensors, self._snapshot)
