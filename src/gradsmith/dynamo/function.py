@@ -62,7 +62,7 @@ class NativeFunction:
     def __call__(self, sizes: Sizes, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         if not self._seeds:
             return self._forward(sizes, tensors)
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             results: Sequence[torch.Tensor] = Gradsmith.apply(self, sizes, *tensors)  # type: ignore[no-untyped-call]
         return results
 
@@ -130,7 +130,5 @@ def _gradients(trace: GraphTrace, seeds: dict[int, Var], positions: Sequence[int
     wrt = [mark for group in marks.values() for mark in group]
     node = vjp(outputs, wrt, weights)
     parts: dict[Expr, Expr] = {mark: field(node, n) for n, mark in enumerate(wrt)}
-    return [
-        Laid(reduce(operator.add, map(parts.get, marks[trace.leaves[p]])), trace.ports[p].order)
-        for p in positions
-    ]
+    totals = {leaf: reduce(operator.add, (parts[x] for x in own)) for leaf, own in marks.items()}
+    return [Laid(totals[trace.leaves[p]], trace.ports[p].order) for p in positions]

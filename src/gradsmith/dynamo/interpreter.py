@@ -64,8 +64,8 @@ class Interpreter(fx.Interpreter):
             return args[0] * args[1] + args[2]
         if not isinstance(target, HigherOrderOperator):
             return super().call_function(target, args, kwargs)
-        if target.name() == "tag_activation_checkpoint":  # the compiler chooses what to keep
+        if target.__name__ == "tag_activation_checkpoint":  # the compiler chooses what to keep
             return Interpreter(args[0], self._recording).run(*args[1:])
-        if target.name() == "autograd_function_apply":
+        if target.__name__ == "autograd_function_apply":
             self._recording.refuse("an autograd.Function or a hook has its own backward rule")
-        self._recording.refuse(f"{target.name()} is not supported")
+        self._recording.refuse(f"{target.__name__} is not supported")
