@@ -7,6 +7,7 @@ from typing import Self
 from gradsmith.ir import Call, Requirement
 from gradsmith.lower.plan import Skipped
 from gradsmith.ops import op
+from gradsmith.ops.primitives.domains import check_domain
 from gradsmith.ops.primitives.markers import Check
 
 
@@ -22,7 +23,7 @@ class Status(IntEnum):
     BAD_ARGUMENT = 1, "a null or misaligned pointer, or a bad rate or number of workers"
     BAD_DIMS = 2, "the dimensions do not suit the model, or are too large to address"
     BAD_SIZE = 3, "a buffer is too short, or a new weight is not of the weight's size"
-    OUT_OF_RANGE = 4, "a label or an index is out of range"
+    OUT_OF_RANGE = 4, "a label, an index or a sampler's argument is out of range"
     NOT_FINITE = 5, "the loss or the gradient norm is NaN or infinite"
     NOT_LOADED = 6, "nothing has been loaded into the state memory"
     NO_SUCH_WEIGHT = 7, "no weight has that name"
@@ -39,7 +40,9 @@ def status_of(failure: Call | Requirement | Skipped) -> Status:
         return Status.BAD_DIMS
     if isinstance(failure, Skipped):
         return Status.UPDATE_SKIPPED
-    return Status.OUT_OF_RANGE if failure.op is op.check_index else Status.NOT_FINITE
+    return (
+        Status.OUT_OF_RANGE if failure.op in (op.check_index, check_domain) else Status.NOT_FINITE
+    )
 
 
 def culprits_of(failure: Call | Requirement | Skipped) -> Sequence[str]:

@@ -6,7 +6,7 @@ from gradsmith.errors import InvalidValueError, UnsupportedError
 from gradsmith.ir import Call, Expr, const, rewrite
 from gradsmith.ops.composite import Composite, body_of
 from gradsmith.ops.definition import op_of
-from gradsmith.ops.nn.dropout import uniform
+from gradsmith.ops.nn.dropout import random_bits, uniform
 from gradsmith.ops.nn.modes import Mode, mode_rule_of
 from gradsmith.ops.primitives.random import fold_in
 
@@ -16,7 +16,7 @@ def set_mode(expr: Expr, training: bool, key: Expr | None = None) -> Expr:
 
     `key`, an int64 scalar from `random.fold_in`, is needed if an op draws random numbers. Each
     such op gets its own key, numbered by its place in the graph, so a run can be repeated. In
-    inference only `nn.uniform` draws, and without a key it stays as it is.
+    inference only `uniform` and `random_bits` draw, and without a key they stay as they are.
     """
     numbers = itertools.count()
 
@@ -35,7 +35,7 @@ def set_mode(expr: Expr, training: bool, key: Expr | None = None) -> Expr:
             return None
         if (rule := mode_rule_of(node)) is None:
             return inside(node) if isinstance(node.op, Composite) else None
-        draws = node.op is uniform and key is not None
+        draws = node.op in (uniform, random_bits) and key is not None
         changed = rule(node, mode._replace(training=True) if draws else mode)
         changes += changed is not None
         return changed

@@ -11,6 +11,7 @@ from gradsmith.ir.graph import rebuilt
 from gradsmith.ops import op
 from gradsmith.ops.collectives import COLLECTIVES, all_gather, all_reduce
 from gradsmith.ops.definition import Kind, kind_of
+from gradsmith.ops.primitives.domains import check_domain
 from gradsmith.ops.primitives.guards import check_gradients
 
 SMALL = 4096  # elements of a tensor whose exchange costs more in latency than in bytes
@@ -130,7 +131,7 @@ def _inspected(check: Call) -> tuple[Expr, Expr]:
     (x,) = check.args
     if check.op is op.check_finite:
         return x, op.sum(op.where(op.abs(x) < float("inf"), 0, x).astype("float64"))
-    if check.op is check_gradients:
+    if check.op in (check_gradients, check_domain):
         return x, x.astype("float64")
     assert check.op is op.check_index, check.op
     x, size = x.astype("int64"), check.attrs.size

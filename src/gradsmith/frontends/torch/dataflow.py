@@ -11,7 +11,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gradsmith.frontends.torch.snapshot import LARGEST_COPY
 
-_OVERWRITES = ("copy_", "fill_", "zero_", "uniform_", "normal_", "bernoulli_")
+_OVERWRITES = (
+    "copy_", "fill_", "zero_", "uniform_", "normal_", "bernoulli_", "random_", "exponential_",
+    "cauchy_", "geometric_", "log_normal_",
+)  # fmt: skip
 
 
 def _dense(*values: Any) -> list[torch.Tensor]:

@@ -61,6 +61,17 @@ def _uniform_in(call: Call, mode: Mode) -> Expr | None:
     return random_uniform(mode.new_key(), flat_positions(call.shape)) if mode.training else None
 
 
+@composite("internal.random_bits")
+def random_bits(shape: Sizes) -> Expr:
+    """int64 noise in all 64 bits, drawn whenever `nn.uniform` is."""
+    return fold_in(fold_in(0, 0), flat_positions(shape))
+
+
+@mode_rule(random_bits)
+def _random_bits_in(call: Call, mode: Mode) -> Expr | None:
+    return fold_in(mode.new_key(), flat_positions(call.shape)) if mode.training else None
+
+
 @composite("nn.by_mode")
 def by_mode(training: Operand, inference: Operand) -> Expr:
     """`training` in a trainer's `update`, and `inference` elsewhere."""

@@ -8,6 +8,7 @@ from gradsmith.frontends.torch.converters import (
     layers,
     losses,
     products,
+    random,
     recurrent,
     reductions,
     views,
@@ -17,5 +18,5 @@ from gradsmith.frontends.torch.converters.registry import Site, converter_for
 
 __all__ = [
     "Site", "attention", "converter_for", "creation", "elementwise", "indexing", "layers",
-    "losses", "products", "recurrent", "reductions", "views", "windows",
+    "losses", "products", "random", "recurrent", "reductions", "views", "windows",
 ]  # fmt: skip

@@ -1,11 +1,9 @@
 """Tensors made from sizes and numbers. They stay formulas, and fuse into whatever reads them."""
 
-import math
 from typing import Any
 
-from gradsmith.frontends.torch.converters.registry import Site, as_tensor, converts, nn, op, refuse
+from gradsmith.frontends.torch.converters.registry import Site, as_tensor, converts, op
 from gradsmith.ir import Expr
-from gradsmith.ir.dtypes import is_float
 
 
 @converts(
@@ -60,36 +58,3 @@ def upper_triangle(site: Site, x: Expr, diagonal: Any) -> Expr:
 @converts("one_hot")
 def one_hot(site: Site, labels: Expr, classes: Any) -> Expr:
     return op.one_hot(labels, 1, 0, site.shape[-1], dtype="int64")
-
-
-def _draw(site: Site, options: dict[str, Any]) -> Expr:
-    refuse(options.get("generator") is not None, "with its own generator")
-    return nn.uniform(site.shape)
-
-
-@converts("rand", "rand_like")
-def rand(site: Site, *_: Any, **options: Any) -> Expr:
-    return _draw(site, options)
-
-
-@converts("uniform")
-def uniform(site: Site, x: Expr, low: float, high: float, **options: Any) -> Expr:
-    return _draw(site, options) * float(high - low) + float(low)
-
-
-@converts("bernoulli")
-def bernoulli(site: Site, x: Expr, chance: Any = None, **options: Any) -> Expr:
-    return _draw(site, options) < site.operand(x if chance is None else chance, "float32")
-
-
-@converts("randn", "randn_like")
-def randn(site: Site, *_: Any, **options: Any) -> Expr:
-    """The Box-Muller transform. A draw is below 1, so the logarithm is finite."""
-    refuse(not is_float(site.dtype), "of integers")
-    radius = op.sqrt(-2 * op.log1p(-_draw(site, options)))
-    return radius * op.cos(_draw(site, options) * (2 * math.pi))
-
-
-@converts("normal.default")
-def normal(site: Site, x: Expr, mean: float, deviation: float, **options: Any) -> Expr:
-    return randn(site, **options) * float(deviation) + float(mean)
