@@ -26,6 +26,8 @@ def test_the_demo_reaches_96_percent(capsys):
         ("digits.py", "sklearn.datasets", "demo"),
         ("cortex_m/export.py", "sklearn.datasets", "demo"),
         ("finetune_gpt2.py", "torch", "torch"),
+        ("cartpole.py", "gymnasium", "torch,demo"),
+        ("oscillator.py", "torch", "torch,plot"),
     ],
 )
 def test_a_missing_extra_is_named(monkeypatch, name, missing, extra):
