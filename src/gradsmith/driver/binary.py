@@ -41,7 +41,7 @@ class CheckInfo(NamedTuple):
         rules = definition.rules((), dict(self.attrs))
         assert isinstance(rules, Check)
         error = rules.failure(value, scratch[8:16].view(np.int64).item())
-        error.where = self.where
+        error.where = error.where or self.where
         return error
 
 

@@ -8,6 +8,7 @@ from gradsmith.ir import Call, Requirement
 from gradsmith.lower.plan import Skipped
 from gradsmith.ops import op
 from gradsmith.ops.primitives.domains import check_domain
+from gradsmith.ops.primitives.guards import check_decision
 from gradsmith.ops.primitives.markers import Check
 
 
@@ -32,6 +33,7 @@ class Status(IntEnum):
     OTHER_VERSION = 10, "the file is in another version of the format"
     OTHER_MODEL = 11, "the file, or the frozen block, belongs to another model or optimizer"
     UPDATE_SKIPPED = 12, "all was updated but the elements that would not have been finite"
+    OTHER_BRANCH = 13, "a condition on a tensor is not as it was when the model was traced"
 
 
 def status_of(failure: Call | Requirement | Skipped) -> Status:
@@ -40,6 +42,8 @@ def status_of(failure: Call | Requirement | Skipped) -> Status:
         return Status.BAD_DIMS
     if isinstance(failure, Skipped):
         return Status.UPDATE_SKIPPED
+    if failure.op is check_decision:
+        return Status.OTHER_BRANCH
     return (
         Status.OUT_OF_RANGE if failure.op in (op.check_index, check_domain) else Status.NOT_FINITE
     )

@@ -71,18 +71,20 @@ class MissingOps:
 
     def __init__(self) -> None:
         self._places: dict[str, dict[str, None]] = {}
+        self._line: str | None = None  # the first that is known
 
     def __bool__(self) -> bool:
         return bool(self._places)
 
-    def add(self, op: str, where: str, reason: str = "") -> None:
+    def add(self, op: str, where: str, reason: str = "", line: str | None = None) -> None:
         """Note a use of `op`. `reason` says what is wrong with it, if other uses are fine."""
         places = self._places.setdefault(f"{op} ({reason})" if reason else op, {})
         places[where or "the model itself"] = None
+        self._line = self._line or line
 
     def check(self, hint: str | None = None) -> None:
         """Raise if anything was noted."""
         if self._places:
             lines = (f"  {op}, in {listed(at, _PLACES_SHOWN)}" for op, at in self._places.items())
             heading = "the model uses ops that cannot be imported:"
-            raise UnsupportedError("\n".join([heading, *lines]), hint=hint)
+            raise UnsupportedError("\n".join([heading, *lines]), hint=hint, where=self._line)

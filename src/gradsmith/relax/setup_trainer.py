@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from gradsmith.errors import InvalidTypeError
 from gradsmith.ir import Function, IRModule, Tuple, Type, Var, const
+from gradsmith.ops.branches import provided
 from gradsmith.passes.autodiff.reverse import Gradient
 from gradsmith.passes.mode import set_mode
 from gradsmith.relax.append_loss import AppendLoss
@@ -71,7 +72,8 @@ def _as_trained(module: IRModule, backbone: Backbone, objective: Objective) -> I
     scores = objective.arguments(backbone.predictions)[0]
     if not backbone.views and scores is first:
         return module
-    function, results = module["backbone"], [scores, *others, *backbone.new_states]
+    predictions = provided(backbone.conditions, Tuple([scores, *others])).args
+    function, results = module["backbone"], [*predictions, *backbone.new_states]
     own = {var.name_hint: var for var in (*backbone.params, *backbone.states)}
     weights = function.params[len(backbone.inputs) :]
     params = [*backbone.inputs, *(own.get(var.name_hint, var) for var in weights)]

@@ -245,7 +245,7 @@ class Reversal(torch.autograd.Function):
         (nn.Linear(5, 1), (rows(2),), "cannot trace"),
         (nn.LazyLinear(1), (rows(2),), "weight is not initialized"),
         (nn.Linear(4, 1, device="meta"), (torch.ones(2, 4, device="meta"),), "meta device"),
-        (Lambda(lambda x: x if x.sum() > 0 else -x), (rows(2),), r"test_importer.py:\d+\n"),
+        (Lambda(lambda x: x if x.sum().item() > 0 else -x), (rows(2),), r"test_importer.py:\d+\n"),
         (Lambda(lambda x: (x, "text")), (rows(2),), "returns a str"),
         (Lambda(lambda x, w: Reversal.apply(x * w), torch.ones(4)), (rows(2),), "in Reversal"),
         (Lambda(lambda x, w: (x * w).register_hook(abs), torch.ones(4)), (rows(2),), "hooks"),

@@ -2,8 +2,8 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,16 +13,19 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
-from gradsmith.errors import Error, InvalidTypeError, UnsupportedError
+from gradsmith.errors import Error, InvalidTypeError, InvalidValueError
+from gradsmith.frontends.torch.branches import Asserting, Outcomes, refuse_coin_tosses
 from gradsmith.frontends.torch.dataflow import backed_up, undoing_writes
 from gradsmith.frontends.torch.draws import DrawError, refusing_draws
 from gradsmith.frontends.torch.examples import Example
+from gradsmith.frontends.torch.failures import DataDependenceError, depends_on_data, untraceable
 from gradsmith.frontends.torch.frames import line_of
 from gradsmith.frontends.torch.gradients import BackwardRules, refuse_tensor_hooks
 from gradsmith.frontends.torch.snapshot import ModelSnapshot
 from gradsmith.frontends.torch.state import refuse_state
 
 PREFIX = "model."  # what `Flattened` adds to the names of weights and layers
+Path = Mapping[Hashable, list[bool]]  # the outcomes of branches on tensors, by their place
 
 
 class Flattened(torch.nn.Module):
@@ -34,9 +37,11 @@ class Flattened(torch.nn.Module):
         model: torch.nn.Module,
         example: Example,
         returned: Callable[[bool], None] = lambda reshaped: None,
+        path: Path | None = None,
     ) -> None:
         super().__init__()
         self.model, self.arguments, self.returned = model, example.arguments, returned
+        self.branches = nullcontext if path is None else lambda: Asserting(path)
 
     def results(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         args, kwargs = self.arguments(tensors)
@@ -50,8 +55,13 @@ class Flattened(torch.nn.Module):
             if buffer is not None
         ]
         rules = BackwardRules(self.model)
-        with rules.watching(), _ExplicitGradients(), _ImpossibleDraws():
-            outputs = self.results(tensors)
+        try:
+            with rules.watching(), self.branches(), _ExplicitGradients(), _ImpossibleDraws():
+                outputs = self.results(tensors)
+        except RuntimeError as error:
+            if depends_on_data(error):  # on seeing which, torch.export would print its graph
+                raise untraceable(error) from None
+            raise
         rules.check(outputs)
 
         # torch.export drops an assignment such as `self.mean = ...` in any module but the root.
@@ -154,11 +164,12 @@ def sizes_may_be_one() -> Iterator[None]:
 def capture(model: torch.nn.Module, example: Example, evaluating: bool = False) -> ExportedProgram:
     """The trace of `model`, in its own mode or as it is when `evaluating`."""
     try:
-        program, keeps_state = _exported(model, example, evaluating)
-    except DrawError as error:
-        if error.where:
+        program, keeps_state = _located(model, example, evaluating)
+    except DataDependenceError:
+        if not (path := _path_of(model, example, evaluating)):
             raise
-        program, keeps_state = _exported(model, example, evaluating, locate=True)
+        program, keeps_state = _located(model, example, evaluating, path)
+        refuse_coin_tosses(program.graph)
     if keeps_state and not any(weight.is_meta for weight in model.parameters()):
         with (
             borrowed(model, example, evaluating) as found,
@@ -171,8 +182,46 @@ def capture(model: torch.nn.Module, example: Example, evaluating: bool = False) 
     return program
 
 
+def _path_of(model: torch.nn.Module, example: Example, evaluating: bool) -> Path:
+    """The way that the example takes through the model's branches on tensors."""
+    with (
+        borrowed(model, example, evaluating) as found,
+        undoing_writes(tensor for _, tensor in found.tensors),
+        refusing_draws(),
+    ):
+        outcomes, inputs = Outcomes(), example.tensors()
+        try:
+            with outcomes, _ImpossibleDraws():
+                Flattened(model, example).results(inputs)
+        except Error:
+            raise
+        except Exception as error:
+            reason = next(iter(str(error).strip().splitlines()), "")
+            raise InvalidValueError(
+                f"the model does not run on the example: {type(error).__name__}: {reason}",
+                where=line_of(error),
+            ) from error
+    return outcomes.found
+
+
+def _located(
+    model: torch.nn.Module, example: Example, evaluating: bool, path: Path | None = None
+) -> tuple[ExportedProgram, bool]:
+    """`_exported`, again if that is what it takes to find the line of a draw."""
+    try:
+        return _exported(model, example, evaluating, path)
+    except DrawError as error:
+        if error.where:
+            raise
+        return _exported(model, example, evaluating, path, locate=True)
+
+
 def _exported(
-    model: torch.nn.Module, example: Example, evaluating: bool, locate: bool = False
+    model: torch.nn.Module,
+    example: Example,
+    evaluating: bool,
+    path: Path | None,
+    locate: bool = False,
 ) -> tuple[ExportedProgram, bool]:
     """The trace, and whether the model may keep anything from a call outside its weights."""
     dynamic = tuple(dict.fromkeys(each.axes, Dim.AUTO) for each in example.inputs)
@@ -193,7 +242,7 @@ def _exported(
                 for holder, key in changes
             )
 
-        flattened = Flattened(model, example, returned)
+        flattened = Flattened(model, example, returned, path)
         try:
             with backed_up(plain), refusing_draws(locate):
                 program = torch.export.export(
@@ -202,11 +251,5 @@ def _exported(
         except Error:
             raise
         except Exception as error:
-            reason = next(iter(str(error).strip().splitlines()), "")
-            raise UnsupportedError(
-                f"torch.export cannot trace the model: {type(error).__name__}: {reason}",
-                where=line_of(error),
-                hint="the model must run on the example, at any batch size, and its control flow "
-                "must not depend on the values of tensors",
-            ) from error
+            raise untraceable(error) from None
     return program, keeps_state

@@ -1,5 +1,7 @@
 """Finding the user's line among the frames of the libraries that run a model."""
 
+import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,6 +32,14 @@ def current_line() -> str | None:
 def line_of(error: BaseException) -> str | None:
     """The innermost line of the user's that `error` passed through."""
     return _first_in_model(reversed(list(walk_tb(error.__traceback__))))
+
+
+def line_in(stack_trace: str) -> str | None:
+    """The innermost line of the user's in the text that a traced node keeps."""
+    roots = tuple(path for name in ("torch", "gradsmith") for path in sys.modules[name].__path__)
+    places = reversed(re.findall(r'File "(.*)", line (\d+)', stack_trace))
+    folders = tuple(root + os.sep for root in roots)
+    return next((f"{file}:{line}" for file, line in places if not file.startswith(folders)), None)
 
 
 @contextmanager

@@ -8,10 +8,12 @@ from torch.export import ExportedProgram
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from gradsmith.frontends.backbone import BackboneBuilder
+from gradsmith.frontends.torch.branches import or_true
 from gradsmith.frontends.torch.capture import PREFIX, capture, sizes_may_be_one
 from gradsmith.frontends.torch.conditions import allow_small_sizes, required
 from gradsmith.frontends.torch.converters.registry import nn
 from gradsmith.frontends.torch.examples import BATCH, Dynamic, Example, checked_dynamic
+from gradsmith.frontends.torch.failures import without_torch_logs
 from gradsmith.frontends.torch.gradients import (
     refuse_exported_rules,
     refuse_module_hooks,
@@ -24,6 +26,7 @@ from gradsmith.ir.module.equality import structural_equal
 from gradsmith.ir.types import same_type
 
 
+@without_torch_logs()
 def import_model(model: Any, example_inputs: Any, dynamic: Dynamic | None) -> IRModule:
     dynamic = checked_dynamic(dynamic)
     if isinstance(model, ExportedProgram):
@@ -88,13 +91,16 @@ def _from_model(model: torch.nn.Module, example: Example) -> IRModule:
     second, second_types = _traced(model, example, evaluating=True)
     if second_types != types:
         raise UnsupportedError(f"the model takes {types} in train mode but {second_types} in eval")
-    predicted, predicted_updates = second.convert(inputs, weights)
-    converted = converted._replace(updates=_updates_by_mode(converted.updates, predicted_updates))
+    predicted = second.convert(inputs, weights)
+    converted = converted._replace(updates=_updates_by_mode(converted.updates, predicted.updates))
     allow_small_sizes(second, model, example, evaluating=True)
     params = [*inputs, *dict.fromkeys(weights.vars.values())]
-    implied = trace.convert(inputs, weights, training=False).outputs
-    if not structural_equal(Function(params, implied), Function(params, predicted)):
-        converted = converted._replace(outputs=_by_mode(converted.outputs, predicted))
+    implied = trace.convert(inputs, weights, training=False).checked_outputs
+    if not structural_equal(Function(params, implied), Function(params, predicted.checked_outputs)):
+        converted = converted._replace(outputs=_by_mode(converted.outputs, predicted.outputs))
+        conditions = converted.condition, predicted.condition
+        if any(each is not None for each in conditions):
+            converted = converted._replace(condition=nn.by_mode(*map(or_true, conditions)))
     checked: dict[Var, Expr] = {}
     for x in inputs:
         checked[x] = required(x, trace.sizes.conditions)
@@ -146,7 +152,7 @@ def _updates_by_mode(training: dict[Var, Expr], inference: dict[Var, Expr]) -> d
 
 def _module(backbone: BackboneBuilder, converted: Converted, checked: dict[Var, Expr]) -> IRModule:
     """The module, in which each input is replaced by its `checked` self."""
-    outputs, updates = converted
+    outputs, updates = converted.checked_outputs, converted.updates
     replace: dict[Expr, Expr] = dict(checked.items())
     results = rewrite(Tuple([*outputs, *updates.values()]), replace=replace).args
     for var, value in zip(updates, results[len(outputs) :], strict=True):

@@ -15,20 +15,29 @@ from gradsmith.errors import UnsupportedError
 from gradsmith.frontends.backbone import MissingOps
 from gradsmith.frontends.torch.aliasing import MutableTensor, has_gradient
 from gradsmith.frontends.torch.converters.views import squeezed_axes
+from gradsmith.frontends.torch.failures import FROM_DATA
 from gradsmith.frontends.torch.sizes import TraceSizes
 from gradsmith.frontends.torch.tensors import dtype_of
 from gradsmith.frontends.torch.walk import Walk
 from gradsmith.frontends.torch.weights import TorchWeights
 from gradsmith.ir import Expr, Origin, TensorType, Var, located
+from gradsmith.ops.branches import provided
 
 _SIZE_IN_SOURCE = re.compile(r"L((?:\[[^\]]*\])+)\.size\(\)\[(\d+)\]")
-_FROM_DATA = re.compile(r"\bz?uf?\d")  # PyTorch's names for numbers read from tensors
 _RESULTS = (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)
 
 
 class Converted(NamedTuple):
     outputs: list[Expr]
     updates: dict[Var, Expr]
+    condition: Expr | None  # checks the model's assertions, and the branches that its trace took
+
+    @property
+    def checked_outputs(self) -> list[Expr]:
+        return [
+            provided([self.condition] if self.condition is not None else [], x)
+            for x in self.outputs
+        ]
 
 
 class Trace:
@@ -87,7 +96,7 @@ class Trace:
                 conditions += [f"{name} <= {bounds.upper}"] if bounds.upper < 2**62 else []
         # Equalities come first, since they simplify the rest.
         for condition in sorted(conditions, key=lambda text: " | " in text or " or " in text):
-            if not _FROM_DATA.search(condition):  # the op that made such a size is refused
+            if not FROM_DATA.search(condition):  # the op that made such a size is refused
                 self.sizes.assume(condition, firm=False)
 
     def convert(
@@ -148,7 +157,7 @@ class Trace:
                 raise UnsupportedError(
                     f"the model's forward changes the tensor {name}", hint="register it as a buffer"
                 )
-        return Converted(outputs, updates)
+        return Converted(outputs, updates, walk.conditions[-1] if walk.conditions else None)
 
     def _is_buffer(self, name: str) -> bool:
         return self.prefix + name in self.program.graph_signature.buffers

@@ -3,7 +3,7 @@
 import inspect
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -16,8 +16,11 @@ from torch.utils import _pytree as pytree
 from gradsmith.errors import Error, UnsupportedError
 from gradsmith.frontends.backbone import MissingOps
 from gradsmith.frontends.torch.aliasing import MutableTensor
+from gradsmith.frontends.torch.branches import checked
 from gradsmith.frontends.torch.converters import Site, converter_for
 from gradsmith.frontends.torch.decompose import Invocation, decompose
+from gradsmith.frontends.torch.failures import FROM_DATA
+from gradsmith.frontends.torch.frames import line_in
 from gradsmith.frontends.torch.sizes import TraceSizes
 from gradsmith.frontends.torch.tensors import constant, dtype_of
 from gradsmith.ir import Expr, Origin, TensorType, Tuple, Var, located
@@ -55,6 +58,9 @@ class Walk:
     training: bool = True
     in_eval_mode: bool = False
     keyed: Callable[[Expr, list[Expr]], Expr] | None = None
+    conditions: list[Expr] = field(
+        default_factory=list
+    )  # of the assertions; each includes the earlier
 
     def run(self, module: Any, args: Sequence[Any], tracked: bool = True) -> Any:
         """The outputs of a graph module. Unless `tracked`, it runs under `torch.no_grad()`."""
@@ -74,7 +80,10 @@ class Walk:
                     try:
                         values[node] = self._call(node, values, tracked)
                     except Error as error:
-                        self.missing.add(_name(node), origin.layer, error.message)
+                        on_data = FROM_DATA.search(error.message)
+                        reason = "a size depends on the data" if on_data else error.message
+                        line = line_in(node.meta.get("stack_trace") or "")
+                        self.missing.add(_name(node), origin.layer, reason, line)
                         values[node] = self._stand_in(node.meta.get("val"))
         raise AssertionError("a graph ends with its output")
 
@@ -91,6 +100,11 @@ class Walk:
         lost = any(leaf is _LOST for leaf in pytree.tree_leaves((args, kwargs)))
         if name == "_assert_scalar" and not lost:
             self.sizes.assume(args[0])
+        if name == "_assert_async" and not self.keyed:
+            if not lost:
+                earlier = self.conditions[-1] if self.conditions else None
+                self.conditions.append(checked(earlier, args[0].read(), node))
+            return None
         if name in _ASSERTIONS:
             return None
         if node.target is operator.getitem:

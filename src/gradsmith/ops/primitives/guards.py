@@ -62,12 +62,17 @@ finite_scatter = Primitive("internal.finite_scatter", FiniteScatter)
 
 
 class CheckDecision(Check):
-    """`x`, provided that it is true: decision `number` of a trace holds in this call too."""
+    """`x`, provided that it is true: decision `number` of a trace holds in this call too.
+
+    `message` and the user's `line` are for a caller that cannot trace again.
+    """
 
     number: Int
+    message: Text = "a branch on a tensor goes another way than when it was traced"
+    line: Text = ""
 
     def failure(self, value: float, bound: int) -> Error:
-        error = DecisionError("a branch on a tensor goes another way than when it was traced")
+        error = DecisionError(self.message, where=self.line or None)
         error.number = self.number
         return error
 

@@ -11,6 +11,7 @@ from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.graph import fields
 from gradsmith.ir.types import same_type
 from gradsmith.names import listed, matching, suggestion
+from gradsmith.ops.branches import without_conditions
 from gradsmith.ops.strided import StridedView
 from gradsmith.training.settings import as_count
 from gradsmith.training.step.ties import read_views, tie
@@ -31,6 +32,7 @@ class Backbone:
     copies: Mapping[str, str]  # each weight's `copy_of`
     masks: frozenset[str]
     predict_updates_states: bool
+    conditions: tuple[Expr, ...]  # which whatever is made of the predictions must be `provided`
 
     def views_of(self, name: str) -> tuple[StridedView, ...]:
         return tuple(view for view in self.views if view.base == name)
@@ -80,11 +82,12 @@ def read_backbone(module: IRModule, trainable: str | Iterable[str] | None = None
     views += [
         view._replace(name=alias, place=None) for view in views for alias in aliases.pop(view.name)
     ]
+    predictions, conditions = without_conditions(results[:prediction_num])
     return Backbone(
         variables[:input_num],
         tuple(by_name.values()),
         states,
-        tuple(results[:prediction_num]),
+        predictions,
         tuple(results[prediction_num:]),
         tuple(var for var in params if var in chosen),
         aliases,
@@ -92,6 +95,7 @@ def read_backbone(module: IRModule, trainable: str | Iterable[str] | None = None
         {name: weight.copy_of for name, weight in module.weights.items() if weight.copy_of},
         frozenset(name for name, weight in module.weights.items() if weight.is_mask),
         bool(module.attrs.get("predict_updates_states", True)),
+        conditions,
     )
 
 

@@ -12,6 +12,7 @@ from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.routine import Role, Routine, StateVar
 from gradsmith.names import listed
 from gradsmith.ops import op
+from gradsmith.ops.branches import provided
 from gradsmith.ops.gradient import grad
 from gradsmith.ops.nn.common import widened
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
@@ -118,6 +119,7 @@ class _Builder:
     ) -> None:
         self.backbone, self.objective, self.options = backbone, objective, options
         self.vars = {var.name_hint: var for var in (*backbone.params, *backbone.states)}
+        self.conditions: list[Expr] = []  # in training mode
         split = None
         with located(IN_LOSS):
             if options.accumulate > 1:
@@ -169,14 +171,16 @@ class _Builder:
         backbone = self.backbone
         masters = {var: self._var(*master_entry(var)[:2]) for var in running_statistics(backbone)}
         key = op.random.fold_in(self._var(SEED, INTEGER), self._var(CALLS, INTEGER))
-        fields = set_mode(Tuple([*terms, *new_states(backbone, masters)]), True, key).args
-        return list(fields[: len(terms)]), list(fields[len(terms) :])
+        groups = terms, new_states(backbone, masters), self.objective.conditions(backbone)
+        in_mode = set_mode(Tuple(map(Tuple, groups)), True, key).args
+        shares, states, self.conditions = (list(group.args) for group in in_mode)
+        return shares, states
 
     def train(self) -> Routine:
-        backbone, loss = self.backbone, self.loss
+        backbone, loss = self.backbone, provided(self.conditions, self.loss)
         if self.accumulation is None:
             with located(IN_LOSS):
-                gradients = grad(loss, self.learning).args
+                gradients = grad(self.loss, self.learning).args
             writes = self._update(gradients)
         else:
             writes = self._accumulate(self.accumulation)

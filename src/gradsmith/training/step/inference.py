@@ -9,6 +9,7 @@ from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.graph import field
 from gradsmith.ir.routine import Role, Routine, StateVar
 from gradsmith.ops import op
+from gradsmith.ops.branches import provided
 from gradsmith.ops.composite import Composite, body_of, expand
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.passes.mode import set_mode
@@ -62,7 +63,7 @@ def evaluate_routine(backbone: Backbone, objective: Objective) -> Routine:
         verdicts = op.stack([x.astype("float64") for x in count_correct(objective, backbone)])
         added = op.concat([_cut(own, 0, at), verdicts, _cut(own, at)])
         totals = Var(_TOTALS, added.type)
-        sums = totals + added
+        sums = provided(objective.conditions(backbone), totals + added)
         own = op.concat([_cut(sums, 0, at), _cut(sums, len(TOTALS))])
         ends = np.cumsum(sizes).tolist()
         places = zip(split.shares, sizes, ends, strict=True)
@@ -87,7 +88,8 @@ def _weights(backbone: Backbone) -> dict[Var, str]:
 
 def _result(backbone: Backbone) -> Expr:
     predictions = backbone.predictions
-    return predictions[0] if len(predictions) == 1 else Tuple(predictions)
+    result = predictions[0] if len(predictions) == 1 else Tuple(predictions)
+    return provided(backbone.conditions, result)
 
 
 def _evaluation(backbone: Backbone, others: Sequence[Var], result: Expr) -> Routine:

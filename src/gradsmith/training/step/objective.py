@@ -44,6 +44,10 @@ class Objective:
         numerator, count = self.loss.terms(*args)
         return self.loss.finish(_scalar(numerator), count)
 
+    def conditions(self, backbone: Backbone) -> tuple[Expr, ...]:
+        """What must be checked for `value` and `decomposed` to be right."""
+        return backbone.conditions
+
     def decomposed(self, backbone: Backbone, training: bool) -> SplitLoss:
         """The loss of a batch that comes in parts."""
         if not isinstance(self.loss, Loss) or not self.loss._declares_terms():
