@@ -106,8 +106,9 @@ class Trainer:
     ) -> Self:
         """A trainer for a module's `backbone`. It compiles when it is first used.
 
-        loss: a `Loss`, an IR function, a Python function of ops, or None if the backbone's first
-            result is its loss. `loss_args` gives its arguments' types where they are not inferred.
+        loss: a `Loss`, an IR function, a Python function of our ops or of PyTorch's, a torch
+            module, or None if the backbone's first result is its loss. `loss_args` gives its
+            arguments' types where they are not inferred.
         trainable: the names or glob patterns of the parameters to train, if not the module's.
         clip_norm: the greatest joint norm of the gradients.
         accumulate: the number of calls of `update` that make one step.

@@ -1,8 +1,10 @@
 """One view of every kind of loss: its targets, and its value on one batch or on several."""
 
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeAlias
 
 from gradsmith.errors import Error, InvalidTypeError, InvalidValueError, ShapeError
@@ -11,12 +13,14 @@ from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.types import substitute_type
 from gradsmith.ir.unify import unify
 from gradsmith.ops import op
+from gradsmith.ops.branches import without_conditions
 from gradsmith.passes.loss_terms.decompose import SplitLoss, decompose_loss
 from gradsmith.passes.loss_terms.dependence import rows_of
 from gradsmith.training.loss import Loss
 from gradsmith.training.step.backbone import Backbone
+from gradsmith.training.step.torch_losses import is_from_torch, more_telling
 
-LossLike: TypeAlias = Loss | Function | Callable[..., Expr] | None
+LossLike: TypeAlias = Loss | Function | Callable[..., Any] | None
 IN_LOSS = Origin(layer="loss")
 
 
@@ -28,6 +32,7 @@ class Objective:
     prediction_num: int
     targets: tuple[Var, ...]
     rows: Dim
+    own_conditions: Callable[..., tuple[Expr, ...]] = lambda *args: ()  # of the loss's arguments
 
     def arguments(self, predictions: Sequence[Expr]) -> tuple[Expr, ...]:
         """What the loss is applied to. One that takes logits gets them, not probabilities."""
@@ -46,7 +51,7 @@ class Objective:
 
     def conditions(self, backbone: Backbone) -> tuple[Expr, ...]:
         """What must be checked for `value` and `decomposed` to be right."""
-        return backbone.conditions
+        return backbone.conditions + self.own_conditions(*self.arguments(backbone.predictions))
 
     def decomposed(self, backbone: Backbone, training: bool) -> SplitLoss:
         """The loss of a batch that comes in parts."""
@@ -67,6 +72,61 @@ def make_objective(
     backbone: Backbone, loss: LossLike, loss_args: Sequence[Type | Var] | None = None
 ) -> Objective:
     """`loss_args` has the types of the predictions and the targets. By default we infer them."""
+    if is_from_torch(loss):
+        return _torch_objective(backbone, loss, loss_args)
+    if "torch" not in sys.modules or isinstance(loss, Loss | Function | type) or not callable(loss):
+        return _own_objective(backbone, loss, loss_args)
+    try:  # only calling a function shows which library's ops it uses
+        objective = _own_objective(backbone, loss, loss_args)
+        objective.loss(*objective.arguments(backbone.predictions))
+        return objective
+    except Exception as error:
+        on_ours = error
+    try:
+        return _torch_objective(backbone, loss, loss_args)
+    except Error as error:
+        failure = more_telling(on_ours, error)
+    raise failure
+
+
+def _torch_objective(
+    backbone: Backbone, loss: Any, loss_args: Sequence[Type | Var] | None
+) -> Objective:
+    from gradsmith.frontends.torch.loss import TorchLoss
+
+    traced = TorchLoss(loss)
+    predictions = backbone.predictions[: traced.predictions_taken(len(backbone.predictions))]
+    names = [parameter.name for parameter in traced.arguments]
+    names += [f"arg{index}" for index in range(len(names), len(predictions))]
+    taken = [Var(name, x.type) for name, x in zip(names, predictions, strict=False)]
+    if loss_args is None:
+        targets = traced.inferred_targets(taken)
+    else:
+        targets = _declared_targets(predictions, _as_list(loss_args), names)
+    graph = traced.graph([*taken, *targets])
+
+    @cache  # so that the value and its conditions see the same random draws
+    def applied(*args: Expr) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
+        return without_conditions([apply_graph(graph, args)])
+
+    return Objective(
+        lambda *args: applied(*args)[0][0],
+        len(predictions),
+        targets,
+        rows_of(backbone.inputs),
+        lambda *args: applied(*args)[1],
+    )
+
+
+def _as_list(loss_args: Any) -> Sequence[Type | Var]:
+    if not isinstance(loss_args, list | tuple):
+        raise InvalidTypeError(f"loss_args must be a list of types, not {loss_args!r:.80}")
+    return loss_args
+
+
+def _own_objective(
+    backbone: Backbone, loss: LossLike, loss_args: Sequence[Type | Var] | None
+) -> Objective:
     predictions = backbone.predictions
     rows = rows_of(backbone.inputs)
     if loss is None:
@@ -88,8 +148,7 @@ def make_objective(
         return Objective(lambda *args: apply_graph(graph, args), count, targets, rows)
     if loss_args is None:
         return Objective(loss, count, _inferred_targets(loss, predictions), rows)
-    if not isinstance(loss_args, list | tuple):
-        raise InvalidTypeError(f"loss_args must be a list of types, not {loss_args!r:.80}")
+    loss_args = _as_list(loss_args)
     if isinstance(loss, Loss):
         names = [param.name_hint for param in loss(*loss_args).params]
     else:
