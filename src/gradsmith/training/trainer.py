@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, wraps
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar, cast, overload
 
 from numpy import ndarray
 
@@ -42,6 +42,7 @@ from gradsmith.training.settings import as_count, as_hyperparameter
 from gradsmith.training.step.backbone import Backbone, read_backbone
 from gradsmith.training.step.builder import StepOptions, build_step, plan_optimizer
 from gradsmith.training.step.objective import LossLike, make_objective
+from gradsmith.training.step.returns import as_returns
 from gradsmith.training.step.routines import HYPER, LR, PARAMETERS, STEP, Step
 from gradsmith.training.step.stored import read_step
 from gradsmith.training.step.ties import TrainedApartError
@@ -182,16 +183,41 @@ class Trainer:
     def __copy__(self) -> Self:
         return copy.deepcopy(self)
 
-    def update(self, inputs: Any, targets: Any = None) -> Array:
+    @overload
+    def update(self, inputs: Any, targets: Any = None) -> Array: ...
+
+    @overload
+    def update(
+        self, inputs: Any, targets: Any = None, returns: str | Sequence[str] = ...
+    ) -> Any: ...
+
+    def update(
+        self, inputs: Any, targets: Any = None, returns: str | Sequence[str] = "loss"
+    ) -> Any:
         """Train on one batch, in one native call, and return its loss before the update.
 
-        Each argument is one array, a sequence of arrays or a dict by name.
+        Each argument is one array, a sequence of arrays or a dict by name. `returns` names what to
+        return instead, alone or in a tuple: "loss", "predictions" or "grad_norm".
         """
+        if returns != "loss":
+            return self._update_returning(inputs, targets, returns)
         direct = self._direct
         if direct is not None and type(inputs) is ndarray and type(targets) is ndarray:
-            return direct(self._memory, inputs, targets)  # type: ignore[no-any-return]
+            return direct(self._memory, inputs, targets)
         with self._engine.failing_together():
             return self._update(self._reader.arguments(inputs, targets))
+
+    @_together
+    def _update_returning(self, inputs: Any, targets: Any, returns: str | Sequence[str]) -> Any:
+        engine, names = self._engine, as_returns(returns)
+        more = tuple(sorted(set(names) - {"loss"}))
+        program, arguments = engine.train_returning(more), self._reader.arguments(inputs, targets)
+        engine.require_weights()
+        with engine.lock:
+            if self._run.schedule is not None:
+                engine.fill(LR, self.lr)
+            results = dict(zip(("loss", *more), program(self._memory, *arguments), strict=True))
+        return results[returns] if isinstance(returns, str) else tuple(results[n] for n in names)
 
     def _update(self, arguments: Sequence[Any]) -> Array:
         engine = self._engine

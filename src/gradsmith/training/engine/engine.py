@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 
 from gradsmith.distributed.config import ParallelConfig
 from gradsmith.driver.pipeline import CompileOptions
+from gradsmith.errors import UnsupportedError
 from gradsmith.runtime.program import Program
 from gradsmith.training.engine.store import StateStore
+from gradsmith.training.step.returns import returning
 from gradsmith.training.step.routines import PENDING, Step
 
 _Value = TypeVar("_Value")
@@ -26,10 +28,22 @@ class Engine(StateStore):
     def __init__(self, step: Step, options: CompileOptions) -> None:
         super().__init__(step.entries, step.predict, options)
         self.step = step
+        self._returning: dict[tuple[str, ...], Program] = {}
 
     @cached_property
     def train(self) -> Program:
         return self.program(self.step.train, precision=self.step.precision)
+
+    def train_returning(self, names: tuple[str, ...]) -> Program:
+        """`train`, giving the loss and then the results `names`."""
+        if self.step.reporting is None:
+            raise UnsupportedError(
+                "a step from SetupTrainer returns only its loss", hint="use Trainer.create"
+            )
+        if names not in self._returning:
+            routine = returning(self.step.reporting, names)
+            self._returning[names] = self.program(routine, precision=self.step.precision)
+        return self._returning[names]
 
     @cached_property
     def predict(self) -> Program:

@@ -15,7 +15,7 @@ from gradsmith.distributed.sharding.placement import Group, Split
 from gradsmith.distributed.sharding.program import Splits, batch_of, groups_of
 from gradsmith.distributed.sharding.weights import split_weights
 from gradsmith.driver.pipeline import CompileOptions, run_passes
-from gradsmith.errors import InvalidValueError
+from gradsmith.errors import InvalidValueError, UnsupportedError
 from gradsmith.ir import Array, TensorType
 from gradsmith.ir.dims import symbols_of
 from gradsmith.ir.dtypes import numpy_dtype
@@ -93,6 +93,11 @@ class MeshEngine(Engine):
         chosen = replace(self.options, splits_classes=splits_classes, **options)
         routine = routine._replace(layout=self.layout)
         return MeshProgram(purpose, routine, chosen, self.config, self.ranks, self.splits)
+
+    def train_returning(self, names: tuple[str, ...]) -> Program:
+        raise UnsupportedError(
+            "on ranks, update returns only its loss", hint="leave out returns, and call predict"
+        )
 
     def failing_together(self) -> AbstractContextManager[None]:
         return self.world.failing_together()

@@ -80,16 +80,18 @@ def build_step(
     backbone: Backbone, objective: Objective, plan: UpdatePlan, options: StepOptions
 ) -> Step:
     builder = _Builder(backbone, objective, plan, options)
-    predict = predict_routine(backbone)
+    predict, train = predict_routine(backbone), builder.train()
+    reporting = builder.reporting(train)
     return Step(
         plan.name,
         with_noise_entries(builder.entries, predict),
-        builder.train(),
+        train,
         predict,
         partial(infer_routine, backbone),
         partial(evaluate_routine, backbone, objective),
         builder.flush() if options.accumulate > 1 else None,
         options.precision,
+        reporting,
     )
 
 
@@ -119,7 +121,9 @@ class _Builder:
     ) -> None:
         self.backbone, self.objective, self.options = backbone, objective, options
         self.vars = {var.name_hint: var for var in (*backbone.params, *backbone.states)}
-        self.conditions: list[Expr] = []  # in training mode
+        self.conditions: list[Expr] = []  # in training mode, as are the next
+        self.predictions: list[Expr] = []
+        self.applied: Sequence[Expr] = ()  # the gradients that the last `_update` was given
         split = None
         with located(IN_LOSS):
             if options.accumulate > 1:
@@ -171,9 +175,10 @@ class _Builder:
         backbone = self.backbone
         masters = {var: self._var(*master_entry(var)[:2]) for var in running_statistics(backbone)}
         key = op.random.fold_in(self._var(SEED, INTEGER), self._var(CALLS, INTEGER))
-        groups = terms, new_states(backbone, masters), self.objective.conditions(backbone)
+        conditions = self.objective.conditions(backbone)
+        groups = terms, new_states(backbone, masters), conditions, backbone.predictions
         in_mode = set_mode(Tuple(map(Tuple, groups)), True, key).args
-        shares, states, self.conditions = (list(group.args) for group in in_mode)
+        shares, states, self.conditions, self.predictions = (list(group.args) for group in in_mode)
         return shares, states
 
     def train(self) -> Routine:
@@ -190,6 +195,14 @@ class _Builder:
             loss = op.require(loss, self.objective.rows - 1, "cannot train on an empty batch")
         arguments = (*backbone.inputs, *self.objective.targets)
         return self._routine(arguments, op.check_finite(loss, "the loss"), writes)
+
+    def reporting(self, train: Routine) -> Routine:
+        """`train`, which was built last, with all the results in RETURNS."""
+        (params, loss), (first, *others) = train.graph, self.predictions
+        norm = op.sqrt(reduce(op.add, _squares(self.applied))) if self.applied else const(0.0)
+        predictions = Tuple(self.predictions) if others else first
+        results = Tuple([loss, predictions, as_dtype_of(norm, compute_dtype(loss.dtype))])
+        return train._replace(graph=Graph(params, results))
 
     def flush(self) -> Routine:
         assert self.accumulation is not None
@@ -216,6 +229,7 @@ class _Builder:
         return writes | {name: op.where(is_last, 0, total) for name, total in sums.items()}
 
     def _update(self, gradients: Sequence[Expr]) -> dict[str, Expr]:
+        self.applied = gradients
         if self.options.clip_norm is not None and gradients:
             names = [param.name_hint for param in self.learning]
             gradients = _clipped(gradients, names, self.vars[_CLIP_NORM])
@@ -239,10 +253,14 @@ class _Builder:
         return writes
 
 
+def _squares(gradients: Sequence[Expr]) -> list[Expr]:
+    return [as_dtype_of(op.sum(g * g), "float64") for g in map(widened, gradients)]
+
+
 def _clipped(gradients: Sequence[Expr], names: Sequence[str], limit: Expr) -> list[Expr]:
     """`gradients`, scaled together to a joint norm within `limit`, as PyTorch does it."""
     wide = [widened(gradient) for gradient in gradients]
-    squares = [as_dtype_of(op.sum(g * g), "float64") for g in wide]
+    squares = _squares(wide)
     culprit: Expr = const(0, "int64")
     for number, square in reversed(list(enumerate(squares, 1))):
         culprit = op.where(square < float("inf"), culprit, number)

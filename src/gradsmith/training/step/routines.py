@@ -39,6 +39,7 @@ class Step(NamedTuple):
     evaluate(inputs..., targets..., totals) adds a batch to a float64 vector that starts with
         TOTALS, and gives the new totals and the loss over all that they hold. It is built likewise.
     flush() takes a step on the calls accumulated so far, of which there must be some.
+    reporting is `train`, but gives the loss, the predictions and the norm of the gradients.
     """
 
     optimizer: str
@@ -49,6 +50,7 @@ class Step(NamedTuple):
     evaluate: Callable[[], Routine]
     flush: Routine | None = None
     precision: str = "float32"  # of `train`
+    reporting: Routine | None = None
 
     @property
     def inputs(self) -> tuple[Var, ...]:
