@@ -72,7 +72,7 @@ def test_a_loss_keeps_its_checks(linear):
 
     model, x = linear[0], torch.randn(7, 4)
     trainer = gs.Trainer.create(linear[1], loss, gs.optimizer.SGD(0.1))
-    with pytest.raises(DecisionError, match="test_loss.py"):
+    with pytest.raises(DecisionError, match=r"test_loss\.py"):
         trainer.update(x, -VALUES)
     assert trainer.update(x, VALUES) == pytest.approx(loss(model(x), VALUES).item(), rel=1e-5)
 
@@ -84,7 +84,7 @@ def test_bad_losses_are_refused(linear):
         (nn.MSELoss(reduction="none"), "floating scalar"),
         (nn.CrossEntropyLoss(torch.ones(5)), "does not run on"),
         (nn.MSELoss, "make an instance"),
-        (lambda y, t: gs.op.sum(y @ y), "loss_args"),
+        (lambda y, t: gs.op.sum(y @ y), "give the types"),
     ]:
         with pytest.raises(gs.Error, match=message):
             gs.Trainer.create(backbone, loss, gs.optimizer.SGD(0.1))

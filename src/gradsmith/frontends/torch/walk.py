@@ -58,9 +58,8 @@ class Walk:
     training: bool = True
     in_eval_mode: bool = False
     keyed: Callable[[Expr, list[Expr]], Expr] | None = None
-    conditions: list[Expr] = field(
-        default_factory=list
-    )  # of the assertions; each includes the earlier
+    # One for each assertion so far, which includes those before it.
+    conditions: list[Expr] = field(default_factory=list)
 
     def run(self, module: Any, args: Sequence[Any], tracked: bool = True) -> Any:
         """The outputs of a graph module. Unless `tracked`, it runs under `torch.no_grad()`."""

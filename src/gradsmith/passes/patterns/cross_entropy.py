@@ -161,9 +161,10 @@ def _linear(node: Call, least_classes: int) -> Logits | None:
 
 def _per_row(node: Call, logits: Logits) -> Expr | None:
     """`node`, which takes one value from each row of `logits`, without them."""
-    if node.op is op.sum and logits.axis in node.attrs.axis:
+    if node.op in (op.sum, op.mean) and logits.axis in node.attrs.axis:
         others = [axis - (axis > logits.axis) for axis in node.attrs.axis if axis != logits.axis]
-        return op.reshape(op.sum(logits.sum(), others), node.shape)
+        each_row = logits.sum() if node.op is op.sum else logits.sum() / logits.weight.shape[0]
+        return op.reshape(node.op(each_row, others), node.shape)
     if logits.factor is not None:
         return None
     if node.op is op.nn.pick and node.attrs.axis == logits.axis:

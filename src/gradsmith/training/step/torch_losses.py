@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from gradsmith.errors import Error
+from gradsmith.errors import Error, UnsupportedError
 
 
 def is_from_torch(loss: Any) -> bool:
@@ -16,7 +16,9 @@ def is_from_torch(loss: Any) -> bool:
 
 def more_telling(on_ours: Exception, on_torch: Error) -> Exception:
     """The error to report for a function that works on neither kind of tensor."""
+    if isinstance(on_torch, UnsupportedError):  # it runs in PyTorch, but cannot be imported
+        return on_torch
     cause = on_torch.__cause__
     is_its_own = type(cause) is type(on_ours) and str(cause) == str(on_ours)
-    uses_our_ops = isinstance(on_ours, Error) and "torch" not in str(on_ours)
+    uses_our_ops = isinstance(on_ours, Error) and "torch" not in on_ours.message
     return on_ours if is_its_own or uses_our_ops else on_torch
