@@ -15,8 +15,8 @@ from tests.training.models import backbone, cross_entropies, data, var
 # The numbers are promised, so they are spelled out here.
 (
     OK, BAD_ARGUMENT, BAD_DIMS, BAD_SIZE, OUT_OF_RANGE, NOT_FINITE, NOT_LOADED, NO_SUCH_WEIGHT,
-    READ_ONLY, CORRUPT, OTHER_VERSION, OTHER_MODEL, UPDATE_SKIPPED,
-) = range(13)  # fmt: skip
+    READ_ONLY, CORRUPT, OTHER_VERSION, OTHER_MODEL, UPDATE_SKIPPED, OTHER_BRANCH,
+) = range(14)  # fmt: skip
 MOST_ROWS = 300
 RNG = np.random.default_rng(0)
 WEIGHTS = {
@@ -59,7 +59,7 @@ def device(folder):
 
 def test_the_header_gives_the_promised_codes(device):
     codes = re.findall(r"^    MODEL_(\w+) = (\d+)", device.header, re.MULTILINE)
-    assert len(codes) == 13 and all(globals()[name] == int(code) for name, code in codes)
+    assert len(codes) == 14 and all(globals()[name] == int(code) for name, code in codes)
 
 
 def test_predictions_and_losses_follow_weights_set_by_name(device):

@@ -56,7 +56,13 @@ class Flattened(torch.nn.Module):
         ]
         rules = BackwardRules(self.model)
         try:
-            with rules.watching(), self.branches(), _ExplicitGradients(), _ImpossibleDraws():
+            with (
+                rules.watching(),
+                self.branches(),
+                _ExplicitGradients(),
+                _ImpossibleDraws(),
+                _BoundedDraws(),
+            ):
                 outputs = self.results(tensors)
         except RuntimeError as error:
             if depends_on_data(error):  # on seeing which, torch.export would print its graph
@@ -110,6 +116,15 @@ class _ImpossibleDraws(TorchFunctionMode):
             impossible = below and isinstance(args[1], int | float) and args[1] <= 0
             self.draw, self.never = None, result if impossible else None
         return result
+
+
+class _BoundedDraws(TorchFunctionMode):
+    """`x.random_(low, high)` is the overload `from`, for which FX writes invalid Python."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.random_ and len(args) == 3 and args[2] is not None:
+            return args[0].copy_(torch.randint_like(*args, **kwargs or {}))
+        return func(*args, **kwargs or {})
 
 
 def _tensors_in(output: Any) -> Iterator[torch.Tensor]:

@@ -178,7 +178,8 @@ def _closed(module: IRModule, arity: int) -> Graph:
     weights: Mapping[Expr, Expr] = {
         var: const(module.weights[var.name_hint].array) for var in variables[arity:]
     }
-    fits = true = const(True)
+    true = const(True)
+    fits: Expr = true
 
     def lifted(node: Expr) -> Expr | None:
         nonlocal fits
