@@ -7,7 +7,7 @@ from functools import partial, reduce
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError
 from gradsmith.ir import Expr, Graph, TensorType, Tuple, Var, const, located
-from gradsmith.ir.dtypes import HALVES
+from gradsmith.ir.dtypes import HALVES, compute_dtype
 from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.routine import Role, Routine, StateVar
 from gradsmith.names import listed
