@@ -12,6 +12,7 @@ import numpy as np
 import gradsmith as gs
 
 try:
+    import torch  # noqa: F401 (transformers imports without it, and fails later)
     from transformers import AutoModelForCausalLM, AutoTokenizer
 except ImportError as error:
     raise SystemExit(f'{error}; pip install "gradsmith[torch]" transformers') from None
