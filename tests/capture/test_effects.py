@@ -115,6 +115,13 @@ def test_effects_happen_on_every_call(capsys, caplog):
     assert same_as_eager(script) == 1
 
 
+def test_a_samplers_spread_may_change_with_every_call():
+    draw = gs.jit(lambda spread: torch.normal(0, spread, (999,)))
+    for number in range(1, 14):
+        assert draw(number / 4).std() == pytest.approx(number / 4, rel=0.2)
+    assert len(draw._variants) == 2
+
+
 def test_draws_follow_the_seed():
     draw = gs.jit(lambda x: (F.dropout(x, 0.25), torch.randn_like(x), torch.randn_like(x)))
     x = torch.ones(100, 100)
