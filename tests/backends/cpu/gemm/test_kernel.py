@@ -10,7 +10,7 @@ from gradsmith.ir import Graph
 from gradsmith.ir.routine import Routine
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.program import Program
-from gradsmith.target import host_target
+from gradsmith.target import host_target, resolve_target
 from tests.training.models import var
 
 FORMS = ["mk,kn->mn", "mk,nk->mn", "km,kn->mn", "km,nk->mn"]
@@ -23,7 +23,7 @@ def product(form, sizes, target, dtype="float32"):
     terms = form.split("->")[0].split(",")
     params = tuple(var(f"x{n}", [sizes[c] for c in term], dtype) for n, term in enumerate(terms))
     result = gs.op.contract(*(x.astype("float32") for x in params), form)
-    return Program(Routine(Graph(params, result)), CompileOptions(target))
+    return Program(Routine(Graph(params, result)), CompileOptions(resolve_target(target)))
 
 
 def assert_exact(program, form, sizes, dtype="float32"):
