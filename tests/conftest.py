@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -16,3 +17,10 @@ def temporary_cache(tmp_path_factory):
         patch.setenv("GRADSMITH_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("GRADSMITH_CACHE_MB", raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def distributions_validate():
+    """The first `torch.compile` of a process turns their validation off."""
+    if (distributions := sys.modules.get("torch.distributions")) is not None:
+        distributions.Distribution.set_default_validate_args(True)

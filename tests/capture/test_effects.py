@@ -1,8 +1,10 @@
 """The Python around a step's tensors: its values, branches, draws and effects."""
 
 import functools
+import gc
 import logging
 import math
+import time
 
 import numpy as np
 import pytest
@@ -134,3 +136,15 @@ def test_draws_follow_the_seed():
     assert (kept == 0).float().mean() == pytest.approx(0.25, abs=0.02)
     assert first.std() == pytest.approx(1, abs=0.05)
     assert not torch.equal(first, second) and not torch.equal(first, later)
+
+
+def test_the_collectors_callbacks_are_no_part_of_the_step():
+    def timed(*_):
+        time.perf_counter()
+
+    gc.callbacks.append(timed)
+    try:
+        step = gs.jit(lambda x: x * len([[] for _ in range(50_000)]))
+        assert step(torch.ones(1)) == 50_000 and gc.isenabled()
+    finally:
+        gc.callbacks.remove(timed)

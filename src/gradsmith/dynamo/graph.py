@@ -15,7 +15,7 @@ from gradsmith.capture.recording import Path
 from gradsmith.dynamo.function import NativeFunction
 from gradsmith.dynamo.interpreter import refusal
 from gradsmith.dynamo.native import Sizes
-from gradsmith.dynamo.trace import GraphTrace, Output, sizes_in
+from gradsmith.dynamo.trace import GraphOutput, GraphTrace, sizes_in
 from gradsmith.dynamo.views import Size
 from gradsmith.errors import DecisionError, Error, ShapeError
 from gradsmith.ir import Shape
@@ -125,7 +125,7 @@ class _Variant:
 
 
 def _output(output: Any, values: Sequence[Any], sizes: Sizes) -> Any:
-    if not isinstance(output, Output):
+    if not isinstance(output, GraphOutput):
         return output.at(sizes) if isinstance(output, Size) else output
     value = values[output.source]
     for step in output.steps:

@@ -31,7 +31,7 @@ from gradsmith.ir.dims import symbol
 _LEAST_SYMBOLIC = 2  # PyTorch takes a symbolic size to be neither 0 nor 1
 
 
-class Output(NamedTuple):
+class GraphOutput(NamedTuple):
     """A tensor or number that the graph returns. `source` counts the inputs, then the results."""
 
     source: int
@@ -92,7 +92,7 @@ class GraphTrace:
         self.ports: dict[int, TensorPort] = {}  # by position among the inputs, as is the next
         self.leaves: dict[int, int] = {}
         self.results: list[Laid] = []
-        self.outputs: list[Any] = []  # each an Output, a Size or a constant
+        self.outputs: list[Any] = []  # each an GraphOutput, a Size or a constant
         self.writes: list[Write] = []
         self.grad_mode = torch.is_grad_enabled()  # as the graph leaves it
         self._inputs: list[_Input] = []
@@ -203,7 +203,7 @@ class GraphTrace:
         traced = [tensors.of(x) for x in returned if isinstance(x, torch.Tensor)]
         lineages = {each: tensors.lineage(each) for each in traced}
         sharers = Counter(lineage[0] for lineage in lineages.values())
-        outputs: dict[Traced, Output] = {}
+        outputs: dict[Traced, GraphOutput] = {}
         for each, (base, *views) in lineages.items():
             if base.port is not None:
                 self._require_true_strides(sources[base])
@@ -216,7 +216,7 @@ class GraphTrace:
                 )
             if base not in sources:
                 sources[base] = self._result(base.read(), base.fake)
-            outputs[each] = Output(sources[base], tuple(map(tensors.step_to, views)))
+            outputs[each] = GraphOutput(sources[base], tuple(map(tensors.step_to, views)))
         self.outputs = [
             outputs[tensors.of(x)] if isinstance(x, torch.Tensor) else self._number(x)
             for x in returned
@@ -224,9 +224,9 @@ class GraphTrace:
 
     def _number(self, x: Any) -> Any:
         if type(x) is Number:
-            return Output(self._result(x.value), is_number=True)
+            return GraphOutput(self._result(x.value), is_number=True)
         if isinstance(x, torch.SymFloat):
-            return Output(self._result(self.size(x)), is_number=True)
+            return GraphOutput(self._result(self.size(x)), is_number=True)
         if isinstance(x, torch.SymInt):
             return Size(self.recording.sizes.dim(x))
         if not isinstance(x, torch.SymBool | int | float | None):

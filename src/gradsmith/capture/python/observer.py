@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import cProfile
+import gc
 import os
 import sys
 import threading
@@ -64,6 +65,8 @@ class Observer:
     @contextmanager
     def watching(self) -> Iterator[None]:
         outer: tuple[Any, Any] = sys.gettrace(), sys.getprofile()
+        collects = gc.isenabled()
+        gc.disable()  # its callbacks, and the finalizers that it runs, are no part of the step
         sys.setprofile(self._builtin_event)
         sys.settrace(self._call_event)
         try:
@@ -75,6 +78,8 @@ class Observer:
             else:
                 sys.setprofile(profiler)
             self.install(None)
+            if collects:
+                gc.enable()
 
     def _call_event(self, frame: FrameType, event: str, _: Any) -> Any:
         if self._unwatched is not None:
