@@ -11,7 +11,10 @@ import struct
 from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
+
+from gradsmith.ir.dims.polynomial import CACHE_SIZE
 
 TYPES = {
     "float32": "float", "float64": "double", "float16": "i16", "bfloat16": "i16", "bool": "i1",
@@ -40,15 +43,20 @@ class Value(NamedTuple):
         return vector_of(self.element, self.lanes)
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        return f"{self.element if self.lanes == 1 else self.type} {self.name}"
 
 
 def literal(value: Any, element: str) -> Value:
     if element in ("float", "double"):
         return Value(f"0x{struct.pack('>d', value).hex()}", element)
+    return _integer(int(value), element)
+
+
+@lru_cache(CACHE_SIZE)
+def _integer(value: int, element: str) -> Value:
     bits = int(element[1:])
-    wrapped = (int(value) + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1)
-    return Value(str(wrapped if bits > 1 else int(value)), element)
+    wrapped = (value + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1)
+    return Value(str(wrapped if bits > 1 else value), element)
 
 
 def sequence(values: Any, element: str) -> Value:

@@ -173,10 +173,20 @@ def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     for monomial, count in terms:
         counts[monomial] = counts.get(monomial, 0) + count
     kept = [term for term in counts.items() if term[1]]
-    if not any(monomial for monomial, _ in kept):
-        return kept[0][1] if kept else 0
-    kept.sort(key=lambda term: (-len(term[0]), [atom.key for atom in term[0]]))
-    return Poly(tuple(kept))
+    if len(kept) > 1:
+        kept.sort(key=lambda term: _rank(term[0]))
+    return _of_normal_terms(kept)
+
+
+@lru_cache(CACHE_SIZE)
+def _rank(monomial: Monomial) -> tuple[Any, ...]:
+    return -len(monomial), *(atom.key for atom in monomial)
+
+
+def _of_normal_terms(terms: list[tuple[Monomial, int]]) -> Dim:
+    if not terms:
+        return 0
+    return Poly(tuple(terms)) if terms[0][0] else terms[0][1]  # a constant would come last
 
 
 @lru_cache(CACHE_SIZE)
@@ -186,6 +196,8 @@ def _add(a: Dim, b: Dim) -> Dim:
 
 @lru_cache(CACHE_SIZE)
 def _multiply(a: Dim, b: Dim) -> Dim:
+    if isinstance(b, int):  # the order of the terms stays
+        return _of_normal_terms([(monomial, count * b) for monomial, count in terms_of(a) if b])
     return from_terms(
         (tuple(sorted(left + right, key=lambda atom: atom.key)), m * n)
         for left, m in terms_of(a)
@@ -228,7 +240,7 @@ def split_linear(dim: Dim, atom: Atom) -> tuple[Dim, Dim] | None:
         if len(monomial) - len(others) > 1 or any(atom in other.leaves for other in others):
             return None
         (rest if len(others) == len(monomial) else factor).append((others, count))
-    return from_terms(factor), from_terms(rest)
+    return from_terms(factor), _of_normal_terms(rest)
 
 
 @lru_cache(CACHE_SIZE)
