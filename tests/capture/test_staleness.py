@@ -19,6 +19,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 
 import gradsmith as gs
@@ -236,6 +237,7 @@ LAYERS = torch.nn.Linear(3, 3), torch.nn.Linear(3, 3)
 LAYERS[0].register_full_backward_hook(print), LAYERS[1].register_backward_hook(print)
 WEIGHT = torch.ones(3, requires_grad=True)
 VIEW = memoryview(b"abc")
+NORM = torch.nn.BatchNorm1d(1)
 REFUSED = [
     ("writes to the array COUNTS", lambda x: COUNTS.fill(1)),
     ("writes to the array COUNTS", lambda x: torch.from_numpy(COUNTS).add_(1)),
@@ -246,6 +248,7 @@ REFUSED = [
     ("gradient mode", lambda x: torch.set_grad_enabled(False) and None),
     ("cuts up", lambda x: str(x.sum().item())[:2]),
     ("between the forward", lambda x: (WEIGHT.square().sum(), WEIGHT.data.add_(x))[0].backward()),
+    ("checkpointed", lambda x: checkpoint(NORM, x[:, None], use_reentrant=False)),
     ("thread", lambda x: threading.Thread(target=int).start()),
     ("memoryview VIEW", lambda x: x * VIEW[0]),
     ("generator", lambda x: torch.randn(3, generator=torch.Generator().manual_seed(0))),

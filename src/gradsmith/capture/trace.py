@@ -17,6 +17,7 @@ from torch._dynamo.source import LocalSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map
+from torch.utils.checkpoint import checkpoint
 
 from gradsmith.capture.arrays import TracedArray
 from gradsmith.capture.autograd import Autograd
@@ -26,7 +27,7 @@ from gradsmith.capture.methods import Methods
 from gradsmith.capture.numbers import DTYPES, Number
 from gradsmith.capture.optimizers import Optimizers, is_hyperparameter
 from gradsmith.capture.patches import Patches
-from gradsmith.capture.ports import Ports, as_tensor
+from gradsmith.capture.ports import Ports, TensorPort, as_tensor
 from gradsmith.capture.python.observer import Observer, unobserved
 from gradsmith.capture.python.places import Place, PlaceKind, is_plain
 from gradsmith.capture.python.snapshot import Change, HeapSnapshot
@@ -37,7 +38,7 @@ from gradsmith.capture.stand_ins import APPENDING, REPORTERS, SEALED, Poison, Si
 from gradsmith.capture.tensors import Tensors
 from gradsmith.frontends.torch.draws import GENERATORS, DrawError, refusing_draws
 from gradsmith.frontends.torch.frames import current_line
-from gradsmith.ir import Var
+from gradsmith.ir import Expr, Var
 from gradsmith.ir.dims import symbol
 
 Dynamic = Mapping[str, Mapping[int, str | None]]
@@ -138,7 +139,27 @@ class StepTrace:
         call = torch.nn.Module._call_impl.__code__
         observer.on_call[call], observer.on_return[call] = enter, leave
         observer.on_call |= {inspect.unwrap(each).__code__: reseed for each in _SEEDING}
+        self._watch_checkpoints(observer)
         return observer
+
+    def _watch_checkpoints(self, observer: Observer) -> None:
+        """Eager mode runs a checkpointed region again in `backward`, and so repeats its writes."""
+        entered: list[dict[TensorPort, Expr]] = []
+
+        def enter(_: FrameType) -> None:
+            entered.append({port: port.storage.read() for port in self.ports.all})
+
+        def leave(_: FrameType) -> None:
+            before = entered.pop()
+            for port in self.ports.all if torch.is_grad_enabled() else ():
+                if port.storage.read() is not before.get(port, port.var):
+                    self.recording.refuse(
+                        f"a checkpointed region changes {port.place.path}, twice in eager mode",
+                        "call it without checkpoint, and give gs.jit a memory_limit",
+                    )
+
+        code = inspect.unwrap(checkpoint).__code__
+        observer.on_call[code], observer.on_return[code] = enter, leave
 
     # What the function finds at each place
 
