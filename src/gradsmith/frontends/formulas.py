@@ -6,13 +6,9 @@ from typing import Any
 
 from gradsmith.errors import UnsupportedError
 from gradsmith.ir import Dim, Expr, const
-from gradsmith.ir.dtypes import is_float, limits
-from gradsmith.ir.types import replaced
+from gradsmith.ir.dtypes import is_float
 from gradsmith.ops import op
-from gradsmith.ops.tensor.shapes import positions
 from gradsmith.ops.tensor.slicing import Span, cut
-
-_MOST_PICKS = 128  # `top_k` adds two reductions to the graph for each
 
 
 def span(x: Expr, axis: int, start: Dim, count: Dim, step: int = 1) -> Expr:
@@ -105,25 +101,6 @@ def norm(x: Expr, p: float, axes: Any, keepdims: bool) -> Expr:
         terms = terms ** float(p) if p > 1 else root(terms, 1 / p)
     total: Expr = op.sum(terms, axes, keepdims)
     return total if p == 1 else root(total, p)
-
-
-def top_k(x: Expr, count: int, axis: int, largest: bool) -> tuple[Expr, Expr]:
-    """The best `count` elements along `axis` and their places, in order. NaN counts as infinity.
-
-    It takes one pass for each place, which suits the few experts that a router picks.
-    """
-    if count > _MOST_PICKS:
-        raise UnsupportedError(f"with k above {_MOST_PICKS}")
-    best_of, worst = (op.max, limits(x.dtype)[0]) if largest else (op.min, limits(x.dtype)[1])
-    keys = op.where(op.isnan(x), math.inf, op.stop_gradient(x)) if is_float(x.dtype) else x
-    place, free = positions(x.shape, axis), op.broadcast_to(const(True), x.shape)
-    found = [] if count else [op.zeros(replaced(x.shape, axis, 0), "int64")]
-    for _ in range(count):
-        wins = free & op.equal(keys, best_of(op.where(free, keys, worst), axis, True))
-        found.append(op.min(op.where(wins, place, x.shape[axis]), axis, True))
-        free = free & op.not_equal(place, found[-1])
-    places = op.concat(found, axis) if len(found) > 1 else found[0]
-    return op.gather_elements(x, places, axis), places
 
 
 def convolved(

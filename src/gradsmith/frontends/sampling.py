@@ -5,16 +5,12 @@ from typing import Any
 
 import ml_dtypes
 
-from gradsmith.frontends.formulas import span, top_k
+from gradsmith.frontends.formulas import span
 from gradsmith.ir import Dim, Expr, Shape
 from gradsmith.ops import op
 from gradsmith.ops.nn.dropout import random_bits
 from gradsmith.ops.nn.gamma import log_gamma_draw
 
-_RADIX, _DIGITS = 16, 10
-_KEYS = _RADIX**_DIGITS  # sort keys are below this: enough that ties bias nothing measurably
-_LOG_RANGE = 1024.0  # beyond the logarithm of any float64 weight over an exponential draw
-_FEW_PICKS = 16  # up to here, a pass for each pick costs less than sorting
 _ATTEMPTS = 8  # each is rejected less than once in 20, so all are less than once in 10**10
 MOST_CATEGORIES = 1 << 24
 finfo: Any = ml_dtypes.finfo  # NumPy's does not know bfloat16
@@ -77,7 +73,7 @@ def integers(shape: Shape, first: int, last: int) -> Expr:
 
 
 def permutation(size: Dim) -> Expr:
-    return op.reshape(_argsort(random_bits((1, size)) % _KEYS), (size,))
+    return op.argsort(random_bits((size,)), dtype="int64")
 
 
 def with_replacement(weights: Expr, count: Dim) -> Expr:
@@ -98,26 +94,8 @@ def without_replacement(weights: Expr, count: Dim) -> Expr:
     """The first `count` of each row to arrive in a race of exponentials whose rates are `weights`
     (Efraimidis and Spirakis, 2006). Categories of weight 0 come last."""
     times = op.log(exponential(weights.shape)) - op.log(weights)
-    times = op.where(times < _LOG_RANGE, times, _LOG_RANGE - 1)
-    if isinstance(count, int) and count <= _FEW_PICKS:
-        return top_k(times, count, 1, largest=False)[1]
-    keys = (times + _LOG_RANGE) * (_KEYS / (2 * _LOG_RANGE))
-    return span(_argsort(keys.astype("int64")), 1, 0, count)
+    return op.topk(times, count, 1, "indices", largest=False, dtype="int64")
 
 
 def _row_numbers(x: Expr) -> Expr:
     return op.expand_dims(op.iota(x.shape[0]), 1)
-
-
-def _argsort(keys: Expr) -> Expr:
-    """The order of each row of keys below `_KEYS`: a radix sort, least significant digit first."""
-    rows, size = keys.shape
-    row, column, zeros = _row_numbers(keys), op.iota(size), op.zeros(keys.shape, "int64")
-    order: Expr = op.broadcast_to(column, keys.shape)
-    for _ in range(_DIGITS):
-        digits = keys % _RADIX
-        buckets = op.equal(op.expand_dims(digits, 1), op.expand_dims(op.iota(_RADIX), 1))
-        counts = op.running_sum(op.reshape(buckets.astype("int64"), (rows, _RADIX * size)), 1)
-        places = op.gather(counts, [row, digits * op.dim_value(size, "int64") + column]) - 1
-        keys, order = (op.scatter(zeros, [row, places], x) for x in (keys // _RADIX, order))
-    return order

@@ -50,6 +50,7 @@ class Kind(enum.Enum):
     GATHER = "gather"
     SCATTER = "scatter"
     SCAN = "scan"
+    SERIAL = "serial"  # a sequential algorithm, for each item of a batch
     CHECK = "check"  # passes its operand on, or fails the call
     OPAQUE = "opaque"  # brings its own kernel
     COMPOSITE = "composite"

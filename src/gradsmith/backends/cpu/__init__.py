@@ -8,6 +8,7 @@ from gradsmith.backends.cpu.gemm.lowering import lower_contraction, with_epilogu
 from gradsmith.backends.cpu.loop_functions import lower_loop_call
 from gradsmith.backends.cpu.rows import RowsSpec
 from gradsmith.backends.cpu.scatter import lower_scan, lower_scatter
+from gradsmith.backends.cpu.serial import lower_serial
 from gradsmith.lower.backend import Backend
 from gradsmith.lower.nests.stages import lower_reduction
 from gradsmith.ops.collectives import COLLECTIVES
@@ -20,6 +21,7 @@ CPU = Backend(
         Kind.CONTRACT: lower_contraction,
         Kind.SCATTER: lower_scatter,
         Kind.SCAN: lower_scan,
+        Kind.SERIAL: lower_serial,
         Kind.CHECK: lower_check,
         find_op("run_loops"): lower_loop_call,
         **dict.fromkeys((attention_forward, attention_backward), lower_attention),

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from gradsmith.distributed.sharding.placement import SUM, Group, Partial, Split
-from gradsmith.ir import Call, Dim, Expr, const
+from gradsmith.ir import Call, Dim, Expr, Shape, const
 from gradsmith.ir.dims import exact_quotient, product
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.graph import is_call
@@ -22,6 +22,7 @@ from gradsmith.ops.primitives.indexed import Indexed
 from gradsmith.ops.primitives.markers import Identity
 from gradsmith.ops.primitives.reductions import Reduction
 from gradsmith.ops.primitives.slices import Lattice
+from gradsmith.ops.serial import Serial
 
 Place: TypeAlias = int | Partial | None  # the axis that is split, if any
 Build: TypeAlias = Callable[[Group, Dim, Sequence[Expr]], Expr]
@@ -76,7 +77,8 @@ def _candidates(call: Call, units: Dim) -> Iterator[ShardingRule]:
         return _tiled(call)
     rules, kind = rules_of(call), definition.kind
     if kind is Kind.ELEMENTWISE or isinstance(rules, Identity) or call.op is op.broadcast_to:
-        return (ShardingRule(_aligned(call.args, call.ndim, a), [a]) for a in range(call.ndim))
+        shapes = [arg.shape for arg in call.args]
+        return (ShardingRule(_aligned(shapes, call.ndim, a), [a]) for a in range(call.ndim))
     if isinstance(rules, Contract):
         *operands, result = rules.terms()
         return (_by_letter(c, operands, [result]) for c in dict.fromkeys("".join(operands)))
@@ -84,13 +86,16 @@ def _candidates(call: Call, units: Dim) -> Iterator[ShardingRule]:
         return _indexed(call, rules, units)
     if isinstance(rules, Reduction):
         return _reduction(call, rules, units)
+    if isinstance(rules, Serial):
+        batches, ndim = rules.batches(), len(rules.batch())
+        return (ShardingRule(_aligned(batches, ndim, a), [a]) for a in range(ndim))
     return _reindexing(call, rules)
 
 
-def _aligned(args: Sequence[Expr], ndim: int, axis: int) -> list[Place]:
+def _aligned(shapes: Sequence[Shape], ndim: int, axis: int) -> list[Place]:
     """The axis of each operand that broadcasts to `axis` of `ndim`, unless it is stretched."""
-    own = [axis - ndim + arg.ndim for arg in args]
-    return [a if a >= 0 and arg.shape[a] != 1 else None for a, arg in zip(own, args, strict=True)]
+    own = [axis - ndim + len(shape) for shape in shapes]
+    return [a if a >= 0 and shape[a] != 1 else None for a, shape in zip(own, shapes, strict=True)]
 
 
 def _by_letter(letter: str, operands: Sequence[str], results: Sequence[str]) -> ShardingRule:
@@ -179,7 +184,7 @@ def _indexed(call: Call, rules: Any, units: Dim) -> Iterator[ShardingRule]:
         yield indexing(axis, [None] * count, axis - count + leading)
     adds = not scatters or rules.reduction == "add"
     for axis in range(leading):
-        places = _aligned(indices, leading, axis)
+        places = _aligned([index.shape for index in indices], leading, axis)
         for at, index in enumerate(indices):
             if places[at] is not None and _counts_up_to(index, x.shape[at]):
                 yield indexing(at, places, axis, partial(_row_by_row, call, at))

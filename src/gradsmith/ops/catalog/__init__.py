@@ -35,23 +35,25 @@ from gradsmith.ops.tensor.shapes import (
     triu,
 )
 from gradsmith.ops.tensor.slicing import flip, pad, split, strided_slice
+from gradsmith.ops.tensor.sorting import argsort, sort, topk
 from gradsmith.ops.tensor.statistics import (
     reduce_all as all, reduce_any as any, argmax, argmin, cumsum, logsumexp, mean, std, variance,
 )
 
 __all__ = [
-    "abs", "add", "all", "all_gather", "all_reduce", "any", "arange", "argmax", "argmin", "astype",
-    "broadcast_to", "call_tir", "ceil", "check_finite", "check_index", "clip", "collapse_sum_like",
-    "collapse_sum_to", "concat", "contract", "cos", "cumsum", "dim_value", "divide", "einsum",
-    "equal", "erf", "exp", "expand_dims", "expm1", "flatten", "flip", "floor", "floor_divide",
-    "fold", "full", "full_like", "gather", "gather_elements", "gather_nd", "grad", "greater",
-    "greater_equal", "image", "index_put", "index_tensor", "iota", "isfinite", "isinf", "isnan",
-    "less", "less_equal", "linear", "log", "log1p", "logical_and", "logical_not", "logical_or",
-    "logical_xor", "logsumexp", "matmul", "max", "maximum", "mean", "min", "minimum", "mod",
-    "multiply", "negative", "nn", "not_equal", "one_hot", "ones", "ones_like", "pad",
+    "abs", "add", "all", "all_gather", "all_reduce", "any", "arange", "argmax", "argmin", "argsort",
+    "astype", "broadcast_to", "call_tir", "ceil", "check_finite", "check_index", "clip",
+    "collapse_sum_like", "collapse_sum_to", "concat", "contract", "cos", "cumsum", "dim_value",
+    "divide", "einsum", "equal", "erf", "exp", "expand_dims", "expm1", "flatten", "flip", "floor",
+    "floor_divide", "fold", "full", "full_like", "gather", "gather_elements", "gather_nd", "grad",
+    "greater", "greater_equal", "image", "index_put", "index_tensor", "iota", "isfinite", "isinf",
+    "isnan", "less", "less_equal", "linear", "log", "log1p", "logical_and", "logical_not",
+    "logical_or", "logical_xor", "logsumexp", "matmul", "max", "maximum", "mean", "min", "minimum",
+    "mod", "multiply", "negative", "nn", "not_equal", "one_hot", "ones", "ones_like", "pad",
     "permute_dims", "power", "prod", "random", "reduce_scatter", "repeat", "require", "reshape",
     "round", "rsqrt", "run_loops", "running_sum", "scatter", "scatter_elements", "scatter_nd",
-    "shape_of", "shard", "sigmoid", "sign", "sin", "slice", "split", "sqrt", "square", "squeeze",
-    "stack", "std", "stop_gradient", "strided_slice", "subtract", "sum", "take", "tanh", "tile",
-    "tril", "triu", "unslice", "variance", "where", "windows", "zeros", "zeros_like",
+    "shape_of", "shard", "sigmoid", "sign", "sin", "slice", "sort", "split", "sqrt", "square",
+    "squeeze", "stack", "std", "stop_gradient", "strided_slice", "subtract", "sum", "take", "tanh",
+    "tile", "topk", "tril", "triu", "unslice", "variance", "where", "windows", "zeros",
+    "zeros_like",
 ]

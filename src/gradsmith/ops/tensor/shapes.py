@@ -37,6 +37,13 @@ def permuted(x: Expr, axes: Sequence[int]) -> Expr:
     return x if list(axes) == sorted(axes) else permute_dims(x, axes)
 
 
+def moved(x: Expr, source: int, target: int) -> Expr:
+    """`x` with its axis `source` at `target`, and the others in their order."""
+    order = list(range(x.ndim))
+    order.insert(target % x.ndim, order.pop(source))
+    return permuted(x, order)
+
+
 def required(x: Expr, margin: Dim, message: str, *values: Dim) -> Expr:
     """`require`, without a node where the margin is provably met."""
     return x if provably_nonnegative(margin) else require(x, margin, message, values)

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from gradsmith.errors import UnsupportedError
-from gradsmith.ir import Call, Constant, Dim, Expr, Requirement, TensorType, Tuple, postorder
+from gradsmith.ir import Call, Constant, Dim, Expr, Requirement, Shape, TensorType, Tuple, postorder
 from gradsmith.ir.dims import Atom, Counter, Symbol, provably_nonnegative, substitute, variables_of
 from gradsmith.ir.dtypes import compute_dtype, is_float
 from gradsmith.ir.graph import flatten, users_of
@@ -30,11 +30,13 @@ from gradsmith.loops.scalars import (
 )
 from gradsmith.loops.statements import Assign, Body, Let, Statement, Store
 from gradsmith.loops.tensor_function import LoopStage, TensorBuffer, ValueCheck
+from gradsmith.loops.writer import Elements, LoopWriter
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.primitive import Pointwise, Reader, ReduceRules, rules_of
 from gradsmith.ops.primitives.contraction import Contract
 from gradsmith.ops.primitives.indexed import Scatter
 from gradsmith.ops.primitives.views import permute_dims
+from gradsmith.ops.serial import Serial, item_of
 
 _DEEPEST_INLINING = 12  # ops in one nest
 _LARGEST_STATEMENT = 24  # scalars, beyond which parts get names
@@ -69,7 +71,7 @@ class NestWriter:
         is_tuple = isinstance(value, Tuple)
         return tuple(map(self.returned, value.args)) if is_tuple else self.outputs[value]
 
-    def allocate(self, hint: str, node: Expr) -> Buffer:
+    def allocate(self, hint: str, node: Expr | TensorType) -> Buffer:
         buffer = Buffer(self.names.fresh(hint), node.dtype)
         self.allocated.append(TensorBuffer(buffer, TensorType(node.shape, node.dtype)))
         return buffer
@@ -93,7 +95,7 @@ class NestWriter:
     def needs_buffer(self, node: Expr) -> bool:
         """Whether computing `node` wherever it is read would repeat work, or is not possible."""
         users = self.users[node]
-        if any(kind_of(user) is Kind.CHECK for user in users):
+        if any(kind_of(user) in (Kind.CHECK, Kind.SERIAL) for user in users):
             return True
         if not isinstance(node, Call):
             return False
@@ -164,6 +166,8 @@ class NestWriter:
             self.reduce(node, buffer)
         elif kind is Kind.SCAN:
             self.scan(node, buffer)
+        elif kind is Kind.SERIAL:
+            self.serial(node, buffer)
         else:
             assert kind is Kind.SCATTER, kind
             self.scatter(node, buffer)
@@ -209,6 +213,20 @@ class NestWriter:
         term = self.read(call.args[0], at)
         start, add, store = self.running("add", term, buffer[self.offset(call, at)])
         self.stage(counters, [start, *nest(inner, add + store)])
+
+    def serial(self, call: Call, buffer: Buffer) -> None:
+        rules = Serial.of(call)
+        counters, item = self.span("i", rules.batch())
+
+        def array(name: str, dtype: str, shape: Shape) -> Elements:
+            whole = (*rules.batch(), *shape)
+            memory = self.allocate(name, TensorType(whole, dtype))
+            return item_of(lambda at: memory[linearize(at, whole)], item, whole, dtype)
+
+        code = LoopWriter(self.names.fresh, array)
+        out = item_of(lambda at: buffer[self.offset(call, at)], item, call.shape, call.dtype)
+        rules.write(code, out, *rules.items(item, self.readers(call)))
+        self.stage(counters, code.body)
 
     def scatter(self, call: Call, buffer: Buffer) -> None:
         """Only the axes that the indices do not address are parallel, as those cannot collide."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradsmith.errors import ShapeError
-from gradsmith.frontends.formulas import norm, top_k
+from gradsmith.frontends.formulas import norm
 from gradsmith.frontends.onnx.converters.axes import widened
 from gradsmith.frontends.onnx.node import Node, converts, converts_each, fixed
 from gradsmith.ir import Expr, const
@@ -77,12 +77,12 @@ def position_of(find: Callable[..., Expr], node: Node, x: Expr) -> Any:
 
 
 @converts("TopK")
-def top_k_(node: Node, x: Expr, k: Expr) -> Any:
+def top_k(node: Node, x: Expr, k: Expr) -> Any:
     axis, count = node.axis(x.ndim), int(node.constant(k, "k").item())
     if count < 0:
         raise ShapeError(f"k is {count}")
     node.sizes.assume(x.shape[axis] - count, f"cannot take {count} values of {{}}", [x.shape[axis]])
-    return top_k(x, count, axis, bool(node["largest"]))
+    return tuple(op.topk(x, count, axis, "both", bool(node["largest"]), "int64"))
 
 
 def _shifted(x: Expr, axis: int, distance: int, value: float, backward: bool) -> Any:

@@ -94,12 +94,20 @@ def distances(site: Site, a: Expr, b: Expr, order: float, method: Any) -> Expr:
 
 
 @converts("topk")
-def best_few(
-    site: Site, x: Expr, count: Any, axis: int, largest: bool, in_order: bool
-) -> tuple[Expr, Expr]:
-    refuse(not isinstance(count, int), "with a symbolic k")
-    refuse(x.ndim == 0, "of a scalar")
-    return formulas.top_k(x, count, axis % x.ndim, largest)
+def best(site: Site, x: Expr, count: Any, axis: int, largest: bool, *_: Any) -> list[Expr]:
+    found = op.topk(reshaped(x, x.shape or (1,)), count, axis, "both", largest, "int64")
+    return [reshaped(y, site.shape) for y in found]
+
+
+@converts("sort")
+def sort(site: Site, x: Expr, axis: int = -1, descending: bool = False, **options: Any) -> Any:
+    axis = options.get("dim", axis)
+    return best(site, x, (x.shape or (1,))[axis], axis, descending)
+
+
+@converts("argsort")
+def argsort(site: Site, x: Expr, *args: Any, **options: Any) -> Any:
+    return sort(site, x, *args, **options)[1]
 
 
 @converts("cumsum")
