@@ -10,6 +10,7 @@ from gradsmith.frontends.extras import require_extra
 
 if TYPE_CHECKING:
     from gradsmith.capture.function import Jitted
+    from gradsmith.distributed.config import ParallelConfig
 
 __all__ = ["jit"]
 
@@ -21,6 +22,7 @@ class _Options(TypedDict, total=False):
     dynamic: Mapping[str, Mapping[int, str | None]] | None
     precision: str
     memory_limit: int | None
+    parallel_config: ParallelConfig | None
 
 
 @overload
@@ -34,6 +36,7 @@ def jit(
     dynamic: Mapping[str, Mapping[int, str | None]] | None = None,
     precision: str = "float32",
     memory_limit: int | None = None,
+    parallel_config: ParallelConfig | None = None,
 ) -> Any:
     """Compile a function of PyTorch code: its models, losses, gradients and optimizers.
 
@@ -44,8 +47,14 @@ def jit(
         None in place of a name fixes it. Axis 0 is symbolic anyway, and any other once it changes.
     precision: "bfloat16" rounds the operands of matrix products.
     memory_limit: the bytes that a step must fit in, by recomputing activations if need be.
+    parallel_config: data ranks, each of which calls the function with its rows of the batch.
     """
-    options: _Options = {"dynamic": dynamic, "precision": precision, "memory_limit": memory_limit}
+    options: _Options = {
+        "dynamic": dynamic,
+        "precision": precision,
+        "memory_limit": memory_limit,
+        "parallel_config": parallel_config,
+    }
     if function is None:
         return partial(jit, **options)
     require_extra("torch", "PyTorch")

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import filterfalse
+
 import torch
+from torch._C._dynamo.guards import TensorGuards
 
 from gradsmith.capture.ports import TensorPort, as_tensor
 from gradsmith.capture.python.guards import Bind, Guards
@@ -11,12 +15,12 @@ from gradsmith.capture.routine import CapturedStep
 from gradsmith.capture.trace import StepTrace
 
 
-def binding_of(trace: StepTrace, step: CapturedStep) -> Bind:
+def binding_of(trace: StepTrace, step: CapturedStep, held: Sequence[TensorPort]) -> Bind:
     """The function that checks a call's arguments, and gives a tuple for each of these:
 
     the addresses of the written, the fixed and the passed ports; the shapes of the passed ones;
-    the numbers; the objects that the effects need; the written tensors; and the passed tensors,
-    some of which are copies that must outlive the native call.
+    the numbers; the objects that the effects need; the written tensors; the passed tensors, some of
+    which are copies that must outlive the native call; and the tensors of `held`.
     """
     guards, (written, fixed, passed) = Guards(trace.snapshot), step.ports
     tensors = _guard_tensors(guards, trace, passed)
@@ -32,6 +36,7 @@ def binding_of(trace: StepTrace, step: CapturedStep) -> Bind:
             [guards.variable(place) for place in trace.effects.places],
             [tensors[place] for port in written for place in (port.place, *port.sharers)],
             dense,
+            [tensors[port.place] for port in held],
         ]
     )
 
@@ -44,19 +49,24 @@ def _guard_tensors(guards: Guards, trace: StepTrace, passed: list[TensorPort]) -
         converted = f"{guards.constant(as_tensor)}({guards.variable(place)})"
         tensors[place] = guards.assign(converted, place.path)
     copied = {port.place for port in passed}
-    for place, x in tensors.items():
-        example = ports[place].tensor if place in ports else place.value
-        tests = [
-            f"{x}.dtype is {guards.constant(example.dtype)}",
-            f"{x}.is_cpu is {example.is_cpu}",
-        ]
-        if place in copied and ports[place].is_symbolic:
-            tests.append(f"{x}.ndim == {example.ndim}")
-        else:
-            tests.append(f"{x}.shape == {guards.constant(example.shape)}")
-        if place not in copied and example.layout == torch.strided:
-            tests.append(f"{x}.stride() == {guards.constant(example.stride())}")
-        guards.require(" and ".join([*tests, *_autograd_tests(x, example)]), place.path)
+    examples = {place: ports[place].tensor if place in ports else place.value for place in tensors}
+    plain = [
+        x for x in tensors if x not in copied and examples[x] is x.value and _is_plain(x.value)
+    ]
+    # One native call usually vouches for all of these. If not, the tests below find which differs.
+    together = TensorGuards(
+        *(examples[place] for place in plain), dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+    listed = ", ".join(tensors[place] for place in plain)
+    with guards.unless(f"{guards.constant(together.check)}({listed})"):
+        for place in plain:
+            guards.require(_type_tests(guards, tensors[place], examples[place]), place.path)
+    for place in filterfalse(set(plain).__contains__, tensors):
+        port = ports[place] if place in copied else None
+        guards.require(_type_tests(guards, tensors[place], examples[place], port), place.path)
+    for place, example in examples.items():
+        if example.requires_grad:
+            guards.require(_autograd_tests(tensors[place], example), place.path)
     for place, port in ports.items():
         for other in port.sharers:
             same = f"{tensors[other]}.data_ptr() == {tensors[place]}.data_ptr()"
@@ -64,13 +74,32 @@ def _guard_tensors(guards: Guards, trace: StepTrace, passed: list[TensorPort]) -
     return tensors
 
 
-def _autograd_tests(x: str, example: torch.Tensor) -> list[str]:
-    if not example.requires_grad:
-        return [f"not {x}.requires_grad"]
-    tests = [f"{x}.requires_grad", f"{x}.is_leaf is {example.is_leaf}"]
+def _is_plain(x: torch.Tensor) -> bool:
+    return (
+        type(x) in (torch.Tensor, torch.nn.Parameter)
+        and x.layout == torch.strided
+        and not x.is_nested
+    )
+
+
+def _type_tests(
+    guards: Guards, x: str, example: torch.Tensor, passed: TensorPort | None = None
+) -> str:
+    tests = [f"{x}.dtype is {guards.constant(example.dtype)}", f"{x}.is_cpu is {example.is_cpu}"]
+    if passed is not None and passed.is_symbolic:
+        tests.append(f"{x}.ndim == {example.ndim}")
+    else:
+        tests.append(f"{x}.shape == {guards.constant(example.shape)}")
+    if passed is None and example.layout == torch.strided:
+        tests.append(f"{x}.stride() == {guards.constant(example.stride())}")
+    return " and ".join([*tests, f"{x}.requires_grad is {example.requires_grad}"])
+
+
+def _autograd_tests(x: str, example: torch.Tensor) -> str:
+    tests = [f"{x}.is_leaf is {example.is_leaf}"]
     if not (example._backward_hooks or example._post_accumulate_grad_hooks):
         tests.append(f"not ({x}._backward_hooks or {x}._post_accumulate_grad_hooks)")
-    return tests
+    return " and ".join(tests)
 
 
 def _guard_numbers(guards: Guards, trace: StepTrace) -> None:

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial, update_wrapper
 from types import MethodType
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 import torch
 
 from gradsmith.capture.history import CAUTIONS, Caution, Retrace, TraceHistory
 from gradsmith.capture.recording import Path
+from gradsmith.capture.routine import routine_of
 from gradsmith.capture.trace import StepTrace
-from gradsmith.capture.variant import Variant
+from gradsmith.capture.variant import Variant, draw_seed
+from gradsmith.distributed.config import as_mesh
+from gradsmith.distributed.mpi import is_alone
 from gradsmith.driver.pipeline import CompileOptions
 from gradsmith.errors import (
     DecisionError,
@@ -24,15 +28,20 @@ from gradsmith.errors import (
     SkippedUpdateError,
     UnsupportedError,
 )
-from gradsmith.files import PathLike
+from gradsmith.files import PathLike, as_path
 from gradsmith.frontends.torch.examples import checked_dynamic
 from gradsmith.names import suggestion
 from gradsmith.passes.precision import check_precision
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.platform.locks import Lock
-from gradsmith.target import host_target
+from gradsmith.runtime.program import Program
+from gradsmith.target import Target, host_target, resolve_target
 from gradsmith.training.engine.reports import Profile, write_stages
 from gradsmith.training.settings import as_count
+
+if TYPE_CHECKING:
+    from gradsmith.capture.export import ExportedStep
+    from gradsmith.capture.ranks import Mesh
 
 MOST_PATHS = 16  # through the branches on tensors, for one state of Python's objects
 MOST_MISSES = 10  # calls in a row that are each traced anew for the same reason
@@ -42,20 +51,25 @@ _PROFILED_RUNS = 5
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_T = TypeVar("_T", bound=StepTrace)
+
+
+class _ThisThread(threading.local):
+    is_tracing = False
+
 
 _tracing = Lock()  # a trace replaces some global functions, so traces take turns
-_current = threading.local()
+_current = _ThisThread()
 
 
 class _Seed:
-    """A call's key for random numbers: one draw from PyTorch's generator, when it is first used."""
+    """A call's key for random numbers, drawn when it is first used."""
 
     value: int | None = None
 
     def __call__(self) -> int:
         if self.value is None:
-            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-                self.value = int(torch.empty((), dtype=torch.int64).random_())
+            self.value = draw_seed()
         return self.value
 
 
@@ -65,7 +79,12 @@ class Jitted(Generic[_P, _R]):
     __wrapped__: Callable[_P, _R]
 
     def __init__(
-        self, function: Callable[_P, _R], dynamic: Any, precision: str, memory_limit: int | None
+        self,
+        function: Callable[_P, _R],
+        dynamic: Any,
+        precision: str,
+        memory_limit: int | None,
+        parallel_config: Any,
     ) -> None:
         if not callable(function):
             raise InvalidTypeError(f"gs.jit takes a function, not {function!r:.80}")
@@ -80,18 +99,30 @@ class Jitted(Generic[_P, _R]):
             memory_limit = as_count("memory_limit", memory_limit)
         self._dynamic = checked_dynamic(dynamic)
         self._options = CompileOptions(host_target(), precision, memory_limit)
+        self._config = config = as_mesh(parallel_config)
+        if config is not None and (config.model_parallel > 1 or config.shard):
+            raise UnsupportedError(
+                "gs.jit keeps the weights whole on each rank",
+                hint="use only data_parallel, or split the model in a Trainer",
+            )
+        self._mesh: Mesh | None = None
+        if config is not None and not is_alone(config):
+            from gradsmith.capture import ranks
+
+            self._mesh = ranks.Mesh(config, self._options)
+        self._last: tuple[Any, Any] | None = None  # the arguments that an export is traced on
         self._variants: list[Variant] = []
         self._history, self._memory = TraceHistory(), Memory()
         self._misses: list[str] = []
         self._obstacle: Error | None = None  # what the last trace got past by fixing more
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
-        result: _R = self._call(self.__wrapped__, *args, **kwargs)
+        result: _R = self._call(self.__wrapped__, args, kwargs)
         return result
 
     def profile(self, *args: _P.args, **kwargs: _P.kwargs) -> Profile:
         """Time each kernel of the step for these arguments, without taking the step."""
-        return self._profile(self.__wrapped__, *args, **kwargs)
+        return self._profile(self.__wrapped__, args, kwargs)
 
     def dump(self, folder: PathLike | None = None) -> dict[str, str]:
         """The last step after each pass, its loops and its assembly, also as files in `folder`."""
@@ -102,6 +133,45 @@ class Jitted(Generic[_P, _R]):
             write_stages(folder, stages)
         return stages
 
+    def export_library(
+        self,
+        folder: PathLike,
+        target: str | Target = "native",
+        name: str = "model",
+        max_dims: Mapping[str, int] | None = None,
+        *,
+        overwrite: bool = True,
+    ) -> None:
+        """Write the step, as it would now run on its last arguments, as a C library."""
+        from gradsmith.training.files.export import write_library
+
+        place, machine = as_path(folder), resolve_target(target)
+        contents = self._exported().files(self._options, machine, name, max_dims)
+        write_library(place, name, contents, overwrite)
+
+    def load(self, path: PathLike) -> None:
+        """Give what the step changes the values in a state file that its library has saved."""
+        self._exported().load(path)
+
+    def _exported(self) -> ExportedStep:
+        from gradsmith.capture.export import ExportedStep, ExportTrace
+
+        if self._mesh is not None:
+            raise UnsupportedError(
+                "a step that is spread over ranks cannot be exported",
+                hint="save the model, and export a step without parallel_config",
+            )
+        if self._last is None:
+            raise InvalidValueError("the step is not compiled yet", hint="call it once first")
+        args, kwargs = self._last
+        arguments, seed = (self.__wrapped__, *args, *kwargs.values()), _Seed()
+        with self._memory.lock, torch.random.fork_rng(devices=()):
+            try:
+                trace = self._trace(arguments, (len(args), *kwargs), {}, ExportTrace, seed)
+            finally:
+                self._history.created.clear()
+            return ExportedStep(trace, seed())
+
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else _Method(self, MethodType(self.__wrapped__, instance))
 
@@ -110,21 +180,26 @@ class Jitted(Generic[_P, _R]):
         module = inspect.getmodule(self.__wrapped__)
         if getattr(module, name, None) is self:
             return name
-        options = self._options
-        return Jitted, (self.__wrapped__, self._dynamic, options.precision, options.memory_limit)
+        options = self._options.precision, self._options.memory_limit
+        return Jitted, (self.__wrapped__, self._dynamic, *options, self._config)
 
-    def _call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if getattr(_current, "is_tracing", False):
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if _current.is_tracing:
             return function(*args, **kwargs)  # part of an outer step
-        return self._dispatch(Variant.run, function, args, kwargs)
+        self._last = args, kwargs
+        if self._mesh is None:
+            return self._dispatch(Variant.run, function, args, kwargs)
+        with self._mesh.failing_together():
+            return self._dispatch(lambda variant, *rest: variant.run(*rest), function, args, kwargs)
 
-    def _profile(self, function: Any, /, *args: Any, **kwargs: Any) -> Profile:
+    def _profile(self, function: Any, args: Any, kwargs: Any) -> Profile:
         def median(variant: Variant, bound: Any, seed: _Seed) -> Profile:
             runs = [Profile(variant.profile(bound, seed)) for _ in range(_PROFILED_RUNS)]
             self._history.forget_created()
             return sorted(runs, key=lambda run: run.seconds)[_PROFILED_RUNS // 2]
 
-        with torch.random.fork_rng(devices=()):
+        together = self._mesh.failing_together() if self._mesh else nullcontext()
+        with together, torch.random.fork_rng(devices=()):
             found: Profile = self._dispatch(median, function, args, kwargs)
         return found
 
@@ -195,6 +270,15 @@ class Jitted(Generic[_P, _R]):
         )
 
     def _traced(self, arguments: Any, form: Any, seed: _Seed, refuted: Any) -> Variant:
+        traced = partial(self._trace, arguments, form, refuted)
+        if self._mesh is not None:
+            return self._mesh.variant(traced, form, self._memory)
+        step = routine_of(trace := traced(StepTrace, seed))
+        return Variant(trace, step, Program(step.routine, self._options), form, self._memory)
+
+    def _trace(
+        self, arguments: Any, form: Any, refuted: Any, kind: Callable[..., _T], seed: Any
+    ) -> _T:
         count, *keywords = form
         own = "self" if isinstance(arguments[0], MethodType) else "the step"
         names = [own, *_argument_names(arguments[0], count), *keywords]
@@ -206,12 +290,12 @@ class Jitted(Generic[_P, _R]):
                 )
         tried, left_open, self._obstacle = [Caution.NONE], Caution.NONE, None
         for _ in range(_MOST_TRACES):
-            trace = StepTrace(self._history, tried[-1], self._dynamic, seed, refuted)
+            trace = kind(self._history, tried[-1], self._dynamic, seed, refuted)
             try:
                 with _tracing:
                     _current.is_tracing = True
                     trace.run(arguments, names, keywords)
-                return Variant(trace, form, self._options, self._memory)
+                return trace
             except Retrace:
                 continue
             except Exception as error:
@@ -234,9 +318,19 @@ class _Method(partial[Any]):
     """A jitted method of one instance. The instances of a class share the variants that fit."""
 
     def __new__(cls, jitted: Jitted[Any, Any], method: MethodType) -> _Method:
-        bound = super().__new__(cls, jitted._call, method)
-        vars(bound).update(profile=partial(jitted._profile, method), dump=jitted.dump)
-        return bound
+        return super().__new__(cls, _call_method, jitted, method)
+
+    def __getattr__(self, name: str) -> Any:
+        """`profile` and the others, of a copy of the jitted function that is bound."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        bound = object.__new__(Jitted)
+        vars(bound).update(vars(self.args[0]), __wrapped__=self.args[1])
+        return getattr(bound, name)
+
+
+def _call_method(jitted: Jitted[Any, Any], method: MethodType, /, *args: Any, **kwargs: Any) -> Any:
+    return jitted._call(method, args, kwargs)
 
 
 def _argument_names(function: Any, count: int) -> Sequence[str]:

@@ -12,16 +12,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 from gradsmith.capture.binding import binding_of
+from gradsmith.capture.ports import TensorPort
 from gradsmith.capture.recording import Path
-from gradsmith.capture.routine import routine_of
+from gradsmith.capture.routine import CapturedStep
 from gradsmith.capture.trace import StepTrace
-from gradsmith.driver.pipeline import CompileOptions
-from gradsmith.errors import DecisionError, ShapeError, SkippedUpdateError
+from gradsmith.errors import DecisionError, Error, ShapeError, SkippedUpdateError
 from gradsmith.ir import Array, TensorType
 from gradsmith.ir.dims import Atom, Dim, substitute
 from gradsmith.ir.dtypes import numpy_dtype
+from gradsmith.ir.graph import flatten
 from gradsmith.lower.tensors import strides_in_order
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.program import Frame, KernelTime, Program
@@ -30,24 +32,36 @@ _FORMATS = {"float64": "d", "int64": "q", "bool": "?7x"}  # each takes one 64-bi
 _KEPT_FRAMES = 64
 
 
+def draw_seed() -> int:
+    """A call's key for random numbers: one draw from PyTorch's generator."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        return int(torch.empty((), dtype=torch.int64).random_())
+
+
 class Variant:
     """`bind(arguments)` gives what `run` takes or, if they do not fit, the reason as text."""
 
     def __init__(
-        self, trace: StepTrace, form: Any, options: CompileOptions, memory: Memory
+        self,
+        trace: StepTrace,
+        step: CapturedStep,
+        program: Program,
+        form: Any,
+        memory: Memory,
+        held: Sequence[TensorPort] = (),
     ) -> None:
-        self.form, self._memory = form, memory
-        step, effects = routine_of(trace), trace.effects
-        self.program = Program(step.routine, options)
+        self.form, self.program, self._memory, effects = form, program, memory, trace.effects
         self._path, self._lines = trace.recording.path, trace.recording.lines
         self._conditions = list(trace.recording.sizes.conditions.values())
         self._result, self._effects = trace.result, [*effects.changes, *effects.calls]
-        self._outputs = [(x.value.tensor_type, x.order) for x in effects.outputs]
+        results = zip(flatten(program.routine.graph.result), effects.outputs, strict=True)
+        self._outputs = [(value.tensor_type, output.order) for value, output in results]
         self._draws = trace.recording.seed in step.scalars
         self._scalars = _Words([var.dtype for var in step.scalars])
         self._numbers = _Words([type_.dtype for type_, order in self._outputs if order is None])
-        self._types = [[port.var.tensor_type for port in group] for group in step.ports]
-        self._guards = binding_of(trace, step)
+        types = (var.tensor_type for var in program.arguments)
+        self._types = [[next(types) for _ in group] for group in step.ports]
+        self._guards = binding_of(trace, step, held)
         self._frames: dict[Any, _Call | None] = {}
 
     def is_among(self, refuted: Collection[Path]) -> bool:
@@ -58,23 +72,27 @@ class Variant:
 
     def bind(self, arguments: Any) -> Any:
         bound = self._guards(arguments)
-        if type(bound) is str:
-            return bound
-        written, fixed, passed, shapes = bound[:4]
+        return bound if type(bound) is str else self._placed(bound, bound[3])
+
+    def _placed(self, bound: Any, shapes: Any) -> Any:
         frame = self._frames.get(shapes)
         if frame is None or frame.native.is_stale():
             frame = self._frame(shapes)
             if frame is None:
                 return "the sizes of its arguments"
-        return (frame, bound) if frame.point_at(written, fixed, passed) else "what shares memory"
+        is_apart = frame.point_at(bound[0], bound[1], bound[2])
+        return (frame, bound) if is_apart else "what shares memory"
+
+    def _shapes(self, passed: Sequence[Any]) -> list[Any]:
+        """The shapes of all the program's arguments."""
+        written, fixed, _ = self._types
+        return [*(t.shape for t in (*written, *fixed)), *passed, *[()] * self._scalars.count]
+
+    def _failure(self, error: Error) -> Error:
+        return error
 
     def _frame(self, shapes: Any) -> _Call | None:
-        written, fixed, _ = self._types
-        every: list[Any] = [
-            *(t.shape for t in (*written, *fixed)),
-            *shapes,
-            *[()] * self._scalars.count,
-        ]
+        every = self._shapes(shapes)
         try:
             sizes = self.program.sizes(every)
             if any(substitute(margin, sizes) < 0 for margin in self._conditions):
@@ -89,16 +107,16 @@ class Variant:
         return frame
 
     def run(self, prepared: Any, seed: Callable[[], int]) -> Any:
-        frame, (*_, numbers, objects, changed, _) = prepared
+        frame, (_, _, _, _, numbers, objects, changed, _, _) = prepared
         if self._draws:
             numbers += (seed(),)
         self._scalars.pack(*numbers)
         words, outputs = frame.native.words, []
         for word, shape, strides, dtype in frame.tensors:
-            outputs.append(tensor := torch.empty_strided(shape, strides, dtype=dtype, device="cpu"))
+            outputs.append(tensor := _empty_strided_cpu(shape, strides, dtype))
             words[word] = tensor.data_ptr()
         failure = frame.native.enter()
-        if failure is not None and not isinstance(failure, SkippedUpdateError):
+        if failure is not None and not isinstance(self._failure(failure), SkippedUpdateError):
             raise failure
         if changed:  # so that autograd refuses a backward pass that needed the old values
             torch._C._increment_version(changed)
@@ -114,7 +132,7 @@ class Variant:
 
     def profile(self, prepared: Any, seed: Callable[[], int]) -> list[KernelTime]:
         """The time of each kernel, in a call that writes to copies and has no effects."""
-        frame, (*_, numbers, _, _, _) = prepared
+        frame, numbers = prepared[0], prepared[1][4]
         self._scalars.pack(*numbers, *[seed()] * self._draws)
         native = frame.native
         addresses = native.words[native.first_argument : native.first_result]

@@ -20,7 +20,9 @@ from gradsmith.export.sizes import at_point, example_dims, most_scratch
 from gradsmith.export.sources import Sources
 from gradsmith.export.storage import write_storage
 from gradsmith.export.writer import InterfaceWriter
+from gradsmith.ir import TensorType
 from gradsmith.ir.dims import Atom, Dim, Symbol
+from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.routine import Routine
 from gradsmith.target import Target
 
@@ -39,11 +41,9 @@ def library_files(
     limits = _limits(model.train.symbols, max_dims)
     layout = model.memory.layout
     _require_room(target, "the weights and their state", layout.state_bytes + layout.frozen_bytes)
-    calls = [
-        _call("train_step", model.train, options, limits),
-        _call("predict", model.predict, plain, limits),
-        _call("loss", model.loss, plain, limits),
-    ]
+    calls = [_call("train_step", model.train, options, limits)]
+    others = {"predict": model.predict, "loss": model.loss}
+    calls += [_call(call, each, plain, limits) for call, each in others.items() if each]
     max_scratch = _planned_scratch(model, calls, target, limits)
     sources = Sources(model, calls, target, name)
     state = state_file.encode(model.state)
@@ -83,7 +83,9 @@ def _call(
     plan = lower(routine, options)
     if any(kernel.name in COLLECTIVE_SLOTS for kernel in plan.kernels):
         raise UnsupportedError("a step with collectives cannot be exported")
-    return PublicCall(name, routine, plan, gives_loss=name != "predict")
+    result = routine.graph.result.type
+    is_number = isinstance(result, TensorType) and result.size == 1 and is_float(result.dtype)
+    return PublicCall(name, routine, plan, gives_loss=is_number and name != "predict")
 
 
 def _limits(symbols: Sequence[Symbol], max_dims: Any) -> dict[Symbol, int]:

@@ -23,16 +23,16 @@ TAG_BYTES = 8
 
 @dataclass(frozen=True)
 class Model:
-    """`train` and `loss` take inputs and targets and give a scalar. `predict` takes the inputs."""
+    """`train` and `loss` take inputs and targets, and `predict` the inputs."""
 
     train: Routine
-    predict: Routine
-    loss: Routine
     memory: Memory
     optimizer: str
     weights: Mapping[str, Sequence[str]]  # the slots that are weights, with their other names
-    lr: str  # the float64 slot of the learning rate
-    former: state_file.State  # another layout of its state file that it must load
+    lr: str | None  # the float64 slot of the learning rate, if there is just one
+    predict: Routine | None = None
+    loss: Routine | None = None
+    former: state_file.State | None = None  # another layout of its state file that it must load
 
     @cached_property
     def state(self) -> state_file.State:

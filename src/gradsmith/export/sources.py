@@ -11,6 +11,7 @@ from gradsmith.export.sizes import at_point, example_dims
 from gradsmith.export.stamps import stamped, state_stamp
 from gradsmith.export.status import Status
 from gradsmith.ir.dims import Atom, Dim, Symbol, substitute, symbol
+from gradsmith.ir.dtypes import HALVES
 from gradsmith.ir.types import TensorType
 from gradsmith.lower.tensors import ALIGNMENT
 from gradsmith.target import Target, host_target, same_platform
@@ -20,6 +21,22 @@ _C_TYPES = {
     "uint8": "uint8_t", "int8": "int8_t", "int32": "int32_t", "int64": "int64_t", "bool": "uint8_t",
 }  # fmt: skip
 _BOARDS = {"cortex-m4": ("mps2-an386", "fpv4-sp-d16"), "cortex-m7": ("mps2-an500", "fpv5-sp-d16")}
+_RATE = """/* The learning rate, which must be finite and at least 0. */
+int {0}_get_lr(const {0}_context *context, double *lr);
+int {0}_set_lr(const {0}_context *context, double lr);
+
+"""
+
+
+def _purpose(call: PublicCall) -> str:
+    if call.name == "train_step" and call.gives_loss:
+        return "Trains on one batch. On success, `loss` (unless NULL) gets its loss."
+    if call.name == "train_step":
+        return "Takes the step. On success, the outputs hold what it returns, in order."
+    work = "The loss of one batch" if call.gives_loss else "Runs the model"
+    if call.routine.writes:
+        return f"{work} in inference mode. It advances the state's noise and buffers."
+    return f"{work} in inference mode. The state does not change."
 
 
 class Sources:
@@ -79,11 +96,9 @@ class Sources:
             fields="\n".join(fields) or "    size_t unused; /* every size is fixed: pass NULL */",
             weights="\n".join(weights),
             state_stamp=state_stamp(state),
-            predict_effect="It advances the state's noise and buffers."
-            if model.predict.writes
-            else "The state does not change.",
             weight_count=len(model.changing_weights),
-            **{call.name: self._prototype(call) for call in self.calls},
+            calls="\n\n".join(f"/* {_purpose(x)} */\n{self._prototype(x)}" for x in self.calls),
+            rate=_RATE.format(self.name) if model.lr else "",
         )
 
     def _prototype(self, call: PublicCall) -> str:
@@ -101,7 +116,8 @@ class Sources:
         """The example's files by name."""
         train = self.calls[0]
         dims = example_dims(train, max_dims)
-        sizes, setup, arguments = at_point(train, dims), [], []
+        sizes, setup, arguments = at_point(train, dims), [], ["&context, &dims"]
+        shown = [("loss", "loss")] if train.gives_loss else []
         for number, port in enumerate(train.ports):
             array, type_ = f"array{number}", _C_TYPES[port.type.dtype]
             setup += [
@@ -111,13 +127,19 @@ class Sources:
             ]
             value = {"float": "noise()", "double": "noise()", "uint8_t": "1"}.get(type_, "0")
             setup.append(f"    for (size_t i = 0; i < {array}_count; i++) {array}[i] = {value};")
-            arguments.append(f"            {array}, {array}_count * sizeof *{array},")
+            arguments.append(f"{array}, {array}_count * sizeof *{array}")
+            if port.written and port.type.size == 1 and port.type.dtype not in HALVES:
+                shown.append((port.name, f"(double)*{array}"))
+        arguments += ["&loss"] * train.gives_loss
+        labels, values = (f" {x} %.6g" for x, _ in shown), (f", {x}" for _, x in shown)
         texts = {
             "example.c": self._fill(
                 "example.c",
                 dims=", ".join(f".{self.fields[s]} = {n}" for s, n in dims.items()) or "0",
                 setup="\n".join(setup),
-                arguments="\n".join(arguments),
+                locals="        double loss;\n" * train.gives_loss,
+                arguments=",\n".join(f"            {each}" for each in arguments),
+                report=f'        printf("step %d:{"".join(labels)}\\n", step{"".join(values)});',
                 blocks=len(train.ports) + 5,
             )
         }

@@ -26,17 +26,22 @@ def write_storage(c: InterfaceWriter, model: Model) -> None:
     _write_copies(c, [placements[slot] for slot in order], len(model.state.arrays))
     _write_files(c, model, numbers)
     _write_weights(c, model, numbers)
+    if model.lr is not None:
+        _write_rate(c, numbers[model.lr])
+
+
+def _write_rate(c: InterfaceWriter, slot: int) -> None:
     with c.function("get_lr", "i32", "ptr", "ptr", public=True) as (context, lr):
         c.require(c.call("check_loaded", context))
         c.give_if(lr, "eq", NULL, Status.BAD_ARGUMENT)
-        c.call("copy_slot", context, numbers[model.lr], lr, _OUT)
+        c.call("copy_slot", context, slot, lr, _OUT)
         c.give(Status.OK)
 
     with c.function("set_lr", "i32", "ptr", "double", public=True) as (context, lr):
         c.require(c.call("check_loaded", context))
         c.give_if(lr, "ult", literal(0.0, "double"), Status.BAD_ARGUMENT)  # or NaN
         c.give_if(lr, "oeq", literal(math.inf, "double"), Status.BAD_ARGUMENT)
-        c.call("copy_slot", context, numbers[model.lr], c.variable(lr), _IN)
+        c.call("copy_slot", context, slot, c.variable(lr), _IN)
         c.give(Status.OK)
 
 
@@ -115,7 +120,7 @@ def _write_files(c: InterfaceWriter, model: Model, numbers: dict[str, int]) -> N
         stated = c.load("i32", c.at(file, CHECKSUM_AT), aligned=False)
         c.give_if(stated, "ne", c.call("checksum", file, SUMMED_FROM, nbytes), Status.CORRUPT)
         _load_if_described(c, model, model.state, numbers, context, file, nbytes)
-        if state_file.header(model.former) != header:
+        if model.former and state_file.header(model.former) != header:
             _load_if_described(c, model, model.former, numbers, context, file, nbytes)
         c.give(Status.OTHER_MODEL)
 

@@ -4,7 +4,8 @@ The text holds only our own names. Keys and values of the user's are its constan
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import filterfalse
 from typing import Any, TypeAlias
 
@@ -63,6 +64,16 @@ class Guards:
     def require(self, condition: str, path: str) -> None:
         self._lines.append((f"if not ({condition}): return {self.constant(path)}", path))
 
+    @contextmanager
+    def unless(self, condition: str) -> Iterator[None]:
+        """The checks of the block are made only where `condition` fails."""
+        outer, self._lines = self._lines, []
+        yield
+        if self._lines:
+            outer.append((f"if not {condition}:", self._lines[0][1]))
+            outer += [(f" {line}", path) for line, path in self._lines]
+        self._lines = outer
+
     def assign(self, expression: str, path: str) -> str:
         """The name of a new variable."""
         name = f"w{len(self._lines)}"
@@ -116,6 +127,7 @@ class Guards:
             conditions = [] if is_held else [f"{name} is {k(value)}"]
         elif kind is PlaceKind.PLAIN:
             conditions.append(f"{name} == {k(value)}" if value == value else f"{name} != {name}")
+            conditions = [f"{name} is {k(value)} or {' and '.join(conditions)}"]
         elif kind is PlaceKind.ARRAY and not place.is_input:
             conditions.append(f"same_array({name}, {k(np.array(value))})")
         elif kind is PlaceKind.NAMESPACE:
@@ -147,9 +159,9 @@ class Guards:
         elif place.kind is PlaceKind.SET:
             conditions.append(f"{name} == {k(type(place.value)(entries.values()))}")
         elif None in parts:
-            conditions.append(f"list({values}) == {k(list(entries.values()))}")
+            conditions.append(f"[*{values}] == {k(list(entries.values()))}")
         if is_mapping and entries and all(map(is_plain, entries)):
-            conditions.append(f"list({name}) == {k(list(entries))}")
+            conditions.append(f"[*{name}] == {k(list(entries))}")
         if conditions:
             self.require(" and ".join(conditions), place.path)
         if entries and None not in parts:

@@ -12,7 +12,7 @@ from gradsmith.ops import op
 from gradsmith.ops.collectives import COLLECTIVES, all_gather, all_reduce
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.primitives.domains import check_domain
-from gradsmith.ops.primitives.guards import check_gradients
+from gradsmith.ops.primitives.guards import check_decision, check_gradients
 
 SMALL = 4096  # elements of a tensor whose exchange costs more in latency than in bytes
 _BUCKET_TENSORS = 32  # more save exchanges, but delay the first sum and lengthen the concat
@@ -121,8 +121,11 @@ def defer_checks(
         for number, (check, _) in enumerate(found):
             column = op.slice(votes, (0, number), (everyone.ranks, 1), (1, 1))
             with located(check.origin):
-                of_floats = check.op is op.check_finite
-                checks.append(check.with_args([column if of_floats else column.astype("int64")]))
+                if check.op is check_decision:
+                    column = op.equal(column, 0)
+                elif check.op is not op.check_finite:
+                    column = column.astype("int64")
+                checks.append(check.with_args([column]))
     return roots[: len(results)], roots[len(results) :], checks
 
 
@@ -133,6 +136,8 @@ def _inspected(check: Call) -> tuple[Expr, Expr]:
         return x, op.sum(op.where(op.abs(x) < float("inf"), 0, x).astype("float64"))
     if check.op in (check_gradients, check_domain):
         return x, x.astype("float64")
+    if check.op is check_decision:
+        return x, op.sum(op.logical_not(x).astype("float64"))
     assert check.op is op.check_index, check.op
     x, size = x.astype("int64"), check.attrs.size
     passes = (x >= (-size if check.attrs.wrap else 0)) & (x < size)

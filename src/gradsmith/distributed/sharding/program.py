@@ -63,11 +63,13 @@ def shard_routine(
     config: ParallelConfig,
     rank: int,
     keeps_logits: bool = True,
+    batch: Symbol | None = None,
 ) -> Routine:
     """The part of `routine` that `rank` runs, whose state has `splits`. It gives the rank's rows.
 
     If the batch is split, two more arguments come last: an empty tensor of the shape (all rows,
-    rows of earlier ranks, 0), and the int64 bounds of the ranks' rows.
+    rows of earlier ranks, 0), and the int64 bounds of the ranks' rows. `batch` counts the rows, and
+    is by default the first argument's leading size.
     """
     model, data = groups_of(config, rank)
     graph, reads, writes = routine.graph, routine.reads, routine.writes
@@ -76,7 +78,7 @@ def shard_routine(
     params, slots = list(graph.params), [reads.get(param) for param in graph.params]
     extras: list[Var] = []
     if data.ranks > 1 and (arguments := [param for param in params if param not in reads]):
-        data.batch, extras = _batch(batch_of(arguments).dim, arguments, data.ranks)
+        data.batch, extras = _batch((batch or batch_of(arguments)).dim, arguments, data.ranks)
     for level, group in enumerate((model, data)):
         if group.ranks == 1:
             continue
@@ -94,17 +96,16 @@ def shard_routine(
         roots = pack_exchanges(shared.args, group.name)
     everyone = Group("all", config.ranks, rank)
     # Of the other roots, only the forward ones are kept: the checks are replaced by the vote.
-    count = len(leaves) + len(writes)
-    results, written, checks = defer_checks(
-        [*roots[: len(leaves)], *roots[count:]], roots[len(leaves) : count], everyone
-    )
+    count, first = len(leaves) + len(writes), len(routine.checks)
+    in_order = [*roots[count : count + first], *roots[: len(leaves)], *roots[count + first :]]
+    rest, written, checks = defer_checks(in_order, roots[len(leaves) : count], everyone)
+    results, forward = rest[first : first + len(leaves)], rest[first + len(leaves) :]
     local = routine._replace(
         graph=Graph((*params, *extras), graph.result),
         reads={param: slot for param, slot in zip(params, slots, strict=True) if slot is not None},
         checks=tuple(checks),
     )
-    forward = results[len(leaves) + len(routine.checks) :]
-    return local.with_roots(Tuple([*results[: len(leaves)], *written, *checks, *forward]))
+    return local.with_roots(Tuple([*results, *written, *checks, *forward]))
 
 
 def _primitives(roots: Sequence[Expr]) -> list[Expr]:

@@ -34,7 +34,6 @@ def export_library(
     max_dims: Mapping[str, int] | None,
     overwrite: bool,
 ) -> None:
-    """Write the library's files. None is replaced until all are written."""
     if engine.config is not None:
         raise UnsupportedError(
             "a step that is spread over ranks cannot be exported",
@@ -45,27 +44,34 @@ def export_library(
         engine.require_weights()
         model = Model(
             engine.train.routine,
-            engine.predict.routine,
-            _loss_of_one_batch(engine.evaluate.routine),
             engine.memory,
             engine.step.optimizer,
             {entry.name: entry.aliases for entry in engine.having(WEIGHTS)},
             LR,
+            engine.predict.routine,
+            _loss_of_one_batch(engine.evaluate.routine),
             first_state(engine, engine.step.optimizer),
         )
         options = replace(engine.train.options, target=machine)
         contents = library_files(model, options, name, max_dims)
-    if not overwrite and (present := [f for f in contents if os.path.lexists(place / f)]):
+    write_library(place, name, contents, overwrite)
+
+
+def write_library(
+    folder: Path, name: str, contents: Mapping[str, bytes | bytearray], overwrite: bool
+) -> None:
+    """Write the library's files. None is replaced until all are written."""
+    if not overwrite and (present := [f for f in contents if os.path.lexists(folder / f)]):
         raise FileError(f"{folder} already has {listed(present)}")
     make_folder(folder)
-    if kept := [f for f, data in contents.items() if is_as_stamped(data) and _is_users(place / f)]:
+    if kept := [f for f, data in contents.items() if is_as_stamped(data) and _is_users(folder / f)]:
         message = f"kept your own {listed(kept)} in {folder}; delete a file to get the example's"
-        warnings.warn(message, stacklevel=3)
-    _keep_trained_state(place, name)
+        warnings.warn(message, stacklevel=4)
+    _keep_trained_state(folder, name)
     with ExitStack() as pending:
         for file, data in contents.items():
             if file not in kept:
-                pending.enter_context(replacing(place / file)).write_bytes(data)
+                pending.enter_context(replacing(folder / file)).write_bytes(data)
 
 
 def _keep_trained_state(folder: Path, name: str) -> None:
@@ -80,7 +86,7 @@ def _keep_trained_state(folder: Path, name: str) -> None:
             return
     with replacing(copy := folder / f"{name}.{zlib.crc32(state):08x}.state") as draft:
         draft.write_bytes(state)
-    warnings.warn(f"{path} may hold a device's training, so it is kept as {copy}", stacklevel=4)
+    warnings.warn(f"{path} may hold a device's training, so it is kept as {copy}", stacklevel=5)
 
 
 def _is_users(path: Path) -> bool:
