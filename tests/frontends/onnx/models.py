@@ -1,8 +1,12 @@
 """Small ONNX models for tests, and three ways to run them."""
 
+import io
+import warnings
+
 import numpy as np
 import onnx
 import onnxruntime
+import torch
 from onnx import numpy_helper
 
 import gradsmith as gs
@@ -56,3 +60,39 @@ def assert_same(actual, expected, tolerance=1e-5):
     assert len(actual) >= len(expected)  # a backbone also returns its states
     for ours, theirs in zip(actual, expected, strict=False):
         np.testing.assert_allclose(np.asarray(ours), theirs, tolerance, tolerance, strict=True)
+
+
+def exported(net, *inputs, **options):
+    """What PyTorch's TorchScript exporter makes of `net`. The inputs are named x0, x1 and so on."""
+    file, names = io.BytesIO(), [f"x{position}" for position in range(len(inputs))]
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(net, inputs, file, dynamo=False, input_names=names, **options)
+    return onnx.load_from_string(file.getvalue())
+
+
+class Net(torch.nn.Module):
+    """A model whose forward is `body(self, *inputs)`. Tensors among `parts` become parameters."""
+
+    def __init__(self, body, **parts):
+        super().__init__()
+        self.body = body
+        for name, part in parts.items():
+            setattr(self, name, torch.nn.Parameter(part) if torch.is_tensor(part) else part)
+
+    def forward(self, *inputs):
+        return self.body(self, *inputs)
+
+
+def assert_trains_alike(proto, net, batches, **options):
+    """Train the file and `net` on `batches`, comparing their losses."""
+    backbone = gs.from_onnx(proto, **options)
+    trainer = gs.Trainer.create(backbone, gs.loss.MSELoss(), gs.optimizer.SGD(0.1))
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    for x in batches:
+        predicted = net(x)
+        loss = torch.nn.functional.mse_loss(predicted, target := torch.randn(predicted.shape))
+        np.testing.assert_allclose(trainer.update(x, target), loss.item(), 1e-4)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    return trainer

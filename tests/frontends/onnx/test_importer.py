@@ -66,7 +66,7 @@ def test_one_error_lists_everything_that_is_missing():
 @pytest.mark.parametrize(
     ("nodes", "opset", "message"),
     [
-        ("y = Clip <min = 0.0> (x)", 9, "Clip .as it was before opset 11"),
+        ("y = Clip <min = 0.0> (x)", 6, "Clip .as it was before opset 11"),
         ("y = Relu(x)", 999, "needs a newer onnx package"),
         ("y = Relu <leak = 1> (x)", 21, "unknown attribute leak"),
         ("[act] y = Relu(x, x)", 21, "in act\nRelu: it cannot take 2 inputs"),

@@ -10,6 +10,7 @@ from gradsmith.frontends.extras import require_extra
 from gradsmith.ir import IRModule
 
 if TYPE_CHECKING:
+    from gradsmith.frontends.dynamic import Dynamic
     from gradsmith.frontends.onnx.loading import ModelOrPath
 
 __all__ = ["from_onnx", "save_onnx"]
@@ -20,17 +21,19 @@ class _Trained(Protocol):
     def export_states(self) -> Mapping[str, Any]: ...
 
 
-def from_onnx(model_or_path: ModelOrPath) -> IRModule:
+def from_onnx(model_or_path: ModelOrPath, dynamic: Dynamic | None = None) -> IRModule:
     """A module whose `backbone` computes an ONNX model, given as a path, bytes or a `ModelProto`.
 
     Floating initializers other than scalars and masks become parameters under their own names, and
-    batch norm's running statistics become states. Dynamic axes stay symbolic.
+    batch norm's running statistics become states. Dynamic axes stay symbolic, and a model for one
+    row takes a batch of any size if its rows are independent. `dynamic={"ids": {1: "seq"}}` names
+    other axes, and `{0: None}` keeps an input at one row.
     """
     require_extra("onnx", "ONNX")
-    from gradsmith.frontends.onnx.importer import Importer
+    from gradsmith.frontends.onnx.importer import import_model
     from gradsmith.frontends.onnx.loading import load_model
 
-    return Importer(load_model(model_or_path)).module()
+    return import_model(load_model(model_or_path), dynamic)
 
 
 def save_onnx(

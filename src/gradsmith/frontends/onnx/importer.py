@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -10,22 +11,38 @@ from typing import Any
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 import gradsmith.frontends.onnx.converters  # noqa: F401  (fills the table)
-from gradsmith.errors import Error, InvalidValueError, UnsupportedError
+from gradsmith.errors import Error, InvalidValueError, ShapeError, UnsupportedError
 from gradsmith.frontends.backbone import BackboneBuilder, MissingOps
+from gradsmith.frontends.dynamic import BATCH
 from gradsmith.frontends.onnx import schemas
 from gradsmith.frontends.onnx.copies import merged_in
 from gradsmith.frontends.onnx.idioms import recognised
+from gradsmith.frontends.onnx.inputs import InputAxes, inputs_of, readings
 from gradsmith.frontends.onnx.node import CONVERTERS, Node, Unavailable, UseFunctionBody, Value
-from gradsmith.frontends.onnx.protos import array_of, initializers_of, subgraphs_of
+from gradsmith.frontends.onnx.opsets import OLDEST_CONVERTIBLE, upgraded
+from gradsmith.frontends.onnx.protos import array_of, initializers_of, name_of, subgraphs_of
+from gradsmith.frontends.onnx.rows.batching import CoupledRowsError
+from gradsmith.frontends.onnx.rows.interface import batched
 from gradsmith.frontends.onnx.sizes import OnnxSizes
 from gradsmith.frontends.onnx.weights import OnnxWeights
-from gradsmith.ir import Constant, Expr, IRModule, Origin, Tuple, Var, located, postorder, rewrite
+from gradsmith.ir import (
+    Constant,
+    Expr,
+    IRModule,
+    Origin,
+    Tuple,
+    Var,
+    located,
+    postorder,
+    rewrite,
+    symbol,
+)
 
 _DEEPEST_NESTING = 64  # ends a function that calls itself before Python's stack does
 _REPORTED = Unavailable("")  # comes from something that is already on the list of missing ops
 _HINT = (
-    f"opsets {schemas.OLDEST_OPSET} to {schemas.NEWEST_OPSET} are read, and shapes must follow "
-    "from the shapes of the inputs; onnx.version_converter updates an older model"
+    f"opsets {OLDEST_CONVERTIBLE} to {schemas.NEWEST_OPSET} are read, and shapes must follow "
+    "from the shapes of the inputs"
 )
 
 
@@ -58,7 +75,7 @@ class GraphScope:
     def layer_of(self, node: NodeProto) -> str:
         if self.defining:
             return self.layer
-        name = str(node.name or next(filter(None, node.output), node.op_type))
+        name = name_of(node)
         return f"{self.layer}/{name.lstrip('/')}" if self.layer else name
 
     def attributes_of(self, node: NodeProto) -> dict[str, AttributeProto]:
@@ -79,10 +96,21 @@ def _label(node: NodeProto) -> str:
     return f"{domain}.{node.op_type}" if domain else str(node.op_type)
 
 
+def import_model(model: ModelProto, dynamic: Any) -> IRModule:
+    *by_rows, plain = readings(model.graph, dynamic)
+    model = upgraded(model)
+    for axes in by_rows:
+        # A model may not even run on one row, such as batch norm in training.
+        with suppress(CoupledRowsError, ShapeError):
+            return Importer(model, axes).module()
+    return Importer(model, plain).module()
+
+
 class Importer:
-    def __init__(self, model: ModelProto) -> None:
-        self.model = model
-        self.sizes, self.weights, self.missing = OnnxSizes(), OnnxWeights(), MissingOps()
+    def __init__(self, model: ModelProto, axes: InputAxes) -> None:
+        self.model, self.axes = model, axes
+        self.sizes = OnnxSizes(axes.names())
+        self.weights, self.missing = OnnxWeights(), MissingOps()
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.named = {name: self._read(each) for name, each in initializers_of(model).items()}
         self.surveyed: set[tuple[str, str, str]] = set()
@@ -93,14 +121,14 @@ class Importer:
             scope.values[sparse.values.name] = Unavailable("on a sparse initializer")
         scope.values.update({each.name: self.named[each.name] for each in graph.initializer})
         inputs: list[Var] = []
-        for declared in graph.input:
-            if declared.name not in scope.values:  # old exporters list initializers as inputs
-                try:
-                    inputs.append(Var(declared.name, self.sizes.input_type(declared)))
-                    scope.values[declared.name] = inputs[-1]
-                except UnsupportedError as error:
-                    self.missing.add("an input", declared.name, error.message)
-                    scope.values[declared.name] = _REPORTED
+        for declared in inputs_of(graph):
+            try:
+                type_ = self.sizes.input_type(declared, self.axes.named[declared.name])
+                inputs.append(Var(declared.name, type_))
+                scope.values[declared.name] = inputs[-1]
+            except UnsupportedError as error:
+                self.missing.add("an input", declared.name, error.message)
+                scope.values[declared.name] = _REPORTED
         merged = merged_in(graph)
         for name, (weight, stored) in merged.items():
             if weight == name:
@@ -125,6 +153,11 @@ class Importer:
         updates, backbone = self.weights.updates, BackboneBuilder()
         everything = Tuple([*outputs, *updates.values()])
         declared = self.weights.declare(backbone, everything)
+        if self.axes.single:
+            batch = symbol(self.axes.batch) if self.axes.batch else self.sizes.unused(BATCH)
+            single = [x for x in inputs if x.name_hint in self.axes.single]
+            widened, values = batched(single, outputs, list(updates.values()), batch)
+            inputs, everything = [widened.get(x, x) for x in inputs], Tuple(values)
         checked: dict[Expr, Expr] = {
             x: self.sizes.checked(backbone.add_input(x.name_hint, x.tensor_type)) for x in inputs
         }

@@ -57,6 +57,10 @@ def array_of(tensor: TensorProto) -> Array:
     return array
 
 
+def name_of(node: NodeProto) -> str:
+    return str(node.name or next(filter(None, node.output), node.op_type))
+
+
 def _attributes(nodes: Iterable[NodeProto]) -> list[AttributeProto]:
     return [attribute for node in nodes for attribute in node.attribute]
 

@@ -26,18 +26,24 @@ def find_schema(op_type: str, domain: str, opset: int) -> OpSchema:
     """The definition of an op that can be imported, by a converter or through its body."""
     if domain == "" and opset > defs.onnx_opset_version():
         raise UnsupportedError(f"in opset {opset}, which needs a newer onnx package")
-    schema = _schema(op_type, domain, opset)
+    schema = schema_of(op_type, domain, opset)
     if schema is None or not (has_converter(schema) or _has_body(schema)):
         newer = schema is not None and domain == "" and op_type in CONVERTERS
         raise UnsupportedError(f"as opset {opset} defines it" if newer else "")
-    if domain == "" and opset < OLDEST_OPSET:
-        oldest = _schema(op_type, domain, OLDEST_OPSET)
-        if oldest is None or oldest.since_version != schema.since_version:
-            raise UnsupportedError(f"as it was before opset {OLDEST_OPSET}")
+    if is_outdated(schema):
+        raise UnsupportedError(f"as it was before opset {OLDEST_OPSET}")
     return schema
 
 
-def _schema(op_type: str, domain: str, opset: int) -> OpSchema | None:
+def is_outdated(schema: OpSchema) -> bool:
+    """Whether a standard op had changed again by the oldest opset that the converters know."""
+    if schema.domain or schema.since_version >= OLDEST_OPSET:
+        return False
+    oldest = schema_of(schema.name, "", OLDEST_OPSET)
+    return oldest is None or oldest.since_version != schema.since_version
+
+
+def schema_of(op_type: str, domain: str, opset: int) -> OpSchema | None:
     try:
         return defs.get_schema(op_type, opset, domain)
     except (defs.SchemaError, TypeError):

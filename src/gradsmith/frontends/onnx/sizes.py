@@ -1,13 +1,21 @@
 """Symbolic sizes: naming a model's dynamic axes, and what its ops assume about them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from onnx import ValueInfoProto
 
 from gradsmith.errors import ShapeError, UnsupportedError
 from gradsmith.frontends.onnx.protos import dtype_of
-from gradsmith.ir import Dim, Expr, Requirement, Shape, TensorType, symbol
-from gradsmith.ir.dims import key_of, provably_equal, provably_nonnegative
+from gradsmith.ir import Dim, Expr, Poly, Requirement, Shape, TensorType, symbol
+from gradsmith.ir.dims import (
+    Atom,
+    Symbol,
+    key_of,
+    provably_equal,
+    provably_nonnegative,
+    split_linear,
+    symbols_of,
+)
 from gradsmith.ir.identifiers import Identifiers
 from gradsmith.ir.origin import current_origin
 from gradsmith.ir.types import replaced
@@ -24,12 +32,15 @@ class OnnxSizes:
     relies on something that cannot be proved, it is assumed here and checked at every call.
     """
 
-    def __init__(self) -> None:
-        self._symbols: dict[object, Dim] = {}
-        self._names = Identifiers()
+    def __init__(self, chosen: Iterable[str] = ()) -> None:
+        """`chosen` are the names that the user gives to axes."""
+        self.exported: dict[Atom, Dim] = {}  # the file's fixed sizes that are now symbols
+        self._symbols: dict[object, Poly] = {name: symbol(name) for name in chosen}
+        self._names = Identifiers(map(str, self._symbols))
         self._assumptions: dict[Dim, Requirement] = {}
 
-    def input_type(self, value: ValueInfoProto) -> TensorType:
+    def input_type(self, value: ValueInfoProto, named: Mapping[int, str]) -> TensorType:
+        """The type of an input, with the user's names for some of its axes."""
         kind = value.type.WhichOneof("value")
         if kind != "tensor_type":
             raise UnsupportedError(
@@ -41,7 +52,12 @@ class OnnxSizes:
             raise UnsupportedError("of unknown rank")
         shape: list[Dim] = []
         for axis, dim in enumerate(declared.shape.dim):
-            if dim.HasField("dim_value") and dim.dim_value >= 0:
+            is_fixed = dim.HasField("dim_value") and dim.dim_value >= 0
+            if axis in named:
+                shape.append(self._symbols[named[axis]])
+                if is_fixed:
+                    self._note_exported(named[axis], dim.dim_value, value.name)
+            elif is_fixed:
                 shape.append(dim.dim_value)
             elif dim.dim_param in _PLACEHOLDERS:
                 shape.append(self._symbol((value.name, axis), f"{value.name}_dim{axis}"))
@@ -49,7 +65,18 @@ class OnnxSizes:
                 shape.append(self._symbol(dim.dim_param, dim.dim_param))
         return TensorType(shape, dtype)
 
-    def _symbol(self, identity: object, text: str) -> Dim:
+    def _note_exported(self, name: str, size: int, source: str) -> None:
+        if (first := self.exported.setdefault(Symbol(name), size)) != size:
+            raise ShapeError(
+                f"{name} is {size} in {source}, but {first} in an axis before",
+                hint="give the two axes different names in dynamic",
+            )
+
+    def unused(self, text: str) -> Poly:
+        """A new symbol, which no axis of the file has."""
+        return self._symbol(object(), text)
+
+    def _symbol(self, identity: object, text: str) -> Poly:
         """One symbol for each `identity`, spelled as much like `text` as a script allows."""
         if identity not in self._symbols:
             self._symbols[identity] = symbol(self._names.fresh(str(text)))
@@ -78,9 +105,19 @@ class OnnxSizes:
             return x
         for axis, (have, want) in enumerate(zip(x.shape, shape, strict=True)):
             message = f"axis {axis} of {x.type} must have the size {want}: {{}} against {{}}"
+            self._require_free(have - want)
             self.assume(have - want, message, (have, want))
             self.assume(want - have, message, (have, want))
         return op.slice(x, [0] * x.ndim, shape, [1] * x.ndim)
+
+    def _require_free(self, difference: Dim) -> None:
+        """Refuse now to equate sizes if that ties an axis in `dynamic` to one size."""
+        match symbols_of([difference]):
+            case [only] if only in self.exported and split_linear(difference, only) is not None:
+                raise ShapeError(
+                    f"it works only where {only} is {self.exported[only]}, as when it was exported",
+                    hint="export the model with that axis dynamic, or leave it out of dynamic",
+                )
 
     def fit_axis(self, x: Expr, axis: int, size: Dim) -> Expr:
         return self.fit(x, replaced(x.shape, axis, size))

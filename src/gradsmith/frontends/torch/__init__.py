@@ -8,7 +8,7 @@ from gradsmith.frontends.extras import require_extra
 from gradsmith.ir import IRModule
 
 if TYPE_CHECKING:
-    from gradsmith.frontends.torch.examples import Dynamic
+    from gradsmith.frontends.dynamic import Dynamic
 
 __all__ = ["from_torch"]
 

@@ -9,9 +9,10 @@ from functools import cache, reduce
 
 import torch
 
+from gradsmith.frontends.dynamic import BATCH
 from gradsmith.frontends.torch.capture import Flattened, borrowed
 from gradsmith.frontends.torch.dataflow import undoing_writes
-from gradsmith.frontends.torch.examples import BATCH, Example
+from gradsmith.frontends.torch.examples import Example
 from gradsmith.frontends.torch.sizes import holds
 from gradsmith.frontends.torch.trace import Trace
 from gradsmith.ir import Dim, Expr, Origin, Var, located

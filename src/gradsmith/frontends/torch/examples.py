@@ -9,24 +9,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError, ShapeError
-from gradsmith.ir.dims.text import as_dim
+from gradsmith.frontends.dynamic import BATCH, Dynamic, require_inputs
+from gradsmith.frontends.dynamic import checked_dynamic as checked_dynamic
 from gradsmith.ops.attributes import wrap_axis
-
-BATCH = "batch"
-Dynamic = Mapping[str, Mapping[int, str | None]]
-
-
-def checked_dynamic(dynamic: Any) -> Dynamic:
-    dynamic = {} if dynamic is None else dynamic
-    if not isinstance(dynamic, Mapping) or not all(
-        isinstance(axes, Mapping) for axes in dynamic.values()
-    ):
-        raise InvalidTypeError(f'dynamic must look like {{"ids": {{1: "seq"}}}}, not {dynamic!r}')
-    for name in (name for axes in dynamic.values() for name in axes.values()):
-        if name is not None and not (isinstance(name, str) and name.isidentifier()):
-            raise InvalidValueError(f"an axis is named by an identifier or None, not {name!r}")
-        as_dim(name or 0)  # refuses Python's keywords
-    return dynamic
 
 
 class Input(NamedTuple):
@@ -95,8 +80,7 @@ def _named(model: torch.nn.Module, arguments: Sequence[Any]) -> dict[str, Any]:
 
 
 def _inputs(tensors: Mapping[str, torch.Tensor], dynamic: Dynamic) -> list[Input]:
-    for name in dynamic.keys() - tensors.keys():
-        raise InvalidValueError(f"dynamic names {name!r}, but the inputs are {', '.join(tensors)}")
+    require_inputs(dynamic, tensors)
     inputs = [Input(name, x, _axes(x, dynamic.get(name, {}))) for name, x in tensors.items()]
     first: dict[str, tuple[str, int]] = {}
     for name, tensor, axes in inputs:

@@ -8,11 +8,12 @@ from torch.export import ExportedProgram
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from gradsmith.frontends.backbone import BackboneBuilder
+from gradsmith.frontends.dynamic import BATCH, Dynamic, checked_dynamic
 from gradsmith.frontends.torch.branches import or_true
 from gradsmith.frontends.torch.capture import PREFIX, capture, sizes_may_be_one
 from gradsmith.frontends.torch.conditions import allow_small_sizes, required
 from gradsmith.frontends.torch.converters.registry import nn
-from gradsmith.frontends.torch.examples import BATCH, Dynamic, Example, checked_dynamic
+from gradsmith.frontends.torch.examples import Example
 from gradsmith.frontends.torch.failures import without_torch_logs
 from gradsmith.frontends.torch.gradients import (
     refuse_exported_rules,

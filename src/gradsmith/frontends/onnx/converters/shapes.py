@@ -11,6 +11,7 @@ from gradsmith.frontends.onnx.converters.axes import joined, pieces, widened
 from gradsmith.frontends.onnx.folding import Ratio, is_symbolic, tensor_of
 from gradsmith.frontends.onnx.node import Node, add_converters, converts
 from gradsmith.frontends.onnx.protos import array_of, dtype_of
+from gradsmith.frontends.onnx.resizing import resized_target
 from gradsmith.frontends.onnx.sizes import broadcast_shape
 from gradsmith.ir import Constant, Dim, Expr, const
 from gradsmith.ir.dims import ceil_divide, dim_max, product
@@ -77,7 +78,8 @@ def reshape(node: Node, x: Expr, shape: Expr) -> Any:
     sizes = node.dims(shape, "a shape")
     if not node.get("allowzero"):
         sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
-    return op.reshape(x, sizes)
+    exported = node.sizes.exported
+    return op.reshape(x, resized_target(x.shape, sizes, exported) if exported else sizes)
 
 
 @converts("Flatten")
