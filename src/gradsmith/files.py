@@ -5,11 +5,12 @@ import os
 import secrets
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from gradsmith.errors import Error, InvalidTypeError
+from gradsmith.hosts import system
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -77,21 +78,11 @@ def replacing(path: PathLike, follow_link: bool = True) -> Iterator[Path]:
         try:
             mode = (temporary if is_new else target).stat().st_mode
             yield temporary
-            _sync(temporary)
+            system.sync_file(temporary)
             temporary.chmod(stat.S_IMODE(mode))
-            temporary.replace(target)
+            system.replace_file(temporary, target)
         finally:
             temporary.unlink(missing_ok=True)
-    with suppress(OSError):  # not every file system can sync a folder
-        _sync(target.parent)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def write_text(path: PathLike, text: str) -> None:

@@ -1,12 +1,13 @@
 """Processors as plain data. Everything that the back end knows about a machine is here."""
 
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 
-from gradsmith.errors import InvalidValueError
+from gradsmith.errors import InvalidValueError, UnsupportedError
+from gradsmith.hosts import system as host_system
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,14 @@ class Target:
 
     @property
     def system(self) -> str:
-        """One of linux, android and apple, or empty for any other."""
-        return next((name for name in ("android", "linux", "apple") if name in self.triple), "")
+        """One of linux, android, apple and windows, or empty for any other."""
+        names = ("android", "linux", "apple", "windows")
+        return next((name for name in names if name in self.triple), "")
 
     @property
     def hosted(self) -> bool:
         """Whether code runs under an operating system that loads it anywhere."""
-        return self.pointer_bits == 64
+        return bool(self.system)
 
     @property
     def has_avx512(self) -> bool:
@@ -82,37 +84,74 @@ _ARM_CPUS = (
     "neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 apple-m1 apple-m2 apple-m3 apple-m4"
 )
 _NEON = Target("", "generic", "+neon", registers=32, converts_float16=True)
-_CORTEX_M = Target(
-    "", "", vector_bytes=0, l2_bytes=16 << 10, pointer_bits=32, fma=_SINGLE, rounding=(),
-    sqrt=_SINGLE,
-)  # fmt: skip
+# NEON has no float64 here, and the oldest of these processors have no fused multiply-add.
+_ARMV7 = Target(
+    "", "generic", "+vfp3,+neon", l2_bytes=256 << 10, pointer_bits=32, fma=(), rounding=()
+)
+_ARMV7_FMA = replace(_ARMV7, features="+vfp4,+neon", fma=("float32", "float64"))
+_ARMV7_FMA_CPUS = "cortex-a7 cortex-a15 cortex-a53 cortex-a72"
 _RISCV = Target("", "generic-rv64", "+m,+a,+f,+d,+c", 0, 32, rounding=(), abi="lp64d")
+
+# Microcontrollers. What they have no instruction for, the compiler's support library does.
+_NO_FPU = Target(
+    "", "", vector_bytes=0, l2_bytes=16 << 10, pointer_bits=32, fma=(), rounding=(), sqrt=()
+)
+_FPU = replace(_NO_FPU, fma=_SINGLE, sqrt=_SINGLE)
+# A double-precision unit is optional in these, and this code runs on all of them.
+_FPV5 = replace(_FPU, features="-fp64", rounding=_SINGLE)
+_HELIUM = replace(_FPV5, vector_bytes=16, registers=8)
+_RV32 = {
+    "rv32imc": replace(_NO_FPU, cpu="generic-rv32", features="+m,+c", abi="ilp32"),
+    "rv32imafc": replace(_FPU, cpu="generic-rv32", features="+m,+a,+f,+c", abi="ilp32f"),
+}
+
+
+def _named(base: Target, cpus: str) -> dict[str, Target]:
+    return {cpu: replace(base, cpu=cpu) for cpu in cpus.split()}
+
 
 # For each architecture: the systems that it may name, and its processors, the default first.
 _UNIX = r"(unknown-|pc-)?linux(-gnu|-musl|-android\d*)?"
-_APPLE = r"apple-(darwin|macosx?|ios)[\d.]*"
+_VERSION = r"([1-9]\d?(\.\d\d?){0,2})?"
+_APPLE = rf"apple-((darwin|macosx?){_VERSION}|ios{_VERSION}(-simulator)?)"
+_WINDOWS = r"(pc-)?windows-(msvc|gnu)"
+_SOFT_FLOAT, _HARD_FLOAT = r"(unknown-)?none-eabi", r"(unknown-)?none-eabihf"
 _FAMILIES: dict[str, tuple[str, dict[str, Target]]] = {
     "x86_64": (
-        f"{_UNIX}|{_APPLE}",
+        f"{_UNIX}|{_APPLE}|{_WINDOWS}",
         _X86
         | {name: _X86[level] for name, level in _X86_NAMES.items()}
         | {c: replace(_X86[v], cpu=c) for v, cpus in _X86_CPUS.items() for c in cpus.split()},
     ),
-    "aarch64": (f"{_UNIX}|{_APPLE}", {c: replace(_NEON, cpu=c) for c in _ARM_CPUS.split()}),
+    "aarch64": (f"{_UNIX}|{_APPLE}", _named(_NEON, _ARM_CPUS)),
+    "armv7": (
+        r"(unknown-)?linux-(gnueabihf|musleabihf|androideabi\d*)",
+        _named(_ARMV7, "generic cortex-a8 cortex-a9") | _named(_ARMV7_FMA, _ARMV7_FMA_CPUS),
+    ),
     "riscv64": (_UNIX, {"generic-rv64": _RISCV}),
+    "riscv32": (r"(unknown-)?(none-)?elf", _RV32),
     "wasm32": (
         r"(unknown-)?(unknown|wasi|wasip1|emscripten)",
         {"generic": Target("", "generic", "+simd128", pointer_bits=32, fma=())},
     ),
-    "thumbv7em": (
-        r"(unknown-)?none-eabihf",
-        {
-            "cortex-m4": replace(_CORTEX_M, cpu="cortex-m4"),
-            # Some have no double-precision unit, and this code runs on all of them.
-            "cortex-m7": replace(_CORTEX_M, cpu="cortex-m7", features="-fp64", rounding=_SINGLE),
-        },
-    ),
+    "thumbv6m": (_SOFT_FLOAT, _named(_NO_FPU, "cortex-m0plus cortex-m0")),
+    "thumbv7m": (_SOFT_FLOAT, _named(_NO_FPU, "cortex-m3")),
+    "thumbv7em": (_HARD_FLOAT, _named(_FPU, "cortex-m4") | _named(_FPV5, "cortex-m7")),
+    "thumbv8m.main": (_HARD_FLOAT, _named(_FPV5, "cortex-m33")),
+    "thumbv8.1m.main": (_HARD_FLOAT, _named(_HELIUM, "cortex-m55")),
 }
+# The processors whose names are enough to tell the triple.
+_MICROCONTROLLERS = dict.fromkeys(_RV32, "riscv32-none-elf") | {
+    cpu: f"{architecture}-none-eabi{'hf' if systems == _HARD_FLOAT else ''}"
+    for architecture, (systems, cpus) in _FAMILIES.items()
+    if systems in (_SOFT_FLOAT, _HARD_FLOAT)
+    for cpu in cpus
+}
+_SPELLINGS = {"armv7a": "armv7", "arm64": "aarch64"}
+# Apple's linker wants an object to state its platform, which LLVM does only if given a version.
+# These are the first that ran on Apple silicon, the simulator included.
+_APPLE_VERSIONS = {"darwin": "20", "macos": "11.0", "macosx": "11.0", "ios": "14.0"}
+_HOSTS = {"linux": ("x86_64", "aarch64"), "apple": ("x86_64", "aarch64"), "windows": ("x86_64",)}
 
 
 def resolve_target(target: str | Target) -> Target:
@@ -126,25 +165,29 @@ def resolve_target(target: str | Target) -> Target:
         raise InvalidValueError(f"a target is named by a string, not {target!r}")
     if target in ("native", "llvm"):
         return host_target()
+    target = target.replace("cortex-m0+", "cortex-m0plus")
     if target in _FAMILIES["x86_64"][1]:
         on_x86 = host_target().architecture == "x86_64"
         target = f"{host_target().triple if on_x86 else 'x86_64-linux-gnu'}:{target}"
-    elif target in _FAMILIES["thumbv7em"][1]:
-        target = f"thumbv7em-none-eabihf:{target}"
+    elif target in _MICROCONTROLLERS:
+        target = f"{_MICROCONTROLLERS[target]}:{target}"
     triple, _, cpu = target.partition(":")
     architecture, _, system = triple.partition("-")
-    systems, cpus = _FAMILIES.get(architecture.replace("arm64", "aarch64"), ("", {}))
+    systems, cpus = _FAMILIES.get(_SPELLINGS.get(architecture, architecture), ("", {}))
     if not cpus or not re.fullmatch(systems, system):
         raise InvalidValueError(
             f"unknown target {target!r}",
-            hint="use native, x86_64-linux-gnu, aarch64-linux-gnu, aarch64-linux-android, "
-            "arm64-apple-macos, riscv64-linux-gnu, wasm32-wasi or thumbv7em-none-eabihf, "
-            'with ":cpu" after it to name a processor',
+            hint="use native, x86_64-linux-gnu, x86_64-windows-msvc, aarch64-linux-gnu, "
+            "aarch64-linux-android, armv7-linux-gnueabihf, armv7-linux-androideabi, "
+            'arm64-apple-macos, arm64-apple-ios, riscv64-linux-gnu or wasm32-wasi, with ":cpu" '
+            f"after it to name a processor; or one of {', '.join(_MICROCONTROLLERS)}",
         )
     if cpu and cpu not in cpus:
         raise InvalidValueError(f"unknown {architecture} processor {cpu!r}", hint=", ".join(cpus))
-    if not system.startswith(("unknown-", "pc-", "apple-")):
-        triple = f"{architecture}-unknown-{system}"
+    if system.startswith("apple-"):
+        triple = "-".join(part + _APPLE_VERSIONS.get(part, "") for part in triple.split("-"))
+    elif not system.startswith(("unknown-", "pc-")):
+        triple = f"{architecture}-{'pc' if 'windows' in system else 'unknown'}-{system}"
     found = replace(cpus[cpu] if cpu else next(iter(cpus.values())), triple=triple)
     return _with_dots(found) if cpu in _BFLOAT16_CPUS else found
 
@@ -165,26 +208,26 @@ def host_target() -> Target:
     import llvmlite.binding as llvm
 
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    host = Target(triple, cpu)
+    if host.architecture not in _HOSTS.get(host.system, ()) or sys.maxsize < 1 << 32:
+        raise UnsupportedError(
+            f"gradsmith does not run on {triple}",
+            hint="it needs a 64-bit Python on Linux or macOS (x86-64 or ARM), or an x86-64 Python "
+            "on Windows; export_library on one of those builds for other machines",
+        )
     try:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # some systems do not say; the processor's name then implies them
         features = ""
-    if triple.startswith("x86_64"):
+    if host.architecture == "x86_64":
         base = _X86[_x86_level(features)]
         has_dots = base.vector_bytes == 64 and "+avx512bf16" in features.split(",")
     else:
-        base = _NEON if triple.startswith(("aarch64", "arm64")) else Target("", "", fma=())
-        has_dots = base is _NEON and cpu in _BFLOAT16_CPUS  # LLVM does not report it here
-    found = replace(base, triple=triple, cpu=cpu, features=features, l2_bytes=_l2_bytes(base))
+        base, has_dots = _NEON, cpu in _BFLOAT16_CPUS  # LLVM does not report it here
+    l2_bytes = host_system.l2_bytes() or base.l2_bytes
+    l2_bytes = min(max(l2_bytes, _LEAST_L2_KIB << 10), _MOST_L2_KIB << 10)
+    found = replace(base, triple=triple, cpu=cpu, features=features, l2_bytes=l2_bytes)
     return _with_dots(found) if has_dots else found
-
-
-def _l2_bytes(default: Target) -> int:
-    try:
-        text = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
-        return min(max(int(text.strip().removesuffix("K")), _LEAST_L2_KIB), _MOST_L2_KIB) << 10
-    except (OSError, ValueError):
-        return default.l2_bytes
 
 
 def same_platform(a: Target, b: Target) -> bool:

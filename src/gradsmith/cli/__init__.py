@@ -1,5 +1,6 @@
 """The `gradsmith` command."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -15,6 +16,8 @@ __all__ = ["main"]
 def main(args: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status. A fault is one line on standard error."""
     args = list(sys.argv[1:] if args is None else args) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a pipe on Windows lacks most letters
     try:
         status = typer.main.get_command(app).main(args, "gradsmith", standalone_mode=False)
         sys.stdout.flush()

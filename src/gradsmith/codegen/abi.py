@@ -25,10 +25,11 @@ CONTEXT_FIELDS = (
 MOST_WORKERS = 1024  # beyond any machine's cores, and low enough that sizes times it stay small
 
 POOL_ALIGNMENT = 128  # two cache lines, which processors often fetch as a pair
-POOL_FUNCTIONS = (
-    "pthread_mutex_lock", "pthread_mutex_unlock", "pthread_cond_wait", "pthread_cond_broadcast",
-    "sched_yield",
-)  # fmt: skip
+# The system's functions that the pool calls:
+#
+#     lock(mutex), unlock(mutex), broadcast(condition), yield()
+#     wait(condition, mutex, milliseconds, flags)   POSIX's has no use for the last two
+POOL_FUNCTIONS = ("lock", "unlock", "wait", "broadcast", "yield")
 # Byte offsets in the thread pool. Words that threads contend for lie on separate cache lines.
 POOL_OFFSETS = {
     # At 0 is the state: the job's number << 32 | open << 31 | the workers inside.

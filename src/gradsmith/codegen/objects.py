@@ -7,6 +7,24 @@ import llvmlite.binding as llvm
 
 from gradsmith.target import Target
 
+# Windows grows a stack one page at a time, so a function with a larger frame first calls this, with
+# the frame's size in rax. A linker takes it from the C library, and loaded code brings its own.
+_STACK_PROBE = """
+.text
+__chkstk:
+  pushq %rax
+  pushq %rcx
+  leaq 24(%rsp), %rcx
+1:
+  subq $4096, %rcx
+  testq %rcx, (%rcx)
+  subq $4096, %rax
+  ja 1b
+  popq %rcx
+  popq %rax
+  retq
+"""
+
 
 @cache
 def _initialize() -> None:
@@ -15,9 +33,11 @@ def _initialize() -> None:
     llvm.initialize_native_asmparser()
 
 
-def target_machine(target: Target) -> Any:
+def target_machine(target: Target, for_linker: bool = False) -> Any:
+    """Its objects suit LLVM's loader or else the system's linker, which differ only on Windows."""
     _initialize()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
+    is_elf = target.system == "windows" and not for_linker
+    return llvm.Target.from_triple(target.triple + "-elf" * is_elf).create_target_machine(
         cpu=target.cpu,
         features=target.features,
         opt=2,
@@ -27,11 +47,14 @@ def target_machine(target: Target) -> Any:
     )
 
 
-def _emit(text: str, target: Target, assembly: bool) -> Any:
+def _emit(text: str, target: Target, assembly: bool, for_linker: bool) -> Any:
     # A context of its own, because LLVM frees types and constants only with their context.
-    with llvm.create_context() as context, target_machine(target) as machine:
+    with llvm.create_context() as context, target_machine(target, for_linker) as machine:
         layout = f'target datalayout = "{machine.target_data}"\n'
+        if target.system == "windows" and not for_linker:
+            text += "".join(f'\nmodule asm "{line}"' for line in _STACK_PROBE.splitlines())
         with llvm.parse_assembly(layout + text, context) as module:
+            module.triple = machine.triple
             module.verify()
             passes = llvm.create_new_module_pass_manager()
             passes.add_sroa_pass()
@@ -43,9 +66,9 @@ def _emit(text: str, target: Target, assembly: bool) -> Any:
             return machine.emit_assembly(module) if assembly else machine.emit_object(module)
 
 
-def emit_object(text: str, target: Target) -> bytes:
-    return bytes(_emit(text, target, assembly=False))
+def emit_object(text: str, target: Target, for_linker: bool = False) -> bytes:
+    return bytes(_emit(text, target, assembly=False, for_linker=for_linker))
 
 
 def emit_assembly(text: str, target: Target) -> str:
-    return str(_emit(text, target, assembly=True))
+    return str(_emit(text, target, assembly=True, for_linker=True))

@@ -72,6 +72,8 @@ class World:
     """All the ranks of the job."""
 
     def __init__(self) -> None:
+        if os.name == "nt":
+            raise UnsupportedError("ranks do not run on Windows", hint="run the job under WSL")
         try:
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:

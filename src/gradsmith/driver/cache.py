@@ -12,6 +12,7 @@ import llvmlite
 import numpy as np
 
 from gradsmith.errors import InvalidValueError
+from gradsmith.hosts import system
 
 _DEFAULT_MEGABYTES = 256
 _MOST_ENTRIES = 1000  # every write lists the folder
@@ -56,9 +57,7 @@ def cache_folder() -> Path | None:
         return None
     if chosen := os.environ.get("GRADSMITH_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
-    base = os.environ.get("XDG_CACHE_HOME", "")
-    if not os.path.isabs(base):
-        base = os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
+    base = system.cache_home()
     return Path(base, "gradsmith") if os.path.isabs(base) else None
 
 
@@ -84,8 +83,7 @@ def _read(path: Path) -> bytes | None:
     try:
         with path.open("rb") as file:
             # Entries are run, so those that another user could have written are not read.
-            status = os.fstat(file.fileno())
-            if status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o022:
+            if not system.is_protected(file.fileno()):
                 return None
             seal, data = file.read(_DIGEST_BYTES), file.read()
     except OSError:
@@ -104,7 +102,7 @@ def _write(path: Path, data: bytes) -> None:
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     draft = path.with_suffix(f".{os.urandom(8).hex()}{path.suffix}")
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644), "wb") as file:
+        with open(system.create_protected(draft), "wb") as file:
             file.write(_seal(path, data) + data)
         draft.replace(path)
     finally:

@@ -65,7 +65,7 @@ def _object_code(model: Model, calls: Sequence[PublicCall], target: Target, name
     write_checks(writer, model)
     write_storage(writer, model)
     write_calls(writer, calls, model.train.symbols)
-    return emit_object(str(module), target)
+    return emit_object(str(module), target, for_linker=True)
 
 
 def _call(

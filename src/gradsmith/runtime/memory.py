@@ -1,12 +1,12 @@
 """The memory that compiled code runs in: state, frozen weights and the scratch arena."""
 
 import copy
-import mmap
 from contextlib import suppress
 
 import numpy as np
 
 from gradsmith.errors import OutOfMemoryError
+from gradsmith.hosts import system
 from gradsmith.ir import Array
 from gradsmith.ir.dtypes import numpy_dtype
 from gradsmith.ir.routine import StateLayout
@@ -31,12 +31,11 @@ def allocate(nbytes: int, purpose: str, besides: int = 0) -> Array:
 
 def _pages(nbytes: int) -> Array:
     slack = _HUGE_PAGE if nbytes >= _HUGE_PAGE else 1
-    pages = mmap.mmap(-1, nbytes + slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    pages = system.map_pages(nbytes + slack)
     block = np.frombuffer(pages, np.uint8)
     start = -block.ctypes.data % slack
-    if slack > 1 and hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):  # only advice, which some kernels do not take
-            pages.madvise(mmap.MADV_HUGEPAGE, start, nbytes // slack * slack)
+    if slack > 1:
+        system.prefer_huge_pages(pages, start, nbytes // slack * slack)
     return block[start : start + nbytes]
 
 

@@ -1,1 +1,1 @@
-"""What the operating system provides."""
+"""Locks, and the share of the machine that this process has."""

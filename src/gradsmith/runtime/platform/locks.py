@@ -5,7 +5,6 @@ there, and the memory under it would hold half a step. So a fork first waits for
 """
 
 import _thread
-import os
 import sys
 import threading
 import weakref
@@ -15,6 +14,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from gradsmith.hosts import system
 from gradsmith.ir.dims.polynomial import interning
 
 _every: set[weakref.ref[Any]] = set()
@@ -94,4 +94,4 @@ def _property_locks() -> list[Any]:
     return [m.lock for m in members if isinstance(m, cached_property) and hasattr(m, "lock")]
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
+system.at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

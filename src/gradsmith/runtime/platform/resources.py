@@ -6,16 +6,17 @@ import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from pathlib import Path, PurePosixPath
+
+from gradsmith.hosts import system
+from gradsmith.hosts.cores import useful_threads
 
 _PROCESS = Path("/proc/self")
 _MOUNT = re.compile(r"^\d+ \d+ \S+ (\S+) (\S+) .* - (cgroup2?) \S+ (\S+)", re.MULTILINE)
 
-
-def allowed_cpus() -> set[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return os.sched_getaffinity(0)
-    return set(range(os.cpu_count() or 1))
+allowed_cpus = system.allowed_cpus
+_cores = cache(system.cores)
 
 
 def unbound_cpus() -> set[int]:
@@ -42,13 +43,13 @@ def cpus_within_quota(count: int) -> int:
 
 
 def available_cpus() -> int:
-    """The CPUs that this process may use, by its affinity and its quota."""
-    return cpus_within_quota(len(allowed_cpus()))
+    """The CPUs that are worth a thread each, by this process's affinity and its quota."""
+    return cpus_within_quota(useful_threads(_cores(), allowed_cpus()))
 
 
 def machine_bytes() -> int:
     """The most memory that this process could have, by the machine and by its control groups."""
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    total = system.physical_bytes()
     for group in _control_groups("memory"):
         for name in ("memory.max", "memory.limit_in_bytes"):
             with suppress(OSError, ValueError):

@@ -7,7 +7,7 @@
 target triple = "$triple"
 
 define internal void @lock(ptr %pool) {
-  %function.at = getelementptr i8, ptr %pool, i64 $pthread_mutex_lock
+  %function.at = getelementptr i8, ptr %pool, i64 $lock
   %function = load ptr, ptr %function.at
   %mutex = getelementptr i8, ptr %pool, i64 $mutex
   call i32 %function(ptr %mutex)
@@ -15,7 +15,7 @@ define internal void @lock(ptr %pool) {
 }
 
 define internal void @unlock(ptr %pool) {
-  %function.at = getelementptr i8, ptr %pool, i64 $pthread_mutex_unlock
+  %function.at = getelementptr i8, ptr %pool, i64 $unlock
   %function = load ptr, ptr %function.at
   %mutex = getelementptr i8, ptr %pool, i64 $mutex
   call i32 %function(ptr %mutex)
@@ -23,16 +23,16 @@ define internal void @unlock(ptr %pool) {
 }
 
 define internal void @wait(ptr %pool) {
-  %function.at = getelementptr i8, ptr %pool, i64 $pthread_cond_wait
+  %function.at = getelementptr i8, ptr %pool, i64 $wait
   %function = load ptr, ptr %function.at
   %condition = getelementptr i8, ptr %pool, i64 $condition
   %mutex = getelementptr i8, ptr %pool, i64 $mutex
-  call i32 %function(ptr %condition, ptr %mutex)
+  call i32 %function(ptr %condition, ptr %mutex, i32 -1, i32 0) ; for ever
   ret void
 }
 
 define internal void @broadcast(ptr %pool) {
-  %function.at = getelementptr i8, ptr %pool, i64 $pthread_cond_broadcast
+  %function.at = getelementptr i8, ptr %pool, i64 $broadcast
   %function = load ptr, ptr %function.at
   %condition = getelementptr i8, ptr %pool, i64 $condition
   call i32 %function(ptr %condition)
@@ -40,7 +40,7 @@ define internal void @broadcast(ptr %pool) {
 }
 
 define internal void @yield(ptr %pool) {
-  %function.at = getelementptr i8, ptr %pool, i64 $sched_yield
+  %function.at = getelementptr i8, ptr %pool, i64 $yield
   %function = load ptr, ptr %function.at
   call i32 %function()
   ret void

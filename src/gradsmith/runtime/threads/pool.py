@@ -9,9 +9,10 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
-from gradsmith.codegen.abi import MOST_WORKERS, POOL_ALIGNMENT, POOL_FUNCTIONS, POOL_OFFSETS
+from gradsmith.codegen.abi import MOST_WORKERS, POOL_ALIGNMENT, POOL_OFFSETS
 from gradsmith.driver.binary import build_text
 from gradsmith.errors import InvalidValueError
+from gradsmith.hosts import system
 from gradsmith.runtime.loader import Library, load
 from gradsmith.runtime.platform.locks import Lock
 from gradsmith.runtime.platform.resources import available_cpus
@@ -47,25 +48,21 @@ class Pool:
         self.workers = workers
         self.retired = False
         self.slots: dict[str, int] = {}
-        self._threads: list[ctypes.c_void_p] = []
+        self._threads: list[int] = []
         if workers == 1:
             return
-        libc = ctypes.CDLL(None)
         nbytes = POOL_OFFSETS["runs"] + POOL_ALIGNMENT * workers
         self._memory = ctypes.create_string_buffer(nbytes + POOL_ALIGNMENT)
         self._base = base = -(-ctypes.addressof(self._memory) // POOL_ALIGNMENT) * POOL_ALIGNMENT
         self._field("workers").value = workers
-        for name in POOL_FUNCTIONS:
-            self._field(name).value = ctypes.cast(libc[name], ctypes.c_void_p).value
-        libc.pthread_mutex_init(ctypes.byref(self._field("mutex")), None)
-        libc.pthread_cond_init(ctypes.byref(self._field("condition")), None)
+        for name, address in system.pool_functions().items():
+            self._field(name).value = address
+        system.initialize_monitor(base + POOL_OFFSETS["mutex"], base + POOL_OFFSETS["condition"])
         self.slots = {"pool": base, "parallel_for": _library()["parallel_for"]}
-        routine = ctypes.c_void_p(_library()["worker"])
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._memory))  # outlives Python's shutdown
         for _ in range(workers - 1):
-            thread = ctypes.c_void_p()
             # A thread that cannot start is no error: the others take its tiles.
-            if libc.pthread_create(ctypes.byref(thread), None, routine, ctypes.c_void_p(base)) == 0:
+            if thread := system.start_thread(_library()["worker"], base):
                 self._threads.append(thread)
 
     def _field(self, name: str) -> ctypes.c_void_p:
@@ -78,7 +75,7 @@ class Pool:
             self._field("quit").value = 1
             ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_library()["wake"])(self._base)
             while self._threads:
-                ctypes.CDLL(None).pthread_join(self._threads.pop(), None)
+                system.join_thread(self._threads.pop())
             ctypes.pythonapi.Py_DecRef(ctypes.py_object(self._memory))
 
 
@@ -117,7 +114,7 @@ def share_cpus(processes: int) -> None:
 def set_num_threads(count: Any) -> None:
     """Run compiled code on `count` threads.
 
-    None means as many as OMP_NUM_THREADS says, or else one for every CPU available.
+    None means as many as OMP_NUM_THREADS says, or else one for every fast core available.
     Results are the same, bit for bit, on any number.
     """
     global _pool, _wanted
@@ -138,4 +135,4 @@ def _forget_threads() -> None:
     _pool = None
 
 
-os.register_at_fork(after_in_child=_forget_threads)
+system.at_fork(after_in_child=_forget_threads)

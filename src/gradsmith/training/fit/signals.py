@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-# Schedulers send the first, and a terminal that closes the second.
-_ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+# Schedulers send the first, a terminal that closes the second, and Ctrl-Break on Windows the third.
+_ENDINGS = [getattr(signal, n) for n in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, n)]
 
 
 class Interruption:
@@ -22,7 +22,7 @@ class Interruption:
 
     @contextmanager
     def deferring(self, endings: bool) -> Iterator[None]:
-        """Catch Ctrl-C and, with `endings`, SIGTERM and SIGHUP. The user's own handlers stay."""
+        """Catch Ctrl-C and, with `endings`, those that end a job. The user's own handlers stay."""
         self._usual = {signal.SIGINT: signal.default_int_handler}
         self._usual |= dict.fromkeys(_ENDINGS if endings else (), signal.SIG_DFL)
         is_main = threading.current_thread() is threading.main_thread()

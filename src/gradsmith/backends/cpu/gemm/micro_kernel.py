@@ -41,6 +41,8 @@ def _choices(target: Target, dtype: str) -> dict[tuple[int, int], float]:
     """
     if target.lanes(itemsize(dtype)) == 1:
         return {(4, 4): 1}
+    if target.registers < 16:
+        return {(2, 2): 1}
     if target.registers < 32:  # without FMA, each product takes a register too
         return {(6, 2): 1, (8, 1): 0.6} if dtype in target.fma else {(4, 2): 1}
     if target.vector_bytes < 64:
