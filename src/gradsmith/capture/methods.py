@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from gradsmith.capture import scaling
 from gradsmith.capture.arrays import TracedArray
@@ -20,6 +19,7 @@ from gradsmith.capture.python.bytecode import Author, author_of
 from gradsmith.capture.python.observer import unobserved
 from gradsmith.capture.tensors import Tensors
 from gradsmith.frontends.torch.aliasing import MutableTensor
+from gradsmith.frontends.torch.trees import leaves_of, mapped
 from gradsmith.ops import op
 
 # These hand a number on to their op as it is, and its value decides no shape.
@@ -168,7 +168,7 @@ class Methods(TorchFunctionMode):
             return sentinel
 
         try:
-            args, kwargs = pytree.tree_map(replaced, (args, kwargs))
+            args, kwargs = mapped(replaced, (args, kwargs))
             self._tensors.unseen = set(sentinels)
             result = func(*args, **kwargs)
             if self._tensors.unseen:
@@ -188,11 +188,10 @@ class Methods(TorchFunctionMode):
         function = _single(name)
 
         def each(position: int) -> Any:
-            operands, options = pytree.tree_map(
-                lambda x: x[position] if isinstance(x, list | tuple) else x,
-                (list(args), kwargs),
-                is_leaf=lambda x: any(x is given for given in (*args, *kwargs.values())),
-            )
+            def own(x: Any) -> Any:
+                return x[position] if isinstance(x, list | tuple) else x
+
+            operands, options = list(map(own, args)), {key: own(x) for key, x in kwargs.items()}
             return self._call(function, (), operands, options)
 
         results = [each(position) for position in range(count)]
@@ -264,13 +263,10 @@ def _varies(value: Any) -> bool:
 
 
 def _leaves(value: Any) -> list[Any]:
-    if type(value) is slice:
-        value = value.start, value.stop, value.step
-    elif type(value) is dict:
-        value = tuple(value.values())
-    if not isinstance(value, tuple | list):
-        return [value]
-    return [x for each in value for x in _leaves(each)]
+    found = leaves_of(value)
+    if slice not in map(type, found):
+        return found
+    return [y for x in found for y in ((x.start, x.stop, x.step) if type(x) is slice else (x,))]
 
 
 def _is_transformed(values: Any) -> bool:

@@ -7,7 +7,7 @@ fake tensors give the types, and the converters of the importer give the graph.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +16,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 
 from gradsmith.capture.leaves import Leaves
 from gradsmith.capture.numbers import Number
@@ -29,7 +28,9 @@ from gradsmith.errors import Error
 from gradsmith.frontends.backbone import MissingOps
 from gradsmith.frontends.torch.aliasing import MutableTensor
 from gradsmith.frontends.torch.decompose import Invocation
+from gradsmith.frontends.torch.inference import Inference, QuickMode
 from gradsmith.frontends.torch.tensors import constant
+from gradsmith.frontends.torch.trees import leaves_of, mapped
 from gradsmith.frontends.torch.walk import Walk
 from gradsmith.ir import Expr, Var, located, rewrite
 from gradsmith.ops import op
@@ -64,12 +65,13 @@ class Traced:
         return self.handle.read()
 
 
-class Tensors(TorchDispatchMode):
+class Tensors(QuickMode):
     def __init__(self, recording: Recording, ports: Ports, context: Any) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.recording, self.ports, self.context = recording, ports, context
         self.shapes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         self.fakes = FakeTensorMode(shape_env=self.shapes, static_shapes=True)
+        self._infer = Inference(self.fakes)
         self.leaves = Leaves()
         self.numbers: dict[Any, Number] = {}  # by the sentinels that stand for them in a call
         self.unseen: set[Any] = set()  # those of them that no op has had yet
@@ -98,11 +100,12 @@ class Tensors(TorchDispatchMode):
         """A tensor from outside, whose sizes are `shape`."""
         port, plain = self.ports.add(tensor, shape, place)
         is_symbolic = any(isinstance(size, torch.SymInt) for size in shape)
-        with self.faking():
-            if is_symbolic:
+        if is_symbolic:
+            with self.faking():
                 fake = torch.empty_permuted(shape, port.order, dtype=tensor.dtype)
-            else:
-                fake = torch.empty_strided(shape, tensor.stride(), dtype=tensor.dtype)
+        else:
+            with unobserved():
+                fake = self._infer.empty(shape, tensor.stride(), tensor.dtype)
         traced = Traced(tensor, fake, plain, port)
         self._traced[id(tensor)] = self._traced[id(fake)] = traced
         self.set_requires_grad(traced, tensor.requires_grad)
@@ -110,14 +113,15 @@ class Tensors(TorchDispatchMode):
 
     def made(self, value: Expr, like: torch.Tensor, dtype: Any = None) -> torch.Tensor:
         """A new tensor that holds `value`, and has the shape and layout of the fake `like`."""
-        with self.faking():
-            fake = torch.empty_like(like, dtype=dtype)
+        fake: torch.Tensor
+        with unobserved(), torch._C.DisableTorchFunction(), _disable_current_modes():
+            _, fake = self._infer(aten.empty_like.default, (like,), {"dtype": dtype})
         self._traced[id(fake)] = Traced(fake, fake, MutableTensor(value))
         return fake
 
     def scalar(self, value: Expr) -> torch.Tensor:
-        with self.faking():
-            return self.made(value, torch.empty((), dtype=getattr(torch, value.dtype)))
+        with unobserved():
+            return self.made(value, self._infer.empty((), (), getattr(torch, value.dtype)))
 
     @contextmanager
     def faking(self) -> Iterator[None]:
@@ -137,11 +141,9 @@ class Tensors(TorchDispatchMode):
         marked = self.leaves.marked(traced.plain.read(), traced.leaf or 0) if wanted else None
         traced.marked = None if marked is None else MutableTensor(marked, traced.plain)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.namespace in ("prim", "profiler"):
-            return func(*args, **kwargs or {})
+    def dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
         with unobserved(), torch._C.DisableTorchFunction():
-            return self.call(func, args, kwargs or {})
+            return self.call(func, args, kwargs)
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
         func = aten.zeros.default if func is aten._efficientzerotensor.default else func
@@ -154,30 +156,33 @@ class Tensors(TorchDispatchMode):
             made = self.made(value := self._converting(func, lambda: constant(args[0])), like)
             self.lifted.append((args[0].untyped_storage(), self.of(made), value))
             return made
-        leaves, structure = pytree.tree_flatten((args, kwargs))
-        numbers = {x: self.numbers[x] for x in leaves if _is_among(x, self.numbers)}
+        if name == "is_set_to" and not self.of(args[0]).plain.shares_with(self.of(args[1]).plain):
+            return False  # whatever storage their fakes have
+        given = leaves_of((args, kwargs)) if self.numbers else []
+        numbers = {x: self.numbers[x] for x in given if _is_among(x, self.numbers)}
         self.unseen.difference_update(numbers)
         self._check_writes(func, args, kwargs)
         if numbers:
             with suppress(Error, TypeError):  # or else the op needs the numbers themselves
-                return self._traced_call(func, leaves, structure, numbers)
-            leaves = [numbers[x].decided() if _is_among(x, numbers) else x for x in leaves]
-        return self._converting(func, lambda: self._traced_call(func, leaves, structure, {}))
+                return self._traced_call(func, args, kwargs, numbers)
+            args, kwargs = mapped(
+                lambda x: numbers[x].decided() if _is_among(x, numbers) else x, (args, kwargs)
+            )
+        return self._converting(func, lambda: self._traced_call(func, args, kwargs, {}))
 
-    def _traced_call(self, func: Any, leaves: Any, structure: Any, numbers: Any) -> Any:
-        fakes = [self.of(x).fake if isinstance(x, torch.Tensor) else x for x in leaves]
-        invocation = self._inferred(func, *pytree.tree_unflatten(fakes, structure))
-        is_question = not any(map(torch.is_tensor, pytree.tree_leaves(invocation.result)))
+    def _traced_call(self, func: Any, args: Any, kwargs: Any, numbers: Any) -> Any:
+        fakes = mapped(lambda x: self.of(x).fake, (args, kwargs), torch.Tensor)
+        invocation, result = self._inferred(func, *fakes)
+        is_question = not any(map(torch.is_tensor, leaves_of(result)))
         if is_question and not func._schema.is_mutable:  # about types, which the fakes have
-            return invocation.result
-        operands = pytree.tree_unflatten([self._operand(x, numbers) for x in leaves], structure)
+            return result
+        operands = mapped(lambda x: self._operand(x, numbers), (args, kwargs))
         with located(self.recording.origin(func.overloadpacket.__name__)):
-            return self._results(func, invocation.result, self._walk.apply(invocation, *operands))
+            return self._results(func, result, self._walk.apply(invocation, *operands))
 
-    def _inferred(self, func: Any, args: Any, kwargs: Any) -> Invocation:
+    def _inferred(self, func: Any, args: Any, kwargs: Any) -> tuple[Invocation, Any]:
         try:
-            with self.fakes, enable_python_dispatcher(), _taking_apart(func):
-                return Invocation(func, args, kwargs, func(*args, **kwargs), is_live=True)
+            return self._infer(func, args, kwargs)
         except _ON_DATA:
             self.recording.refuse(
                 f"the shape of the result of {func.overloadpacket} depends on the data",
@@ -212,7 +217,7 @@ class Tensors(TorchDispatchMode):
         return bool(x) if isinstance(x, torch.SymBool) else x
 
     def _check_writes(self, func: Any, args: Any, kwargs: Any) -> None:
-        written = func._schema.arguments and func._schema.arguments[0].is_write
+        written = func._schema.is_mutable and func._schema.arguments[0].is_write
         if not written or not isinstance(args[0], torch.Tensor):
             return
         target = self.of(args[0])
@@ -274,13 +279,3 @@ class Tensors(TorchDispatchMode):
 
 def _is_among(x: Any, sentinels: dict[Any, Number]) -> bool:
     return type(x) in (int, float) and x in sentinels
-
-
-def _taking_apart(func: Any) -> AbstractContextManager[Any]:
-    """Have a composite op taken apart at autograd's level, as it is in eager mode.
-
-    Fake tensors have their own rules for such ops, and some give wrong shapes: `nll_loss` does.
-    """
-    if not func._can_decompose():
-        return nullcontext()
-    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from types import CodeType, FrameType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from gradsmith.capture.python.bytecode import Author, author_of, is_program, lines_of
 from gradsmith.capture.python.snapshot import HeapSnapshot
@@ -37,6 +37,15 @@ _RUNNING_TEXT = {"eval", "exec", "globals", "input"}
 _GLOBAL_HOOKS = "_global_"  # how PyTorch names the hooks that apply to all modules or optimizers
 
 
+class _Code(NamedTuple):
+    """What is known of some code that has run. It is found by id, since its hash is slow."""
+
+    code: CodeType
+    entered: Callable[[FrameType], None] | None
+    left: Callable[[FrameType], None] | None
+    shims: dict[int | None, list[str]]  # for each line that has run, those that it calls
+
+
 class Observer:
     """While a line calls a builtin that is among `shims`, it finds the shim in its place.
 
@@ -58,7 +67,7 @@ class Observer:
         }
         self.on_return: dict[CodeType, Callable[[FrameType], None]] = {}
         self._snapshot, self._shims, self._refuse = snapshot, shims, refuse
-        self._seen: set[tuple[CodeType, int | None]] = set()
+        self._codes: dict[int, _Code] = {}
         self._installed: tuple[FrameType | None, list[str]] = (None, [])
         self._unwatched: FrameType | None = None
 
@@ -87,6 +96,10 @@ class Observer:
         module = str(frame.f_globals.get("__name__"))
         if module.startswith("gradsmith."):
             return None
+        code = frame.f_code
+        if (known := self._codes.get(id(code))) is None:
+            known = _Code(code, self.on_call.get(code), self.on_return.get(code), {})
+            self._codes[id(code)] = known
         if module.partition(".")[0] in _UNWATCHED:
             self._unwatched, frame.f_trace_lines = frame, False
             self.install(None)
@@ -95,23 +108,28 @@ class Observer:
                 "it logs through the logging module's own functions",
                 "use print, or a logger that is made outside the step",
             )
-        elif frame.f_code in self.on_call:
+        elif known.entered is not None:
             self.install(None)
-            self.on_call[frame.f_code](frame)
+            known.entered(frame)
         return self._line_event
 
     def _line_event(self, frame: FrameType, event: str, _: Any) -> Any:
         if event == "line":
-            self.install(None)
-            if (frame.f_code, frame.f_lineno) not in self._seen:
-                self._seen.add((frame.f_code, frame.f_lineno))
+            if self._installed[0] is not None:
+                self.install(None)
+            lines, number = self._codes[id(frame.f_code)].shims, frame.f_lineno
+            if (shims := lines.get(number)) is None:
+                line = lines_of(frame.f_code).get(number)
+                called = line.called_globals if line else ()
+                shims = lines[number] = [name for name in called if name in self._shims]
                 self._read_line(frame)
-            self.install(frame)
+            if shims:
+                self.install(frame)
         elif event == "return":
             if frame is self._unwatched:
                 self._unwatched = None
-            elif frame.f_code in self.on_return:
-                self.on_return[frame.f_code](frame)
+            elif (left := self._codes[id(frame.f_code)].left) is not None:
+                left(frame)
             self.install(frame.f_back)
         return self._line_event
 
@@ -129,7 +147,7 @@ class Observer:
                 snapshot.load_everything()
             snapshot.attributes |= line.attributes
             snapshot.use_globals(table, line.loaded_globals, line.stored_globals)
-            for name in line.imported.intersection(sys.modules):
+            for name in filter(sys.modules.__contains__, line.imported):
                 snapshot.root(sys.modules[name], name)
         elif hooks := {name for name in line.loaded_globals if name.startswith(_GLOBAL_HOOKS)}:
             snapshot.use_globals(table, hooks, set())
@@ -152,14 +170,15 @@ class Observer:
     def install(self, frame: FrameType | None) -> FrameType | None:
         """Have the shims in place that the present line of `frame` calls. Gives the last frame."""
         last, names = self._installed
-        while last is not None and names:
-            del last.f_globals[names.pop()]
-        self._installed = None, []
+        if last is not None:
+            while names:
+                del last.f_globals[names.pop()]
+            self._installed = None, []
         if frame is None or frame.f_trace is None or self._unwatched is not None:
             return last
-        line, table = lines_of(frame.f_code).get(frame.f_lineno), frame.f_globals
-        if line is not None and line.called_globals:
-            names = [n for n in line.called_globals if n in self._shims and n not in table]
+        known, table = self._codes.get(id(frame.f_code)), frame.f_globals
+        if known is not None and (shims := known.shims.get(frame.f_lineno)):
+            names = [name for name in shims if name not in table]
             table.update({name: self._shims[name] for name in names})
             self._installed = frame, names
         return last

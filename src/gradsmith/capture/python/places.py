@@ -8,7 +8,7 @@ import types
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import PurePath
 from typing import Any
 
@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 MISSING: Any = object()
+_KEPT_TYPES = 4096
 
 _PLAIN = (
     type(None), bool, str, bytes, numbers.Number, np.generic, range, PurePath, torch.dtype,
@@ -50,7 +51,7 @@ class Access(enum.Enum):
     CELL = "by position, in a function's closure"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Place:
     value: Any
     kind: PlaceKind
@@ -99,13 +100,20 @@ class Reading:
 
 
 def is_plain(value: Any) -> bool:
-    if isinstance(value, tuple | frozenset) and type(value) in (tuple, frozenset, torch.Size):
+    if type(value) in (tuple, frozenset, torch.Size):
         return all(map(is_plain, value))
-    return isinstance(value, _PLAIN)
+    return type(value) in (str, int) or isinstance(value, _PLAIN)
 
 
 def kind_of(value: Any) -> PlaceKind:
-    # Not isinstance, which a stand-in may mislead.
+    if (found := _kind_of_type(type(value))) is not None:  # a stand-in may mislead isinstance
+        return found
+    has_parts = hasattr(value, "__dict__") or fixed_attributes(value) or slots_of(type(value))
+    return PlaceKind.OBJECT if has_parts or isinstance(value, types.CellType) else PlaceKind.OPAQUE
+
+
+@lru_cache(_KEPT_TYPES)
+def _kind_of_type(type_: type) -> PlaceKind | None:
     kinds: tuple[tuple[Any, PlaceKind], ...] = (
         (torch.Tensor, PlaceKind.TENSOR),
         (np.ndarray, PlaceKind.ARRAY),
@@ -115,11 +123,7 @@ def kind_of(value: Any) -> PlaceKind:
         (set | bytearray, PlaceKind.SET),
         (type | types.ModuleType, PlaceKind.OPAQUE),
     )
-    found = next((kind for types_, kind in kinds if issubclass(type(value), types_)), None)
-    has_parts = hasattr(value, "__dict__") or fixed_attributes(value) or slots_of(type(value))
-    return found or (
-        PlaceKind.OBJECT if has_parts or isinstance(value, types.CellType) else PlaceKind.OPAQUE
-    )
+    return next((kind for types_, kind in kinds if issubclass(type_, types_)), None)
 
 
 def fixed_attributes(value: Any) -> tuple[str, ...]:
@@ -139,6 +143,7 @@ def fixed_attributes(value: Any) -> tuple[str, ...]:
     return ("func", "args", "keywords") if isinstance(value, partial) else ()
 
 
+@lru_cache(_KEPT_TYPES)
 def slots_of(kind: type) -> list[str]:
     if kind is types.CellType:
         return ["cell_contents"]

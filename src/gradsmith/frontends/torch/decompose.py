@@ -24,6 +24,9 @@ class Invocation(NamedTuple):
 
     @staticmethod
     def of(node: fx.Node) -> "Invocation":
+        known: Invocation | None = node.meta.get("invocation")
+        if known is not None:
+            return known
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda arg: arg.meta.get("val"))
         return Invocation(node.target, args, kwargs, node.meta.get("val"))
 
@@ -71,4 +74,7 @@ def decompose(invocation: Invocation) -> Decomposition | None:
         shapes.frozen = frozen
     if any(part.target is invocation.target for part in module.graph.nodes):
         return None
+    for part in module.graph.nodes:  # it may serve many calls, so each part's is worked out once
+        if isinstance(part.target, torch._ops.OpOverload):
+            part.meta["invocation"] = Invocation.of(part)
     return Decomposition(module, positions, [str(guard.expr) for guard in shapes.guards[known:]])

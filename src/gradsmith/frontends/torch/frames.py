@@ -5,16 +5,22 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from traceback import walk_stack, walk_tb
 from types import FrameType
 from typing import Any
 
 _LIBRARIES = {"torch", "gradsmith", "numpy", "sympy", "mpmath", *sys.stdlib_module_names}
+_KEPT_MODULES = 4096
 
 
 def package_of(frame: FrameType) -> str:
-    name = str(frame.f_globals.get("__name__", "builtins"))
-    return "collections" if name.startswith("namedtuple_") else name.partition(".")[0]
+    return _package(str(frame.f_globals.get("__name__", "builtins")))
+
+
+@lru_cache(_KEPT_MODULES)
+def _package(module: str) -> str:
+    return "collections" if module.startswith("namedtuple_") else module.partition(".")[0]
 
 
 def _first_in_model(frames: Iterator[tuple[FrameType, int]]) -> str | None:
@@ -26,7 +32,10 @@ def _first_in_model(frames: Iterator[tuple[FrameType, int]]) -> str | None:
 
 def current_line() -> str | None:
     """The innermost line of the user's that is running."""
-    return _first_in_model(walk_stack(sys._getframe()))
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and package_of(frame) in _LIBRARIES:
+        frame = frame.f_back
+    return None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def line_of(error: BaseException) -> str | None:

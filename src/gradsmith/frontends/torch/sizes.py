@@ -78,7 +78,7 @@ class TraceSizes:
         self.example: dict[Atom, Dim] = {}
         self._symbols: dict[str, Dim] = {}
         self._equal: dict[Dim, Dim] = {}
-        self._read: dict[str, Dim] = {}
+        self._read: dict[Any, Dim] = {}
 
     def name(self, size: Any, name: str, example: int) -> None:
         """Call `size` by `name`, if it is a symbol that has no name yet."""
@@ -89,10 +89,10 @@ class TraceSizes:
     def dim(self, size: Any) -> Dim:
         if isinstance(size, int):
             return size
-        text = str(size)
-        if text not in self._read:
-            self._read[text] = self._dim(_tree(text))
-        return self._read[text]
+        key = size.node.expr if hasattr(size, "node") else size  # spelling it out is slow
+        if key not in self._read:
+            self._read[key] = self._dim(_tree(size))
+        return self._read[key]
 
     def real(self, value: Any) -> Expr:
         """A symbolic float, such as `seq ** -0.5`, as a float64 scalar."""

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -18,11 +18,12 @@ from gradsmith.frontends.backbone import MissingOps
 from gradsmith.frontends.torch.aliasing import MutableTensor
 from gradsmith.frontends.torch.branches import checked
 from gradsmith.frontends.torch.converters import Site, converter_for
-from gradsmith.frontends.torch.decompose import Invocation, decompose
+from gradsmith.frontends.torch.decompose import Decomposition, Invocation, decompose
 from gradsmith.frontends.torch.failures import FROM_DATA
 from gradsmith.frontends.torch.frames import line_in
 from gradsmith.frontends.torch.sizes import TraceSizes
 from gradsmith.frontends.torch.tensors import constant, dtype_of
+from gradsmith.frontends.torch.trees import leaves_of, mapped
 from gradsmith.ir import Expr, Origin, TensorType, Tuple, Var, located
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.origin import current_origin
@@ -40,7 +41,42 @@ _ASSERTIONS = {
     "sym_constrain_range_for_size",
 }  # fmt: skip
 _PLACEMENT = {"device", "layout", "memory_format", "non_blocking", "pin_memory"}
-_signature = cache(inspect.signature)
+
+
+class _Schema(NamedTuple):
+    """What each call needs of an op's schema, which is slow to read."""
+
+    positional: tuple[tuple[str, Any], ...]  # each with its default
+    keywords: tuple[tuple[str, Any], ...]  # those that a converter takes
+    destination: int | str | None  # the argument that the result goes to; new strides are no result
+    may_alias: bool
+    draws: bool
+
+
+@cache
+def _schema(target: Any) -> _Schema:
+    declared = target._schema.arguments
+    options = [x for x in declared if x.kwarg_only and not x.is_out and x.name not in _PLACEMENT]
+    destination = next((x.name for x in declared if x.is_out), None)
+    if destination is None and declared and declared[0].is_write:
+        destination = None if torch.Tag.inplace_view in target.tags else 0
+    return _Schema(
+        tuple((x.name, x.default_value) for x in declared if not x.kwarg_only),
+        tuple((x.name, x.default_value) for x in options),
+        destination,
+        bool(declared and declared[0].alias_info),
+        torch.Tag.nondeterministic_seeded in target.tags,
+    )
+
+
+@cache
+def _takes(converter: Any, target: Any) -> bool:
+    schema = _schema(target)
+    try:
+        inspect.signature(converter).bind(None, *schema.positional, **dict(schema.keywords))
+    except TypeError:
+        return False
+    return True
 
 
 @dataclass
@@ -60,6 +96,8 @@ class Walk:
     keyed: Callable[[Expr, list[Expr]], Expr] | None = None
     # One for each assertion so far, which includes those before it.
     conditions: list[Expr] = field(default_factory=list)
+    # Equal calls may share an invocation, which is kept here so that its id stays its own.
+    _parts: dict[int, tuple[Invocation, Decomposition | None]] = field(default_factory=dict)
 
     def run(self, module: Any, args: Sequence[Any], tracked: bool = True) -> Any:
         """The outputs of a graph module. Unless `tracked`, it runs under `torch.no_grad()`."""
@@ -96,7 +134,7 @@ class Walk:
         args: Any = fx.map_arg(node.args, values.__getitem__)
         kwargs: Any = fx.map_arg(node.kwargs, values.__getitem__)
         name, result = _name(node).rpartition(".")[2], node.meta.get("val")
-        lost = any(leaf is _LOST for leaf in pytree.tree_leaves((args, kwargs)))
+        lost = any(leaf is _LOST for leaf in leaves_of((args, kwargs)))
         if name == "_assert_scalar" and not lost:
             self.sizes.assume(args[0])
         if name == "_assert_async" and not self.keyed:
@@ -121,7 +159,7 @@ class Walk:
                 raise UnsupportedError("")
             return _LOST
         if not tracked:
-            args, kwargs = pytree.tree_map_only(MutableTensor, _untracked, (args, kwargs))
+            args, kwargs = mapped(_untracked, (args, kwargs), MutableTensor)
         used = [
             each.args[1] for each in node.users if each.target is operator.getitem and each.users
         ]
@@ -137,14 +175,16 @@ class Walk:
     ) -> Any:
         """The op on `args` and `kwargs`. Of several results, those not `used` may be None."""
         target = invocation.target
-        types = pytree.tree_map_only(torch.Tensor, self._type, invocation.result)
+        types = mapped(self._type, invocation.result, torch.Tensor)
         try:
             result = self._converted(target, types, args, kwargs)
             for index in used if isinstance(result, tuple | list) else ():
                 if result[index] is None:
                     raise UnsupportedError(f"its result {index} is used")
         except UnsupportedError:
-            if (parts := decompose(invocation)) is None:
+            if id(invocation) not in self._parts:
+                self._parts[id(invocation)] = invocation, decompose(invocation)
+            if (parts := self._parts[id(invocation)][1]) is None:
                 raise
             leaves = pytree.tree_leaves((args, kwargs))
             if any(isinstance(x, Expr) and n not in parts.positions for n, x in enumerate(leaves)):
@@ -157,27 +197,28 @@ class Walk:
             if inner.missing:
                 raise
             return outputs
-        result = pytree.tree_map(_conformed, result, types)
-        if (destination := _destination(target, args, kwargs)) is not None:
+        if isinstance(types, TensorType):
+            result = _conformed(result, types)
+        else:
+            result = pytree.tree_map(_conformed, result, types)
+        if (written := _schema(target).destination) is not None:
+            destination = args[0] if written == 0 else kwargs[written]
             if not isinstance(result, Expr) or not same_type(destination.read().type, result.type):
                 raise UnsupportedError("it resizes the tensor that it writes to")
             destination.write(result, self.has_gradient)
             return destination
         source = args[0] if _is_view(invocation, result, args) else None
-        return pytree.tree_map_only(Expr, lambda value: MutableTensor(value, source), result)
+        return mapped(lambda value: MutableTensor(value, source), result, Expr)
 
     def _converted(self, target: Any, types: Any, args: Any, kwargs: Any) -> Any:
         converter = converter_for(target)
         if converter is None:
             raise UnsupportedError("")
-        positional, keywords = [], {}
-        for index, declared in enumerate(target._schema.arguments):
-            value = args[index] if index < len(args) else kwargs.get(declared.name, ...)
-            value = declared.default_value if value is ... else value
-            if not declared.kwarg_only:
-                positional.append(value)
-            elif declared.name not in _PLACEMENT and not declared.is_out:
-                keywords[declared.name] = value
+        if not _takes(converter, target):
+            raise UnsupportedError(f"in the overload {target.__name__}")
+        schema = _schema(target)
+        positional = [*args, *(kwargs.get(*each) for each in schema.positional[len(args) :])]
+        keywords = {name: kwargs.get(name, default) for name, default in schema.keywords}
 
         def write(position: int, value: Expr) -> None:
             positional[position].write(
@@ -185,16 +226,10 @@ class Walk:
             )
 
         site = Site(types, self.sizes, self.training, write, self.in_eval_mode)
-        operands, options = pytree.tree_map_only(
-            MutableTensor, MutableTensor.read, (positional, keywords)
-        )
-        try:
-            _signature(converter).bind(site, *operands, **options)
-        except TypeError:
-            raise UnsupportedError(f"in the overload {target.__name__}") from None
+        operands, options = mapped(MutableTensor.read, (positional, keywords), MutableTensor)
         result = converter(site, *operands, **options)
-        if self.keyed is not None and torch.Tag.nondeterministic_seeded in target.tags:
-            given = [x for x in pytree.tree_leaves((operands, options)) if isinstance(x, Expr)]
+        if self.keyed is not None and schema.draws:
+            given = [x for x in leaves_of((operands, options)) if isinstance(x, Expr)]
             made = [result] if isinstance(result, Expr) else list(result)
             drawn = iter(self.keyed(Tuple(x for x in made if x is not None), given).args)
             made = [x if x is None else next(drawn) for x in made]
@@ -239,16 +274,6 @@ def _conformed(value: Expr | None, type_: TensorType | None) -> Any:
     return as_dtype_of(value, type_.dtype)
 
 
-def _destination(target: Any, args: Any, kwargs: Any) -> Any:
-    """The tensor that the op puts its result in, if there is one. Changing strides is not that."""
-    for index, declared in enumerate(target._schema.arguments):
-        if declared.is_out:
-            return kwargs[declared.name]
-        if index == 0 and declared.is_write and torch.Tag.inplace_view not in target.tags:
-            return args[0]
-    return None
-
-
 def _is_view(invocation: Invocation, result: Any, args: Any) -> bool:
     target, fakes, options, outputs, is_live = invocation
     if not args or not isinstance(args[0], MutableTensor):
@@ -258,10 +283,10 @@ def _is_view(invocation: Invocation, result: Any, args: Any) -> bool:
     unchanged = result is args[0].read()
     if unchanged and "dropout" in str(target):  # it copies only while being traced
         return True
-    if not unchanged and not target._schema.arguments[0].alias_info:
+    if not unchanged and not _schema(target).may_alias:
         return False
     if not is_live:  # whether reshape, contiguous or type_as copies depends on its arguments
         with fakes[0].fake_mode, enable_python_dispatcher():
             outputs = target(*fakes, **options)
-    outputs = pytree.tree_leaves(outputs)
+    outputs = leaves_of(outputs)
     return bool(outputs) and outputs[0].untyped_storage() is fakes[0].untyped_storage()
