@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from gradsmith.dynamo import graph, register_with_accelerate
+from gradsmith.dynamo import graph
 from gradsmith.errors import OutOfRangeError, UnsupportedError
 
 slow = pytest.mark.slow
@@ -240,6 +240,5 @@ def test_transformers_trainer_has_the_losses_of_eager_mode(tmp_path, traces):
         return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
     expected = losses()
-    register_with_accelerate()
     assert losses(torch_compile_backend="gradsmith") == pytest.approx(expected, rel=1e-3)
     assert len(expected) == 12 and 1 <= len(traces) <= 3

@@ -9,11 +9,10 @@ from typing import Any
 
 from torch import fx
 
-from gradsmith.dynamo.accelerate import register_with_accelerate
 from gradsmith.dynamo.graph import CompiledGraph
 from gradsmith.errors import InvalidValueError
 
-__all__ = ["backend", "register_with_accelerate"]
+__all__ = ["backend"]
 
 
 def backend(
