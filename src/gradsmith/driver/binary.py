@@ -13,7 +13,7 @@ from gradsmith.driver.fingerprint import fingerprint
 from gradsmith.driver.pipeline import CompileOptions, lower, module_text
 from gradsmith.errors import Error, SkippedUpdateError
 from gradsmith.ir import Array, Call, Requirement
-from gradsmith.ir.dims import Extremum, Poly, Quotient, Symbol
+from gradsmith.ir.dims import Bounded, Extremum, Poly, Quotient, Symbol
 from gradsmith.ir.dims.polynomial import Interned
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.garbage import young_collections_only
@@ -96,7 +96,11 @@ def _compile(routine: Routine, options: CompileOptions) -> Binary:
 
 _RECORDS = {
     kind.__name__: kind
-    for kind in (Binary, CheckInfo, KernelInfo, Requirement, Extremum, Poly, Quotient, Symbol)
+    for kinds in (
+        (Binary, CheckInfo, KernelInfo, Requirement),
+        (Bounded, Extremum, Poly, Quotient, Symbol),
+    )
+    for kind in kinds
 }
 
 

@@ -7,8 +7,9 @@ from typing import TypeAlias
 from gradsmith.backends.cpu import CPU
 from gradsmith.codegen.functions import ModuleText
 from gradsmith.errors import ShapeError
-from gradsmith.ir import Call, Expr, Tuple, postorder
-from gradsmith.ir.dims import provably_nonnegative, symbols_of
+from gradsmith.ir import Call, Expr, Tuple, located, postorder
+from gradsmith.ir.counts import definitions, mentioned_by
+from gradsmith.ir.dims import counts_of, provably_nonnegative, symbols_of
 from gradsmith.ir.graph import flatten, is_call
 from gradsmith.ir.routine import Routine
 from gradsmith.lower.plan import Plan, materialized, plan
@@ -16,7 +17,9 @@ from gradsmith.lower.sizes import NO_HINTS, SizeHints, nominal
 from gradsmith.ops.composite import expand
 from gradsmith.ops.gradient import vjp
 from gradsmith.ops.primitive import Primitive, rules_of
+from gradsmith.ops.primitives.counts import as_check
 from gradsmith.passes.autodiff.expand import differentiate, holds_gradient
+from gradsmith.passes.counts import order_counts
 from gradsmith.passes.guard_updates import guard_updates
 from gradsmith.passes.patterns.attention import recognise_attention
 from gradsmith.passes.patterns.cross_entropy import (
@@ -71,19 +74,29 @@ def _shard(routine: Routine, options: CompileOptions) -> Routine:
 
 
 def _expand_composites(routine: Routine, options: CompileOptions) -> Routine:
-    """It also notes the conditions on sizes, since simplifying may drop the ops that have them."""
+    """It also notes counts and conditions on sizes, since simplifying may drop their ops."""
     roots = expand(routine.roots, keep=lambda call: call.op in CPU.lowerings)
-    known, found = set(routine.symbols), {}
-    for node in (each for each in postorder([roots]) if isinstance(each, Call)):
-        if unknown := [str(s) for s in symbols_of(node.attrs.dims()) if s not in known]:
+    calls = [each for each in postorder([roots]) if isinstance(each, Call)]
+    known, found, counts = set(routine.symbols), {}, definitions(calls)
+    tests = {}
+    for node in calls:
+        unknown = [str(s) for s in symbols_of(node.attrs.dims()) if s not in known]
+        if unknown := unknown or [k.name for k in mentioned_by(node) if k.name not in counts]:
             raise ShapeError(
                 f"{node.op.name} uses the dimension {', '.join(unknown)}, which no argument has",
                 where=str(node.origin),
             )
         for each in rules_of(node).requirements() if isinstance(node.op, Primitive) else ():
-            if each.margin not in found and not provably_nonnegative(each.margin):
+            if each.margin in found or each.margin in tests or provably_nonnegative(each.margin):
+                continue
+            if counts_of([each.margin]):
+                with located(node.origin):
+                    tests[each.margin] = as_check(each)
+            else:
                 found[each.margin] = each
-    return routine.with_roots(roots)._replace(requirements=tuple(found.values()))
+    routine = routine.with_roots(roots)
+    checks = (*routine.checks, *counts.values(), *tests.values())
+    return routine._replace(checks=checks, requirements=tuple(found.values()))
 
 
 def _simplify(routine: Routine, options: CompileOptions) -> Routine:
@@ -130,7 +143,7 @@ def run_passes(
 
 def lower(routine: Routine, options: CompileOptions, observe: Observer | None = None) -> Plan:
     """The loop functions for `routine`: scheduled, generated and given their memory."""
-    routine = run_passes(routine, options, observe=observe)
+    routine = order_counts(run_passes(routine, options, observe=observe))
     return plan(routine, CPU, options.target, options.profiled, options.hints)
 
 

@@ -7,6 +7,7 @@ from typing import Self
 from gradsmith.ir import Call, Requirement
 from gradsmith.lower.plan import Skipped
 from gradsmith.ops import op
+from gradsmith.ops.primitives.counts import check_size
 from gradsmith.ops.primitives.domains import check_domain
 from gradsmith.ops.primitives.guards import check_decision
 from gradsmith.ops.primitives.markers import Check
@@ -42,6 +43,8 @@ def status_of(failure: Call | Requirement | Skipped) -> Status:
         return Status.BAD_DIMS
     if isinstance(failure, Skipped):
         return Status.UPDATE_SKIPPED
+    if failure.op is check_size:
+        return Status.OUT_OF_RANGE
     if failure.op is check_decision:
         return Status.OTHER_BRANCH
     return (

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, dataclass_transform
 
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import Atom, Symbol, dim_max, dim_min, round_up
+from gradsmith.ir.dims.bounds import upper_bound
 from gradsmith.ir.dtypes import itemsize
 from gradsmith.loops.scalars import Buffer, Load, Rewriter, Scalar, loads_of
 from gradsmith.loops.statements import Body, LoopFunction, Pointer, Statement, View
@@ -52,7 +53,7 @@ class KernelContext:
         """A buffer that is each worker's own. It holds nothing when a task starts."""
         buffer = Buffer(name, dtype)
         self._offsets[buffer] = self.workspace_bytes
-        self.workspace_bytes += round_up(elements * itemsize(dtype), ALIGNMENT)
+        self.workspace_bytes += round_up(upper_bound(elements) * itemsize(dtype), ALIGNMENT)
         return buffer
 
     def function(self, name: str, body: Body, returns_status: bool = False) -> LoopFunction:

@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from gradsmith.ir import Dim
-from gradsmith.ir.dims import Atom, Counter, Symbol, substitute, variables_of
+from gradsmith.ir.dims import Atom, Bounded, Counter, Symbol, substitute, variables_of
 from gradsmith.ir.dims.polynomial import CACHE_SIZE
 from gradsmith.loops.scalars import Computed, loads_of
 
@@ -20,7 +20,7 @@ _BUCKET_RATIO = 4  # sizes this close want the same code, so they share an entry
 
 
 class SizeHints(NamedTuple):
-    """The likely values of symbols, by name. One without a hint has its nominal size."""
+    """The likely values of symbols, by name. Others are nominal, and counts at their bounds."""
 
     values: tuple[tuple[str, int], ...] = ()
 
@@ -54,6 +54,8 @@ def _sample(hints: SizeHints, dim: Dim, counter: Counter | None, turn: int) -> i
             values[atom] = sum(_sample(hints, x.index, counter, turn) for x in loads_of(atom.value))
         elif isinstance(atom, Symbol):
             values[atom] = dict(hints.values).get(atom.name, _NOMINAL_SIZE)
+        elif isinstance(atom, Bounded):
+            values[atom] = dict(hints.values).get(atom.name, hints.size(atom.bound))
         elif isinstance(atom, Counter):
             values[atom] = turn * (atom is counter)
     return int(substitute(dim, values))

@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 from gradsmith.errors import InvalidTypeError
 from gradsmith.ir import Call, Expr, Graph, TensorType, Type, Var, rewrite
+from gradsmith.ir.counts import counts_in, with_definitions
 from gradsmith.ir.dtypes import HALVES
 from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.graph import flatten, unflatten
@@ -100,6 +101,8 @@ def _trace(op: Composite, types: tuple[Any, ...], attrs: Attrs) -> Graph:
         if op.widen and params and (half := params[0].dtype) in HALVES:
             leaves = (y.astype(half) if y.dtype == "float32" else y for y in flatten(result))
             result = unflatten(result.type, leaves)
+        # A body may use only an operand's shape, as `zeros_like` does.
+        result = with_definitions(result, {k.name: x for x in params for k in counts_in(x.type)})
     return Graph(tuple(params), result)
 
 

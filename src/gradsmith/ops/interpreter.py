@@ -7,11 +7,13 @@ import numpy as np
 
 from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Array, Call, Constant, Expr, Tuple, TupleItem, TupleType, Type, postorder
+from gradsmith.ir.counts import defined_by, in_order_of_need
 from gradsmith.ir.dims import Atom, Dim, substitute
 from gradsmith.ir.dtypes import HALVES, numpy_dtype
 from gradsmith.ir.origin import located
 from gradsmith.ops.composite import expand
 from gradsmith.ops.primitive import rules_of
+from gradsmith.ops.primitives.counts import DefineCount, defined_twice
 
 
 def evaluate(
@@ -19,8 +21,11 @@ def evaluate(
 ) -> Any:
     """The value of `root`, an array or nested tuples, given its variables and dimensions."""
     known: dict[Expr, Any] = dict(values or {})
-    root = expand(root)
-    for node in postorder([root], stop=known):
+    root, sizes = expand(root), dict(sizes or {})
+    order = postorder([root], stop=known)
+    if any(map(defined_by, order)):
+        order = [node for node in in_order_of_need([root], known=sizes) if node not in known]
+    for node in order:
         args = [known[arg] for arg in node.args]
         if isinstance(node, Constant):
             known[node] = node.data
@@ -30,7 +35,11 @@ def evaluate(
             known[node] = args[0][node.index]
         elif isinstance(node, Call):
             with located(node.origin), np.errstate(all="ignore"):
-                known[node] = _call(node, args, sizes or {})
+                known[node] = _call(node, args, sizes)
+                if (name := defined_by(node)) is not None:
+                    value = int(known[node])
+                    if sizes.setdefault(DefineCount.of(node).count, value) != value:
+                        raise InvalidValueError(defined_twice(name))
         else:
             raise InvalidValueError(f"{node!r} has no value")
     return known[root]

@@ -58,8 +58,9 @@ def use_bfloat16(routine: Routine, gradients: Expr) -> Routine:
     for node in postorder([root]):
         if isinstance(node, Call) and _is_rounded(node) and node in scope:
             with located(node.origin):
-                args = [rounded(x, (node.attrs.subscripts, n)) for n, x in enumerate(node.args)]
-                images[node] = node.with_args(args)
+                form = node.attrs.get("subscripts", node.op.name)
+                args = [rounded(x, (form, n)) for n, x in enumerate(node.args[:2])]
+                images[node] = node.with_args([*args, *(images[x] for x in node.args[2:])])
         else:
             images[node] = on_images(node, images)
     return routine.with_roots(images[root])

@@ -10,12 +10,11 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from gradsmith.ir import Call, Dim, Expr, Tuple, located, postorder, rewrite
-from gradsmith.ir.dims import product
 from gradsmith.ir.routine import Routine
 from gradsmith.ir.types import tensor_types
 from gradsmith.ops.composite import body_of
 from gradsmith.ops.definition import Kind, kind_of
-from gradsmith.ops.primitives.contraction import Contract
+from gradsmith.ops.primitives.contraction import Product
 
 _FLOPS_PER_ELEMENT = 32  # of a contraction, in the time that storing an element takes
 _NEGLIGIBLE = 16  # times less work
@@ -200,4 +199,4 @@ def _contraction_flops(node: Expr) -> Dim:
         return 0
     if kind_of(node) is Kind.COMPOSITE:
         return sum(map(_contraction_flops, postorder([body_of(node)], stop=node.args)))
-    return 2 * product(Contract.of(node).sizes().values()) if kind_of(node) is Kind.CONTRACT else 0
+    return 2 * Product.of(node).multiplications() if kind_of(node) is Kind.CONTRACT else 0

@@ -5,12 +5,13 @@ from typing import Any
 from gradsmith.ir import Call, Constant, Expr, Tuple, TupleItem, located, postorder
 from gradsmith.ir.dtypes import HALVES
 from gradsmith.ir.garbage import young_collections_only
-from gradsmith.ir.graph import users_of
+from gradsmith.ir.graph import is_call, users_of
 from gradsmith.ops import op
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.interpreter import evaluate
 from gradsmith.ops.primitive import Primitive, rules_of
 from gradsmith.ops.primitives.arithmetic import is_constant
+from gradsmith.ops.primitives.grouped import TRANSPOSED, grouped_outer
 from gradsmith.ops.primitives.views import unstretched
 
 
@@ -65,6 +66,10 @@ def _simpler(node: Expr) -> Expr | None:
         narrow = tuple(map(unstretched, node.args))
         if narrow != node.args:
             return op.broadcast_to(node.with_args(narrow), node.shape)
+    elif node.op is op.permute_dims and is_call(node.args[0], grouped_outer):
+        if node.attrs.axes == TRANSPOSED:  # a gradient that lies as its weight does fuses with it
+            x1, x2, ends = node.args[0].args
+            return grouped_outer(x2, x1, ends)
     elif node.op in (op.reshape, op.permute_dims, op.slice):
         source = unstretched(node.args[0])
         if source is not node.args[0] and source.tensor_type.size == 1:

@@ -26,7 +26,7 @@ from gradsmith.script.scope import BUILTINS, AttributeArray, Context
 
 _CALLABLE = (
     types.Tensor, types.Tuple, types.Shape, TensorType, ir.const,
-    forms.shape, forms.op, forms.int64, Expr.astype, grad, float, int, len,
+    forms.shape, forms.op, forms.int64, forms.bounded, Expr.astype, grad, float, int, len,
 )  # fmt: skip
 _OPS: Mapping[type[ast.AST], str] = {
     ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide",

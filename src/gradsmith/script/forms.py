@@ -5,8 +5,10 @@ from typing import Any, TypeVar
 
 from gradsmith.errors import ScriptError
 from gradsmith.ir import Dim, Shape
+from gradsmith.ir.dims import Bounded
 from gradsmith.ir.dims.text import as_dim
 from gradsmith.ir.types import as_shape
+from gradsmith.ops.attributes import text
 from gradsmith.ops.definition import Op, find_op
 
 Marked = TypeVar("Marked", bound=Callable[..., Any])
@@ -47,6 +49,11 @@ def int64(value: Any = None) -> Dim:
     if value is None:
         raise ScriptError("T.int64() names a dimension only inside a script function")
     return as_dim(value)
+
+
+def bounded(name: str, bound: Any) -> Dim:
+    """The size, of at most `bound`, that an op with `defines=name` finds at run time."""
+    return Bounded(text(name), as_dim(bound)).dim
 
 
 @keyword("I.module_attrs")

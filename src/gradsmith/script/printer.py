@@ -26,9 +26,9 @@ from gradsmith.ir import (
     Var,
     symbol,
 )
-from gradsmith.ir.dims import Atom, Symbol, substitute, symbols_of
+from gradsmith.ir.dims import Atom, Bounded, Symbol, counts_of, substitute, symbols_of
 from gradsmith.ir.identifiers import Identifiers, is_identifier
-from gradsmith.ir.module.verifier import parameter_symbols
+from gradsmith.ir.module.verifier import dims_of, parameter_symbols
 from gradsmith.ir.nodes import Attrs
 from gradsmith.ir.types import ShapeType
 from gradsmith.loops.printer import RESERVED, indented
@@ -123,7 +123,7 @@ class _FunctionPrinter:
         self.identifiers = Identifiers(RESERVED)
         self.variables: dict[Expr, str] = {}
         self.dims: dict[Atom, Dim] = {}  # each symbol, as one that is named by its identifier
-        self.declared: dict[str, None] = {}  # the dimensions that the body mentions
+        self.declared: dict[str, str] = {}  # the dimensions that the body mentions
         self.calls_siblings = False
 
     def lines(self, name: str, identifier: str) -> list[str]:
@@ -143,7 +143,7 @@ class _FunctionPrinter:
         body = [line for block in function.blocks for line in self.block(block)]
         body.append(f"return {self.expression(function.result)}")
         opening = _attributes("R.func_attr", function.attrs) if function.attrs else []
-        opening += [f"{each} = T.int64()" for each in self.declared]
+        opening += [f"{name} = {value}" for name, value in self.declared.items()]
         opening += ["cls = Module"] if self.calls_siblings else []
         return [*decorator, *signature, *indented(opening + body)]
 
@@ -165,7 +165,7 @@ class _FunctionPrinter:
             self.variables[var] = self.identifiers.fresh(var.name_hint)
         return self.variables[var]
 
-    def symbol(self, name: Symbol) -> str:
+    def symbol(self, name: Symbol | Bounded) -> str:
         if name not in self.dims:
             self.dims[name] = symbol(self.identifiers.fresh(name.name))
         return str(self.dims[name])
@@ -174,15 +174,19 @@ class _FunctionPrinter:
         if not isinstance(dim, Poly):
             return spell(dim)
         names = [self.symbol(each) for each in symbols_of([dim])]
-        text = str(substitute(dim, self.dims))
         if quoted:
-            return quote(text)
-        self.declared.update(dict.fromkeys(names))
-        return text
+            return quote(str(substitute(dim, self.dims)))
+        self.declared.update(dict.fromkeys(names, "T.int64()"))
+        for count in counts_of([dim]):
+            bound = substitute(count.bound, self.dims)
+            self.declared[self.symbol(count)] = f"T.bounded({quote(count.name)}, {bound})"
+        return str(substitute(dim, self.dims))
 
     def type(self, type_: Type, quoted: bool = False) -> str:
         if isinstance(type_, TupleType):
             return f"R.Tuple({', '.join(self.type(field, quoted) for field in type_.fields)})"
+        if quoted and counts_of(dims_of(type_)):  # a signature cannot name what the body finds
+            return f'R.Tensor(dtype="{type_.dtype}", ndim={type_.ndim})'
         if isinstance(type_, ShapeType):
             return f"R.Shape([{', '.join(self.dim(dim, quoted) for dim in type_.dims)}])"
         shape = parenthesize([self.dim(dim, quoted) for dim in type_.shape])

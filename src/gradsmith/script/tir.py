@@ -5,7 +5,7 @@ import typing as _typing
 from gradsmith.ir import TensorType as Buffer
 from gradsmith.loops.opcodes import SCALAR_DTYPES
 from gradsmith.script.decorators import prim_func
-from gradsmith.script.forms import int64, only_in_scripts
+from gradsmith.script.forms import bounded, int64, only_in_scripts
 from gradsmith.script.loops.scalars import FUNCTIONS
 
 _STATEMENTS = ("alloc_buffer", "check", "index", "parallel", "require")
@@ -15,7 +15,7 @@ _WORDS = {
     if name != "int64"
 }
 
-__all__ = ["Buffer", "int64", "prim_func"]
+__all__ = ["Buffer", "bounded", "int64", "prim_func"]
 
 
 def __getattr__(name: str) -> _typing.Any:

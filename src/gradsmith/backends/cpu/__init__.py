@@ -4,6 +4,7 @@ from gradsmith.backends.cpu.attention.forward import lower_attention
 from gradsmith.backends.cpu.checks import lower_check
 from gradsmith.backends.cpu.collectives import lower_exchange
 from gradsmith.backends.cpu.cross_entropy.lowering import LOGSUMEXP_OPS, lower_logsumexp
+from gradsmith.backends.cpu.gemm.grouped import lower_grouped
 from gradsmith.backends.cpu.gemm.lowering import lower_contraction, with_epilogue
 from gradsmith.backends.cpu.loop_functions import lower_loop_call
 from gradsmith.backends.cpu.rows import RowsSpec
@@ -14,6 +15,7 @@ from gradsmith.lower.nests.stages import lower_reduction
 from gradsmith.ops.collectives import COLLECTIVES
 from gradsmith.ops.definition import Kind, find_op
 from gradsmith.ops.nn.attention import attention_backward, attention_forward
+from gradsmith.ops.primitives.grouped import grouped_outer, grouped_product
 
 CPU = Backend(
     lowerings={
@@ -25,6 +27,7 @@ CPU = Backend(
         Kind.CHECK: lower_check,
         find_op("run_loops"): lower_loop_call,
         **dict.fromkeys((attention_forward, attention_backward), lower_attention),
+        **dict.fromkeys((grouped_product, grouped_outer), lower_grouped),
         **dict.fromkeys(LOGSUMEXP_OPS, lower_logsumexp),
         **dict.fromkeys(COLLECTIVES, lower_exchange),
     },

@@ -25,10 +25,10 @@ from gradsmith.ir.dims.polynomial import (
 )
 
 __all__ = [
-    "Atom", "Counter", "Dim", "Extremum", "Poly", "Quotient", "Symbol", "ceil_divide", "dim_max",
-    "dim_min", "exact_quotient", "key_of", "product", "provably_at_most", "provably_equal",
-    "provably_nonnegative", "round_up", "split_linear", "substitute", "symbol", "symbols_of",
-    "variables_of",
+    "Atom", "Bounded", "Counter", "Dim", "Extremum", "Poly", "Quotient", "Symbol", "ceil_divide",
+    "counts_of", "dim_max", "dim_min", "exact_quotient", "key_of", "product", "provably_at_most",
+    "provably_equal", "provably_nonnegative", "round_up", "split_linear", "substitute", "symbol",
+    "symbols_of", "variables_of",
 ]  # fmt: skip
 
 _MOST_NEW_TERMS = 256
@@ -51,6 +51,28 @@ class Symbol(Atom):
 
     def __repr__(self) -> str:
         return self.name
+
+
+class Bounded(Atom):
+    """`Bounded(name, bound)`: a count, which is a size in `[0, bound]` that depends on data."""
+
+    __slots__ = ("bound", "name")
+    name: str
+    bound: Dim
+
+    def _fill(self, *fields: Any) -> None:
+        self.name, self.bound = fields
+        self.key = f"{self.name!r}[{key_of(self.bound)}]"
+        self.leaves, self.nonnegative = variables_of(self.bound), True
+
+    def rebuild(self, values: Mapping[Atom, Dim]) -> Dim:
+        return Bounded(self.name, substitute(self.bound, values)).dim
+
+    def proofs(self, factor: Dim, rest: Dim, rising: bool) -> Iterator[tuple[Dim, ...]]:
+        yield (rest if rising else factor * self.bound + rest,)
+
+    def __repr__(self) -> str:
+        return f"({self.name} <= {self.bound})"
 
 
 class Counter(Atom):
@@ -129,6 +151,8 @@ class Extremum(Atom):
         return _extremum(self.which, substitute(self.a, values), substitute(self.b, values))
 
     def proofs(self, factor: Dim, rest: Dim, rising: bool) -> Iterator[tuple[Dim, ...]]:
+        if any(isinstance(atom, Bounded) for atom in self.leaves):  # as in `min(count, 1) * margin`
+            yield from super().proofs(factor, rest, rising)
         cases = (factor * self.a + rest, factor * self.b + rest)
         if rising == (self.which == "max"):
             yield from ((case,) for case in cases)
@@ -150,6 +174,12 @@ def symbols_of(dims: Iterable[Dim]) -> list[Symbol]:
     """The symbols in `dims`, in order of first appearance."""
     found = (sorted(variables_of(dim), key=lambda atom: atom.key) for dim in dims)
     return list(dict.fromkeys(a for atoms in found for a in atoms if isinstance(a, Symbol)))
+
+
+def counts_of(dims: Iterable[Dim]) -> list[Bounded]:
+    """The counts in `dims`, each after those in its bound."""
+    found = {atom for dim in dims for atom in variables_of(dim) if isinstance(atom, Bounded)}
+    return sorted(found, key=lambda count: (len(count.key), count.key)) if found else []
 
 
 def product(dims: Iterable[Dim]) -> Dim:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError
 from gradsmith.ir import hooks
+from gradsmith.ir.counts import definitions, with_definitions
 from gradsmith.ir.graph import Graph, on_images, postorder, rewrite
 from gradsmith.ir.nodes import Constant, Expr, Tuple, Var, as_expr
 from gradsmith.ir.origin import NOWHERE, located
@@ -107,7 +108,8 @@ class Function:
             with located(value.origin._replace(name=value.origin.name or var.name_hint)):
                 values[var] = resolve(value)
         with located(NOWHERE):
-            return Graph(self.params, rewrite(resolve(self.result)))
+            result = with_definitions(resolve(self.result), definitions(values.values()))
+            return Graph(self.params, rewrite(result))
 
     def script(self) -> str:
         return hooks.script(self)

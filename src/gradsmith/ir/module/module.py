@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError
 from gradsmith.ir import hooks
+from gradsmith.ir.counts import with_own_counts
 from gradsmith.ir.graph import Graph, rewrite
 from gradsmith.ir.module.function import Function
 from gradsmith.ir.nodes import Array, Expr, Invoke
@@ -90,7 +91,8 @@ class IRModule:
                 return None
             if node.callee not in callees:
                 callees[node.callee] = self.graph(node.callee, (*_callers, name))
-            return apply_graph(callees[node.callee], node.args)
+            params, result = callees[node.callee]
+            return apply_graph(Graph(params, with_own_counts(result)), node.args)
 
         params, result = self[name].graph()
         return Graph(params, rewrite(result, inline))

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from gradsmith.errors import UnsupportedError
 from gradsmith.ir import Call, Constant, Dim, Expr, Shape, TupleItem, postorder
-from gradsmith.ir.dims import Counter, dim_max, dim_min, product, variables_of
+from gradsmith.ir.dims import Bounded, Counter, counts_of, dim_max, dim_min, product, variables_of
 from gradsmith.ir.dtypes import compute_dtype, itemsize
 from gradsmith.ir.graph import users_of
 from gradsmith.loops.scalars import (
@@ -21,10 +21,12 @@ from gradsmith.loops.scalars import (
     Scalar,
     apply,
     cast,
+    index_value,
     loads_of,
     number,
     reported,
 )
+from gradsmith.lower.counts import CountSpec, counts_used
 from gradsmith.lower.kernel import KernelSpec, Ordering, buffers_in, clamp
 from gradsmith.lower.nests.materialization import is_map
 from gradsmith.lower.nests.nest import Axis, Nest, by_stride, merge, refine
@@ -32,6 +34,7 @@ from gradsmith.lower.sizes import nominal
 from gradsmith.lower.tensors import Tensor, counters_for, strides_in_order
 from gradsmith.ops.definition import Kind, Op, op_of
 from gradsmith.ops.primitive import Pointwise, Reader, ReduceRules, broadcast_index
+from gradsmith.ops.primitives.counts import DefineCount, check_size, define_count
 from gradsmith.ops.primitives.guards import report
 from gradsmith.ops.primitives.views import permute_dims
 from gradsmith.target import Target
@@ -62,6 +65,7 @@ class Stages:
     temporaries: set[Buffer] = field(default_factory=set)
     constants: dict[Buffer, bytes] = field(default_factory=dict)
     flags: dict[str, Buffer] = field(default_factory=dict)  # a byte for each name to report
+    counts: dict[Buffer, Bounded] = field(default_factory=dict)  # where each is stored
 
     def nbytes(self, buffer: Buffer) -> Dim:
         return self.sizes[buffer] * itemsize(buffer.dtype)
@@ -136,6 +140,7 @@ class StageBuilder:
         self.tensors: dict[Expr, Any] = dict(given)
         self.overwritten = {tensor.buffer for _, tensor in sinks}
         self._copies: dict[Expr, Tensor] = {}
+        self._settled: dict[Bounded, Buffer] = {}  # written once a count is known and tested
         self._elements: dict[tuple[Expr, Index], Scalar] = {}
         self._sinks_of: dict[Expr, list[Tensor]] = {}
         for value, tensor in sinks:
@@ -211,14 +216,27 @@ class StageBuilder:
         return Tensor(buffer, strides_in_order(shape, order), dtype)
 
     def add(self, spec: KernelSpec, ordering: Ordering = _ANY_TIME) -> None:
-        reads = tuple(dict.fromkeys(spec.reads))
+        reads = tuple(dict.fromkeys([*spec.reads, *self._awaited(spec)]))
         self._built.stages.append(Stage(spec, spec.writes, reads, self.source, ordering))
+
+    def _awaited(self, work: Nest | KernelSpec) -> list[Buffer]:
+        """What `work` must be taken to read, so that it waits for the counts that it uses."""
+        return [self._settled[count] for count in counts_used(work)] if self._settled else []
+
+    def _define(self, rules: DefineCount) -> Tensor:
+        tensor, given = self.allocate((), "int64"), self.element(rules.x, ())
+        value = apply("max", apply("min", given, index_value(rules.bound)), 0)
+        self.add(CountSpec(tensor.buffer, value))
+        if rules.count not in self._settled:  # a second definition is only compared with the first
+            self._settled[rules.count] = tensor.buffer
+            self._built.counts[tensor.buffer] = rules.count
+        return tensor
 
     def _add_nest(self, nest: Nest) -> None:
         if product(axis.extent for axis in nest.axes if not axis.reduced) != 0:
             merged, result = merge(nest), nest.place.buffer
             others = (buffer for buffer in buffers_in(merged) if buffer is not result)
-            reads = tuple(dict.fromkeys([*others, *buffers_in(nest.value)]))
+            reads = tuple(dict.fromkeys([*others, *buffers_in(nest.value), *self._awaited(nest)]))
             self._built.stages.append(Stage(merged, (result,), reads, self.source, _ANY_TIME))
 
     def _leading_index(self, value: Scalar, counters: Sequence[Counter]) -> Dim:
@@ -318,10 +336,15 @@ class StageBuilder:
         definition = op_of(call)
         if is_map(call):
             return self.map(call.shape, partial(self._computed, call), call.dtype)
+        if definition is define_count:
+            return self._define(DefineCount.of(call))
         lowering = lowerings.get(definition) or lowerings.get(definition.kind)
         if lowering is None:
             raise UnsupportedError(f"{definition.name} cannot be compiled", where=str(call.origin))
-        return lowering(call, self)
+        result = lowering(call, self)
+        if definition is check_size:
+            self._settled |= dict.fromkeys(counts_of([call.attrs.margin]), result.buffer)
+        return result
 
     def sink(self, node: Expr, tensor: Tensor) -> None:
         if self.tensors.get(node) == tensor:

@@ -33,7 +33,7 @@ def dependencies(stages: Stages, state: Container[Buffer]) -> Needs:
         for buffer in stage.writes:
             if buffer in state:
                 needs[stage] += last_check + [r for r in readers[buffer] if r is not stage]
-    _order_background(stages.stages, needs, last_check)
+    _order_background(stages.stages, needs, last_check, bool(stages.counts))
     return {stage: list(dict.fromkeys(before)) for stage, before in needs.items()}
 
 
@@ -42,7 +42,9 @@ def _in_turn(stages: list[Stage]) -> list[Stage]:
     return sorted((s for s in stages if s.ordering.turn), key=lambda s: s.ordering.turn)
 
 
-def _order_background(stages: list[Stage], needs: Needs, last_check: list[Stage]) -> None:
+def _order_background(
+    stages: list[Stage], needs: Needs, last_check: list[Stage], has_counts: bool
+) -> None:
     """Background work starts in turn, and none is under way when a check may end the call."""
     starts = _in_turn(stages)
     for earlier, later in pairwise(starts):
@@ -50,8 +52,20 @@ def _order_background(stages: list[Stage], needs: Needs, last_check: list[Stage]
     for stage in starts:
         needs[stage] += last_check if stage.ordering.commits else []
     waits = [s for s in stages if s.ordering.waits and not s.ordering.commits]
-    for stage in stages:
-        needs[stage] += waits if stage.ordering.can_fail else []
+    for check in (stage for stage in stages if stage.ordering.can_fail):
+        # The test of a count comes before the work that uses the count, exchanges included.
+        later = _followers(check, waits, needs) if has_counts else set()
+        needs[check] += [wait for wait in waits if wait not in later]
+
+
+def _followers(first: Stage, roots: list[Stage], needs: Needs) -> set[Stage]:
+    """The stages on the way to `roots` that need `first`."""
+    found, done = {first}, set[Stage]()
+    for stage in _depth_first(roots, needs, done):
+        done.add(stage)
+        if not found.isdisjoint(needs[stage]):
+            found.add(stage)
+    return found
 
 
 def _depth_first(roots: list[Stage], needs: Needs, done: set[Stage]) -> Iterator[Stage]:

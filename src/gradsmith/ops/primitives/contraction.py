@@ -1,13 +1,14 @@
 """The one contraction behind matmul, einsum, convolution and all their gradients."""
 
 import re
+from abc import abstractmethod
 from typing import Any
 
 import numpy as np
 
 from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Array, Dim, Expr, TensorType
-from gradsmith.ir.dims import provably_equal
+from gradsmith.ir.dims import product, provably_equal
 from gradsmith.loops.scalars import Index, Scalar
 from gradsmith.ops.attributes import Operand, Text
 from gradsmith.ops.definition import Kind
@@ -16,15 +17,23 @@ from gradsmith.ops.primitive import NUMBERS, Gradients, Primitive, Reader, Rules
 LETTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 
 
-class Contract(Rules):
+class Product(Rules):
+    """Sums of products of elements of `x1` and `x2`."""
+
+    kind = Kind.CONTRACT
+    x1: Operand
+    x2: Operand
+
+    @abstractmethod
+    def multiplications(self) -> Dim: ...
+
+
+class Contract(Product):
     """A two-operand einsum such as "mk,kn->mn", in which every letter is in two or three terms.
 
     It is fastest when the result's last axes belong to one operand and are contiguous in it.
     """
 
-    kind = Kind.CONTRACT
-    x1: Operand
-    x2: Operand
     subscripts: Text
 
     def terms(self) -> list[str]:
@@ -33,6 +42,9 @@ class Contract(Rules):
     def sizes(self) -> dict[str, Dim]:
         first, second, _ = self.terms()
         return dict(zip(second + first, self.x2.shape + self.x1.shape, strict=True))
+
+    def multiplications(self) -> Dim:
+        return product(self.sizes().values())
 
     def summed(self) -> str:
         first, _, result = self.terms()

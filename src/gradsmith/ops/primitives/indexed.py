@@ -11,7 +11,7 @@ import numpy as np
 
 from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Array, Dim, Expr, Requirement, Shape, TensorType, const
-from gradsmith.ir.dims import dim_min, product
+from gradsmith.ir.dims import dim_min, product, provably_at_most
 from gradsmith.ir.types import broadcast_shapes, same_shape
 from gradsmith.loops.scalars import (
     TRUE,
@@ -65,9 +65,12 @@ class Indexed(Rules):
         return (*leading, *self.x.shape[len(self.indices) :])
 
     def requirements(self) -> Iterable[Requirement]:
-        needed = dim_min(product(self.selection()), 1)
+        selection, indexed = self.selection(), self.x.shape[: len(self.indices)]
+        needed = dim_min(product(selection), 1)
+        places = product(selection[: len(selection) - (self.x.ndim - len(indexed))])
         message = f"cannot index an empty axis of {self.x.type}"
-        return (Requirement(size - needed, message) for size in self.x.shape[: len(self.indices)])
+        doubtful = (size for size in indexed if not provably_at_most(places, size))
+        return (Requirement(size - needed, message) for size in doubtful)
 
     def place(self, at: Index, indices: Sequence[Reader]) -> Index:
         """The index in `x` of element `at` of the selection."""

@@ -15,6 +15,7 @@ from gradsmith.ir.dims import (
     substitute,
     symbols_of,
 )
+from gradsmith.ir.dims.bounds import at_bounds
 from gradsmith.ir.dims.text import as_dim
 from gradsmith.ops.attributes import (
     Axes,
@@ -63,7 +64,7 @@ def _from_start(x: Expr, bound: Dim, size: Dim, step: int) -> tuple[Expr, Dim]:
     if not isinstance(bound, Poly):
         return x, bound + size if bound < 0 else bound
     message = f"the bound {bound} is {{}} here, but a symbolic bound must not change its sign"
-    if substitute(bound, dict.fromkeys(symbols_of([bound]), 1 << 30)) >= 0:
+    if substitute(at_bounds(bound), dict.fromkeys(symbols_of([bound]), 1 << 30)) >= 0:
         # Far enough below zero, both readings clamp to the same place.
         slack = -bound - size if step > 0 else -bound - size - dim_min(size, 1)
         return required(x, dim_max(bound, slack), message, bound), bound

@@ -6,6 +6,7 @@ Chen et al., "Training Deep Nets with Sublinear Memory Cost" (2016).
 from collections.abc import Sequence
 
 from gradsmith.ir import Expr, located
+from gradsmith.ir.counts import defined_by
 from gradsmith.ir.graph import is_call
 from gradsmith.ops.gradient import watch
 from gradsmith.ops.primitives.markers import end_checkpoint, recompute, start_checkpoint
@@ -49,6 +50,7 @@ def recomputed_copies(order: Sequence[Expr]) -> dict[Expr, Expr]:
             if is_call(node, start_checkpoint):
                 tag = tags.setdefault(region, first_tag + len(tags))
                 copies[node] = recompute(node.args[0], tag)
-            elif not is_call(node, watch):  # a gradient by it would miss the uses of a copy
+            # A gradient by a `watch` would miss the uses of a copy, and a count is found once.
+            elif not is_call(node, watch) and defined_by(node) is None:
                 copies[node] = node.with_args([copies.get(arg, arg) for arg in node.args])
     return copies

@@ -5,7 +5,8 @@ from enum import IntEnum
 from typing import Any
 
 from gradsmith.ir import Call, Dim, Expr, Shape, TensorType, Var, postorder
-from gradsmith.ir.dims import exact_quotient, symbols_of
+from gradsmith.ir.counts import counts_in, defined_by
+from gradsmith.ir.dims import counts_of, exact_quotient, symbols_of
 from gradsmith.ir.graph import is_call
 from gradsmith.ir.types import tensor_types
 from gradsmith.ops import op
@@ -42,6 +43,7 @@ class Dependence:
             known = symbols_of(d for x in arguments if self._has_symbol(x.shape) for d in x.shape)
             leading = symbols_of(d for x in arguments for d in x.shape[:1])
             self._symbols += [each for each in leading if each not in known]
+        self.counts: list[Dim] = []  # of the elements that masks select among the rows
         self.levels: dict[Expr, Level] = {}
         self.with_rows: set[Expr] = set()
         self.coupled: set[Expr] = set()  # made from a value of the whole batch, such as a count
@@ -55,6 +57,9 @@ class Dependence:
 
     def add(self, root: Expr) -> None:
         for node in postorder([root], stop=self.levels):
+            if (name := defined_by(node)) and not is_call(node, op.bounded_range):
+                own = [count for count in counts_in(node.type) if count.name == name]
+                self.counts += [count.dim for count in own if self.is_proportional(count.bound)]
             if self._has_rows(node):
                 self.with_rows.add(node)
             self.levels[node] = level = self._level(node)
@@ -65,7 +70,7 @@ class Dependence:
     def is_proportional(self, size: Dim) -> bool:
         """Whether `size` is so much for each row, so that the sizes of the parts add up to it."""
         units: list[Dim] = [each.dim for each in self._symbols] or [self.rows]
-        quotients = (exact_quotient(size, unit) for unit in units)
+        quotients = (exact_quotient(size, unit) for unit in (*units, *self.counts))
         return any(each is not None and not self._has_symbol([each]) for each in quotients)
 
     def number(self, root: Expr) -> int:
@@ -79,7 +84,7 @@ class Dependence:
         return self._numbers[root]
 
     def _has_symbol(self, sizes: Sequence[Dim]) -> bool:
-        return any(each in self._symbols for each in symbols_of(sizes))
+        return bool(counts_of(sizes)) or any(each in self._symbols for each in symbols_of(sizes))
 
     def _row_axis(self, shape: Shape) -> int | None:
         if self.rows in shape:
@@ -88,7 +93,7 @@ class Dependence:
 
     def _has_rows(self, node: Expr) -> bool:
         shapes = [each.shape for each in tensor_types(node.type)]
-        if self.is_symbolic:
+        if self.is_symbolic or counts_in(node.type):
             return any(map(self._has_symbol, shapes))
         if isinstance(node, Var):
             return node in self._arguments and self._row_axis(node.shape[:1]) is not None

@@ -244,8 +244,11 @@ class Reader:
         size = rows if size == dim_max(rows, 1) else size  # no part is empty
         if self.dependence.is_proportional(size):
             return [Term(Sort.SUM, scalar(size, WIDE))]
-        if isinstance(offset := size - rows, int):
-            return [Term(Sort.SUM, scalar(rows, WIDE)), Term(Sort.FIXED, const(offset, WIDE))]
+        for unit in (rows, *self.dependence.counts):
+            if isinstance(offset := size - unit, int):
+                return [Term(Sort.SUM, scalar(unit, WIDE)), Term(Sort.FIXED, const(offset, WIDE))]
+            if size == dim_max(unit, 1):
+                return [Term(Sort.CLOSED, op.maximum(self.total(scalar(unit, WIDE)), 1))]
         raise _NotDecomposableError
 
     def _linear(self, call: Call, operands: Sequence[Terms]) -> Terms | None:

@@ -3,6 +3,7 @@
 from gradsmith.backends.cpu.gemm.packing import Tiles
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import ceil_divide, dim_max, dim_min, round_up
+from gradsmith.ir.dims.bounds import capped
 from gradsmith.ir.dtypes import itemsize
 from gradsmith.lower.kernel import WORKERS
 
@@ -84,8 +85,9 @@ class Blocking:
 
         self.nc_blocks: Dim = 1
         if self.keeps_a:
-            self.nc_blocks = dim_max(ceil_divide(self.panels, self.across * most_panels), 1)
+            needed = dim_max(ceil_divide(self.panels, self.across * most_panels), 1)
+            self.nc_blocks = capped(needed, _MOST_NC_BLOCKS)
         # The most that a task has of each.
-        self.task_mr_blocks = ceil_divide(self.mr_blocks, self.down)
+        self.task_mr_blocks = capped(ceil_divide(self.mr_blocks, self.down), max(mc // tiles.mr, 1))
         self.nc_panels = dim_min(self.panels, most_panels)
         self.kc_depth = dim_min(round_up(depth, tiles.k_alignment), self.kc)
