@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from gradsmith.training import schedule as schedule
     from gradsmith.training.files.modules import load_module as load_module
     from gradsmith.training.files.modules import save_module as save_module
+    from gradsmith.training.pretrained import from_pretrained as from_pretrained
     from gradsmith.training.trainer import Trainer as Trainer
 
 __version__ = "0.1.0"
@@ -62,6 +63,7 @@ _LAZY = {
     "script.graphviz": ["to_graphviz"],
     "training": ["loss", "optimizer", "schedule"],
     "training.files.modules": ["load_module", "save_module"],
+    "training.pretrained": ["from_pretrained"],
     "training.trainer": ["Trainer"],
 }
 _HOMES = {name: module for module, names in _LAZY.items() for name in names}

@@ -41,14 +41,18 @@ def compiler_version(package: Path) -> bytes | None:
 _VERSION = compiler_version(Path(__file__).parents[1])
 
 
-def _most_bytes() -> int:
-    text = os.environ.get("GRADSMITH_CACHE_MB") or str(_DEFAULT_MEGABYTES)
+def megabytes_in(variable: str, default: int) -> int:
+    text = os.environ.get(variable) or str(default)
     if not re.fullmatch("[0-9]{1,12}", text):
         raise InvalidValueError(
-            f"GRADSMITH_CACHE_MB is a whole number of megabytes, not {text!r}",
+            f"{variable} is a whole number of megabytes, not {text!r}",
             hint="0 turns the cache off",
         )
-    return int(text) << 20
+    return int(text)
+
+
+def _most_bytes() -> int:
+    return megabytes_in("GRADSMITH_CACHE_MB", _DEFAULT_MEGABYTES) << 20
 
 
 def cache_folder() -> Path | None:
@@ -107,10 +111,10 @@ def _write(path: Path, data: bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-    _evict(path.parent, most_bytes)
+    evict(path.parent, most_bytes)
 
 
-def _evict(folder: Path, most_bytes: int) -> None:
+def evict(folder: Path, most_bytes: int) -> None:
     """Remove the entries that were used longest ago, until the rest are within bounds."""
     entries = []
     with os.scandir(folder) as listing:

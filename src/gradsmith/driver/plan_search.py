@@ -35,8 +35,7 @@ class PlanSearch:
         if self.limit is None:
             return self.options
         layout = self.routine.layout
-        passed = sum(int(x.type.nbytes) for x in layout.slots.values() if x.offset is None)
-        fixed = layout.state_bytes + layout.frozen_bytes + passed
+        fixed = layout.state_bytes + layout.frozen_bytes + layout.outside_bytes
         dropped, arena = self._answer({**sizes, WORKERS: workers}, self.limit - fixed)
         if fixed + arena > self.limit:
             given = ", ".join(f"{symbol} = {sizes[symbol]}" for symbol in self.routine.symbols)
@@ -47,6 +46,10 @@ class PlanSearch:
                 "raise the limit, or use a smaller batch",
             )
         return replace(self.options, dropped=dropped)
+
+    def dropped_within(self, sizes: Mapping[Atom, Dim], workers: int, room: int) -> Dropped:
+        """What to recompute for an arena of `room` bytes or, failing that, for the smallest."""
+        return self._answer({**sizes, WORKERS: workers}, room)[0]
 
     def _answer(self, sizes: Mapping[Atom, Dim], room: int) -> tuple[Dropped, int]:
         question = (room, *(sizes[symbol] for symbol in (WORKERS, *self.routine.symbols)))

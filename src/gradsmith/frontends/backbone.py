@@ -9,6 +9,11 @@ from gradsmith.ir.types import same_type
 from gradsmith.names import listed
 from gradsmith.ops.strided import VIEWS, StridedView
 
+# Attributes of a module from PyTorch: pairs of a keyword that `forward` uses and the text of its
+# value in the trace, and the JSON that describes a model of transformers.
+UNTRACED, TRANSFORMERS = "keywords", "transformers"
+ANY_KEY = "*"
+
 _PLACES_SHOWN = 3
 
 
@@ -26,9 +31,9 @@ class BackboneBuilder:
         self._inputs.append(Var(name, type_))
         return self._inputs[-1]
 
-    def add_weight(self, name: str, weight: Weight) -> Var:
+    def add_weight(self, name: str, weight: Weight, dtype: str | None = None) -> Var:
         """Declare a weight. The module keeps its array, so that must be the importer's own."""
-        var = Var(name, TensorType(weight.array.shape, weight.array.dtype))
+        var = Var(name, TensorType(weight.array.shape, dtype or weight.array.dtype))
         self._weights[var] = weight
         return var
 

@@ -37,6 +37,7 @@ class StateVar(NamedTuple):
     is_mask: bool = False
     spared: tuple[str, ...] = ()  # the state that a parameter would have if it had a gradient
     unused: bool = False  # true of the count where the loss is no plain mean
+    mapped: bool = False  # it is frozen and lies elsewhere, so its place holds its address
     offset: int | None = None  # in a layout: the bytes into its block, or None if it is passed in
     order: tuple[int, ...] | None = None  # and its axes, outermost first, if not row-major
 
@@ -56,6 +57,12 @@ class StateLayout(NamedTuple):
     slots: Mapping[str, StateVar] = {}
     state_bytes: int = 0
     frozen_bytes: int = 0
+
+    @property
+    def outside_bytes(self) -> int:
+        """Of the slots that lie in neither block."""
+        outside = (x for x in self.slots.values() if x.mapped or x.offset is None)
+        return sum(int(x.type.nbytes) for x in outside)
 
 
 class Routine(NamedTuple):

@@ -46,7 +46,7 @@ from gradsmith.lower.kernel import (
 )
 from gradsmith.lower.memory.arena import Lifetime, plan_arena
 from gradsmith.lower.memory.in_place import in_place_aliases
-from gradsmith.lower.memory.state import strides_of
+from gradsmith.lower.memory.state import ADDRESS_BYTES, strides_of
 from gradsmith.lower.nests.materialization import materialized_values
 from gradsmith.lower.nests.stages import Stage, Stages, build_stages
 from gradsmith.lower.schedule.fusion import fuse
@@ -57,6 +57,7 @@ from gradsmith.target import Target
 
 STATE, FROZEN, SCRATCH = (Buffer(name, "uint8") for name in ("state", "frozen", "scratch"))
 WORDS = Buffer("arguments", "int64")
+_MAPPED = Buffer("mapped", "int64")  # the frozen block, in which a mapped slot is an address
 FLAGS = 16  # bytes into the scratch memory, after the value and the bound of a failed check
 _CLEAR = number(0, "uint8")
 _MOST_EXTREMA = 2  # in a comparison to prove: each doubles the cases
@@ -139,6 +140,8 @@ def plan(
     body += sizing
     body += loop("flag", len(stages.flags), lambda n: [Store(SCRATCH, FLAGS + n, _CLEAR)])
     addresses |= {b: source for b, source in views.items() if isinstance(source, Pointer)}
+    if any(slot.mapped for slot in routine.layout.slots.values()):
+        body.append(View(_MAPPED, Pointer(FROZEN)))
     body += [View(b, source) for b, source in views.items() if not isinstance(source, Pointer)]
     for position, (generated, buffers, members) in enumerate(steps):
         if members[0].ordering.can_fail:
@@ -211,6 +214,8 @@ def _bind(
         if slot.offset is not None:
             buffer = Buffer(f"slot{index}", slot.type.dtype)
             views[buffer] = Pointer(FROZEN if slot.frozen else STATE, slot.offset)
+            if slot.mapped:
+                views[buffer] = _MAPPED[slot.offset // ADDRESS_BYTES]
             slots[name] = Tensor(buffer, strides_of(slot), buffer.dtype)
     given |= {var: slots[name] for var, name in routine.reads.items()}
     return views, given, results + [(x, slots[name]) for name, x in routine.writes.items()]

@@ -48,6 +48,7 @@ class Kind(enum.Enum):
     REDUCE = "reduce"
     CONTRACT = "contract"
     GATHER = "gather"
+    DECODE = "decode"  # an element of a tensor that is stored in a smaller form
     SCATTER = "scatter"
     SCAN = "scan"
     SERIAL = "serial"  # a sequential algorithm, for each item of a batch

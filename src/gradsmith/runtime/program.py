@@ -40,11 +40,14 @@ from gradsmith.runtime.arrays import Result, address_of, as_argument
 from gradsmith.runtime.loader import load
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.platform.locks import Lock
+from gradsmith.runtime.platform.resources import available_bytes
 from gradsmith.runtime.threads.pool import current_pool
 from gradsmith.target import host_target, runs_here
 
 _STAGED_BYTES = 8192  # up to here, copying an array costs less than asking for its address
 _KEPT_FRAMES = 8
+_SMALL_ARENA = 64 << 20  # bytes that are taken without asking how many are available
+_ROOM_BITS = 3  # that are kept of that answer, which leaves some slack and lets plans be cached
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 5)
 _SIZE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 
@@ -94,6 +97,7 @@ class Program:
         self.arguments, self.exchanges = self.routine.arguments, exchanges
         self._search = PlanSearch(self.routine, self.options)
         self._hints: SizeHints | None = None  # from the first call
+        self._dropped = self.options.dropped  # more, where the last frame was short of memory
         self._loaded: dict[CompileOptions, _Loaded] = {}
         self._compiling = Lock()
         self._frames: dict[Any, Frame] = {}
@@ -125,15 +129,32 @@ class Program:
         """A new frame for arguments of `shapes`."""
         if self._hints is None:
             self._hints = SizeHints.of(self.sizes(shapes))
+        self._dropped = self.options.dropped
+        # Ranks must agree on a plan, and each would find another amount of memory.
+        if self.options.memory_limit is None and self.options.shard is None:
+            self._recompute_if_short(memory, shapes)
         self._last = Frame(self, self._load(shapes), memory, shapes)
         return self._last
+
+    def _recompute_if_short(self, memory: Memory, shapes: Sequence[Shape]) -> None:
+        """Recomputing changes no result, so it may depend on what else the machine is doing."""
+        needed, held = self.scratch_bytes(*shapes), memory.scratch.nbytes
+        if needed <= max(held, _SMALL_ARENA):
+            return
+        # Mapped weights count as available, and so does state that no call has touched yet.
+        mapped = sum(int(x.type.nbytes) for x in memory.layout.slots.values() if x.mapped)
+        room = max(available_bytes() - mapped + (held or -memory.state.nbytes), held)
+        if needed > room:
+            unit = 1 << max(room.bit_length() - _ROOM_BITS, 0)
+            sizes, workers = self.sizes(shapes), current_pool().workers
+            with self._compiling:
+                self._dropped = self._search.dropped_within(sizes, workers, room // unit * unit)
 
     def _options_for(self, sizes: Mapping[Atom, Dim], workers: int) -> CompileOptions:
         if self.options.memory_limit is not None:  # what is recomputed must not hang on a hint
             return self._search.fitting(sizes, workers)
-        return replace(
-            self.options, hints=SizeHints.of(sizes) if self._hints is None else self._hints
-        )
+        hints = SizeHints.of(sizes) if self._hints is None else self._hints
+        return replace(self.options, hints=hints, dropped=self._dropped)
 
     def _load(self, shapes: Sequence[Shape], profiled: bool = False) -> _Loaded:
         with self._compiling:

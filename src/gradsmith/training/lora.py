@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,8 +21,9 @@ from gradsmith.ops.definition import op_of
 from gradsmith.ops.nn.modes import mode_rule_of
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.ops.strided import VIEWS
+from gradsmith.training.quantize.weights import CODES, SCALES, quantized_in, whole_names
 
-_SUFFIXES = (".lora_A", ".lora_B")
+SUFFIXES = (".lora_A", ".lora_B")
 _ALPHA = "lora_alpha"
 
 
@@ -34,7 +35,7 @@ def alpha_of(mod: IRModule) -> float | None:
 
 def without_adapters(params: Mapping[str, Array], alpha: float | None) -> dict[str, Array]:
     """`params`, with the adapters that a module of this `alpha` has merged in."""
-    ranks = [value.shape[1] for name, value in params.items() if name.endswith(_SUFFIXES[0])]
+    ranks = [value.shape[1] for name, value in params.items() if name.endswith(SUFFIXES[0])]
     if alpha is None or not ranks:
         return dict(params)
     return LoRA("*", ranks[0], alpha).merge(params)
@@ -79,12 +80,13 @@ class LoRA:
         variables, result = mod.graph("backbone")
         end = len(variables) - mod.attrs["state_num"]
         params = variables[end - mod.attrs["param_num"] : end]
-        if any(var.name_hint.endswith(_SUFFIXES) for var in params):
+        if any(var.name_hint.endswith(SUFFIXES) for var in params):
             raise InvalidValueError("the module has adapters already", hint="merge them first")
 
-        chosen = self._chosen(mod, params)
+        values, aliases = _weights_of(mod, params, result)
+        chosen = self._chosen(mod, aliases)
         factors = {var: self._factors(var) for var in chosen}
-        adapter = _Adapter(factors, self._scale)
+        adapter = _Adapter(factors, values, self._scale)
         result = adapter.adapted(result)
 
         weights = {
@@ -93,13 +95,13 @@ class LoRA:
         }
         rng = np.random.RandomState(np.random.PCG64(self._seed))
         for var, pair in factors.items():
-            for side, (factor, suffix) in enumerate(zip(pair, _SUFFIXES, strict=True)):
+            for side, (factor, suffix) in enumerate(zip(pair, SUFFIXES, strict=True)):
                 shape = [int(size) for size in factor.shape]
                 start = np.zeros(shape, factor.dtype)
                 if factor is adapter.input_side(var):
                     start += rng.uniform(-1, 1, shape) / math.sqrt(max(shape[side], 1))
-                aliases = tuple(alias + suffix for alias in chosen[var])
-                weights[factor.name_hint] = Weight(start, "parameter", aliases)
+                others = tuple(alias + suffix for alias in aliases[var])
+                weights[factor.name_hint] = Weight(start, "parameter", others)
 
         added = [factor for pair in factors.values() for factor in pair]
         arguments = [*variables[:end], *added, *variables[end:]]
@@ -115,13 +117,13 @@ class LoRA:
             raise InvalidTypeError(
                 f"merge takes a dict of parameters, not a {type(params).__name__}"
             )
-        merged = {name: value for name, value in params.items() if not name.endswith(_SUFFIXES)}
+        merged = {name: value for name, value in params.items() if not name.endswith(SUFFIXES)}
         adapted = dict.fromkeys(name.rpartition(".")[0] for name in params if name not in merged)
         if not adapted:
             raise InvalidValueError("there are no adapters among the parameters")
         tied: dict[tuple[int, ...], Array] = {}
         for name in adapted:
-            names = [name, *(name + suffix for suffix in _SUFFIXES)]
+            names = [name, *(name + suffix for suffix in SUFFIXES)]
             if absent := [each for each in names if each not in params]:
                 raise InvalidValueError(f"cannot merge {name} without {absent[0]}")
             key = tuple(id(params[each]) for each in names)
@@ -139,10 +141,10 @@ class LoRA:
         total: Array = weight.astype(a.dtype) + (a @ b * self._scale).reshape(weight.shape)
         return total.astype(weight.dtype, copy=False)
 
-    def _chosen(self, mod: IRModule, params: Iterable[Var]) -> dict[Var, tuple[str, ...]]:
-        """The matrices and kernels that the patterns match, with their other names."""
-        matrices = {var.name_hint: var for var in params if var.ndim > 1 and is_float(var.dtype)}
-        aliases = {n: mod.weights[n].aliases if n in mod.weights else () for n in matrices}
+    def _chosen(self, mod: IRModule, weights: Mapping[Var, tuple[str, ...]]) -> list[Var]:
+        """The matrices and kernels that the patterns match, by their own names or their others."""
+        matrices = {var.name_hint: var for var in weights if var.ndim > 1 and is_float(var.dtype)}
+        aliases = {name: weights[var] for name, var in matrices.items()}
         names: set[str] = set()
         for pattern in self._patterns:
             found = [*matching(pattern, aliases), *matching(f"{pattern}.weight", aliases)]
@@ -158,15 +160,34 @@ class LoRA:
                     f"{view} shares memory with {base}, so no adapter can be merged into just one",
                     hint='to keep them apart, use module.with_attr("views", ())',
                 )
-        return {var: aliases[name] for name, var in matrices.items() if name in names}
+        return [var for name, var in matrices.items() if name in names]
 
     def _factors(self, weight: Var) -> tuple[Var, Var]:
         rows, columns = weight.shape[0], math.prod(map(int, weight.shape[1:]))
         dtype, name = compute_dtype(weight.dtype), weight.name_hint
         return (
-            Var(name + _SUFFIXES[0], TensorType((rows, self._rank), dtype)),
-            Var(name + _SUFFIXES[1], TensorType((self._rank, columns), dtype)),
+            Var(name + SUFFIXES[0], TensorType((rows, self._rank), dtype)),
+            Var(name + SUFFIXES[1], TensorType((self._rank, columns), dtype)),
         )
+
+
+def _weights_of(
+    mod: IRModule, params: Iterable[Var], result: Expr
+) -> tuple[dict[Var, Sequence[Expr]], dict[Var, tuple[str, ...]]]:
+    """The nodes that give each weight, and its other names. A quantized one gets a variable."""
+    quantized = quantized_in([result])
+    by_codes = {name + CODES: each for name, each in quantized.items()}
+    scales = {name + SCALES for name in quantized}
+    values: dict[Var, Sequence[Expr]] = {}
+    aliases: dict[Var, tuple[str, ...]] = {}
+    for var in (each for each in params if each.name_hint not in scales):
+        others = mod.weights[var.name_hint].aliases if var.name_hint in mod.weights else ()
+        if (found := by_codes.get(var.name_hint)) is None:
+            values[var], aliases[var] = [var], others
+        else:
+            whole = Var(found.name, found.type)
+            values[whole], aliases[whole] = found.calls, whole_names(others)
+    return values, aliases
 
 
 class _Correction(NamedTuple):
@@ -183,10 +204,15 @@ class _Correction(NamedTuple):
 class _Adapter:
     """Carries corrections through views of the weights, and applies them where those are used."""
 
-    def __init__(self, factors: Mapping[Var, tuple[Var, Var]], scale: float) -> None:
+    def __init__(
+        self,
+        factors: Mapping[Var, tuple[Var, Var]],
+        values: Mapping[Var, Sequence[Expr]],
+        scale: float,
+    ) -> None:
         self._factors, self._scale = factors, scale
         self._pending: dict[Expr, _Correction] = {
-            var: _Correction(var, *pair) for var, pair in factors.items()
+            node: _Correction(var, *pair) for var, pair in factors.items() for node in values[var]
         }
         self._first: dict[Var, Expr] = {}
 

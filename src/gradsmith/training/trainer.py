@@ -14,7 +14,7 @@ from numpy import ndarray
 
 from gradsmith.distributed.config import ParallelConfig
 from gradsmith.driver.pipeline import CompileOptions
-from gradsmith.errors import InvalidTypeError, InvalidValueError
+from gradsmith.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from gradsmith.files import PathLike
 from gradsmith.frontends.extras import require_extra
 from gradsmith.ir import Array, IRModule, Type, Var
@@ -24,7 +24,6 @@ from gradsmith.ops.strided import VIEWS
 from gradsmith.runtime.platform.locks import LongLock
 from gradsmith.runtime.program import Program
 from gradsmith.target import Target, resolve_target
-from gradsmith.training.data.arguments import counted, in_order
 from gradsmith.training.data.batches import EVALUATION_ROWS, TRAINING_ROWS, ArrayBatches, DataReader
 from gradsmith.training.engine import initial, reports, weights
 from gradsmith.training.engine.engine import Engine
@@ -33,19 +32,23 @@ from gradsmith.training.engine.reports import Profile, Summary
 from gradsmith.training.files.run_state import RunState
 from gradsmith.training.fit.evaluation import evaluate
 from gradsmith.training.fit.history import History
+from gradsmith.training.fit.logs import log_paths
 from gradsmith.training.fit.loop import Callback, Fit
 from gradsmith.training.fit.metrics import Metrics, as_metrics
+from gradsmith.training.fit.monitor import Monitor
 from gradsmith.training.lora import without_adapters
 from gradsmith.training.optimizer import Optimizer
 from gradsmith.training.schedule import Schedule
 from gradsmith.training.settings import as_count, as_hyperparameter
 from gradsmith.training.step.backbone import Backbone, read_backbone
 from gradsmith.training.step.builder import StepOptions, build_step, plan_optimizer
+from gradsmith.training.step.mapped import as_stored, in_files, mappable, with_mapped
 from gradsmith.training.step.objective import LossLike, make_objective
 from gradsmith.training.step.returns import as_returns
 from gradsmith.training.step.routines import HYPER, LR, PARAMETERS, STEP, Step
 from gradsmith.training.step.stored import read_step
 from gradsmith.training.step.ties import TrainedApartError
+from gradsmith.training.step.unlabelled import without_loss
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 # What a copy or a pickle is made from: a way to a new engine, its arrays, and the run. It holds no
@@ -125,12 +128,16 @@ class Trainer:
             trainable = list(trainable)
 
         def engine_for(parts: Backbone) -> Engine:
+            parts = as_stored(parts, mapped := mappable(parts, filed))
             objective = make_objective(parts, loss, loss_args)
             step = build_step(parts, objective, plan_optimizer(parts, optimizer), options)
+            step = with_mapped(step, mapped)
+            if loss is None:
+                step = step._replace(unlabelled=without_loss(parts))
             compiling = CompileOptions(resolve_target(target), memory_limit=memory_limit)
             return make_engine(step, compiling, mesh)
 
-        parts = read_backbone(backbone, trainable)
+        parts, filed = read_backbone(backbone, trainable), in_files(backbone)
         engine = engine_for(parts)
         trainer = cls.__new__(cls)
         if parts.views:
@@ -151,7 +158,7 @@ class Trainer:
     def _attach(self, engine: Engine, run: RunState) -> None:
         self._engine, self._memory, self._run = engine, engine.memory, run
         self.inputs, self.targets = engine.step.inputs, engine.step.targets
-        self._reader = DataReader(engine.step, run.columns)
+        self._reader = DataReader(engine.step, run.columns, run.untraced)
         self._fitting = LongLock()  # runs share the position, so they take turns
         # The training program, whenever two arrays can go straight to it.
         self._direct: Program | None = None
@@ -161,7 +168,7 @@ class Trainer:
         with engine.lock:
             # The files stay the original's, so that two runs do not write over each other.
             run = copy.deepcopy(replace(self._run, own_files={}), memo)
-            arrays = {n: engine.read(n) for n in engine.entries if n not in engine.unset}
+            arrays = {n: engine.lent(n) for n in engine.entries if n not in engine.unset}
         return partial(make_engine, step, engine.options, engine.config), arrays, run
 
     def __getstate__(self) -> _Snapshot:
@@ -232,13 +239,20 @@ class Trainer:
 
     @_together
     def predict(self, *inputs: Any) -> Any:
-        """The backbone's predictions in inference mode: an array, or a tuple if it has several."""
-        if len(inputs) == 1:
-            values = in_order(inputs[0], self.inputs, "input")
-        else:
-            values = counted(inputs, self.inputs, "input")
-        self._engine.require_weights()
-        return self._engine.predict(self._memory, *self._run.columns.read(self.inputs, values))
+        """The backbone's predictions in inference mode: an array, or a tuple if it has several.
+
+        A backbone that computes its own loss may be given no labels, and then leaves the loss out.
+        """
+        engine, params = self._engine, self.inputs
+        try:
+            values, program = self._reader.for_predicting(inputs, params), engine.predict
+        except InvalidTypeError:
+            if engine.step.unlabelled is None:
+                raise
+            params, program = engine.step.unlabelled.backbone.inputs, engine.predict_unlabelled
+            values = self._reader.for_predicting(inputs, params)
+        engine.require_weights()
+        return program(self._memory, *self._run.columns.read(params, values))
 
     @_together
     def evaluate(
@@ -273,6 +287,11 @@ class Trainer:
         progress: bool = True,
         drop_last: bool = False,
         overwrite: bool = False,
+        monitor: str | None = None,
+        mode: str | None = None,
+        restore_best: bool = False,
+        log: PathLike | Iterable[PathLike] | None = None,
+        self_contained: bool | None = None,
     ) -> History:
         """Train on arrays, by default shuffled in batches of 32, or on an iterable of batches.
 
@@ -284,9 +303,14 @@ class Trainer:
         checkpoint: where to save after every epoch, every `checkpoint_every` batches, and on an
             error, Ctrl-C or SIGTERM.
         callbacks: functions of an `Event`, called after each batch and epoch. True stops the run.
-        patience: end the run after so many epochs without a new lowest (validation) loss.
+        patience: end the run after so many epochs without a new best value of `monitor`.
         drop_last: leave out a last batch that is short.
         overwrite: let `checkpoint` be a file that this trainer has neither loaded nor written.
+        monitor: the name in the history that ranks epochs, by default the (validation) loss.
+        mode: "min" or "max", whichever is better of a metric of your own.
+        restore_best: when the run ends, go back to the weights of its best epoch.
+        log: a .csv file for each epoch's metrics, a folder for TensorBoard, or several of them.
+        self_contained: as for `save`.
         """
         self._engine.require_weights()
         data = self._reader.batches(inputs, targets, batch_size, TRAINING_ROWS, drop_last)
@@ -309,6 +333,10 @@ class Trainer:
                 patience=patience,
                 resume=resume,
                 overwrite=overwrite,
+                monitor=Monitor.of(monitor, mode, validation is not None),
+                restore_best=restore_best,
+                log_paths=log_paths(log),
+                self_contained=self_contained,
             )
             return run.run(progress)
 
@@ -389,7 +417,10 @@ class Trainer:
         weights.load_weights(self._engine, [Role.STATE], states, "state")
 
     def export_params(self) -> dict[str, Array]:
-        """Copies of the parameters by name, frozen ones and every name of a tied one included."""
+        """Copies of the parameters by name, frozen ones and every name of a tied one included.
+
+        A quantized weight comes expanded, in float32.
+        """
         return weights.export_weights(self._engine, PARAMETERS)
 
     def export_states(self) -> dict[str, Array]:
@@ -408,12 +439,32 @@ class Trainer:
             params, states = self.export_params(), self.export_states()
         write_back(model, without_adapters(params, self._run.lora_alpha) | states)
 
-    def save(self, path: PathLike, *, overwrite: bool = True) -> None:
+    @_together
+    def save_pretrained(self, folder: PathLike, *, merge: bool = False) -> None:
+        """Write a model that transformers loads or, if it has LoRA's adapters, those for PEFT.
+
+        With `merge`, the adapters are added into the weights, and the whole model is written.
+        """
+        if self._run.described is None:
+            raise UnsupportedError(
+                "save_pretrained is for the model classes of transformers",
+                hint="use copy_to(model), and then save that model in its own way",
+            )
+        require_extra("transformers", "Hugging Face")
+        from gradsmith.training.pretrained.saving import save
+
+        save(self._engine, folder, self._run.described, self._run.lora_alpha, merge)
+
+    def save(
+        self, path: PathLike, *, overwrite: bool = True, self_contained: bool | None = None
+    ) -> None:
         """Write all that training needs to carry on exactly. The file is replaced atomically.
 
-        Without `overwrite`, only a file that this trainer loaded or wrote is replaced.
+        Without `overwrite`, only a file that this trainer loaded or wrote is replaced. Frozen
+        weights that are mapped from files are recorded only by their hashes: `self_contained=True`
+        stores them too, and False stores no frozen weight.
         """
-        self._run.save(self._engine, path, overwrite)
+        self._run.save(self._engine, path, overwrite, self_contained)
 
     @_together
     def load(self, path: PathLike, *, keep_schedule: bool = False) -> None:
@@ -454,7 +505,7 @@ class Trainer:
 
         with self._engine.lock:
             self._engine.fill(LR, self.lr)  # the library starts from the next step's rate
-        export_library(self._engine, folder, target, name, max_dims, overwrite)
+        export_library(self._engine.unmapped(), folder, target, name, max_dims, overwrite)
 
     @_together
     def profile(self, inputs: Any, targets: Any = None, *, repeat: int = 5) -> Profile:

@@ -38,6 +38,12 @@ class Operand(NamedTuple):
         zeros = [0] * (len(self.counters) - 1)
         return self.address(*zeros, index).index - self.address(*zeros, 0).index
 
+    @property
+    def has_plain_rows(self) -> bool:
+        """Whether the micro-kernel can read its rows in place."""
+        *rows, last = self.counters
+        return all(split_address(self.value, row, last) for row in rows)
+
 
 def _counters(shape: Shape) -> tuple[Counter, ...]:
     return tuple(Counter(f"o{axis}", size) for axis, size in enumerate(shape))
@@ -58,7 +64,4 @@ def stored(tensor: Tensor, shape: Shape) -> Operand:
 def addressed(stages: StageBuilder, node: Expr) -> Operand:
     """An operand whose rows the micro-kernel can read in place, copied if it has to be."""
     found = operand(stages, node)
-    *rows, last = found.counters
-    if all(split_address(found.value, row, last) for row in rows):
-        return found
-    return stored(stages.dense(node), node.shape)
+    return found if found.has_plain_rows else stored(stages.dense(node), node.shape)

@@ -21,6 +21,9 @@ def from_torch(model: Any, example_inputs: Any = None, dynamic: Dynamic | None =
     in place of a name fixes one. An `ExportedProgram` needs no example: its sizes are as exported.
     """
     require_extra("torch", "PyTorch")
+    from gradsmith.frontends.torch.attributes import attributes_of
     from gradsmith.frontends.torch.importer import import_model
 
-    return import_model(model, example_inputs, dynamic)
+    module = import_model(model, example_inputs, dynamic)
+    attrs = {**module.attrs, **attributes_of(model, example_inputs)}
+    return IRModule(module.functions, attrs, module.weights)

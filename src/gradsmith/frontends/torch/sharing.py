@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from gradsmith.frontends.torch.stand_ins import stood_for
 from gradsmith.frontends.torch.tensors import view_of
 from gradsmith.ops.strided import StridedView
 
 
 def has_memory(tensor: Any) -> bool:
-    return tensor.layout == torch.strided and bool(tensor.data_ptr()) and tensor.numel() > 0
+    is_real = tensor.layout == torch.strided and stood_for(tensor) is None
+    return is_real and bool(tensor.data_ptr()) and tensor.numel() > 0
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:

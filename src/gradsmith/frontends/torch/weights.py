@@ -8,8 +8,9 @@ import torch
 from gradsmith.errors import UnsupportedError
 from gradsmith.frontends.backbone import BackboneBuilder
 from gradsmith.frontends.torch.sharing import as_view, has_memory, overlap, overlapping
-from gradsmith.frontends.torch.tensors import constant, view_of
-from gradsmith.ir import Expr, Origin, Var, Weight, located
+from gradsmith.frontends.torch.stand_ins import stood_for
+from gradsmith.frontends.torch.tensors import constant, dtype_of, view_of
+from gradsmith.ir import Array, Expr, Origin, Var, Weight, located
 from gradsmith.ops.primitives.markers import stop_gradient
 
 
@@ -32,8 +33,8 @@ class TorchWeights:
     def add(self, name: str, tensor: torch.Tensor, aliases: tuple[str, ...] = ()) -> None:
         trains = isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad
         with located(Origin(name)):
-            weight = Weight(view_of(tensor).copy(), "parameter" if trains else "frozen", aliases)
-        var = self._backbone.add_weight(name, weight)
+            weight = Weight(array_of(tensor), "parameter" if trains else "frozen", aliases)
+        var = self._backbone.add_weight(name, weight, dtype_of(tensor.dtype))
         self.vars |= dict.fromkeys((name, *aliases), var)
         self._tensors[name] = tensor
         if trains:
@@ -71,8 +72,16 @@ class TorchWeights:
             )
 
 
+def array_of(tensor: torch.Tensor) -> Array:
+    """What a module keeps for a weight: a copy, or the array that a stand-in stands for."""
+    array = stood_for(tensor)
+    return view_of(tensor).copy() if array is None else array
+
+
 def _identity(tensor: Any) -> Hashable:
     """A saved program keeps ties as shared memory, not as one object."""
+    if stood_for(tensor) is not None:
+        return id(tensor.untyped_storage())
     if not has_memory(tensor):
         return id(tensor)
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad

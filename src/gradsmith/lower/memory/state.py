@@ -10,6 +10,8 @@ from gradsmith.lower.tensors import ALIGNMENT, strides_in_order
 from gradsmith.ops import op
 from gradsmith.ops.composite import expand
 
+ADDRESS_BYTES = 8
+
 
 def strides_of(slot: StateVar) -> tuple[int, ...]:
     """In elements, for each logical axis."""
@@ -34,11 +36,14 @@ def plan_state(state: Iterable[StateVar], forward: Routine) -> StateLayout:
         if not isinstance(size := type_.nbytes, int):
             raise ShapeError(f"{name} is kept between steps, so it cannot have the shape {type_}")
         order = orders.get(like or name, ())
-        if len(order) != type_.ndim:
+        if len(order) != type_.ndim or each.mapped:
             order = tuple(range(type_.ndim))
+        size = ADDRESS_BYTES if each.mapped else size
         align = ALIGNMENT if size >= ALIGNMENT else 8
         offset = -(-ends[frozen] // align) * align
         # Only what the code depends on, since a layout is part of the cache's key.
-        placed[name] = StateVar(name, type_, each.role, like=like, offset=offset, order=order)
+        placed[name] = StateVar(
+            name, type_, each.role, like=like, mapped=each.mapped, offset=offset, order=order
+        )
         ends[frozen] = offset + size
     return StateLayout(placed, ends[False], ends[True])

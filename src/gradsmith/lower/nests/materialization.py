@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from gradsmith.ir import Call, Constant, Expr, Shape
+from gradsmith.ir import Call, Constant, Expr, Shape, Var
 from gradsmith.ir.dims import product, provably_at_most
 from gradsmith.ir.dims.polynomial import CACHE_SIZE
-from gradsmith.ir.dtypes import HALVES, is_integer
+from gradsmith.ir.dtypes import HALVES, is_float, is_integer
 from gradsmith.ir.graph import is_call
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.primitive import Primitive, ReduceRules
+from gradsmith.ops.primitives.arithmetic import astype
 from gradsmith.ops.primitives.views import reshape
 
 _CHEAP = 8  # additions for each element: below this, computing again beats a trip through memory
@@ -28,7 +29,7 @@ def is_map(node: Expr) -> bool:
     if kind is Kind.REDUCE:
         assert isinstance(node, Call)
         return set(ReduceRules.of(node).reduced()) <= {1}
-    return kind in (Kind.ELEMENTWISE, Kind.REINDEX, Kind.GATHER)
+    return kind in (Kind.ELEMENTWISE, Kind.REINDEX, Kind.GATHER, Kind.DECODE)
 
 
 def _cost(node: Expr) -> int:
@@ -51,6 +52,16 @@ def _regroups(node: Expr) -> bool:
 def _is_widening(node: Expr) -> bool:
     unary = kind_of(node) is Kind.ELEMENTWISE and len(node.args) == 1 and _cost(node) == 1
     return unary and node.args[0].dtype in HALVES and node.dtype == "float32"
+
+
+def _expands(node: Expr) -> bool:
+    """Whether `node` is a quantized or half-precision weight, in whatever floating dtype.
+
+    A buffer would undo the saving, and a product that packs the weight reads it once anyway.
+    """
+    while is_call(node, astype) and is_float(node.dtype):
+        node = node.args[0]
+    return kind_of(node) is Kind.DECODE or (isinstance(node, Var) and node.dtype in HALVES)
 
 
 def _rereads(user: Expr, arg: Expr) -> bool:
@@ -147,7 +158,7 @@ def _needs_buffer(node: Expr, demand: _Demand, cheap: bool, data_free: bool) -> 
         return False
     if demand.regroupings >= _MOST_REGROUPINGS and _regroups(node):
         return True
-    if _is_view(node) or _is_widening(node):
+    if _is_view(node) or _is_widening(node) or _expands(node):
         return demand.depth > 2 * _DEEPEST or len(demand.accesses) > _MOST_VIEW_ACCESSES
     if demand.addressed or demand.depth > _DEEPEST or len(demand.accesses) > _MOST_ACCESSES:
         return True

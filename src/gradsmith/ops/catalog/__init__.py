@@ -16,6 +16,7 @@ from gradsmith.ops.primitives.functions import (
 )
 from gradsmith.ops.primitives.indexed import gather, scatter
 from gradsmith.ops.primitives.markers import check_finite, check_index, require, stop_gradient
+from gradsmith.ops.primitives.quantized import dequantize
 from gradsmith.ops.primitives.reductions import (
     reduce_max as max, reduce_min as min, reduce_prod as prod, running_sum, reduce_sum as sum,
 )
@@ -43,17 +44,17 @@ from gradsmith.ops.tensor.statistics import (
 __all__ = [
     "abs", "add", "all", "all_gather", "all_reduce", "any", "arange", "argmax", "argmin", "argsort",
     "astype", "broadcast_to", "call_tir", "ceil", "check_finite", "check_index", "clip",
-    "collapse_sum_like", "collapse_sum_to", "concat", "contract", "cos", "cumsum", "dim_value",
-    "divide", "einsum", "equal", "erf", "exp", "expand_dims", "expm1", "flatten", "flip", "floor",
-    "floor_divide", "fold", "full", "full_like", "gather", "gather_elements", "gather_nd", "grad",
-    "greater", "greater_equal", "image", "index_put", "index_tensor", "iota", "isfinite", "isinf",
-    "isnan", "less", "less_equal", "linear", "log", "log1p", "logical_and", "logical_not",
-    "logical_or", "logical_xor", "logsumexp", "matmul", "max", "maximum", "mean", "min", "minimum",
-    "mod", "multiply", "negative", "nn", "not_equal", "one_hot", "ones", "ones_like", "pad",
-    "permute_dims", "power", "prod", "random", "reduce_scatter", "repeat", "require", "reshape",
-    "round", "rsqrt", "run_loops", "running_sum", "scatter", "scatter_elements", "scatter_nd",
-    "shape_of", "shard", "sigmoid", "sign", "sin", "slice", "sort", "split", "sqrt", "square",
-    "squeeze", "stack", "std", "stop_gradient", "strided_slice", "subtract", "sum", "take", "tanh",
-    "tile", "topk", "tril", "triu", "unslice", "variance", "where", "windows", "zeros",
-    "zeros_like",
+    "collapse_sum_like", "collapse_sum_to", "concat", "contract", "cos", "cumsum", "dequantize",
+    "dim_value", "divide", "einsum", "equal", "erf", "exp", "expand_dims", "expm1", "flatten",
+    "flip", "floor", "floor_divide", "fold", "full", "full_like", "gather", "gather_elements",
+    "gather_nd", "grad", "greater", "greater_equal", "image", "index_put", "index_tensor", "iota",
+    "isfinite", "isinf", "isnan", "less", "less_equal", "linear", "log", "log1p", "logical_and",
+    "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul", "max", "maximum", "mean",
+    "min", "minimum", "mod", "multiply", "negative", "nn", "not_equal", "one_hot", "ones",
+    "ones_like", "pad", "permute_dims", "power", "prod", "random", "reduce_scatter", "repeat",
+    "require", "reshape", "round", "rsqrt", "run_loops", "running_sum", "scatter",
+    "scatter_elements", "scatter_nd", "shape_of", "shard", "sigmoid", "sign", "sin", "slice",
+    "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "strided_slice",
+    "subtract", "sum", "take", "tanh", "tile", "topk", "tril", "triu", "unslice", "variance",
+    "where", "windows", "zeros", "zeros_like",
 ]

@@ -40,7 +40,7 @@ from gradsmith.ops.serial import Serial, item_of
 
 _DEEPEST_INLINING = 12  # ops in one nest
 _LARGEST_STATEMENT = 24  # scalars, beyond which parts get names
-_POINTWISE = (Kind.ELEMENTWISE, Kind.REINDEX, Kind.GATHER, Kind.CHECK)
+_POINTWISE = (Kind.ELEMENTWISE, Kind.REINDEX, Kind.GATHER, Kind.DECODE, Kind.CHECK)
 
 
 class NestWriter:

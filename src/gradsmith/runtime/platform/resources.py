@@ -57,6 +57,27 @@ def machine_bytes() -> int:
     return total
 
 
+def available_bytes() -> int:
+    """The memory that this process could add without swapping, as far as the system tells."""
+    free = _statistic(_PROCESS.parent / "meminfo", "MemAvailable:")
+    room = system.physical_bytes() if free is None else free << 10
+    for group in _control_groups("memory"):
+        # The cache of files counts towards a limit too, but gives way.
+        for limit, used in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
+            with suppress(OSError, ValueError):
+                taken = _statistic(group / "memory.stat", used) or 0
+                room = min(room, int((group / limit).read_text()) - taken)
+    return max(room, 0)
+
+
+def _statistic(path: Path, name: str) -> int | None:
+    try:
+        found = re.search(rf"^{name} +(\d+)", path.read_text(), re.MULTILINE)
+    except OSError:
+        return None
+    return int(found[1]) if found else None
+
+
 def _control_groups(controller: str) -> Iterator[Path]:
     """The folders of this process's cgroups, v1 and v2, and of those above: all their limits hold.
 

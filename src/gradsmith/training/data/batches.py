@@ -15,8 +15,9 @@ from gradsmith.ir.routine import Routine
 from gradsmith.runtime.arrays import as_argument
 from gradsmith.runtime.program import as_arguments
 from gradsmith.training.data import fingerprints
-from gradsmith.training.data.arguments import in_order
+from gradsmith.training.data.arguments import counted, in_order
 from gradsmith.training.data.columns import Columns
+from gradsmith.training.data.keys import LABELS, Untraced, by_key
 from gradsmith.training.data.rows import axis_of_rows, joined, refuses_one_row
 from gradsmith.training.engine.initial import generator
 from gradsmith.training.settings import as_count
@@ -226,20 +227,44 @@ Batches: TypeAlias = ArrayBatches | GivenBatches
 class DataReader:
     """What users give as data, as the arguments of `step`: its inputs and then its targets."""
 
-    def __init__(self, step: Step, columns: Columns) -> None:
+    def __init__(self, step: Step, columns: Columns, untraced: Untraced = None) -> None:
         self.inputs, self.targets, self.columns = step.inputs, step.targets, columns
-        self.params = (*step.inputs, *step.targets)
+        self.params, self._untraced = (*step.inputs, *step.targets), untraced
+        # With a backbone that computes its loss, the labels are among its inputs.
+        self._labels = step.unlabelled.labels if step.unlabelled else step.targets
 
     def arguments(self, inputs: Any, targets: Any) -> Sequence[Any]:
-        given = *in_order(inputs, self.inputs, "input"), *in_order(targets, self.targets, "target")
+        is_none = targets is None or (isinstance(targets, list | tuple) and not targets)
+        if is_none and isinstance(inputs, Mapping):
+            given = by_key(inputs, self.params, "array", self._untraced, self._labels)
+        else:
+            labels = self.targets if is_none else self._labels
+            others = [param for param in self.params if param not in labels]
+            found = *self._in_order(inputs, others), *in_order(targets, labels, "target")
+            by_param = dict(zip((*others, *labels), found, strict=True))
+            given = [by_param[param] for param in self.params]
         return self.columns.read(self.params, given)
+
+    def _in_order(self, inputs: Any, params: Sequence[Var]) -> Sequence[Any]:
+        if not isinstance(inputs, Mapping):
+            return in_order(inputs, params, "input")
+        spare = (*LABELS, *(label.name_hint for label in self._labels))
+        return by_key(inputs, params, "input", self._untraced, spare=spare)
+
+    def for_predicting(self, given: Sequence[Any], params: Sequence[Var]) -> Sequence[Any]:
+        """The values of `params` in the arguments of `predict`."""
+        if len(given) == 1:
+            return self._in_order(given[0], params)
+        return counted(given, params, "input")
 
     def item(self, item: Any) -> Sequence[Any]:
         """The arguments in one of the user's own batches."""
         is_pair = isinstance(item, list | tuple) and len(item) == 2
-        if is_pair and (self.targets or item[1] is None):
+        if is_pair and (self.targets or item[1] is None or isinstance(item[0], Mapping)):
             return self.arguments(*item)
-        if self.targets and not isinstance(item, Mapping | list | tuple):
+        if isinstance(item, Mapping):
+            return self.arguments(item, None)
+        if self.targets and not isinstance(item, list | tuple):
             raise InvalidTypeError(
                 f"a batch is a pair (inputs, targets), not a {type(item).__name__}"
             )

@@ -1,6 +1,6 @@
 """A step with memory to run in."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, TypeVar
@@ -10,6 +10,9 @@ from gradsmith.driver.pipeline import CompileOptions
 from gradsmith.errors import UnsupportedError
 from gradsmith.runtime.program import Program
 from gradsmith.training.engine.store import StateStore
+from gradsmith.training.quantize.weights import Quantized, quantized_in
+from gradsmith.training.step.inference import infer_routine, predict_routine
+from gradsmith.training.step.mapped import with_mapped
 from gradsmith.training.step.returns import returning
 from gradsmith.training.step.routines import PENDING, Step
 
@@ -52,6 +55,29 @@ class Engine(StateStore):
     @cached_property
     def infer(self) -> Program:
         return self.program(self.step.infer()) if self.step.predict.writes else self.predict
+
+    @cached_property
+    def predict_unlabelled(self) -> Program:
+        return self.program(predict_routine(self.step.unlabelled.backbone))
+
+    @cached_property
+    def infer_unlabelled(self) -> Program:
+        if not self.predict_unlabelled.given.writes:
+            return self.predict_unlabelled
+        return self.program(infer_routine(self.step.unlabelled.backbone))
+
+    @cached_property
+    def quantized(self) -> Mapping[str, Quantized]:
+        return quantized_in([self.step.train.values, self.step.predict.values])
+
+    def unmapped(self) -> "Engine":
+        """This engine or, if it maps any weights, a copy that has them in its own memory."""
+        if not self.memory.mapped:
+            return self
+        other = Engine(with_mapped(self.step), self.options)
+        with self.lock:
+            other.write({name: self.lent(name) for name in self.entries.keys() - self.unset})
+        return other
 
     @cached_property
     def evaluate(self) -> Program:

@@ -24,6 +24,7 @@ from gradsmith.lower.memory.state import plan_state
 from gradsmith.runtime.arrays import Result
 from gradsmith.runtime.program import Program, as_arguments, sizes_of
 from gradsmith.training.engine.engine import Engine
+from gradsmith.training.step.mapped import with_mapped
 from gradsmith.training.step.routines import PARAMETERS, Step
 
 _Value = TypeVar("_Value")
@@ -40,7 +41,7 @@ def choose_mesh(given: object, loss: object) -> ParallelConfig | None:
 def make_engine(step: Step, options: CompileOptions, mesh: ParallelConfig | None) -> Engine:
     if mesh is None or is_alone(mesh):
         return Engine(step, options)
-    return MeshEngine(step, options, mesh)
+    return MeshEngine(with_mapped(step), options, mesh)  # each rank copies its own part
 
 
 class MeshEngine(Engine):

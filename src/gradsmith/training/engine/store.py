@@ -1,21 +1,28 @@
 """Entries in native memory, read and written by name in their logical layout."""
 
+import hashlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from gradsmith.driver.pipeline import CompileOptions
 from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Array, IRModule, TensorType
+from gradsmith.ir.dtypes import compute_dtype, numpy_dtype
 from gradsmith.ir.routine import Role, Routine, StateLayout, StateVar
 from gradsmith.lower.memory.state import plan_state
 from gradsmith.names import listed
 from gradsmith.ops.strided import StridedView
 from gradsmith.runtime.arrays import Result, as_argument
-from gradsmith.runtime.memory import Memory
+from gradsmith.runtime.mapped import MappingMemory, sources_of
 from gradsmith.runtime.program import Program
+from gradsmith.training.quantize.weights import Quantized
 from gradsmith.training.step.routines import MASTER, WEIGHTS
 from gradsmith.training.step.ties import UNTIE
+
+_HASHED = 1 << 20  # elements at a time
 
 
 class StateStore:
@@ -24,7 +31,9 @@ class StateStore:
     def __init__(self, entries: Sequence[StateVar], forward: Routine, base: CompileOptions) -> None:
         self.entries, self.options = {entry.name: entry for entry in entries}, base
         self.layout = self._plan(entries, forward)
-        self.memory = Memory(self.layout)
+        self.memory = MappingMemory(self.layout)
+        self.rewritten: set[str] = set()  # the mapped weights that were given other values
+        self._digests: dict[str, str] = {}  # of mapped weights
         self.lock = self.memory.lock
         self.unset = {entry.name for entry in self.having(WEIGHTS)}
         for entry in entries:
@@ -33,6 +42,11 @@ class StateStore:
 
     def _plan(self, entries: Sequence[StateVar], forward: Routine) -> StateLayout:
         return plan_state(entries, forward)
+
+    @property
+    def quantized(self) -> Mapping[str, Quantized]:
+        """The weights that are kept as two entries each."""
+        return {}
 
     def program(self, routine: Routine, **options: Any) -> Program:
         return Program(routine._replace(layout=self.layout), replace(self.options, **options))
@@ -73,7 +87,32 @@ class StateStore:
         with self.lock:
             return self.memory.view(name).copy(order="C").view(Result)
 
+    def lent(self, name: str) -> Array:
+        """An entry for reading only, which a mapped one need not be copied for."""
+        return self.memory.view(name) if self.entries[name].mapped else self.read(name)
+
+    def is_in_file(self, name: str) -> bool:
+        """Whether an entry came from files that are still as they were."""
+        sources = sources_of(self.memory.view(name)) if self.entries[name].mapped else ()
+        return bool(sources) and all(each.is_current() for each in sources)
+
+    def digest(self, name: str) -> str:
+        """The SHA-256 of an entry's shape and values. Half precision is hashed as float32."""
+        if name in self._digests:
+            return self._digests[name]
+        array = self.lent(name)
+        flat, dtype = array.reshape(-1), compute_dtype(array.dtype.name)
+        digest = hashlib.sha256(f"{dtype}{list(array.shape)}".encode())
+        for start in range(0, flat.size, _HASHED):
+            digest.update(flat[start : start + _HASHED].astype(dtype, copy=False).data)
+        if self.entries[name].mapped:
+            self._digests[name] = digest.hexdigest()
+        return digest.hexdigest()
+
     def fill(self, name: str, value: float) -> None:
+        if self.entries[name].mapped:
+            shape, dtype = self.entries[name].type.shape, self.entries[name].type.dtype
+            return self.write({name: np.full(tuple(map(int, shape)), value, numpy_dtype(dtype))})
         with self.lock:
             self.memory.view(name)[...] = value
             if MASTER + name in self.entries:
@@ -85,8 +124,21 @@ class StateStore:
         arrays = self._to_write(values)
         with self.lock:
             for name, array in arrays.items():
-                self.memory.view(name)[...] = array
+                if self.entries[name].mapped:
+                    self._point(name, array)
+                else:
+                    self.memory.view(name)[...] = array
             self.unset -= arrays.keys()
+
+    def _point(self, name: str, array: Array) -> None:
+        """A mapped weight that is given the values that it has stays in its file."""
+        if name not in self.unset:
+            old = self.memory.view(name)
+            if np.array_equal(*(x.reshape(-1).view(np.uint8) for x in (old, array))):
+                return
+            self.rewritten.add(name)
+            self._digests.pop(name, None)
+        self.memory.point(name, array)
 
     def _to_write(self, values: Mapping[str, Any]) -> dict[str, Array]:
         """`values` checked, in order of name. A weight's master copy is set too, unless given."""
@@ -96,14 +148,14 @@ class StateStore:
 
     def checked(self, name: str, value: Any, label: str) -> Array:
         """`value`, which its user calls `label`, as an array of the type of the entry `name`."""
-        return _checked(value, self.entries[name].type, label)
+        return checked_as(value, self.entries[name].type, label)
 
     def checked_view(self, view: StridedView, value: Any) -> Array:
         type_ = TensorType(view.shape, self.entries[view.base].type.dtype)
-        return _checked(value, type_, view.name)
+        return checked_as(value, type_, view.name)
 
 
-def _checked(value: Any, type_: TensorType, label: str) -> Array:
+def checked_as(value: Any, type_: TensorType, label: str) -> Array:
     array = as_argument(value, type_, label)
     if array.shape != type_.shape:
         raise ShapeError(f"{label} must have the shape {type_.shape}, but has {array.shape}")

@@ -21,6 +21,7 @@ from gradsmith.ir.routine import Role, StateVar
 from gradsmith.names import listed
 from gradsmith.training import schedule as schedules
 from gradsmith.training.engine.engine import Engine
+from gradsmith.training.engine.store import StateStore
 from gradsmith.training.files.tensors import read_metadata, read_tensors, write_tensors
 from gradsmith.training.fit.position import Position
 from gradsmith.training.settings import as_count, as_hyperparameter
@@ -28,6 +29,7 @@ from gradsmith.training.step.routines import HYPER, PREFIX, WEIGHTS
 
 VERSION = 2
 _VERSION_KEY, _RUN_KEY, _DIGEST_KEY = "gradsmith.version", "gradsmith.run", "gradsmith.sha256"
+_BEST = PREFIX + "best/"
 
 
 class RunSettings(NamedTuple):
@@ -36,6 +38,7 @@ class RunSettings(NamedTuple):
     schedule: schedules.Schedule | schedules.Sampled | None = None  # None is a constant rate
     lora_alpha: float | None = None
     columns: Mapping[str, list[str]] = {}
+    omitted: Mapping[str, str] = {}  # the digests of the frozen weights that are not stored
 
     def require_alpha(self, alpha: float | None, source: PathLike) -> None:
         """Refuse adapters that were trained under another scale than the model's, `alpha`."""
@@ -54,8 +57,10 @@ class RunSettings(NamedTuple):
         """The inverse of `to_json`. Raises ValueError or TypeError on anything else."""
         match data:
             case {"schedule": rate, "lora_alpha": float() | None as alpha, "columns": dict(names)}:
-                if all(map(_is_names, names.values())):
-                    return RunSettings(schedules.from_json(rate), alpha, names)
+                omitted = data.get("omitted", {})
+                digests = list(omitted.values()) if isinstance(omitted, dict) else None
+                if all(map(_is_names, [*names.values(), digests])):
+                    return RunSettings(schedules.from_json(rate), alpha, names, omitted)
         raise ValueError("malformed settings")
 
 
@@ -63,19 +68,50 @@ def _is_names(data: Any) -> bool:
     return isinstance(data, list) and all(isinstance(name, str) for name in data)
 
 
+class Best(NamedTuple):
+    """The weights that change, as they were after the open run's best epoch."""
+
+    epoch: int
+    arrays: Mapping[str, Array]
+
+
 class Checkpoint(NamedTuple):
     arrays: Mapping[str, Array]
     optimizer: str
     position: Position
     settings: RunSettings | None = None  # version 1 and a library's state have none
+    best: Best | None = None
+
+
+def require_omitted(store: StateStore, omitted: Mapping[str, str], source: PathLike) -> None:
+    """Raise unless `store` has the frozen weights that the file `source` leaves out."""
+    with store.lock:
+        if absent := [name for name in omitted if name not in store.entries]:
+            fault = f"this model lacks {listed(absent, 3)}"
+        elif unset := [name for name in omitted if name in store.unset]:
+            fault = f"this trainer has no value for {listed(unset, 3)}"
+        elif others := [name for name, digest in omitted.items() if store.digest(name) != digest]:
+            fault = f"this trainer has other values in {listed(others, 3)}"
+        else:
+            return
+    raise InvalidValueError(
+        f"{source} leaves out the frozen weights that it was trained with, and {fault}",
+        hint="make the trainer from the same files of the base model, with the same quantize",
+    )
 
 
 def restore(engine: Engine, checkpoint: Checkpoint, source: PathLike) -> None:
     """Give `engine` the checkpoint's arrays, if every one of them fits."""
     weights = {k: v for k, v in checkpoint.arrays.items() if not k.startswith(PREFIX)}
-    if fault := _difference(weights, {entry.name: entry for entry in engine.having(WEIGHTS)}):
+    omitted = checkpoint.settings.omitted if checkpoint.settings else {}
+    require_omitted(engine, omitted, source)
+    entries = {name: entry for name, entry in engine.entries.items() if name not in omitted}
+    if fault := _difference(weights, {k: x for k, x in entries.items() if x.role in WEIGHTS}):
         raise InvalidValueError(f"{source} is another model's checkpoint: {fault}")
-    fault = _difference(checkpoint.arrays, engine.entries)
+    fault = _difference(checkpoint.arrays, entries)
+    if not fault and checkpoint.best:
+        best = checkpoint.best.arrays
+        fault = _difference(best, {name: entries[name] for name in best if name in entries})
     if checkpoint.optimizer != engine.step.optimizer:
         fault = f"it used {checkpoint.optimizer:.80}, and this trainer uses {engine.step.optimizer}"
     if fault:
@@ -108,10 +144,14 @@ def _difference(arrays: Mapping[str, Array], entries: Mapping[str, StateVar]) ->
 def write_checkpoint(path: PathLike, checkpoint: Checkpoint) -> None:
     assert checkpoint.settings is not None
     fields = checkpoint.position.to_json() | checkpoint.settings.to_json()
+    arrays, best = dict(checkpoint.arrays), checkpoint.best
+    if best is not None:
+        arrays |= {_BEST + name: array for name, array in best.arrays.items()}
+        fields["best_epoch"] = best.epoch
     run = json.dumps({"optimizer": checkpoint.optimizer, **fields})
-    digest = _digest(checkpoint.arrays, run)
+    digest = _digest(arrays, run)
     metadata = {_VERSION_KEY: str(VERSION), _RUN_KEY: run, _DIGEST_KEY: digest}
-    write_tensors(path, checkpoint.arrays, metadata)
+    write_tensors(path, arrays, metadata)
 
 
 def read_checkpoint(path: PathLike) -> Checkpoint:
@@ -123,7 +163,11 @@ def read_checkpoint(path: PathLike) -> Checkpoint:
     checkpoint = _parsed(path, metadata)
     if metadata.get(_DIGEST_KEY) != _digest(arrays, metadata[_RUN_KEY]):
         raise InvalidValueError(f"{path} is corrupt: its contents do not match its checksum")
-    return checkpoint._replace(arrays=arrays)
+    best = checkpoint.best
+    if best is not None:
+        names = [name for name in arrays if name.startswith(_BEST)]
+        best = best._replace(arrays={n.removeprefix(_BEST): arrays.pop(n) for n in names})
+    return checkpoint._replace(arrays=arrays, best=best)
 
 
 def read_device_state(path: PathLike) -> state_file.State | None:
@@ -163,9 +207,14 @@ def _parsed(path: PathLike, metadata: Mapping[str, str]) -> Checkpoint:
         run = json.loads(metadata.get(_RUN_KEY, ""))
         settings = None if version == "1" else RunSettings.from_json(run)
         position = Position.from_json(run if settings else _with_data(run))
+        epoch = run.get("best_epoch")
+        if epoch is not None and epoch not in range(1, len(position.records) + 1):
+            raise ValueError
     except (ValueError, TypeError, RecursionError):
         raise InvalidValueError(f"{path} is corrupt: {_RUN_KEY} is malformed") from None
-    return Checkpoint({}, str(run.get("optimizer")), position, settings)
+    return Checkpoint(
+        {}, str(run.get("optimizer")), position, settings, epoch and Best(int(epoch), {})
+    )
 
 
 def _with_data(run: Any) -> dict[str, Any]:

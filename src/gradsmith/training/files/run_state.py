@@ -13,13 +13,21 @@ import numpy as np
 
 from gradsmith.errors import InvalidValueError, NonFiniteError
 from gradsmith.files import FileError, PathLike, reading, writable
+from gradsmith.frontends.backbone import TRANSFORMERS
 from gradsmith.ir import Array, IRModule
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.routine import Role, StateVar
 from gradsmith.names import listed
 from gradsmith.training.data.columns import Columns
+from gradsmith.training.data.keys import Untraced, untraced_of
 from gradsmith.training.engine.engine import Engine
-from gradsmith.training.files.checkpoint import Checkpoint, RunSettings, restore, write_checkpoint
+from gradsmith.training.files.checkpoint import (
+    Best,
+    Checkpoint,
+    RunSettings,
+    restore,
+    write_checkpoint,
+)
 from gradsmith.training.fit.position import Position
 from gradsmith.training.lora import alpha_of
 from gradsmith.training.schedule import Sampled, Schedule, is_built_in
@@ -37,7 +45,10 @@ class ScheduleError(InvalidValueError):
 class RunState:
     lora_alpha: float | None = None
     unbounded: Collection[str] = ()  # the states that start infinite, as a running minimum does
+    untraced: Untraced = None
+    described: str | None = None  # the JSON of a model from transformers
     schedule: Schedule | None = None
+    best: Best | None = None
     position: Position = field(default_factory=Position)
     columns: Columns = field(default_factory=Columns)
     draws: int = 0  # of `xavier_uniform_init_params`
@@ -47,12 +58,16 @@ class RunState:
     def of(engine: Engine, module: IRModule) -> RunState:
         states = [each.name for each in engine.having([Role.STATE]) if each.name in module.weights]
         unbounded = [name for name in states if np.isinf(module.weights[name].array).any()]
-        return RunState(alpha_of(module), unbounded)
+        return RunState(
+            alpha_of(module), unbounded, untraced_of(module), module.attrs.get(TRANSFORMERS)
+        )
 
-    def save(self, engine: Engine, path: PathLike, overwrite: bool) -> None:
+    def save(
+        self, engine: Engine, path: PathLike, overwrite: bool, self_contained: bool | None
+    ) -> None:
         """Write a checkpoint. Every rank brings its parts, and the first one writes the file."""
         with engine.failing_together():
-            checkpoint = self._capture(engine)
+            checkpoint = self._capture(engine, self_contained)
             if damaged := self._damaged(engine.entries, checkpoint.arrays):
                 raise NonFiniteError(
                     f"{path} was not written, because of NaN or infinity in {listed(damaged, 3)}",
@@ -66,16 +81,22 @@ class RunState:
                 self._own(path)
             engine.from_every_rank("finish saving", None)
 
-    def _capture(self, engine: Engine) -> Checkpoint:
+    def _capture(self, engine: Engine, self_contained: bool | None) -> Checkpoint:
         with engine.lock:
             engine.require_weights()
-            arrays = {name: engine.read(name) for name in engine.entries}
+            omitted = {
+                each.name: engine.digest(each.name)
+                for each in engine.having([Role.FROZEN])
+                if (engine.is_in_file(each.name) if self_contained is None else not self_contained)
+            }
+            arrays = {name: engine.lent(name) for name in engine.entries if name not in omitted}
             schedule: Schedule | Sampled | None = self.schedule
             if self.schedule is not None and not is_built_in(self.schedule):
                 schedule = Sampled.of(self.schedule, int(arrays[STEP]))
-            settings = RunSettings(schedule, self.lora_alpha, dict(self.columns.names))
+            settings = RunSettings(schedule, self.lora_alpha, dict(self.columns.names), omitted)
             position = copy.deepcopy(self.position)
-            return Checkpoint(arrays, engine.step.optimizer, position, settings)
+            best = self.best if position.records else None
+            return Checkpoint(arrays, engine.step.optimizer, position, settings, best)
 
     def _damaged(self, entries: Mapping[str, StateVar], arrays: Mapping[str, Array]) -> list[str]:
         def is_sound(entry: StateVar) -> bool:
@@ -84,7 +105,7 @@ class RunState:
                 return not np.isnan(arrays[entry.name]).any()
             return bool(np.isfinite(arrays[entry.name]).all())
 
-        floating = (entry for entry in entries.values() if is_float(entry.type.dtype))
+        floating = (entries[name] for name in arrays if is_float(entries[name].type.dtype))
         return [entry.name for entry in floating if not is_sound(entry)]
 
     def load(
@@ -99,7 +120,7 @@ class RunState:
         with engine.lock:
             restore(engine, checkpoint, path)
             replaced = self.schedule is not None and self.schedule != schedule
-            self.position, self.schedule = checkpoint.position, schedule
+            self.position, self.schedule, self.best = checkpoint.position, schedule, checkpoint.best
             self.columns.names |= settings.columns if settings else {}
         self._own(path)
         if replaced:

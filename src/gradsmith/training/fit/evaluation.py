@@ -19,7 +19,11 @@ def evaluate(
     engine.require_weights()
     totals, loss, seen = zero_totals(engine.evaluate), math.nan, 0
     users = {name: metric for name, metric in metrics.items() if metric is not None}
-    scorer, input_num = Scorer(engine.step, users), len(engine.step.inputs)
+    step, params = engine.step, engine.step.train.arguments
+    predict, targets = step.predict, step.targets
+    if users and step.unlabelled:
+        predict, targets = engine.infer_unlabelled.given, step.unlabelled.labels
+    scorer = Scorer(predict, targets, users)
     for rows, batch in compared(engine, data.batches()):
         if not rows:
             continue
@@ -27,9 +31,11 @@ def evaluate(
         totals, loss = engine.evaluate(engine.memory, *values, totals)
         seen += rows
         if users:
-            result = engine.infer(engine.memory, *values[:input_num])
+            infer = engine.infer_unlabelled if step.unlabelled else engine.infer
+            result = infer(engine.memory, *(values[params.index(x)] for x in predict.arguments))
             own = result if isinstance(result, tuple) else (result,)
-            scorer.add(gathered(engine, own, scorer.axes), batch[input_num:])
+            truth = [batch[params.index(x)] for x in targets]
+            scorer.add(gathered(engine, own, scorer.axes), truth)
     if not seen:
         raise InvalidValueError("the data set has no rows")
     results = {"loss": float(loss)}

@@ -11,7 +11,7 @@ class History(Mapping[str, list[float]]):
     """A value for each finished epoch, by name: `history["loss"]`, `history["val_accuracy"]`.
 
     `batch_losses` has the loss of every batch of this call of `fit`, and `stopped_early` says
-    whether a callback or `patience` ended it.
+    whether a callback or `patience` ended it. `best_epoch`, counted from 1, is by `monitor`.
     """
 
     def __init__(
@@ -19,10 +19,11 @@ class History(Mapping[str, list[float]]):
         records: Sequence[Mapping[str, float]],
         batch_losses: Sequence[float] = (),
         stopped_early: bool = False,
+        best_epoch: int | None = None,
     ) -> None:
         names = dict.fromkeys(name for record in records for name in record) or ["loss"]
         self._series = {name: [each.get(name, math.nan) for each in records] for name in names}
-        self.epochs = len(records)
+        self.epochs, self.best_epoch = len(records), best_epoch
         self.batch_losses, self.stopped_early = batch_losses, stopped_early
 
     def __getitem__(self, name: str) -> list[float]:

@@ -2,32 +2,36 @@
 
 from __future__ import annotations
 
-import math
 import os
 import warnings
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError, NonFiniteError
 from gradsmith.files import PathLike, writable
+from gradsmith.ir.routine import Role
 from gradsmith.runtime.arrays import as_array
 from gradsmith.training.data.batches import Batches, GivenBatches
 from gradsmith.training.data.shards import compared, require_same
 from gradsmith.training.engine.engine import Engine
+from gradsmith.training.files.checkpoint import Best
 from gradsmith.training.files.run_state import RunState
 from gradsmith.training.fit.evaluation import evaluate
 from gradsmith.training.fit.history import History
+from gradsmith.training.fit.logs import Log, open_log
 from gradsmith.training.fit.metrics import Metric
+from gradsmith.training.fit.monitor import Monitor
 from gradsmith.training.fit.position import Position
 from gradsmith.training.fit.progress import ProgressDisplay
 from gradsmith.training.fit.signals import Interruption
 from gradsmith.training.settings import as_count
-from gradsmith.training.step.routines import CALLS, SEED
+from gradsmith.training.step.routines import CALLS, MASTER, SEED
 
 _CALLER = 5  # frames from a warning up to the line that called `Trainer.fit`
 
@@ -65,6 +69,11 @@ class Fit:
     patience: int | None
     resume: bool
     overwrite: bool
+    monitor: Monitor
+    restore_best: bool
+    log_paths: Sequence[Path]
+    self_contained: bool | None
+    logs: list[Log] = field(default_factory=list)
     training: Batches = field(init=False)  # `data` as it is cut for the steps
     position: Position = field(init=False)
     losses: array[float] = field(default_factory=lambda: array("d"))
@@ -99,15 +108,21 @@ class Fit:
         self.training = self.data.for_training(self.engine.step.train)
         earlier = self.state.position
         self.position = self.state.position = self._starting_position()
+        earlier_best = self.state.best
+        if not self.position.records:
+            self.state.best = None
         is_shown = progress and self.engine.rank == 0
         display = ProgressDisplay(self.epochs, self.training.count, is_shown)
         with self.interruption.deferring(endings=self.checkpoint is not None):
             try:
-                with closing(display), self.engine.failing_together():
+                with closing(display), ExitStack() as logs, self.engine.failing_together():
+                    for path in self.log_paths if self.engine.rank == 0 else ():
+                        self.logs.append(logs.enter_context(closing(open_log(path))))
                     paused = self._epochs(display)
             except BaseException as error:
                 if not self.position.batch and not self.position.records:
-                    self.state.position = earlier  # a run that never began ends no other
+                    # A run that never began ends no other.
+                    self.state.position, self.state.best = earlier, earlier_best
                 self._save_after(error)
                 if self.interruption.number and isinstance(error, Exception):
                     self.interruption.end()  # the signal may have ended a loader's workers too
@@ -117,9 +132,14 @@ class Fit:
         if self.interruption.number:
             self.interruption.end()
         records = self.position.records
+        best_epoch = self.monitor.best(records) if records else None
         if not paused:
-            self.position.records = []
-        return History(records, self.losses, len(records) < self.epochs)
+            with self.engine.lock:
+                if self.restore_best and self.state.best is not None:
+                    best_epoch = self.state.best.epoch
+                    self.engine.write(self.state.best.arrays)
+                self.position.records, self.state.best = [], None
+        return History(records, self.losses, len(records) < self.epochs, best_epoch)
 
     def _starting_position(self) -> Position:
         position, data = self.state.position, self.training.fingerprint()
@@ -147,9 +167,7 @@ class Fit:
         records = position.records
         if self.patience is None or len(records) <= self.patience:
             return len(records) >= self.epochs
-        losses = [record.get("val_loss", record["loss"]) for record in records]
-        best = np.argmin([math.inf if math.isnan(loss) else loss for loss in losses])
-        return len(records) >= min(self.epochs, int(best) + 1 + self.patience)
+        return len(records) >= min(self.epochs, self.monitor.best(records) + self.patience)
 
     def _epochs(self, display: ProgressDisplay) -> bool:
         """Train to the end of the run, and say whether something paused it before that."""
@@ -168,6 +186,7 @@ class Fit:
         for rows, values in compared(self.engine, self.training.batches(position.batch, shuffle)):
             # A save from another thread must find the position and the weights in step.
             with self.engine.lock:
+                rate = self.trainer.lr if self.logs else 0.0
                 interruption.is_shielded, before = True, calls.item()
                 try:
                     loss = float(self.update(own_rows(values)))
@@ -182,6 +201,8 @@ class Fit:
                         self.is_unsaved = True
                     interruption.is_shielded = False
             losses.append(loss)
+            for log in self.logs:
+                log.batch(self.trainer.steps, rate, loss)
             display.batch(position.batch, rows, position.mean_loss)
             stop = self.callbacks and self._notify(Event(self.trainer, epoch, position.batch, loss))
             if self._stops(bool(stop)):
@@ -196,18 +217,30 @@ class Fit:
             raise InvalidValueError("the data set has no batches")
         self.engine.flush()
         record = self._scores(position.mean_loss)
+        self.monitor.require_in(record)
         batches = position.batch
         with self.engine.lock:
             self.interruption.is_shielded = self.is_unsaved = True
+            if self.restore_best:
+                self._keep_if_best(record)
             position.records.append(record)
             position.epoch += 1
             position.restart_epoch()
             self.interruption.is_shielded = False
         display.end(batches, record)
+        for log in self.logs:
+            log.epoch(len(position.records), self.trainer.steps, self.trainer.lr, record)
         event = Event(self.trainer, len(position.records), batches, record["loss"], dict(record))
         stops = self._stops(self._notify(event))
         self._save()
         return stops
+
+    def _keep_if_best(self, record: Mapping[str, float]) -> None:
+        engine, best, records = self.engine, self.state.best, self.position.records
+        if best is None or self.monitor.cost(record) < self.monitor.cost(records[best.epoch - 1]):
+            names = [each.name for each in engine.having([Role.PARAMETER, Role.STATE])]
+            names += [MASTER + name for name in names if MASTER + name in engine.entries]
+            self.state.best = Best(len(records) + 1, {name: engine.read(name) for name in names})
 
     def _scores(self, loss: float) -> dict[str, float]:
         """The record of an epoch whose batches had the mean `loss`."""
@@ -234,7 +267,7 @@ class Fit:
         self.interruption.is_shielded = True  # a job that is ending often gets a second signal
         try:
             self.is_unsaved = False  # if this save fails, so would another
-            self.state.save(self.engine, self.checkpoint, self.overwrite)
+            self.state.save(self.engine, self.checkpoint, self.overwrite, self.self_contained)
         finally:
             self.interruption.is_shielded = False
 

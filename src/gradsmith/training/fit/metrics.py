@@ -8,11 +8,11 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 import numpy as np
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError, ShapeError
-from gradsmith.ir import Array, TupleType
+from gradsmith.ir import Array, TupleType, Var
+from gradsmith.ir.routine import Routine
 from gradsmith.ir.types import tensor_types
 from gradsmith.runtime.arrays import as_array
 from gradsmith.training.data.rows import axis_of_rows, joined
-from gradsmith.training.step.routines import Step
 
 
 @runtime_checkable
@@ -57,13 +57,15 @@ def _name(metric: Any) -> str:
 class Scorer:
     """One pass of `metrics` over a data set. Batches are kept only if a function needs them."""
 
-    def __init__(self, step: Step, metrics: Mapping[str, Metric]) -> None:
+    def __init__(
+        self, predict: Routine, targets: Sequence[Var], metrics: Mapping[str, Metric]
+    ) -> None:
         self._metrics = {name: _fresh(metric) for name, metric in metrics.items()}
         self._objects = [each for each in self._metrics.values() if isinstance(each, Accumulating)]
-        result = step.predict.graph.result.type
+        result, inputs = predict.graph.result.type, predict.arguments
         self._is_tuple = isinstance(result, TupleType)
-        self.axes = [axis_of_rows(type_.shape, step.inputs) for type_ in tensor_types(result)]
-        self._target_axes = [axis_of_rows(each.shape, step.inputs) for each in step.targets]
+        self.axes = [axis_of_rows(type_.shape, inputs) for type_ in tensor_types(result)]
+        self._target_axes = [axis_of_rows(each.shape, inputs) for each in targets]
         self._predictions: list[Sequence[Array]] = []
         self._targets: list[Sequence[Array]] = []
 

@@ -13,6 +13,7 @@ from gradsmith.ir.types import same_type
 from gradsmith.names import listed, matching, suggestion
 from gradsmith.ops.branches import without_conditions
 from gradsmith.ops.strided import StridedView
+from gradsmith.training.quantize.weights import SCALES, quantized_in
 from gradsmith.training.settings import as_count
 from gradsmith.training.step.ties import read_views, tie
 
@@ -73,7 +74,9 @@ def read_backbone(module: IRModule, trainable: str | Iterable[str] | None = None
     aliases = _aliases(module, weights)
     by_name = {var.name_hint: var for var in params}
     views = read_views(module, by_name)
-    images, chosen = tie(views, by_name, set(_choose_trainable(module, params, aliases, trainable)))
+    scales = {name + SCALES for name in quantized_in(results)} if trainable is not None else ()
+    able = [var for var in params if var.name_hint not in scales]
+    images, chosen = tie(views, by_name, set(_choose_trainable(module, able, aliases, trainable)))
     if views:
         results = list(rewrite(Tuple(results), replace=images).args)
     for view in views:

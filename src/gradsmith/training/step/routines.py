@@ -5,7 +5,7 @@ run the same under a trainer and where there is no Python.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradsmith.ir import TensorType, Var
 from gradsmith.ir.routine import Role, Routine, StateVar
@@ -51,6 +51,7 @@ class Step(NamedTuple):
     flush: Routine | None = None
     precision: str = "float32"  # of `train`
     reporting: Routine | None = None
+    unlabelled: Any = None  # an `Unlabelled`, where the backbone judges its own predictions
 
     @property
     def inputs(self) -> tuple[Var, ...]:

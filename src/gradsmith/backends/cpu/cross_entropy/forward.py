@@ -97,7 +97,10 @@ class ForwardPhases:
         self.weight_step = tiles.panel_step(round_up(sizes.block, tiles.k_alignment))
         self.depth = tiles.word_count(self.features)
         self.copy_row = round_up(self.depth, tiles.lanes) + tiles.lanes
-        self.copied = context.workspace("packed_a", self.dtype, rounded * tiles.mr * self.copy_row)
+        # Weights that are rounded, widened or quantized are expanded a block at a time.
+        self.copies = not spec.weight.has_plain_rows
+        room = self.copies * sizes.block * self.copy_row
+        self.copied = context.workspace("packed_a", self.dtype, room)
         self.queue = PrefetchQueue(context)
         self.local = context.workspace("block", self.dtype, sizes.block_size)
         self.packed = context.workspace("weights", self.dtype, self.group * self.weight_step)
@@ -144,16 +147,16 @@ class ForwardPhases:
             Local(f"{name}{v}", self.dtype, self.tiles.lanes) for v in range(self.tiles.vectors)
         ]
 
-    def weight_rows(self, start: Dim) -> tuple[list[Statement], list[Pointer]]:
-        """The statements that prepare the weights of an MR block of classes, and their rows."""
-        tiles, weight = self.tiles, self.spec.weight
-        if not self.rounded:
+    def weight_rows(self, first_class: Dim, n: Dim) -> tuple[list[Statement], list[Pointer]]:
+        """The statements that prepare the weights of a block's MR block `n`, and their rows."""
+        tiles, weight, start = self.tiles, self.spec.weight, first_class + n * self.tiles.mr
+        if not self.copies:
             return [], tiles.mr_block(start, self.classes, lambda c: weight.address(c, 0))
 
         def word(c: Dim, k: Dim) -> Scalar:
             return tiles.words(lambda d: weight(c, d), self.features, k)
 
-        into = Pointer(self.copied)
+        into = Pointer(self.copied, n * tiles.mr * self.copy_row)
         return tiles.copy_mr_block(into, self.copy_row, start, self.classes, self.depth, word)
 
     def prefetch_weights(self, start: Dim, count: Dim) -> list[Statement]:
@@ -166,7 +169,7 @@ class ForwardPhases:
         spec, sizes, tiles, block = self.spec, self.sizes, self.tiles, TASK.dim
         into = spec.exponentials or self.local
         base = block * sizes.block_size if spec.exponentials else 0
-        offset = (lambda k: k) if self.rounded else spec.weight.last_offset
+        offset = (lambda k: k) if self.copies else spec.weight.last_offset
         body = tiles.fill_offsets(self.by_feature, self.depth, offset)
         first_class, height = block * sizes.block, self.height(body, block)
         group, step = max(self.budget // max(nominal(self.depth), 1), 1), sizes.across_step
@@ -212,7 +215,7 @@ class ForwardPhases:
 
             def mr_block(n: Dim) -> list[Statement]:
                 start = first_class + n * tiles.mr
-                prepare, rows = self.weight_rows(start)
+                prepare, rows = self.weight_rows(first_class, n)
                 a = MrBlock(rows, Pointer(self.by_feature), self.depth)
                 b = Panels(Pointer(spec.across, first * step), step, count)
                 corner = base + first * sizes.panel_step + n * tiles.mr * tiles.nr
@@ -223,7 +226,8 @@ class ForwardPhases:
                     ahead += self.queue.add(
                         Pointer(into, corner + size), size, count, sizes.panel_step
                     )
-                return [*prepare, *ahead, tiles.multiply(a, b, c, 0, self.queue)]
+                once = when(nonnegative(-index), prepare)
+                return [*once, *ahead, tiles.multiply(a, b, c, 0, self.queue)]
 
             body = loop("tile_row", ceil_divide(height, tiles.mr), mr_block)
             return body + loop("panel", count, lambda p: self.each_vector(first + p, exponentiate))

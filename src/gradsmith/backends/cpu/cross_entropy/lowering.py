@@ -12,7 +12,7 @@ from typing import Any
 
 from gradsmith.backends.cpu.cross_entropy.backward import SUMMED_ROWS, BackwardPhases
 from gradsmith.backends.cpu.cross_entropy.forward import FIRST_ROW, ROWS, Buffers, ChunkSizes
-from gradsmith.backends.cpu.operands import Operand, addressed, operand
+from gradsmith.backends.cpu.operands import Operand, operand
 from gradsmith.ir import Call, Dim, TupleItem
 from gradsmith.ir.dims import ceil_divide, dim_min
 from gradsmith.loops.nests import loop
@@ -62,10 +62,10 @@ def _operands(call: Call, stages: StageBuilder) -> list[Any]:
     """`x`, `weight`, `bias` and `dy`."""
     nodes = call.operands()
     rest = [None if (x := nodes.get(n)) is None else operand(stages, x) for n in ("bias", "dy")]
-    if not call.attrs.rounded:
-        return [operand(stages, nodes["x"]), addressed(stages, nodes["weight"]), *rest]
-    factors = (operand(stages, nodes[name]) for name in ("x", "weight"))
-    return [*(Operand(cast(x.value, "bfloat16"), x.counters) for x in factors), *rest]
+    factors = [operand(stages, nodes[name]) for name in ("x", "weight")]
+    if call.attrs.rounded:
+        factors = [Operand(cast(x.value, "bfloat16"), x.counters) for x in factors]
+    return [*factors, *rest]
 
 
 class CrossEntropySpec(KernelSpec):

@@ -1,0 +1,1 @@
+"""Frozen weights in eight or four bits."""
