@@ -30,8 +30,10 @@ from gradsmith.errors import (
 )
 from gradsmith.files import PathLike, as_path
 from gradsmith.frontends.torch.examples import checked_dynamic
+from gradsmith.ir.garbage import young_collections_only
 from gradsmith.names import suggestion
 from gradsmith.passes.precision import check_precision
+from gradsmith.progress import working
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.platform.locks import Lock
 from gradsmith.runtime.program import Program
@@ -269,6 +271,7 @@ class Jitted(Generic[_P, _R]):
             hint=obstacle.hint if obstacle else "pass it as a tensor, or keep it out of the step",
         )
 
+    @young_collections_only()
     def _traced(self, arguments: Any, form: Any, seed: _Seed, refuted: Any) -> Variant:
         traced = partial(self._trace, arguments, form, refuted)
         if self._mesh is not None:
@@ -292,7 +295,7 @@ class Jitted(Generic[_P, _R]):
         for _ in range(_MOST_TRACES):
             trace = kind(self._history, tried[-1], self._dynamic, seed, refuted)
             try:
-                with _tracing:
+                with _tracing, working("tracing the step"):
                     _current.is_tracing = True
                     trace.run(arguments, names, keywords)
                 return trace

@@ -1,11 +1,16 @@
 """LLVM IR text to machine code."""
 
+import ctypes
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from gradsmith.target import Target
+
+_T = TypeVar("_T")
 
 # Windows grows a stack one page at a time, so a function with a larger frame first calls this, with
 # the frame's size in rax. A linker takes it from the C library, and loaded code brings its own.
@@ -47,7 +52,7 @@ def target_machine(target: Target, for_linker: bool = False) -> Any:
     )
 
 
-def _emit(text: str, target: Target, assembly: bool, for_linker: bool) -> Any:
+def _emit(text: str, target: Target, write: Callable[[Any, Any], _T], for_linker: bool) -> _T:
     # A context of its own, because LLVM frees types and constants only with their context.
     with llvm.create_context() as context, target_machine(target, for_linker) as machine:
         layout = f'target datalayout = "{machine.target_data}"\n'
@@ -63,12 +68,33 @@ def _emit(text: str, target: Target, assembly: bool, for_linker: bool) -> Any:
             options = llvm.create_pipeline_tuning_options()
             with passes, options, llvm.create_pass_builder(machine, options) as builder:
                 passes.run(module, builder)
-            return machine.emit_assembly(module) if assembly else machine.emit_object(module)
+            return write(machine, module)
+
+
+def _object_without_lock(machine: Any, module: Any) -> bytes:
+    """`machine.emit_object`, but outside the one lock under which llvmlite makes every call.
+
+    LLVM lets threads work at once, each with a context and a target machine of its own.
+    """
+    emit = ffi.lib.LLVMPY_TargetMachineEmitToMemory
+    with ffi.OutputString() as error:
+        if not (buffer := getattr(emit, "_cfn", emit)(machine, module, True, error)):
+            raise RuntimeError(str(error))
+    try:
+        size = ffi.lib.LLVMPY_GetBufferSize(buffer)
+        return ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), size)
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 def emit_object(text: str, target: Target, for_linker: bool = False) -> bytes:
-    return bytes(_emit(text, target, assembly=False, for_linker=for_linker))
+    return bytes(_emit(text, target, llvm.TargetMachine.emit_object, for_linker))
+
+
+def emit_object_concurrently(text: str, target: Target) -> bytes:
+    """`emit_object`, which other threads need not wait for."""
+    return _emit(text, target, _object_without_lock, for_linker=False)
 
 
 def emit_assembly(text: str, target: Target) -> str:
-    return str(_emit(text, target, assembly=True, for_linker=True))
+    return str(_emit(text, target, llvm.TargetMachine.emit_assembly, for_linker=True))

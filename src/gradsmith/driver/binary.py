@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradsmith.codegen.objects import emit_object
+from gradsmith.codegen.parts import emit_parts
 from gradsmith.driver.cache import cached
 from gradsmith.driver.fingerprint import fingerprint
 from gradsmith.driver.pipeline import CompileOptions, lower, module_text
@@ -23,6 +24,7 @@ from gradsmith.names import listed
 from gradsmith.ops.definition import find_op
 from gradsmith.ops.primitive import Primitive
 from gradsmith.ops.primitives.markers import Check
+from gradsmith.progress import working
 from gradsmith.target import Target
 
 
@@ -79,10 +81,11 @@ def build_text(text: str, target: Target) -> bytes:
 
 
 @young_collections_only()
+@working("compiling")
 def _compile(routine: Routine, options: CompileOptions) -> Binary:
     lowered, target = lower(routine, options), options.target
     return Binary(
-        emit_object(str(module_text(lowered, target)), target),
+        emit_parts(str(module_text(lowered, target)), target),
         tuple(each for each in lowered.failures if isinstance(each, Requirement)),
         tuple(
             CheckInfo(c.op.name, tuple(c.attrs.items()), is_float(c.args[0].dtype), str(c.origin))

@@ -35,8 +35,10 @@ def postorder(roots: Iterable[Expr], stop: Container[Expr] = ()) -> list[Expr]:
         for arg in pending:
             if arg not in seen and arg not in stop:
                 seen.add(arg)
-                stack.append((arg, iter(arg.args)))
-                break
+                if arg.args:
+                    stack.append((arg, iter(arg.args)))
+                    break
+                order.append(arg)
         else:
             stack.pop()
             if node is not None:
@@ -73,11 +75,15 @@ def rewrite(
     wrt = differentiated_by(order)
     images.update({node: pinned(images[node]) for node in wrt if node in images})
     for node in order:
-        args = tuple(images[arg] for arg in node.args)
+        args = tuple(map(images.__getitem__, node.args))
+        is_changed = fresh or args != node.args or (args and isinstance(args[0], Tuple))
+        if not (is_changed or rule or sizes):
+            images[node] = node
+            continue
         with located(outer if node.origin is NOWHERE else node.origin):
             if sizes:
                 image = resize(node, args, sizes)
-            elif fresh or args != node.args or (args and isinstance(args[0], Tuple)):
+            elif is_changed:
                 image = node.with_args(args)
             else:
                 image = node
@@ -90,7 +96,7 @@ def rewrite(
 
 def on_images(node: Expr, images: Mapping[Expr, Expr]) -> Expr:
     """`node` with each argument replaced by its image."""
-    args = tuple(images[arg] for arg in node.args)
+    args = tuple(map(images.__getitem__, node.args))
     if args == node.args:
         return node
     with located(node.origin):

@@ -6,6 +6,7 @@ Calls nest freely, so an expression is a graph. A `Function` holds one in A-norm
 from __future__ import annotations
 
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from numbers import Number
 from typing import Any, ClassVar, Protocol, TypeAlias
 
@@ -20,6 +21,7 @@ from gradsmith.ir.origin import NOWHERE, Origin, current_origin
 from gradsmith.ir.types import Shape, TensorType, TupleType, Type, as_type, substitute_type
 
 Array: TypeAlias = NDArray[Any]
+_KEPT_NUMBERS = 256
 
 
 def _operator(name: str, reflected: bool = False) -> Any:
@@ -168,6 +170,20 @@ class Constant(Expr):
 
 def const(value: Any, dtype: Any = None) -> Constant:
     """A constant tensor. Python floats default to float32 and Python integers to int32."""
+    if type(value) not in (bool, int, float) or not isinstance(dtype, str | None):
+        return _new_constant(value, dtype)
+    known, node = _number(value, repr(value), dtype), object.__new__(Constant)
+    node.args, node.origin, node.type, node.data = (), NOWHERE, known.type, known.data
+    return node
+
+
+@lru_cache(_KEPT_NUMBERS)
+def _number(value: float, spelled: str, dtype: str | None) -> Constant:
+    """Layers repeat their numbers. `spelled` tells 1 from 1.0, and 0.0 from -0.0."""
+    return _new_constant(value, dtype)
+
+
+def _new_constant(value: Any, dtype: Any) -> Constant:
     try:
         data = np.asarray(value)
     except (TypeError, ValueError) as error:

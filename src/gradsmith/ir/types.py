@@ -16,8 +16,8 @@ Shape: TypeAlias = tuple[Dim, ...]
 
 def as_shape(value: Any) -> Shape:
     """`value`, a sequence of dimensions or one alone, as a tuple. Entries may be negative."""
-    if isinstance(value, Iterable) and not isinstance(value, str):
-        return tuple(as_dim(entry) for entry in value)
+    if type(value) is tuple or (isinstance(value, Iterable) and not isinstance(value, str)):
+        return tuple([entry if type(entry) is int else as_dim(entry) for entry in value])
     return (as_dim(value),)
 
 
@@ -30,8 +30,9 @@ class TensorType:
 
     def __init__(self, shape: Any, dtype: Any = "float32") -> None:
         dims = as_shape(shape)
-        if any(isinstance(dim, int) and not 0 <= dim < 1 << 63 for dim in dims):
-            raise ShapeError(f"the shape {dims} has a size that is negative or beyond 64 bits")
+        for dim in dims:
+            if isinstance(dim, int) and not 0 <= dim < 1 << 63:
+                raise ShapeError(f"the shape {dims} has a size that is negative or beyond 64 bits")
         object.__setattr__(self, "shape", dims)
         object.__setattr__(self, "dtype", as_dtype(dtype))
 
@@ -133,6 +134,8 @@ def same_type(a: Type, b: Type) -> bool:
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """NumPy's broadcast of `shapes`, except that only a literal 1 stretches."""
+    if len(distinct := {*shapes} - {()}) == 1:
+        return distinct.pop()
     result: list[Dim] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, dim in enumerate(shape, len(result) - len(shape)):

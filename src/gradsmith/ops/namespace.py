@@ -14,8 +14,9 @@ class Namespace:
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_"):
             path = self._prefix + name
-            if path in registered_ops():
-                return registered_ops()[path]
+            if (found := registered_ops().get(path)) is not None:
+                # A user's op may be defined again, and ours may not.
+                return vars(self).setdefault(name, found) if found.builtin else found
             if name in dir(self):  # a group: kept, since listing the registry is slow
                 return vars(self).setdefault(name, Namespace(f"{path}."))
         raise AttributeError(f"there is no op named {self._prefix + name!r}")

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 import llvmlite.binding as llvm
 
 from gradsmith.codegen.objects import target_machine
+from gradsmith.codegen.parts import objects_in
 from gradsmith.target import host_target
 
 
@@ -21,7 +22,8 @@ class Library:
             machine = target_machine(host_target())
             self._engine = llvm.create_mcjit_compiler(empty, machine, use_lmm=True)
             self._engine.remove_module(empty)
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        for each in objects_in(code):
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(each))
         self._engine.finalize_object()
         self._addresses: dict[str, int] = {s: self._engine.get_function_address(s) for s in symbols}
         assert all(self._addresses.values()), self._addresses

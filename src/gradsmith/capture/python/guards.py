@@ -3,9 +3,11 @@
 The text holds only our own names. Keys and values of the user's are its constants.
 """
 
+import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import filterfalse
 from typing import Any, TypeAlias
 
@@ -22,6 +24,7 @@ _SETTINGS: dict[str, Callable[[], Any]] = {
     "autocast": lambda: torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
 }
 _SINGLETONS = (type(None), bool, torch.dtype, type(...))
+_CONTAINERS = (PlaceKind.SEQUENCE, PlaceKind.MAPPING, PlaceKind.SET)
 _UNREACHABLE = (LookupError, AttributeError, TypeError, ValueError, RuntimeError)
 
 Bind: TypeAlias = Callable[[tuple[Any, ...]], Any]
@@ -39,26 +42,65 @@ def _is_inside_idle_hooks(place: Place) -> bool:
     return place.kind is PlaceKind.NAMESPACE and table.path.endswith("_hooks")
 
 
+def _is_leaf(place: Place) -> bool:
+    """Whether `place` is an entry of a namespace that need only be empty, or be what it was."""
+    if place.access is not Access.ITEM:
+        return False
+    if place.kind in _CONTAINERS:
+        return not place.entries
+    return place.kind in (PlaceKind.PLAIN, PlaceKind.OPAQUE)
+
+
+def _differing(leaves: Sequence[tuple[Any, PlaceKind, Any, str]], table: Any) -> str | None:
+    """The path of the first of `leaves` that `table` does not have as it was."""
+    for key, kind, old, path in leaves:
+        new = table[key]
+        if kind in _CONTAINERS:
+            is_same = not len(new)
+        elif new is old or kind is PlaceKind.OPAQUE or type(new) is not type(old):
+            is_same = new is old
+        else:
+            is_same = new == old if old == old else new != new
+        if not is_same:
+            return path
+    return None
+
+
+def _has_none_of(names: frozenset[str], known: Any, table: Any) -> bool:
+    return names.isdisjoint(table.keys() - known)
+
+
 class Guards:
     """Collects the checks. `variable` names the value at a place, for the caller's own lines."""
 
     def __init__(self, snapshot: HeapSnapshot) -> None:
         self._snapshot, self._loaded = snapshot, snapshot.loaded_names()
         self._numbers = {place: number for number, place in enumerate(snapshot.places)}
-        self._constants: dict[str, Any] = {"same_array": _same_array, "values": dict.values}
+        self._constants: dict[str, Any] = {
+            "same_array": _same_array,
+            "values": dict.values,
+            "is_": operator.is_,
+        }
+        self._names: dict[int, str] = {}  # of the constants
         self._lines: list[tuple[str, str]] = []  # each with the path that it is about
         for path, read in _SETTINGS.items():
             self.require(f"{self.constant(read)}() is {self.constant(read())}", path)
         for place in filterfalse(_is_inside_idle_hooks, snapshot.places):
-            self._fetch(place)
-            self._check(place)
+            if not _is_leaf(place):
+                self._fetch(place)
+                self._check(place)
+            if place.kind is PlaceKind.NAMESPACE:
+                self._check_leaves(place)
 
     def variable(self, place: Place) -> str:
+        if place.holder is not None and _is_leaf(place):
+            return f"{self.variable(place.holder)}[{self.constant(place.key)}]"
         return f"v{self._numbers[place]}"
 
     def constant(self, value: Any) -> str:
-        name = f"k{len(self._constants)}"
-        self._constants[name] = value
+        if (name := self._names.get(id(value))) is None:
+            name = self._names[id(value)] = f"k{len(self._constants)}"
+            self._constants[name] = value
         return name
 
     def require(self, condition: str, path: str) -> None:
@@ -134,7 +176,7 @@ class Guards:
             conditions = self._no_new_names(place)
         elif kind is PlaceKind.OBJECT and callable(value) and hasattr(value, "__code__"):
             conditions.append(f"{name}.__code__ is {k(value.__code__)}")
-        elif kind in (PlaceKind.SEQUENCE, PlaceKind.MAPPING, PlaceKind.SET):
+        elif kind in _CONTAINERS:
             return self._check_container(place, conditions)
         if conditions:
             self.require(" and ".join(conditions), place.path)
@@ -142,10 +184,31 @@ class Guards:
     def _no_new_names(self, place: Place) -> list[str]:
         if self._snapshot.is_globals(place):
             return []
-        name, absent = self.variable(place), self._loaded.difference(place.entries)
-        return [
-            f"len({name}) == {len(place.entries)} or {self.constant(absent)}.isdisjoint({name})"
-        ]
+        name, test = self.variable(place), partial(_has_none_of, self._loaded, tuple(place.entries))
+        return [f"len({name}) == {len(place.entries)} or {self.constant(test)}({name})"]
+
+    def _check_leaves(self, space: Place) -> None:
+        """All in one line, since a layer has dozens and Python is slow to compile many lines."""
+        leaves = list(filter(_is_leaf, space.children.values()))
+        if not leaves:
+            return
+        name, k, tests = self.variable(space), self.constant, []
+
+        def fetched(places: list[Place]) -> str:
+            if len(places) == 1:
+                return f"({self.variable(places[0])},)"
+            return f"{k(operator.itemgetter(*(each.key for each in places)))}({name})"
+
+        if empty := [each for each in leaves if each.kind in _CONTAINERS]:
+            tests.append(f"any(map(len, {fetched(empty)}))")
+        held = [each for each in leaves if each.kind not in _CONTAINERS]
+        if len(held) == 1:
+            tests.append(f"{self.variable(held[0])} is not {k(held[0].value)}")
+        elif held:
+            tests.append(f"not all(map(is_, {fetched(held)}, {k([x.value for x in held])}))")
+        described = [(x.key, x.kind, x.value, x.path) for x in leaves]
+        found = f"(path := {k(partial(_differing, described))}({name}))"
+        self._lines.append((f"if ({' or '.join(tests)}) and {found}: return path", space.path))
 
     def _check_container(self, place: Place, conditions: list[str]) -> None:
         name, entries, k = self.variable(place), place.entries, self.constant

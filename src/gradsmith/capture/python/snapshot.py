@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import types
 import weakref
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +33,9 @@ from gradsmith.capture.python.places import (
 )
 
 _LONG = 64  # plain elements from which a container is compared whole, and none is followed
+_KEPT_TYPES = 4096
 _HOLDERS = (torch.nn.Module, torch.optim.Optimizer)  # what lies in these is never the batch
+_TABLE_TYPES = (dict, OrderedDict)
 _TABLES = ("_modules", "_parameters", "_buffers")  # which a path leaves out, as the user does
 
 
@@ -196,6 +198,8 @@ class HeapSnapshot:
     def _visit_container(self, place: Place) -> None:
         value = place.value
         place.entries = entries = entries_of(place)
+        if not entries:
+            return
         contents = [*entries, *entries.values()]
         if place.kind is PlaceKind.SET or (len(entries) >= _LONG and all(map(is_plain, contents))):
             return
@@ -215,7 +219,9 @@ class HeapSnapshot:
 
     def _visit_attributes(self, place: Place) -> None:
         value, kind = place.value, type(place.value)
-        is_torch = any(author_of(each.__module__) is Author.TORCH for each in kind.__mro__)
+        if kind in (dict, list, tuple):
+            return
+        is_torch = _is_of_torch(kind)
         if place.kind is PlaceKind.OBJECT:
             place.entries = entries_of(place)
             for name in fixed_attributes(value):
@@ -305,9 +311,17 @@ class HeapSnapshot:
         for place in [each for each in self._bare if vars(each.value)]:
             self.watch_attributes(place.value)
 
+    def _touched(self) -> list[Place]:
+        """The places whose entries may have changed: most tables are empty, and stay so."""
+        return [
+            place
+            for place in self.places
+            if place.entries or type(place.value) not in _TABLE_TYPES or place.value
+        ]
+
     def changes(self) -> list[Change]:
         self._watch_new_attributes()
-        return [change for place in self.places for change in self._changes(place)]
+        return [change for place in self._touched() for change in self._changes(place)]
 
     def changed_arrays(self) -> list[Place]:
         arrays = self._arrays.items()
@@ -326,7 +340,7 @@ class HeapSnapshot:
         self._watch_new_attributes()
         for place in self.changed_arrays():
             place.value[...] = self._arrays[place]
-        for place in self.places:
+        for place in self._touched():
             if place.kind in (PlaceKind.SEQUENCE, PlaceKind.SET) and not isinstance(
                 place.value, tuple
             ):
@@ -387,6 +401,11 @@ def writable(place: Place) -> tuple[Any, bool]:
     if isinstance(place.value, types.MappingProxyType) and place.holder is not None:
         return place.holder.value, True
     return place.value, place.kind is PlaceKind.OBJECT
+
+
+@lru_cache(_KEPT_TYPES)
+def _is_of_torch(kind: type) -> bool:
+    return any(author_of(each.__module__) is Author.TORCH for each in kind.__mro__)
 
 
 def _has_closure(value: Any) -> bool:
