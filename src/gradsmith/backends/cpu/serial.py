@@ -7,12 +7,12 @@ and Mark, 2012).
 import itertools
 
 from gradsmith.backends.cpu.operands import Operand, operand, stored
-from gradsmith.ir import Call, Dim, Shape
+from gradsmith.ir import Call, Dim, Expr, Shape
 from gradsmith.ir.dims import Counter, ceil_divide, dim_min, product
 from gradsmith.ir.nodes import Attrs
 from gradsmith.loops.indexing import delinearize, linearize
 from gradsmith.loops.nests import in_lanes
-from gradsmith.loops.scalars import Index
+from gradsmith.loops.scalars import Index, Load
 from gradsmith.loops.statements import Body, For
 from gradsmith.loops.writer import Elements, LoopWriter
 from gradsmith.lower.kernel import TASK, WORKERS, Kernel, KernelContext, KernelSpec, clamp
@@ -27,10 +27,16 @@ _TASKS_PER_WORKER = 4
 def lower_serial(call: Call, stages: StageBuilder) -> Tensor:
     rules, tensor = Serial.of(call), stages.allocate(call.shape, call.dtype)
     if call.tensor_type.size != 0:
-        out, operands = stored(tensor, call.shape), tuple(operand(stages, x) for x in call.args)
+        out, operands = stored(tensor, call.shape), tuple(_loaded(stages, x) for x in call.args)
         batches = rules.batch(), tuple(rules.batches())
         stages.add(SerialSpec(out, operands, *batches, type(rules), call.attrs, rules.cycles()))
     return tensor
+
+
+def _loaded(stages: StageBuilder, x: Expr) -> Operand:
+    """Loops read an element many times, so one that takes any computing is stored first."""
+    found = operand(stages, x)
+    return found if isinstance(found.value, Load) else stored(stages.dense(x), x.shape)
 
 
 class SerialSpec(KernelSpec):

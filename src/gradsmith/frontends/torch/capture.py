@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gradsmith.errors import Error, InvalidTypeError, InvalidValueError
+from gradsmith.frontends.torch.averages import CumulativeAverages
 from gradsmith.frontends.torch.branches import Asserting, Outcomes, refuse_coin_tosses
 from gradsmith.frontends.torch.dataflow import backed_up, undoing_writes
 from gradsmith.frontends.torch.draws import DrawError, refusing_draws
@@ -62,6 +63,7 @@ class Flattened(torch.nn.Module):
                 _ExplicitGradients(),
                 _ImpossibleDraws(),
                 _BoundedDraws(),
+                CumulativeAverages(),
             ):
                 outputs = self.results(tensors)
         except RuntimeError as error:

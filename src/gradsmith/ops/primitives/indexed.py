@@ -37,9 +37,10 @@ from gradsmith.ops.primitive import (
     common_dtype,
 )
 from gradsmith.ops.primitives.arithmetic import equal, where
+from gradsmith.ops.primitives.reductions import product_of_others
 from gradsmith.ops.primitives.views import broadcast_to
 
-_UFUNCS = {"add": np.add, "max": np.maximum, "min": np.minimum}
+_UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 def _clamped(value: Scalar, size: Dim) -> Dim:
@@ -133,9 +134,28 @@ class Scatter(Indexed):
         none = [None] * len(self.indices)
         if self.reduction == "add":
             return dy, *none, gather(dy, self.indices)
+        if self.reduction == "mul":
+            whole, others = self._products()
+            return dy * whole, *none, gather(dy * self.x, self.indices) * others
         kept, won = equal(self.x, y), equal(self.updates, gather(y, self.indices))
         share = dy / scatter(kept.astype(dy.dtype), self.indices, won.astype(dy.dtype))
         return where(kept, share, 0), *none, where(won, gather(share, self.indices), 0)
+
+    def _products(self) -> tuple[Expr, Expr]:
+        """The product of the updates of each place, and for each update that of its fellows."""
+
+        def combined(terms: Expr, reduction: str) -> Expr:
+            start = broadcast_to(const(int(reduction == "mul"), terms.dtype), self.x.shape)
+            return scatter(start, self.indices, terms, reduction)
+
+        def pooled(terms: Expr, reduction: str) -> Expr:
+            return gather(combined(terms, reduction), self.indices)
+
+        def fellows(terms: Expr) -> Expr:
+            return pooled(terms, "add") - terms
+
+        others = product_of_others(self.updates, lambda x: pooled(x, "mul"), fellows)
+        return combined(self.updates, "mul"), others
 
 
 scatter = Primitive("scatter", Scatter)

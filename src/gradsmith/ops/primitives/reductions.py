@@ -1,6 +1,6 @@
 """Reductions and the scan."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -75,20 +75,31 @@ class ReduceSum(Reduction):
 reduce_sum = Primitive("sum", ReduceSum)
 
 
+def product_of_others(
+    x: Expr, product: Callable[[Expr], Expr], sum_of_others: Callable[[Expr], Expr]
+) -> Expr:
+    """For each element, the product of the rest of its group, without dividing by zero.
+
+    A lone zero among the rest enters as a factor, which keeps the second derivative right.
+    """
+    is_zero = equal(x, 0)
+    nonzero, zeros = where(is_zero, 1, x), sum_of_others(is_zero.astype("int32"))
+    others = product(nonzero) / nonzero
+    lone = others * sum_of_others(where(is_zero, x, 0))
+    return where(equal(zeros, 0), others, where(equal(zeros, 1), lone, 0))
+
+
 class ReduceProd(Reduction):
     """The product over `axis`, by default all axes."""
 
     combine = ("mul", np.multiply)
 
     def gradient(self, dy: Expr, y: Expr) -> Gradients:
-        # The product of the others, without dividing by zero. A lone zero among the others
-        # enters as a factor, not as a constant, which keeps the second derivative right.
-        x, is_zero = self.x, equal(self.x, 0)
-        nonzero, zeros, count = where(is_zero, 1, x), where(is_zero, x, 0), is_zero.astype("int32")
-        others = reduce_prod(nonzero, self.axis, True) / nonzero
-        other_zeros = reduce_sum(count, self.axis, True) - count
-        lone = others * (reduce_sum(zeros, self.axis, True) - zeros)
-        slope = where(equal(other_zeros, 0), others, where(equal(other_zeros, 1), lone, 0))
+        slope = product_of_others(
+            self.x,
+            lambda x: reduce_prod(x, self.axis, True),
+            lambda x: reduce_sum(x, self.axis, True) - x,
+        )
         return (self.aligned(dy) * slope,)
 
 

@@ -21,7 +21,7 @@ from gradsmith.ops.primitives.views import broadcast_to, inverse, iota, reshape
 from gradsmith.ops.tensor.creation import Number, OptionalDType, dtype_for, scalar
 from gradsmith.ops.tensor.shapes import expand_dims, permuted, positions, required, reshaped
 
-Reduction = Annotated[str, one_of("update", "add", "mean", "max", "min")]
+Reduction = Annotated[str, one_of("update", "add", "mul", "mean", "max", "min")]
 
 
 def _checked(x: Expr, axis: int, indices: Expr) -> Expr:
@@ -146,8 +146,8 @@ def scatter_elements(
 ) -> Expr:
     """`data` with `updates` at the places that `gather_elements` reads.
 
-    The reduction is "update" (the last of repeats wins), "add", "mean", "max" or "min", and takes
-    in the element of `data`.
+    The reduction is "update" (the last of repeats wins), "add", "mul", "mean", "max" or "min", and
+    takes in the element of `data`.
     """
     return _combine(data, _element_places(data, indices, axis), updates, reduction)
 

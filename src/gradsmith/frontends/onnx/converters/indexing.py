@@ -37,7 +37,7 @@ def gather_nd(node: Node, x: Expr, indices: Expr) -> Any:
 
 def _scattered(node: Node, scatter: Any, x: Expr, indices: Expr, updates: Expr) -> Any:
     """The op `scatter` with the node's reduction."""
-    reduction = node.choice("reduction", "none", "add", "max", "min", "mean")
+    reduction = node.choice("reduction", "none", "add", "mul", "max", "min", "mean")
     if reduction == "mean" and not is_float(x.dtype):
         wide, terms = x.astype("int64"), updates.astype("int64")
         counts = scatter(op.ones_like(wide), indices, op.ones_like(terms), reduction="add")

@@ -1,6 +1,6 @@
 """Reading and writing at indices that are data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradsmith.frontends.formulas import span
@@ -15,11 +15,15 @@ from gradsmith.frontends.torch.converters.registry import (
     stretched,
 )
 from gradsmith.ir import Expr
+from gradsmith.ir.dtypes import compute_dtype, is_float, limits
 from gradsmith.ir.types import broadcast_shapes
 from gradsmith.ops.primitives.views import inverse
-from gradsmith.ops.tensor.shapes import permuted, reshaped
+from gradsmith.ops.tensor.shapes import moved, permuted, reshaped
 
-_COMBINERS = {"sum": "add", "add": "add", "mean": "mean", "amax": "max", "amin": "min"}
+_COMBINERS = {
+    "update": "update", "sum": "add", "add": "add", "prod": "mul", "multiply": "mul",
+    "mean": "mean", "amax": "max", "amin": "min",
+}  # fmt: skip
 
 
 def _from_start(indices: Expr, x: Expr, axis: int) -> Expr:
@@ -42,26 +46,65 @@ def is_in(site: Site, x: Expr, choices: Expr, *, assume_unique: bool, invert: bo
     return op.all(op.not_equal(*pairs), -1) if invert else op.any(op.equal(*pairs), -1)
 
 
+def _with_axis(x: Expr) -> Expr:
+    """To PyTorch, a scalar has an axis 0."""
+    return reshaped(x, x.shape or (1,))
+
+
 @converts("index_select")
 def index_select(site: Site, x: Expr, axis: int, indices: Expr) -> Expr:
+    x = _with_axis(x)
     return reshaped(op.take(x, _from_start(indices, x, axis), axis), site.shape)
 
 
 @converts("gather")
 def gather(site: Site, x: Expr, axis: int, indices: Expr, **_: Any) -> Expr:
-    return op.gather_elements(x, _from_start(indices, x, axis), axis)
+    if indices.tensor_type.size == 0:  # it may then have any rank
+        return site.filled(0)
+    x, indices = _with_axis(x), _with_axis(indices)
+    return reshaped(op.gather_elements(x, _from_start(indices, x, axis), axis), site.shape)
 
 
-@converts("scatter")
-def scatter(
-    site: Site, x: Expr, axis: int, indices: Expr, values: Any, reduce: str | None = None
+def _reduced_into(
+    x: Expr, updates: Expr, put: Callable[[Expr, Expr, str], Expr], reduce: str, include_self: bool
 ) -> Expr:
-    refuse(reduce is not None and reduce not in _COMBINERS, f"with reduce={reduce!r}")
-    values = as_tensor(values, x.dtype)
+    """`put(x, updates, reduction)`, for one of PyTorch's reductions."""
+    reduction = _COMBINERS[reduce]
+    counts = put(op.zeros(x.shape, "int64"), op.ones(updates.shape, "int64"), "add")
+    if not include_self:
+        low, high = limits(x.dtype)
+        neutral = {"mul": 1, "max": low, "min": high}.get(reduction, 0)
+        x = op.where(counts > 0, as_tensor(neutral, x.dtype), x)
+    if reduction != "mean":
+        return put(x, updates, reduction)
+    dtype = compute_dtype(x.dtype) if is_float(x.dtype) else "int64"
+    total = put(as_tensor(x, dtype), as_tensor(updates, dtype), "add")
+    counts = as_tensor(op.maximum(counts + int(include_self), 1), dtype)
+    return total / counts if is_float(dtype) else total // counts
+
+
+@converts("scatter", "scatter_reduce")
+def scatter(
+    site: Site,
+    x: Expr,
+    axis: int,
+    indices: Expr,
+    values: Any,
+    reduce: str = "update",
+    include_self: bool = True,
+) -> Expr:
+    if indices.tensor_type.size == 0:
+        return x
+    x, indices, values = _with_axis(x), _with_axis(indices), as_tensor(values, x.dtype)
     for each in range(values.ndim):  # the source may be larger than the indices
         values = span(values, each, 0, indices.shape[each])
-    places, updates = _from_start(indices, x, axis), stretched(values, indices.shape)
-    return op.scatter_elements(x, places, updates, axis, _COMBINERS[reduce] if reduce else "update")
+    places = _from_start(indices, x, axis)
+
+    def put(base: Expr, updates: Expr, reduction: str) -> Expr:
+        return op.scatter_elements(base, places, updates, axis, reduction)
+
+    result = _reduced_into(x, stretched(values, indices.shape), put, reduce, include_self)
+    return reshaped(result, site.shape)
 
 
 @converts("scatter_add")
@@ -69,12 +112,20 @@ def scatter_add(site: Site, x: Expr, axis: int, indices: Expr, values: Expr) -> 
     return scatter(site, x, axis, indices, values, "add")
 
 
-@converts("scatter_reduce")
-def scatter_reduce(
+@converts("index_reduce")
+def index_reduce(
     site: Site, x: Expr, axis: int, indices: Expr, values: Expr, reduce: str, *, include_self: bool
 ) -> Expr:
-    refuse(not include_self, "with include_self=False")
-    return scatter(site, x, axis, indices, values, reduce)
+    x, values = (moved(_with_axis(each), axis, 0) for each in (x, values))
+    places = reshaped(_from_start(indices, x, 0), (indices.tensor_type.size, 1))
+
+    def put(base: Expr, updates: Expr, reduction: str) -> Expr:
+        return op.scatter_nd(base, places, updates, reduction)
+
+    updates = reshaped(values, (places.shape[0], *x.shape[1:]))
+    return reshaped(
+        moved(_reduced_into(x, updates, put, reduce, include_self), 0, axis), site.shape
+    )
 
 
 class _Selection:

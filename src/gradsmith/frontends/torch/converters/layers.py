@@ -5,15 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from gradsmith.frontends.torch.converters.registry import (
-    Site,
-    as_tensor,
-    converts,
-    nn,
-    op,
-    refuse,
-)
-from gradsmith.ir import Dim, Expr
+from gradsmith.frontends.torch.converters.registry import Site, as_tensor, converts, nn, op
+from gradsmith.ir import Dim, Expr, Tuple
 from gradsmith.ir.dtypes import compute_dtype
 from gradsmith.ops.tensor.shapes import reshaped
 
@@ -81,8 +74,11 @@ def _normalized(x: Expr, axes: Sequence[int], gamma: Any, beta: Any, epsilon: fl
 
 def _batch_normed(site: Site, x: Expr, *rest: Any) -> Expr:
     gamma, beta, mean, variance, training, momentum, epsilon = rest[:7]
-    refuse(isinstance(momentum, Expr), "with momentum=None")
     training = training and site.training
+    if training and isinstance(momentum, Expr):  # it changes from call to call
+        y, *seen = nn.batch_norm(x, gamma, beta, mean, variance, 1, epsilon, momentum=1.0)
+        pairs = zip((mean, variance), seen, strict=True)
+        return Tuple([y, *(a + (b - a) * as_tensor(momentum, a.dtype) for a, b in pairs)])
     options = {"epsilon": epsilon, "momentum": momentum if training else 0.1, "training": training}
     return nn.batch_norm(x, gamma, beta, mean, variance, 1, **options)
 

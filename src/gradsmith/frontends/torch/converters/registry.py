@@ -6,12 +6,12 @@ the converter of its plain twin. One that raises `UnsupportedError` leaves the o
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from gradsmith.errors import UnsupportedError
 from gradsmith.frontends.torch.sizes import TraceSizes
-from gradsmith.ir import Expr, Poly, Shape, TensorType, const
+from gradsmith.ir import Dim, Expr, Poly, Shape, TensorType, const
 from gradsmith.ir.dtypes import compute_dtype, is_float
 from gradsmith.ir.types import same_shape
 from gradsmith.ops import op as op
@@ -31,6 +31,7 @@ class Site:
     training: bool  # if false, dropout and batch norm are wanted as they run for inference
     write: Callable[[int, Expr], None]  # changes the argument at that position in place
     in_eval_mode: bool = False  # if the model was, dropout that is on stays on for inference
+    is_complex: bool = False  # the result is, and `types` has its (real, imaginary) pairs
 
     @property
     def type(self) -> TensorType:
@@ -45,6 +46,10 @@ class Site:
     @property
     def dtype(self) -> str:
         return self.type.dtype
+
+    def giving(self, *shape: Dim) -> "Site":
+        """The site of a step on the way, whose result has `shape`."""
+        return replace(self, types=TensorType(shape, self.dtype))
 
     def operand(self, value: Any, dtype: str | None = None) -> Expr:
         """A tensor or a number, ready to broadcast to the result, in its dtype or in `dtype`."""
@@ -87,23 +92,24 @@ def refuse(condition: Any, reason: str) -> None:
 
 
 Converter = TypeVar("Converter", bound=Callable[..., Any])
-_converters: dict[str, Callable[..., Any]] = {}
+Table = dict[str, Callable[..., Any]]
+CONVERTERS: Table = {}
 
 
-def converts(*names: str) -> Callable[[Converter], Converter]:
+def converts(*names: str, table: Table = CONVERTERS) -> Callable[[Converter], Converter]:
     """Register a converter for ops such as "add", in every overload, or such as "max.dim"."""
 
     def register(converter: Converter) -> Converter:
-        assert _converters.keys().isdisjoint(names), names
-        _converters.update(dict.fromkeys(names, converter))
+        assert table.keys().isdisjoint(names), names
+        table.update(dict.fromkeys(names, converter))
         return converter
 
     return register
 
 
-def converter_for(target: Any) -> Callable[..., Any] | None:
+def converter_for(target: Any, table: Table = CONVERTERS) -> Callable[..., Any] | None:
     if getattr(target, "namespace", None) != "aten":
         return None
     name, _, overload = target.__name__.partition(".")
     name = name if name.startswith("__") else name.removesuffix("_")
-    return _converters.get(f"{name}.{overload}", _converters.get(name))
+    return table.get(f"{name}.{overload}", table.get(name))
