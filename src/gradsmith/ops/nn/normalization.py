@@ -1,7 +1,7 @@
 """Normalizations: one core, `nn.normalize`, and the layers made of it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Call, Expr
@@ -15,6 +15,7 @@ from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.ops.primitives.functions import sqrt
 from gradsmith.ops.primitives.markers import require
 from gradsmith.ops.primitives.reductions import reduce_sum
+from gradsmith.ops.primitives.views import broadcast_to
 from gradsmith.ops.tensor.creation import scalar
 from gradsmith.ops.tensor.shapes import reshaped
 from gradsmith.ops.tensor.statistics import count_over
@@ -123,6 +124,57 @@ def rms_norm(
     return y if weight is None else y * _spread("weight", weight, data, axes)
 
 
+class _Groups(NamedTuple):
+    """Statistics are summed and kept for each channel, so that loops run over all the channels."""
+
+    groups: int
+    channel_axis: int
+    axes: Sequence[int]
+    epsilon: float
+
+    def sums(self, x: Expr) -> Expr:
+        return reduce_sum(x, self.axes, True)
+
+    def mean(self, sums: Expr, x: Expr) -> Expr:
+        """For each channel, the mean over its group, from the `sums` of a tensor like `x`."""
+        axis, shape = self.channel_axis, sums.shape
+        members = shape[axis] // self.groups
+        split = (*shape[:axis], self.groups, members, *shape[axis + 1 :])
+        totals = broadcast_to(reduce_sum(reshaped(sums, split), axis + 1, True), split)
+        return reshaped(totals, shape) * reciprocal(members * count_over(x, self.axes), x.dtype)
+
+    def standardized(self, x: Expr) -> tuple[Expr, Expr]:
+        deviations = x - self.mean(self.sums(x), x)
+        factor = 1 / sqrt(self.mean(self.sums(deviations * deviations), x) + self.epsilon)
+        return deviations * factor, factor
+
+
+@composite("internal.normalize_groups")
+def normalize_groups(
+    data: Operand,
+    gamma: Operand | None,
+    beta: Operand | None,
+    groups: Int,
+    channel_axis: Axis,
+    axes: Axes,
+    epsilon: Real,
+) -> Expr:
+    """The core of `nn.group_norm`, whose `gamma` and `beta` broadcast against `data`."""
+    floating(data, gamma, beta)
+    return _affine(_Groups(groups, channel_axis, axes, epsilon).standardized(data)[0], gamma, beta)
+
+
+@normalize_groups.gradient
+def _groups_gradient(
+    dy: Expr, y: Expr, data: Expr, gamma: Expr | None, beta: Expr | None, **attrs: Any
+) -> Gradients:
+    groups = _Groups(**attrs)
+    standard, factor = groups.standardized(data)
+    dgamma, dbeta = groups.sums(dy * standard), groups.sums(dy)
+    slope, shift = (groups.mean(_affine(each, gamma, None), data) for each in (dgamma, dbeta))
+    return (_affine(dy, gamma, None) - shift - standard * slope) * factor, dgamma, dbeta
+
+
 @composite("nn.group_norm", widen=True)
 def group_norm(
     data: Operand,
@@ -141,11 +193,8 @@ def group_norm(
         raise ShapeError(f"cannot split the {channels} channels into {num_groups} groups")
     if channel_axis in axes:
         raise InvalidValueError(f"axes {axes} must leave out the channel axis, {channel_axis}")
-    shape = list(data.shape)
-    shape[channel_axis : channel_axis + 1] = num_groups, channels // num_groups
-    within = [channel_axis + 1, *(axis + (axis > channel_axis) for axis in axes)]
-    y = reshaped(normalize(reshaped(data, shape), within, epsilon), data.shape)
-    return _affine(y, *_gamma_and_beta(data, gamma, beta, [channel_axis], center, scale))
+    gamma, beta = _gamma_and_beta(data, gamma, beta, [channel_axis], center, scale)
+    return normalize_groups(data, gamma, beta, num_groups, channel_axis, axes, epsilon)
 
 
 @composite("nn.batch_norm")
