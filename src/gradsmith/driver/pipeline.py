@@ -20,6 +20,7 @@ from gradsmith.ops.primitive import Primitive, rules_of
 from gradsmith.ops.primitives.counts import as_check
 from gradsmith.passes.autodiff.expand import differentiate, holds_gradient
 from gradsmith.passes.counts import order_counts
+from gradsmith.passes.dead_rows.packing import skip_dead_rows
 from gradsmith.passes.guard_updates import guard_updates
 from gradsmith.passes.patterns.attention import recognise_attention
 from gradsmith.passes.patterns.cross_entropy import (
@@ -43,6 +44,7 @@ class CompileOptions:
     shard: Callable[[Routine], Routine] | None = None  # gives one rank's part
     splits_classes: bool = False  # then even a narrow head is fused, which needs one exchange
     dropped: tuple[int, ...] = ()  # more activations to recompute, as a plan search finds them
+    row_intensity: float | None = None  # from which dead rows are skipped, if ever
     hints: SizeHints = NO_HINTS
     profiled: bool = False
 
@@ -53,6 +55,13 @@ def _recognise_patterns(routine: Routine, options: CompileOptions) -> Routine:
         return routine.with_roots(recognise_cross_entropy(roots, least_classes=2))
     rounded = options.precision == "bfloat16"
     return routine.with_roots(recognise_cross_entropy(roots, rounded=rounded))
+
+
+def _skip_dead_rows(routine: Routine, options: CompileOptions) -> Routine:
+    # On ranks, the rows would be chosen from the whole batch, which every rank would then compute.
+    if options.row_intensity is None or options.shard is not None:
+        return routine
+    return routine.with_roots(skip_dead_rows(routine.roots, options.row_intensity))
 
 
 def _expand_gradients(routine: Routine, options: CompileOptions) -> Routine:
@@ -114,6 +123,8 @@ def _rematerialize(routine: Routine, options: CompileOptions) -> Routine:
 PASSES: dict[str, Callable[[Routine, CompileOptions], Routine]] = {
     # Before gradients, which would be a second use of the scores and the logits.
     "patterns": _recognise_patterns,
+    # Before gradients too, so that the backward passes have only the same rows.
+    "rows": _skip_dead_rows,
     "gradients": _expand_gradients,
     # After gradients, so that no exchange needs a rule for its own.
     "shard": _shard,

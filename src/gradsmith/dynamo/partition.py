@@ -60,7 +60,7 @@ def partition(joint: Routine, count: int, seeds: Sequence[Var], lost: Collection
 
 def _optimized(joint: Routine) -> Routine:
     """After the driver's passes, but that no loss is taken from its own backward pass."""
-    options = CompileOptions(host_target())
+    options = CompileOptions(host_target(), row_intensity=None)  # saved values have fixed sizes
     joint = run_passes(joint, options, "expand")
     joint = joint.with_roots(keep_logits(simplify(joint.roots)))
     return run_passes(joint._replace(passes=joint.passes + 1), options)

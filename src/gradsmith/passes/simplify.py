@@ -18,10 +18,12 @@ from gradsmith.ops.primitives.views import unstretched
 @young_collections_only()
 def simplify(root: Expr) -> Expr:
     """Merge equal nodes, fold scalar constants, and apply each op's own simplifications."""
-    return _absorb_scatters(_Simplifier().visit(root))
+    return _absorb_scatters(Simplifier().visit(root))
 
 
-class _Simplifier:
+class Simplifier:
+    """Equal expressions that one simplifier visits come back as one node."""
+
     def __init__(self) -> None:
         self.images: dict[Expr, Expr] = {}
         self.by_value: dict[Any, Expr] = {}

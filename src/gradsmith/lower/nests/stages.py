@@ -28,6 +28,7 @@ from gradsmith.loops.scalars import (
 )
 from gradsmith.lower.counts import CountSpec, counts_used
 from gradsmith.lower.kernel import KernelSpec, Ordering, buffers_in, clamp
+from gradsmith.lower.nests.layouts import strided_rereads, transposed_loads
 from gradsmith.lower.nests.materialization import is_map
 from gradsmith.lower.nests.nest import Axis, Nest, by_stride, merge, refine
 from gradsmith.lower.sizes import nominal
@@ -232,8 +233,20 @@ class StageBuilder:
             self._built.counts[tensor.buffer] = rules.count
         return tensor
 
+    def _with_whole_vectors(self, nest: Nest) -> Nest:
+        """`nest` reading transposed copies of the small buffers that it would gather from."""
+        for buffer, stride in list(strided_rereads(nest, self._built.sizes)):
+            lane = nest.axes[-1].counter
+            counters, at = counters_for("a", (stride, lane.extent))
+            copy = self.allocate((stride, lane.extent), buffer.dtype)
+            value = buffer[at[1] * stride + at[0]]
+            self._add_nest(Nest(copy.place(at), value, tuple(map(Axis, counters))))
+            nest = nest._replace(value=transposed_loads(nest.value, buffer, copy, lane))
+        return nest
+
     def _add_nest(self, nest: Nest) -> None:
         if product(axis.extent for axis in nest.axes if not axis.reduced) != 0:
+            nest = self._with_whole_vectors(nest)
             merged, result = merge(nest), nest.place.buffer
             others = (buffer for buffer in buffers_in(merged) if buffer is not result)
             reads = tuple(dict.fromkeys([*others, *buffers_in(nest.value), *self._awaited(nest)]))

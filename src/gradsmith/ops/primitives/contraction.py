@@ -13,6 +13,8 @@ from gradsmith.loops.scalars import Index, Scalar
 from gradsmith.ops.attributes import Operand, Text
 from gradsmith.ops.definition import Kind
 from gradsmith.ops.primitive import NUMBERS, Gradients, Primitive, Reader, Rules, common_dtype
+from gradsmith.ops.primitives.arithmetic import multiply
+from gradsmith.ops.primitives.views import permute_dims, reshape
 
 LETTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 
@@ -81,6 +83,17 @@ class Contract(Product):
             contract(dy, self.x2, f"{result},{second}->{first}"),
             contract(self.x1, dy, f"{first},{result}->{second}"),
         )
+
+    def simplified(self) -> Expr | None:
+        """With nothing to sum it is a plain product, which need not be stored."""
+        if self.summed():
+            return None
+        (*operands, result), sizes = self.terms(), self.sizes()
+        factors = []
+        for x, term in zip(self.args, operands, strict=True):
+            in_order = permute_dims(x, [term.index(c) for c in result if c in term])
+            factors.append(reshape(in_order, [sizes[c] if c in term else 1 for c in result]))
+        return multiply(*factors)
 
     def factors(self, at: Index, over: Index, a: Reader, b: Reader) -> tuple[Scalar, Scalar]:
         """The two factors of term `over` of element `at`."""

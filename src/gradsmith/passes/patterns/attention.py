@@ -38,7 +38,7 @@ from gradsmith.passes.autodiff.adjoints import influenced, with_rules_only
 from gradsmith.passes.patterns.attention_match import Edit, Spelled, spelled_from
 from gradsmith.passes.patterns.causal_mask import causal_mask_of, number_in
 
-_HIDING = -1e7  # a score this low has no weight beside an ordinary one
+HIDING = -1e7  # a score this low has no weight beside an ordinary one
 _ABSORBING = -1e30  # adding an ordinary score to this leaves it as it is
 
 # A symbolic size is taken to be within these.
@@ -193,7 +193,7 @@ def _finite_fills(terms: Iterable[_Term]) -> list[float]:
 def _fills_are_exact(terms: Sequence[_Term], needs_gradient: bool) -> bool:
     """Whether a bias as low as the fills can be told from the rest, and taken for the score."""
     if all(term.fill is not None for term in terms):
-        return all(fill <= _HIDING for fill in _finite_fills(terms))
+        return all(fill <= HIDING for fill in _finite_fills(terms))
     return all(fill <= _ABSORBING and not needs_gradient for fill in _finite_fills(terms))
 
 
@@ -213,7 +213,7 @@ def _without_causal(terms: list[_Term]) -> tuple[Dim | None, list[_Term], list[E
         level = float(mask.upper) if term.fill is None else term.fill
         # A finite level leaves a key some weight in a row whose other keys are all as low.
         sees_a_key = not others and provably_nonnegative(mask.diagonal)
-        if (level == -math.inf and not _finite_fills(others)) or (level <= _HIDING and sees_a_key):
+        if (level == -math.inf and not _finite_fills(others)) or (level <= HIDING and sees_a_key):
             return mask.diagonal, others, [term.x]
     return None, terms, []
 

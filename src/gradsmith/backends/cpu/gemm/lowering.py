@@ -12,6 +12,7 @@ from gradsmith.ir.dtypes import compute_dtype, is_float
 from gradsmith.loops.indexing import linearize
 from gradsmith.loops.scalars import Apply, Load, Rewriter, Scalar, loads_of
 from gradsmith.lower.kernel import KernelContext, KernelSpec, clamp
+from gradsmith.lower.nests.layouts import order_of_sink
 from gradsmith.lower.nests.nest import Axis, Nest, by_stride, spread
 from gradsmith.lower.nests.stages import StageBuilder
 from gradsmith.lower.sizes import nominal
@@ -44,6 +45,11 @@ def lower_contraction(call: Call, stages: StageBuilder) -> Tensor:
             lambda at, over: operator.mul(*rules.factors(at, over, *readers)),
         )
     a, b = rules.factors(at, over, *readers)
+    order = None
+    if len(kept) == 2 and (axes := order_of_sink(call, stages.users, stages.only_sink)):
+        # A gradient lies as its weight does, so that the update can be the epilogue.
+        order = [*(axis for axis in range(call.ndim) if axis not in axes), *axes]
+        kept = kept if axes == sorted(axes) else kept[::-1]
     if kept.index(m[-1]) > kept.index(n[-1]):  # vectors run along the result's rows
         a, b, m, n = b, a, n, m
     # The sum follows B in memory, so that packing reads it in runs.
@@ -65,7 +71,7 @@ def lower_contraction(call: Call, stages: StageBuilder) -> Tensor:
         a, b = (tiles.words(Operand(x, (term,)).__call__, term.extent, word.dim) for x in (a, b))
         term = word
 
-    tensor = stages.allocate(call.shape, compute_dtype(call.dtype))
+    tensor = stages.allocate(call.shape, compute_dtype(call.dtype), order)
     place, size = tensor.buffer[rewrite.index(tensor.place(at).index)], call.tensor_type.size
     small = isinstance(size, int) and size <= _SMALL_RESULT and stages.target.vector_bytes > 0
     parts = clamp(term.extent // _PART_TERMS, 1, _MOST_PARTS) if small else 1
