@@ -10,6 +10,7 @@ from gradsmith.driver.fingerprint import fingerprint
 from gradsmith.driver.pipeline import CompileOptions, lower, run_passes
 from gradsmith.errors import OutOfMemoryError
 from gradsmith.ir.dims import Atom, Dim, substitute
+from gradsmith.ir.dims.bounds import at_bounds
 from gradsmith.ir.routine import Routine
 from gradsmith.loops.statements import Let
 from gradsmith.lower.kernel import WORKERS
@@ -71,7 +72,9 @@ class PlanSearch:
         if (whole := self._arena((), sizes)) <= room:
             return (), whole
         routine = self._simplified
-        ladder = choices(routine, materialized(routine), lambda dim: int(substitute(dim, sizes)))
+        ladder = choices(
+            routine, materialized(routine), lambda dim: int(substitute(at_bounds(dim), sizes))
+        )
 
         def arena(rung: int) -> int:
             return self._arena(ladder[rung].dropped, sizes)

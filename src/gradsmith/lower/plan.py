@@ -10,7 +10,7 @@ one into `Plan.failures`, and means that the state is as it was, unless the fail
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from gradsmith.errors import OutOfMemoryError
 from gradsmith.ir import Call, Dim, Expr, Requirement, TensorType, postorder
 from gradsmith.ir.dims import (
     Atom,
+    Bounded,
     Extremum,
     Symbol,
     dim_max,
@@ -25,6 +26,7 @@ from gradsmith.ir.dims import (
     round_up,
     variables_of,
 )
+from gradsmith.ir.dims.bounds import at_bounds, upper_bound
 from gradsmith.ir.dims.polynomial import terms_of
 from gradsmith.ir.graph import flatten
 from gradsmith.ir.routine import Routine
@@ -33,6 +35,7 @@ from gradsmith.loops.nests import loop, when
 from gradsmith.loops.scalars import Buffer, Computed, Scalar, index_value, nonnegative, number
 from gradsmith.loops.statements import Let, LoopFunction, Pointer, Return, Statement, Store, View
 from gradsmith.lower.backend import Backend
+from gradsmith.lower.counts import counts_used
 from gradsmith.lower.kernel import (
     FAILURE,
     HOST,
@@ -59,6 +62,7 @@ STATE, FROZEN, SCRATCH = (Buffer(name, "uint8") for name in ("state", "frozen", 
 WORDS = Buffer("arguments", "int64")
 _MAPPED = Buffer("mapped", "int64")  # the frozen block, in which a mapped slot is an address
 FLAGS = 16  # bytes into the scratch memory, after the value and the bound of a failed check
+_COUNT = Buffer("count", "int64")  # one name for all, since they may take turns at one address
 _CLEAR = number(0, "uint8")
 _MOST_EXTREMA = 2  # in a comparison to prove: each doubles the cases
 _MOST_TERMS = 4  # a longer offset gets a name, so that those above it stay short
@@ -86,6 +90,7 @@ class _Generated(NamedTuple):
     function: LoopFunction
     buffers: tuple[Buffer, ...]  # those of the canonical form that it really uses
     workspace_bytes: Dim
+    counts: tuple[Bounded, ...]
 
 
 class _Step(NamedTuple):
@@ -122,7 +127,7 @@ def plan(
     state = {tensor.buffer for _, tensor in sinks[len(sinks) - len(routine.writes) :]}
     needs = dependencies(stages, state)
     kernels = fuse(stages, schedule(stages, needs), needs, backend)
-    steps = _generate(kernels, in_place_aliases(kernels, stages), routine.symbols, target, hints)
+    steps = _generate(kernels, stages, routine.symbols, target, hints)
     header = int(round_up(FLAGS + len(stages.flags), ALIGNMENT))
     sizing, addresses, total = _allot(steps, stages, header, hints)
     addresses |= {flag: Pointer(SCRATCH, n) for n, flag in enumerate(stages.flags.values(), FLAGS)}
@@ -151,6 +156,9 @@ def plan(
         if profiled and position == 0:
             body.append(loops.HostCall(HOST, "mark", ()))
         body.append(_run(generated, pointers, scalars, len(failures), header, backend))
+        for buffer in stages.counts.keys() & members[0].writes:
+            body.append(View(_COUNT, addresses[buffer]))
+            body.append(Let(stages.counts[buffer], Computed(_COUNT[0]).dim))
         if profiled:
             body.append(loops.HostCall(HOST, "mark", ()))
     if stages.flags:
@@ -183,7 +191,7 @@ def _addressable(values: Sequence[Expr], target: Target) -> list[Requirement]:
     """That no tensor, stored or not, is so large that offsets and their sums could overflow."""
     limit = min(1 << 56, (1 << target.pointer_bits - 1) - 1)
     types = (node.type for node in postorder(values) if isinstance(node, Call))
-    sizes = {each.nbytes: each for each in types if isinstance(each, TensorType)}
+    sizes = {upper_bound(each.nbytes): each for each in types if isinstance(each, TensorType)}
     largest: dict[Dim, Requirement] = {}
     for nbytes, type_ in sizes.items():
         if not any(provably_at_most(nbytes, other) for other in (limit, *largest)):
@@ -223,24 +231,25 @@ def _bind(
 
 def _generate(
     specs: Sequence[tuple[KernelSpec, list[Stage]]],
-    aliases: Mapping[Buffer, Buffer],
+    stages: Stages,
     symbols: Sequence[Symbol],
     target: Target,
     hints: SizeHints,
 ) -> list[_Step]:
     generated: dict[KernelSpec, _Generated] = {}
     shared: dict[object, LoopFunction] = {}
-    steps = []
+    steps, aliases = [], in_place_aliases(specs, stages)
     for spec, members in specs:
         plain, names = canonical_form(spec, aliases)
         if (found := generated.get(plain)) is None:
             buffers = tuple(buffer for buffer in names.values() if buffer not in plain.private)
             fixed: tuple[Buffer | Atom, ...] = (WORKSPACE, FAILURE, HOST, STATUS, WORKERS, *symbols)
-            context = KernelContext(target, (*fixed, *buffers), shared, hints)
+            counts = counts_used(plain) if stages.counts else ()
+            context = KernelContext(target, (*fixed, *counts, *buffers), shared, hints)
             kernel = plain.generate(context)
             function = context.function(kernel.name, kernel.body, members[0].ordering.can_fail)
             found = generated[plain] = _Generated(
-                kernel, function, buffers, context.workspace_bytes
+                kernel, function, buffers, context.workspace_bytes, counts
             )
         actual = {new: old for old, new in names.items()}
         steps.append(_Step(found, tuple(actual[b] for b in found.buffers), members))
@@ -257,7 +266,8 @@ def _run(
 ) -> Statement:
     kernel = generated.kernel
     fixed = (Pointer(SCRATCH, header), Pointer(SCRATCH), Pointer(HOST), status)
-    args: tuple[Pointer | Dim, ...] = (*fixed, *(scalar.dim for scalar in scalars), *pointers)
+    sizes = (each.dim for each in (*scalars, *generated.counts))
+    args: tuple[Pointer | Dim, ...] = (*fixed, *sizes, *pointers)
     if kernel.tasks is None or kernel.tasks == 1:
         return loops.CallFunction(generated.function, (0, 0, *args))
     worthwhile = nonnegative(kernel.cycles - backend.parallel_cycles)
@@ -282,7 +292,10 @@ def _allot(
             if buffer in stages.temporaries:
                 spans[buffer] = (spans.get(buffer, (position,))[0], position)
     allotments, highest = plan_arena(
-        [Lifetime(b, round_up(stages.nbytes(b), ALIGNMENT), *span) for b, span in spans.items()],
+        [
+            Lifetime(b, round_up(upper_bound(stages.nbytes(b)), ALIGNMENT), *span)
+            for b, span in spans.items()
+        ],
         hints,
     )
     sizing: list[Let] = []
@@ -324,4 +337,4 @@ def _describe(step: _Step, stages: Stages) -> KernelInfo:
     layers = dict.fromkeys(o.layer or o.name for o in origins if o.layer or o.name)
     kernel = step.generated.kernel
     nbytes = sum(stages.nbytes(buffer) for buffer in step.buffers)
-    return KernelInfo(kernel.name, tuple(layers), kernel.flops, nbytes)
+    return KernelInfo(kernel.name, tuple(layers), at_bounds(kernel.flops), at_bounds(nbytes))

@@ -28,6 +28,7 @@ from gradsmith.errors import (
     UnsupportedError,
 )
 from gradsmith.ir import Array, Function, Shape, TensorType, Type, Var
+from gradsmith.ir.counts import counts_in
 from gradsmith.ir.dims import Atom, Dim, substitute
 from gradsmith.ir.dtypes import itemsize, numpy_dtype
 from gradsmith.ir.routine import Routine
@@ -36,6 +37,7 @@ from gradsmith.ir.unify import Match, solve_dims
 from gradsmith.loops.printer import to_text
 from gradsmith.lower.kernel import WORKERS
 from gradsmith.lower.sizes import SizeHints
+from gradsmith.passes.counts import pad_results
 from gradsmith.runtime.arrays import Result, address_of, as_argument
 from gradsmith.runtime.loader import load
 from gradsmith.runtime.memory import Memory
@@ -94,6 +96,9 @@ class Program:
         self.given, self.options = routine, options or CompileOptions(host_target())
         # A rank's part has parameters of its own.
         self.routine = run_passes(routine, self.options, "shard") if self.options.shard else routine
+        self._frame_type = Frame
+        if counts_in(self.routine.graph.result.type):
+            self.routine, self._frame_type = pad_results(self.routine), _TrimmingFrame
         self.arguments, self.exchanges = self.routine.arguments, exchanges
         self._search = PlanSearch(self.routine, self.options)
         self._hints: SizeHints | None = None  # from the first call
@@ -133,7 +138,7 @@ class Program:
         # Ranks must agree on a plan, and each would find another amount of memory.
         if self.options.memory_limit is None and self.options.shard is None:
             self._recompute_if_short(memory, shapes)
-        self._last = Frame(self, self._load(shapes), memory, shapes)
+        self._last = self._frame_type(self, self._load(shapes), memory, shapes)
         return self._last
 
     def _recompute_if_short(self, memory: Memory, shapes: Sequence[Shape]) -> None:
@@ -332,6 +337,21 @@ class Frame:
             raise OutOfMemoryError(f"a result of shape {shape} needs {nbytes:,} bytes") from None
         self.words[word] = address_of(result)
         return result
+
+
+class _TrimmingFrame(Frame):
+    """For a routine that has been through `pad_results`."""
+
+    def run(self) -> Any:
+        results, sizes = super().run()
+        return _trimmed(results, iter(sizes))
+
+
+def _trimmed(result: Any, sizes: Iterator[int]) -> Any:
+    if isinstance(result, tuple):
+        return tuple(_trimmed(each, sizes) for each in result)
+    shape = tuple(next(sizes) for _ in result.shape)
+    return result if shape == result.shape else result[tuple(map(slice, shape))].copy()
 
 
 def _nested(type_: Type, leaves: Iterator[Array]) -> Any:

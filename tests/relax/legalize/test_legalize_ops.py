@@ -15,6 +15,7 @@ TAKE_BACKWARD = function_of(
     "return R.grad.take_backward(dy, x, indices, axis=1)",
     'dy: R.Tensor(("m", "i")), x: R.Tensor(("m", "n")), indices: R.Tensor(("i",), "int32")',
 )
+WITHOUT_PLAIN_LOOPS = {"bounded_range", "flatnonzero", "nonzero", "masked_select", "grouped_matmul"}
 ONE_ROW_FOR_EACH_OP = list({case.op: case for case in CASES}.values())
 
 
@@ -29,6 +30,10 @@ def ops_called(module):
 
 @pytest.mark.parametrize("case", ONE_ROW_FOR_EACH_OP, ids=str)
 def test_every_op_becomes_loops_that_print_parse_and_compute_it(case):
+    if case.op.name in WITHOUT_PLAIN_LOOPS:
+        with pytest.raises(gs.Error, match="has no plain loops"):
+            legalized(case.module["main"])
+        return
     module = legalized(case.module["main"])
     exchanges = {case.op.name} & {"all_reduce", "all_gather", "reduce_scatter"}
     assert ops_called(module) - {"call_tir", "run_loops"} == exchanges

@@ -4,11 +4,12 @@ from collections.abc import Iterable
 
 from gradsmith.errors import ShapeError
 from gradsmith.ir import Call, postorder
-from gradsmith.ir.graph import users_of
+from gradsmith.ir.graph import is_call, users_of
 from gradsmith.ir.routine import Routine, StateLayout, StateVar
 from gradsmith.lower.tensors import ALIGNMENT, strides_in_order
 from gradsmith.ops import op
 from gradsmith.ops.composite import expand
+from gradsmith.ops.primitives.grouped import grouped_product
 
 ADDRESS_BYTES = 8
 
@@ -27,7 +28,10 @@ def plan_state(state: Iterable[StateVar], forward: Routine) -> StateLayout:
             user.attrs.axes if isinstance(user, Call) and user.op is op.permute_dims else None
             for user in users.get(var, ())
         }
-        if len(wanted) == 1 and (order := wanted.pop()) is not None:
+        # A grouped product reads either order, and its gradient is made in the weight's own.
+        products = (each for user in users.get(var, ()) for each in users[user])
+        is_grouped = any(is_call(each, grouped_product) for each in products)
+        if len(wanted) == 1 and not is_grouped and (order := wanted.pop()) is not None:
             orders[name] = order
     placed: dict[str, StateVar] = {}
     ends = {False: 0, True: 0}

@@ -26,11 +26,15 @@ from gradsmith.ops.tensor.creation import (
     arange, full, full_like, ones, ones_like, shape_of, zeros, zeros_like,
 )
 from gradsmith.ops.tensor.elementwise import clip, isfinite, rsqrt, sigmoid, square
+from gradsmith.ops.tensor.grouped import grouped_matmul
 from gradsmith.ops.tensor.indexing import (
     gather_elements, gather_nd, index_put, index_tensor, one_hot, scatter_elements, scatter_nd,
     take,
 )
 from gradsmith.ops.tensor.products import einsum, linear, matmul
+from gradsmith.ops.tensor.selection import (
+    bounded_range, flatnonzero, masked_scatter, masked_select, nonzero,
+)
 from gradsmith.ops.tensor.shapes import (
     collapse_sum_like, collapse_sum_to, expand_dims, flatten, repeat, squeeze, stack, tile, tril,
     triu,
@@ -43,18 +47,19 @@ from gradsmith.ops.tensor.statistics import (
 
 __all__ = [
     "abs", "add", "all", "all_gather", "all_reduce", "any", "arange", "argmax", "argmin", "argsort",
-    "astype", "broadcast_to", "call_tir", "ceil", "check_finite", "check_index", "clip",
-    "collapse_sum_like", "collapse_sum_to", "concat", "contract", "cos", "cumsum", "dequantize",
-    "dim_value", "divide", "einsum", "equal", "erf", "exp", "expand_dims", "expm1", "flatten",
-    "flip", "floor", "floor_divide", "fold", "full", "full_like", "gather", "gather_elements",
-    "gather_nd", "grad", "greater", "greater_equal", "image", "index_put", "index_tensor", "iota",
-    "isfinite", "isinf", "isnan", "less", "less_equal", "linear", "log", "log1p", "logical_and",
-    "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul", "max", "maximum", "mean",
-    "min", "minimum", "mod", "multiply", "negative", "nn", "not_equal", "one_hot", "ones",
-    "ones_like", "pad", "permute_dims", "power", "prod", "random", "reduce_scatter", "repeat",
-    "require", "reshape", "round", "rsqrt", "run_loops", "running_sum", "scatter",
-    "scatter_elements", "scatter_nd", "shape_of", "shard", "sigmoid", "sign", "sin", "slice",
-    "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "strided_slice",
-    "subtract", "sum", "take", "tanh", "tile", "topk", "tril", "triu", "unslice", "variance",
-    "where", "windows", "zeros", "zeros_like",
+    "astype", "bounded_range", "broadcast_to", "call_tir", "ceil", "check_finite", "check_index",
+    "clip", "collapse_sum_like", "collapse_sum_to", "concat", "contract", "cos", "cumsum",
+    "dequantize", "dim_value", "divide", "einsum", "equal", "erf", "exp", "expand_dims", "expm1",
+    "flatnonzero", "flatten", "flip", "floor", "floor_divide", "fold", "full", "full_like",
+    "gather", "gather_elements", "gather_nd", "grad", "greater", "greater_equal", "grouped_matmul",
+    "image", "index_put", "index_tensor", "iota", "isfinite", "isinf", "isnan", "less",
+    "less_equal", "linear", "log", "log1p", "logical_and", "logical_not", "logical_or",
+    "logical_xor", "logsumexp", "masked_scatter", "masked_select", "matmul", "max", "maximum",
+    "mean", "min", "minimum", "mod", "multiply", "negative", "nn", "nonzero", "not_equal",
+    "one_hot", "ones", "ones_like", "pad", "permute_dims", "power", "prod", "random",
+    "reduce_scatter", "repeat", "require", "reshape", "round", "rsqrt", "run_loops", "running_sum",
+    "scatter", "scatter_elements", "scatter_nd", "shape_of", "shard", "sigmoid", "sign", "sin",
+    "slice", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient",
+    "strided_slice", "subtract", "sum", "take", "tanh", "tile", "topk", "tril", "triu", "unslice",
+    "variance", "where", "windows", "zeros", "zeros_like",
 ]

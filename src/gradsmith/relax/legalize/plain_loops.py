@@ -9,7 +9,7 @@ from gradsmith.errors import UnsupportedError
 from gradsmith.ir import Call, Constant, Dim, Expr, Requirement, Shape, TensorType, Tuple, postorder
 from gradsmith.ir.dims import Atom, Counter, Symbol, provably_nonnegative, substitute, variables_of
 from gradsmith.ir.dtypes import compute_dtype, is_float
-from gradsmith.ir.graph import flatten, users_of
+from gradsmith.ir.graph import flatten, is_call, users_of
 from gradsmith.ir.identifiers import Identifiers
 from gradsmith.loops.indexing import linearize
 from gradsmith.loops.nests import identity, nest
@@ -34,6 +34,7 @@ from gradsmith.loops.writer import Elements, LoopWriter
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.primitive import Pointwise, Reader, ReduceRules, rules_of
 from gradsmith.ops.primitives.contraction import Contract
+from gradsmith.ops.primitives.grouped import grouped_outer, grouped_product
 from gradsmith.ops.primitives.indexed import Scatter
 from gradsmith.ops.primitives.views import permute_dims
 from gradsmith.ops.serial import Serial, item_of
@@ -60,7 +61,11 @@ class NestWriter:
         outputs = dict.fromkeys(flatten(result))
         order = postorder(outputs)
         for node in order:
-            if kind_of(node) is Kind.OPAQUE:
+            if (
+                kind_of(node) is Kind.OPAQUE
+                or is_call(node, grouped_product)
+                or is_call(node, grouped_outer)
+            ):
                 raise UnsupportedError(f"{node!r} brings its own kernel, and has no plain loops")
         self.users = users_of(order)
         self.outputs = {node: self.allocate("out", node) for node in outputs}

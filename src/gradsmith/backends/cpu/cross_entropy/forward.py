@@ -9,6 +9,7 @@ from gradsmith.backends.cpu.gemm.prefetch import CounterRange, PrefetchQueue
 from gradsmith.backends.cpu.operands import Operand
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import Symbol, ceil_divide, dim_max, dim_min, round_up
+from gradsmith.ir.dims.bounds import capped
 from gradsmith.ir.dtypes import itemsize
 from gradsmith.loops.nests import bind, in_lanes, loop, vector_loop, when
 from gradsmith.loops.scalars import Buffer, Local, Scalar, apply, nonnegative, number, select
@@ -37,7 +38,8 @@ class ChunkSizes:
         chunk = (_WIDE_CHUNK if wide else _CHUNK) if target.hosted else _BARE_METAL_SIZE
         # Even without rows there is one chunk, which zeroes the gradients.
         self.chunks = dim_max(ceil_divide(rows, round_up(chunk, unit)), 1)
-        self.chunk = dim_max(ceil_divide(rows, self.chunks * tiles.nr), 1) * tiles.nr
+        panels = dim_max(ceil_divide(rows, self.chunks * tiles.nr), 1)
+        self.chunk = capped(panels, round_up(chunk, unit) // tiles.nr) * tiles.nr
         self.block = int(round_up(_BLOCK if target.hosted else _BARE_METAL_SIZE, tiles.mr))
         self.blocks = ceil_divide(classes, self.block)
         self.parts = clamp(self.blocks, 1, _PARTS if target.hosted else 1)
