@@ -16,6 +16,11 @@ def span(x: Expr, axis: int, start: Dim, count: Dim, step: int = 1) -> Expr:
     return cut(x, {axis % x.ndim: Span(start, count, step)})
 
 
+def with_axis(x: Expr) -> Expr:
+    """To PyTorch, a scalar has an axis 0."""
+    return x if x.ndim else op.reshape(x, (1,))
+
+
 def _odd(function: Callable[[Expr], Any]) -> Callable[[Expr], Any]:
     """`function`, which is accurate from 0 upward, extended by `f(-x) = -f(x)`."""
 
@@ -55,16 +60,6 @@ def _log_of_double(near: Callable[[Expr], Any]) -> Callable[[Expr], Any]:
     return function
 
 
-def _angle(sine: Expr, cosine: Any) -> Any:
-    """`atan(sine / cosine)` for `cosine >= 0`. Each correction cubes the error, at first 0.08."""
-    angle = sine / (op.abs(sine) + cosine) * (math.pi / 2)
-    for _ in range(3 if sine.dtype == "float64" else 2):
-        angle = op.stop_gradient(angle)
-        sin, cos = op.sin(angle), op.cos(angle)
-        angle = angle + (sine * cos - cosine * sin) / (cosine * cos + sine * sin)
-    return angle
-
-
 REAL_FUNCTIONS: dict[str, Callable[[Expr], Any]] = {
     "reciprocal": lambda x: 1 / x,
     "tan": lambda x: op.sin(x) / op.cos(x),
@@ -73,9 +68,9 @@ REAL_FUNCTIONS: dict[str, Callable[[Expr], Any]] = {
     "asinh": _odd(_log_of_double(lambda x: op.log1p(x + x * x / (1 + op.sqrt(1 + x * x))))),
     "acosh": _log_of_double(lambda x: op.log1p(x - 1 + op.sqrt(x - 1) * op.sqrt(x + 1))),
     "atanh": lambda x: (op.log1p(x) - op.log1p(-x)) * 0.5,
-    "atan": lambda x: _angle(op.minimum(op.maximum(x, -1e18), 1e18), 1),
-    "asin": lambda x: _angle(x, op.sqrt((1 - x) * (1 + x))),
-    "acos": lambda x: _angle(op.sqrt(1 - x), op.sqrt(1 + x)) * 2,
+    "atan": lambda x: op.atan2(x, 1),
+    "asin": lambda x: op.atan2(x, op.sqrt((1 - x) * (1 + x))),
+    "acos": lambda x: op.atan2(op.sqrt(1 - x), op.sqrt(1 + x)) * 2,
 }
 
 
@@ -115,7 +110,4 @@ def convolved(
     rank, options = weight.ndim - 2, (strides, padding, dilations, groups)
     if rank > 3:
         raise UnsupportedError(f"on {rank} axes")
-    if rank < 3:
-        return (op.nn.conv1d, op.nn.conv2d)[rank - 1](x, weight, *options)
-    x, weight = op.permute_dims(x, (0, 2, 3, 4, 1)), op.permute_dims(weight, (2, 3, 4, 1, 0))
-    return op.permute_dims(op.nn.convolve(x, weight, *options), (0, 4, 1, 2, 3))
+    return (op.nn.conv1d, op.nn.conv2d, op.nn.conv3d)[rank - 1](x, weight, *options)

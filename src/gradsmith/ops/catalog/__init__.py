@@ -10,6 +10,9 @@ from gradsmith.ops.primitives.arithmetic import (
     isinf, isnan, less, less_equal, logical_and, logical_not, logical_or, logical_xor, maximum,
     minimum, mod, multiply, negative, not_equal, round_to_even as round, sign, subtract, where,
 )
+from gradsmith.ops.primitives.bits import (
+    bitwise_and, bitwise_not, bitwise_or, bitwise_xor, left_shift, right_shift,
+)
 from gradsmith.ops.primitives.contraction import contract
 from gradsmith.ops.primitives.functions import (
     cos, erf, exp, expm1, log, log1p, power, sin, sqrt, tanh,
@@ -25,12 +28,14 @@ from gradsmith.ops.primitives.views import broadcast_to, dim_value, iota, permut
 from gradsmith.ops.tensor.creation import (
     arange, full, full_like, ones, ones_like, shape_of, zeros, zeros_like,
 )
+from gradsmith.ops.tensor.cumulative import cumprod, logcumsumexp
 from gradsmith.ops.tensor.elementwise import clip, isfinite, rsqrt, sigmoid, square
 from gradsmith.ops.tensor.grouped import grouped_matmul
 from gradsmith.ops.tensor.indexing import (
     gather_elements, gather_nd, index_put, index_tensor, one_hot, scatter_elements, scatter_nd,
     take,
 )
+from gradsmith.ops.tensor.linalg import cholesky, det, slogdet, solve, solve_triangular
 from gradsmith.ops.tensor.products import einsum, linear, matmul
 from gradsmith.ops.tensor.selection import (
     bounded_range, flatnonzero, masked_scatter, masked_select, nonzero,
@@ -41,25 +46,29 @@ from gradsmith.ops.tensor.shapes import (
 )
 from gradsmith.ops.tensor.slicing import flip, pad, split, strided_slice
 from gradsmith.ops.tensor.sorting import argsort, sort, topk
+from gradsmith.ops.tensor.special import atan2, digamma, lgamma, polygamma
+from gradsmith.ops.tensor.spectra import fft, irfft, rfft, stft
 from gradsmith.ops.tensor.statistics import (
     reduce_all as all, reduce_any as any, argmax, argmin, cumsum, logsumexp, mean, std, variance,
 )
 
 __all__ = [
     "abs", "add", "all", "all_gather", "all_reduce", "any", "arange", "argmax", "argmin", "argsort",
-    "astype", "bounded_range", "broadcast_to", "call_tir", "ceil", "check_finite", "check_index",
-    "clip", "collapse_sum_like", "collapse_sum_to", "concat", "contract", "cos", "cumsum",
-    "dequantize", "dim_value", "divide", "einsum", "equal", "erf", "exp", "expand_dims", "expm1",
-    "flatnonzero", "flatten", "flip", "floor", "floor_divide", "fold", "full", "full_like",
-    "gather", "gather_elements", "gather_nd", "grad", "greater", "greater_equal", "grouped_matmul",
-    "image", "index_put", "index_tensor", "iota", "isfinite", "isinf", "isnan", "less",
-    "less_equal", "linear", "log", "log1p", "logical_and", "logical_not", "logical_or",
-    "logical_xor", "logsumexp", "masked_scatter", "masked_select", "matmul", "max", "maximum",
-    "mean", "min", "minimum", "mod", "multiply", "negative", "nn", "nonzero", "not_equal",
-    "one_hot", "ones", "ones_like", "pad", "permute_dims", "power", "prod", "random",
-    "reduce_scatter", "repeat", "require", "reshape", "round", "rsqrt", "run_loops", "running_sum",
-    "scatter", "scatter_elements", "scatter_nd", "shape_of", "shard", "sigmoid", "sign", "sin",
-    "slice", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient",
-    "strided_slice", "subtract", "sum", "take", "tanh", "tile", "topk", "tril", "triu", "unslice",
-    "variance", "where", "windows", "zeros", "zeros_like",
+    "astype", "atan2", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "bounded_range",
+    "broadcast_to", "call_tir", "ceil", "check_finite", "check_index", "cholesky", "clip",
+    "collapse_sum_like", "collapse_sum_to", "concat", "contract", "cos", "cumprod", "cumsum",
+    "dequantize", "det", "digamma", "dim_value", "divide", "einsum", "equal", "erf", "exp",
+    "expand_dims", "expm1", "fft", "flatnonzero", "flatten", "flip", "floor", "floor_divide",
+    "fold", "full", "full_like", "gather", "gather_elements", "gather_nd", "grad", "greater",
+    "greater_equal", "grouped_matmul", "image", "index_put", "index_tensor", "iota", "irfft",
+    "isfinite", "isinf", "isnan", "left_shift", "less", "less_equal", "lgamma", "linear", "log",
+    "log1p", "logcumsumexp", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp",
+    "masked_scatter", "masked_select", "matmul", "max", "maximum", "mean", "min", "minimum", "mod",
+    "multiply", "negative", "nn", "nonzero", "not_equal", "one_hot", "ones", "ones_like", "pad",
+    "permute_dims", "polygamma", "power", "prod", "random", "reduce_scatter", "repeat", "require",
+    "reshape", "rfft", "right_shift", "round", "rsqrt", "run_loops", "running_sum", "scatter",
+    "scatter_elements", "scatter_nd", "shape_of", "shard", "sigmoid", "sign", "sin", "slice",
+    "slogdet", "solve", "solve_triangular", "sort", "split", "sqrt", "square", "squeeze", "stack",
+    "std", "stft", "stop_gradient", "strided_slice", "subtract", "sum", "take", "tanh", "tile",
+    "topk", "tril", "triu", "unslice", "variance", "where", "windows", "zeros", "zeros_like",
 ]

@@ -20,12 +20,16 @@ from gradsmith.ops.tensor.slicing import padded
 _PLACES, _TAPS = "zyx", "ijk"
 Steps1 = Annotated[Any, per_axis(1)]
 Steps2 = Annotated[Any, per_axis(2)]
+Steps3 = Annotated[Any, per_axis(3)]
 Padding1 = Annotated[Any, per_side(1)]
 Padding2 = Annotated[Any, per_side(2)]
+Padding3 = Annotated[Any, per_side(3)]
 Layout1 = Annotated[str, layout_of("NCW")]
 Layout2 = Annotated[str, layout_of("NCHW")]
+Layout3 = Annotated[str, layout_of("NCDHW")]
 OutLayout1 = Annotated[str | None, layout_of("NCW", optional=True)]
 OutLayout2 = Annotated[str | None, layout_of("NCHW", optional=True)]
+OutLayout3 = Annotated[str | None, layout_of("NCDHW", optional=True)]
 
 
 class _Convolution:
@@ -173,7 +177,7 @@ def _in_layouts(
 ) -> Expr:
     """A convolution between the user's layouts and dtypes."""
     data_layout, kernel_layout, out_layout = layouts
-    spatial = "HW"[-len(geometry[0]) :]
+    spatial = "DHW"[-len(geometry[0]) :]
     stored = common_dtype([data, weight], NUMBERS)
     result = out_dtype or stored
     dtype = "float64" if "float64" in (stored, result) else stored if is_float(stored) else result
@@ -221,6 +225,24 @@ def conv2d(
     return _in_layouts(data, weight, (strides, padding, dilation, groups), layouts, out_dtype)
 
 
+@composite("nn.conv3d")
+def conv3d(
+    data: Operand,
+    weight: Operand,
+    strides: Steps3 = (1, 1, 1),
+    padding: Padding3 = (0, 0, 0),
+    dilation: Steps3 = (1, 1, 1),
+    groups: Int = 1,
+    data_layout: Layout3 = "NCDHW",
+    kernel_layout: Annotated[str, layout_of("OIDHW")] = "OIDHW",
+    out_layout: OutLayout3 = None,
+    out_dtype: OutDType = None,
+) -> Expr:
+    """Cross-correlation of volumes. `padding` is one amount, three, or three before and after."""
+    layouts = data_layout, kernel_layout, out_layout
+    return _in_layouts(data, weight, (strides, padding, dilation, groups), layouts, out_dtype)
+
+
 @composite("nn.conv1d_transpose")
 def conv1d_transpose(
     data: Operand,
@@ -256,6 +278,26 @@ def conv2d_transpose(
     out_dtype: OutDType = None,
 ) -> Expr:
     """The adjoint of `nn.conv2d`. `output_padding` extends the result's bottom and right."""
+    geometry = strides, padding, output_padding, dilation, groups
+    layouts = data_layout, kernel_layout, out_layout
+    return _in_layouts(data, weight, geometry, layouts, out_dtype, transposed=True)
+
+
+@composite("nn.conv3d_transpose")
+def conv3d_transpose(
+    data: Operand,
+    weight: Operand,
+    strides: Steps3 = (1, 1, 1),
+    padding: Padding3 = (0, 0, 0),
+    output_padding: Annotated[Any, per_axis(3, least=0)] = (0, 0, 0),
+    dilation: Steps3 = (1, 1, 1),
+    groups: Int = 1,
+    data_layout: Layout3 = "NCDHW",
+    kernel_layout: Annotated[str, layout_of("IODHW")] = "IODHW",
+    out_layout: OutLayout3 = None,
+    out_dtype: OutDType = None,
+) -> Expr:
+    """The adjoint of `nn.conv3d`. `output_padding` extends the result at the end of each axis."""
     geometry = strides, padding, output_padding, dilation, groups
     layouts = data_layout, kernel_layout, out_layout
     return _in_layouts(data, weight, geometry, layouts, out_dtype, transposed=True)

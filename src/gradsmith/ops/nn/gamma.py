@@ -6,25 +6,16 @@ from gradsmith.ir import Expr, const
 from gradsmith.ops.attributes import Operand
 from gradsmith.ops.composite import composite
 from gradsmith.ops.primitives.arithmetic import absolute, where
-from gradsmith.ops.primitives.functions import exp, expm1, log, sqrt
+from gradsmith.ops.primitives.functions import exp, expm1, sqrt
 from gradsmith.ops.primitives.reductions import reduce_sum
 from gradsmith.ops.tensor.shapes import expand_dims
+from gradsmith.ops.tensor.special import digamma
 
 # The trapezoid rule over (0, inf), after the substitution s = exp(t - exp(-t)).
 _SPACING = 0.25
 _GRID = np.arange(-3.5, 20, _SPACING)
 _NODES = np.exp(_GRID - np.exp(-_GRID))
 _WEIGHTS = _SPACING * _NODES * (1 + np.exp(-_GRID))
-_SHIFT = 6  # from here on, the asymptotic series of digamma is good to 3e-9
-
-
-def _digamma(x: Expr) -> Expr:
-    far = x + _SHIFT
-    square = 1 / (far * far)
-    result = log(far) - 0.5 / far - square * (1 / 12 - square * (1 / 120 - square / 252))
-    for step in range(_SHIFT):
-        result = result - 1 / (x + step)
-    return result
 
 
 @composite("internal.log_gamma_draw")
@@ -42,5 +33,5 @@ def _implicit(dy: Expr, y: Expr, logarithm: Expr, concentration: Expr) -> tuple[
     width = 1 / (1 + absolute(x - alpha) + sqrt(x))
     scale = where(x > alpha + 1, width, -width)
     s = scale * const(_NODES, "float64")
-    terms = exp(alpha * s - x * expm1(s)) * (log_x - _digamma(alpha) + s)
+    terms = exp(alpha * s - x * expm1(s)) * (log_x - digamma(alpha) + s)
     return None, dy * reduce_sum(terms * scale * const(_WEIGHTS, "float64"), -1)

@@ -123,8 +123,10 @@ _MAX = "The maximum of each window; the first of equal elements gets the gradien
 _MEAN = "The mean of each window, counting the padding only with `count_include_pad`."
 max_pool1d = _sliding_pool("nn.max_pool1d", "NCW", False, _MAX)
 max_pool2d = _sliding_pool("nn.max_pool2d", "NCHW", False, _MAX)
+max_pool3d = _sliding_pool("nn.max_pool3d", "NCDHW", False, _MAX)
 avg_pool1d = _sliding_pool("nn.avg_pool1d", "NCW", True, _MEAN)
 avg_pool2d = _sliding_pool("nn.avg_pool2d", "NCHW", True, _MEAN)
+avg_pool3d = _sliding_pool("nn.avg_pool3d", "NCDHW", True, _MEAN)
 
 
 def _bin_axis(x: Expr, axis: int, bins: Dim, average: bool) -> Expr:
@@ -189,5 +191,7 @@ def _adaptive_pool(name: str, letters: str, average: bool) -> _AdaptivePool:
 
 adaptive_avg_pool1d = _adaptive_pool("nn.adaptive_avg_pool1d", "NCW", True)
 adaptive_avg_pool2d = _adaptive_pool("nn.adaptive_avg_pool2d", "NCHW", True)
+adaptive_avg_pool3d = _adaptive_pool("nn.adaptive_avg_pool3d", "NCDHW", True)
 adaptive_max_pool1d = _adaptive_pool("nn.adaptive_max_pool1d", "NCW", False)
 adaptive_max_pool2d = _adaptive_pool("nn.adaptive_max_pool2d", "NCHW", False)
+adaptive_max_pool3d = _adaptive_pool("nn.adaptive_max_pool3d", "NCDHW", False)

@@ -45,9 +45,9 @@ def layout_of(letters: str, optional: bool = False) -> Converter:
 
 
 def spatial_axes(x: Expr, layout: str) -> list[int]:
-    """Where the height, if any, and the width are."""
+    """Where the depth and the height, if any, and the width are."""
     _check_layout(x, layout)
-    return [layout.index(letter) for letter in "HW" if letter in layout]
+    return [layout.index(letter) for letter in "DHW" if letter in layout]
 
 
 def relaid(x: Expr, layout: str, wanted: str) -> Expr:

@@ -1,6 +1,7 @@
-"""The order of the elements of each row."""
+"""The order of the elements of each row, and the place of a value in it."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -86,3 +87,35 @@ class Order(Serial):
 
 
 order = Primitive("internal.order", Order)
+
+
+class Search(Serial):
+    """How many elements of a sorted row are less than `value`, or with `right` not greater."""
+
+    core_ranks = (1, 0)
+    row: Operand
+    value: Operand
+    right: Flag = False
+
+    def infer(self) -> TensorType:
+        common_dtype(self.args, SORTABLE)
+        return TensorType(self.batch(), "int64")
+
+    def reference(self, row: Array, value: Array) -> Any:
+        value = value[..., None]
+        return np.sum(~(row > value if self.right else row >= value), -1)
+
+    def cycles(self) -> Dim:
+        return _CYCLES
+
+    def write(self, code: LoopWriter, out: Elements, row: Elements, value: Elements) -> None:
+        low, high = code.counter("low", 0), code.counter("high", row.shape[0])
+        with code.loop("step", bits_of(row.shape[0] + 1)), code.when(low < high):
+            middle = code.index("middle", (low + high) >> 1)
+            is_past = row(middle) > value() if self.right else row(middle) >= value()
+            code.set(low, select(is_past, low, index_value(middle + 1)))
+            code.set(high, select(is_past, index_value(middle), high))
+        code.set(out(), low)
+
+
+search = Primitive("internal.search", Search)

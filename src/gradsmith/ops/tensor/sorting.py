@@ -14,10 +14,12 @@ from gradsmith.ops.tensor.shapes import moved, positions, required
 IndexDType = Annotated[str, one_of("int32", "int64")]
 
 
+def sortable(x: Expr) -> Expr:
+    return x if x.dtype in SORTABLE else x.astype("float32" if is_float(x.dtype) else "int32")
+
+
 def _first(x: Expr, count: Dim, axis: int, descending: bool) -> Expr:
-    if x.dtype not in SORTABLE:
-        x = x.astype("float32" if is_float(x.dtype) else "int32")
-    return moved(order(moved(x, axis, -1), count, descending), -1, axis)
+    return moved(order(moved(sortable(x), axis, -1), count, descending), -1, axis)
 
 
 def elements_at(x: Expr, places: Expr, axis: int) -> Expr:

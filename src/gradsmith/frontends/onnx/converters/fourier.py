@@ -1,15 +1,14 @@
-"""Fourier transforms, as products with the transform's matrix. That suits short frames."""
+"""Fourier transforms."""
 
-import math
 from typing import Any
 
 from gradsmith.errors import InvalidValueError, UnsupportedError
-from gradsmith.frontends.onnx.converters.axes import moved, unstacked
+from gradsmith.frontends.formulas import span
+from gradsmith.frontends.onnx.converters.axes import moved
 from gradsmith.frontends.onnx.node import Node, converts
 from gradsmith.ir import Dim, Expr
 from gradsmith.ops import op
 from gradsmith.ops.attributes import wrap_axis
-from gradsmith.ops.nn.common import along
 from gradsmith.ops.tensor.slicing import padded
 
 
@@ -20,24 +19,11 @@ def _transformed(x: Expr, length: Dim, inverse: bool, onesided: bool) -> Any:
     """
     if x.shape[-1] not in (1, 2):
         raise InvalidValueError(f"the last axis of {x.type} must hold 1 or 2 parts of a number")
-    half = length // 2 + 1
-    taken, given = (
-        (length, length) if not onesided else (half, length) if inverse else (length, half)
-    )
-    # In float64, since a direct sum's error grows faster with the length than an FFT's.
-    signal = padded(x.astype("float64"), [x.ndim - 2], [0, taken - x.shape[-2]])
-    source = along(op.iota(taken), 0, 2)
-    turns = (source * op.iota(given) % length).astype("float64") / length
-    cos, sin = (f(turns * (2 * math.pi if inverse else -2 * math.pi)) for f in (op.cos, op.sin))
-    if inverse:  # the other half of the spectrum mirrors this one
-        mirrored = (source > 0) & (source * 2 < length)
-        cos, sin = (op.where(mirrored, each * 2, each) for each in (cos, sin))
-    real, *imaginary = unstacked(signal, x.ndim - 1, int(x.shape[-1]))
-    parts = [real @ cos, real @ sin]
-    if imaginary:
-        parts = [parts[0] - imaginary[0] @ sin, parts[1] + imaginary[0] @ cos]
-    y = op.stack(parts[:1] if inverse else parts, -1)
-    return (y / length if inverse else y).astype(x.dtype)
+    pairs = padded(x.astype("float64"), [x.ndim - 1], [0, 2 - x.shape[-1]])
+    if inverse:
+        return op.expand_dims(op.irfft(pairs, length), -1).astype(x.dtype)
+    y = op.fft(padded(pairs, [x.ndim - 2], [0, length - x.shape[-2]]))
+    return span(y, -2, 0, length // 2 + 1 if onesided else length).astype(x.dtype)
 
 
 @converts("DFT")

@@ -1,14 +1,17 @@
 """Tensors made from sizes and numbers. They stay formulas, and fuse into whatever reads them."""
 
+from functools import partial
 from typing import Any
 
-from gradsmith.frontends.torch.converters.registry import Site, as_tensor, converts, op
-from gradsmith.ir import Expr
+import numpy as np
+
+from gradsmith.frontends.torch.converters.registry import Site, as_tensor, converts, op, refuse
+from gradsmith.ir import Expr, const
 
 
 @converts(
     "zeros", "zeros_like", "new_zeros", "zero", "empty", "empty_like", "new_empty", "empty_strided",
-    "empty_permuted",
+    "empty_permuted", "new_empty_strided",
 )  # fmt: skip
 def zeros(site: Site, *_: Any, **__: Any) -> Expr:
     return site.filled(0)
@@ -53,6 +56,17 @@ def lower_triangle(site: Site, x: Expr, diagonal: Any) -> Expr:
 @converts("triu")
 def upper_triangle(site: Site, x: Expr, diagonal: Any) -> Expr:
     return op.triu(x, diagonal)
+
+
+def _triangle_places(
+    places: Any, site: Site, rows: Any, columns: Any, offset: int, **_: Any
+) -> Expr:
+    refuse(not isinstance(rows, int) or not isinstance(columns, int), "of a symbolic size")
+    return const(np.stack(places(rows, offset, columns)), "int64")
+
+
+converts("tril_indices")(partial(_triangle_places, np.tril_indices))
+converts("triu_indices")(partial(_triangle_places, np.triu_indices))
 
 
 @converts("one_hot")

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from gradsmith.frontends.formulas import REAL_FUNCTIONS, truncated_remainder
-from gradsmith.frontends.torch.converters.registry import Site, converts, nn, op, refuse
+from gradsmith.frontends.torch.converters.registry import Site, converts, nn, op
 from gradsmith.frontends.torch.tensors import dtype_of
 from gradsmith.ir import Expr, Poly
 from gradsmith.ir.dtypes import is_float
+from gradsmith.ops.tensor.special import has_sign_bit
 
 _FORMULAS: dict[str, Callable[..., Expr]] = {
     **REAL_FUNCTIONS,
@@ -33,6 +34,17 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "sinc": lambda x: _sinc(x),
     "tanh": lambda x: op.tanh(x),
     "erf": lambda x: op.erf(x),
+    "lgamma special_gammaln": lambda x: op.lgamma(x),
+    "digamma special_digamma special_psi": lambda x: op.digamma(x),
+    "atan2 arctan2": lambda y, x: op.atan2(y, x),
+    "hypot": lambda x, y: _hypotenuse(x, y),
+    "copysign": lambda x, y: op.where(has_sign_bit(x) ^ has_sign_bit(y), -x, x),
+    "ldexp": lambda x, y: x * 2**y,
+    "angle": lambda x: op.where(
+        op.isnan(x), op.stop_gradient(x), (x < 0).astype(x.dtype) * math.pi
+    ),
+    "bitwise_left_shift __lshift__ __ilshift__": lambda x, y: op.left_shift(x, y),
+    "bitwise_right_shift __rshift__ __irshift__": lambda x, y: op.right_shift(x, y),
     "sigmoid": lambda x: op.sigmoid(x),
     "log_sigmoid": lambda x: nn.log_sigmoid(x),
     "floor": lambda x: op.floor(x) if is_float(x.dtype) else x,
@@ -73,6 +85,13 @@ def _sinc(x: Expr) -> Expr:
     zero = op.equal(x, 0)
     angle = op.where(zero, 1, x) * math.pi
     return op.where(zero, 1, op.sin(angle) / angle)
+
+
+def _hypotenuse(x: Expr, y: Expr) -> Expr:
+    scale = op.stop_gradient(op.maximum(op.abs(x), op.abs(y)))  # or the squares may overflow
+    scale = op.where((scale > 0) & op.isfinite(scale), scale, 1)
+    length = op.sqrt(op.square(x / scale) + op.square(y / scale)) * scale
+    return op.where(op.isinf(x) | op.isinf(y), math.inf, length)
 
 
 def _vanishes(x: Expr, y: Expr) -> Expr:
@@ -139,11 +158,15 @@ def _register_comparison(name: str, ours: str) -> None:
 
 
 def _register_logic(word: str) -> None:
-    @converts(f"logical_{word}", f"bitwise_{word}", f"__{word}__", f"__i{word}__")
-    def logic(site: Site, *args: Any) -> Expr:
-        refuse(site.dtype != "bool", "on integers")
-        result: Expr = getattr(op, f"logical_{word}")(*map(site.operand, args))
-        return result
+    @converts(f"logical_{word}")
+    def logic(site: Site, *args: Any) -> Any:
+        return getattr(op, f"logical_{word}")(*(site.operand(x, "bool") for x in args))
+
+    @converts(f"bitwise_{word}", f"__{word}__", f"__i{word}__")
+    def bitwise(site: Site, *args: Any) -> Any:
+        if site.dtype == "bool":
+            return logic(site, *args)
+        return getattr(op, f"bitwise_{word}")(*map(site.operand, args))
 
 
 for _names, _formula in _FORMULAS.items():
@@ -250,6 +273,22 @@ def isnan(site: Site, x: Expr) -> Expr:
 @converts("isinf")
 def isinf(site: Site, x: Expr) -> Expr:
     return op.isinf(x) if is_float(x.dtype) else site.filled(False)
+
+
+@converts("polygamma.default", "special_polygamma")
+def polygamma(site: Site, order: int, x: Expr) -> Expr:
+    return op.polygamma(site.widened(x), order)
+
+
+@converts("signbit")
+def is_negative(site: Site, x: Expr) -> Expr:
+    return has_sign_bit(x) if is_float(x.dtype) else site.operand(x, "int64") < 0
+
+
+@converts("round.decimals")
+def rounded(site: Site, x: Expr, *, decimals: int) -> Expr:
+    x, scale = site.widened(x), 10.0 ** abs(decimals)
+    return op.round(x * scale) / scale if decimals >= 0 else op.round(x / scale) * scale
 
 
 @converts("gelu")

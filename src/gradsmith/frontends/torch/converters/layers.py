@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from gradsmith.frontends.torch.converters.registry import Site, as_tensor, converts, nn, op
+from gradsmith.frontends.formulas import with_axis
+from gradsmith.frontends.torch.converters.registry import Site, as_tensor, converts, nn, op, refuse
 from gradsmith.ir import Dim, Expr, Tuple
 from gradsmith.ir.dtypes import compute_dtype
 from gradsmith.ops.tensor.shapes import reshaped
@@ -22,14 +23,20 @@ def _only(site: Site, y: Expr) -> Expr | list[Expr | None]:
     return [y, *[None] * (len(site.types) - 1)] if isinstance(site.types, tuple | list) else y
 
 
+def _along_rows(function: Any, site: Site, x: Expr, axis: int) -> Expr:
+    if x.tensor_type.size == 0:
+        return x
+    return reshaped(function(with_axis(as_tensor(x, site.dtype)), axis), site.shape)
+
+
 @converts("softmax", "_softmax")
 def softmax(site: Site, x: Expr, axis: int, *_: Any) -> Expr:
-    return nn.softmax(as_tensor(x, site.dtype), axis)
+    return _along_rows(nn.softmax, site, x, axis)
 
 
 @converts("log_softmax", "_log_softmax")
 def log_softmax(site: Site, x: Expr, axis: int, *_: Any) -> Expr:
-    return nn.log_softmax(as_tensor(x, site.dtype), axis)
+    return _along_rows(nn.log_softmax, site, x, axis)
 
 
 @converts("_safe_softmax")
@@ -140,6 +147,16 @@ def dropout(site: Site, x: Expr, rate: float, training: bool) -> Expr:
 @converts("native_dropout")
 def dropout_and_mask(site: Site, x: Expr, rate: float, training: bool | None) -> list[Expr]:
     return list(nn.dropout(x, 0.0 if training is False else rate))
+
+
+@converts("rrelu")
+def random_leaky_relu(
+    site: Site, x: Expr, low: Any, high: Any, training: bool, source: Any
+) -> Expr:
+    refuse(source is not None, "with a generator of its own")
+    if not (training and site.training):
+        return nn.leaky_relu(x, (low + high) / 2)
+    return op.where(x <= 0, x * as_tensor(nn.uniform(x.shape) * (high - low) + low, x.dtype), x)
 
 
 @converts("feature_dropout")

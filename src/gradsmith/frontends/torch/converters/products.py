@@ -19,7 +19,15 @@ def matmul(site: Site, a: Expr, b: Expr) -> Expr:
 
 @converts("addmm.default", "baddbmm.default", "addmv")
 def matmul_plus(site: Site, bias: Expr, a: Expr, b: Expr, *, beta: Any, alpha: Any) -> Expr:
-    product = op.matmul(a, b)
+    return _plus(site, bias, op.matmul(a, b), beta, alpha)
+
+
+@converts("addbmm")
+def summed_matmuls_plus(site: Site, bias: Expr, a: Expr, b: Expr, *, beta: Any, alpha: Any) -> Expr:
+    return _plus(site, bias, op.einsum([a, b], "bij,bjk->ik"), beta, alpha)
+
+
+def _plus(site: Site, bias: Expr, product: Expr, beta: Any, alpha: Any) -> Expr:
     product = product if alpha == 1 else product * site.operand(alpha)
     if beta == 0:  # the bias is then not read, and may hold NaN
         return product

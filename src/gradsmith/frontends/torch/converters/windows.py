@@ -1,20 +1,18 @@
 """Convolution, pooling and resizing."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from gradsmith.frontends.formulas import convolved
-from gradsmith.frontends.torch.converters.registry import (
-    Site,
-    converts,
-    nn,
-    op,
-    refuse,
-)
-from gradsmith.ir import Dim, Expr
-from gradsmith.ir.dims import dim_max
+from gradsmith.frontends.torch.converters.registry import Site, as_tensor, converts, nn, op, refuse
+from gradsmith.ir import Dim, Expr, Shape
+from gradsmith.ir.dims import dim_max, product
+from gradsmith.ir.dtypes import is_float
+from gradsmith.ops.nn.common import along, flat_positions, widened
 from gradsmith.ops.nn.resize import resize2d
-from gradsmith.ops.tensor.shapes import reshaped
+from gradsmith.ops.tensor.shapes import moved, reshaped
+from gradsmith.ops.tensor.slicing import padded
 
 
 def _batched(x: Expr, rank: int) -> Expr:
@@ -46,11 +44,10 @@ def convolve(
     return _with_bias(site, convolved(x, kernel, strides, padding, gaps, groups), bias)
 
 
-@converts("conv_transpose1d", "conv_transpose2d")
+@converts("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 def convolve_transposed(site: Site, x: Expr, kernel: Expr, bias: Any, *rest: Any) -> Expr:
     strides, padding, extra, groups, gaps = rest
     rank = kernel.ndim - 2
-    refuse(rank > 2, "transposed, in 3 dimensions")
     transposed = getattr(nn, f"conv{rank}d_transpose")
     y = transposed(_batched(x, rank), kernel, strides, padding, extra, gaps, groups)
     return _with_bias(site, y, bias)
@@ -64,6 +61,17 @@ def convolution(site: Site, x: Expr, kernel: Expr, bias: Any, *rest: Any) -> Exp
     return convolve(site, x, kernel, bias, strides, padding, gaps, groups)
 
 
+def _windows(x: Expr, counts: Shape, *geometry: Any) -> Expr:
+    """`counts` windows along the last axes of `x`, padded with zeros as far as they reach."""
+    axes = range(x.ndim - len(counts), x.ndim)
+    sizes, strides, before, gaps = (_each(each, len(counts)) for each in geometry)
+    after = [
+        (counts[n] - 1) * strides[n] + (sizes[n] - 1) * gaps[n] + 1 - before[n] - x.shape[axis]
+        for n, axis in enumerate(axes)
+    ]
+    return op.windows(padded(x, axes, before + after), axes, sizes, strides, gaps)
+
+
 def _register_pools(rank: int) -> None:
     def pooled(kind: str, site: Site, x: Expr, *args: Any) -> Expr:
         return reshaped(getattr(nn, f"{kind}_pool{rank}d")(_batched(x, rank), *args), site.shape)
@@ -73,13 +81,21 @@ def _register_pools(rank: int) -> None:
         return pooled("max", site, x, size, strides or size, *rest)
 
     @converts(f"max_pool{rank}d_with_indices")
-    def largest_and_place(site: Site, x: Expr, *rest: Any) -> list[Expr | None]:
-        return [largest(site, x, *rest), None]
+    def largest_and_place(site: Site, x: Expr, size: Any, strides: Any, *rest: Any) -> list[Expr]:
+        y, geometry = largest(site, x, size, strides, *rest), (size, strides or size, *rest[:2])
+        never, axes = x.tensor_type.size, range(-rank, 0)
+        values = _windows(x, site.shape[-rank:], *geometry)
+        hits = op.equal(values, along(y, 0, values.ndim)) | op.not_equal(values, values)
+        # Counted from the end, so that the zeros of the padding never come first.
+        places = _windows(flat_positions(x.shape[-rank:]) - never, site.shape[-rank:], *geometry)
+        return [y, op.min(op.where(hits, places, 0), axes) + never]
 
     @converts(f"avg_pool{rank}d")
     def mean(site: Site, x: Expr, size: Any, strides: Any, padding: Any, *rest: Any) -> Expr:
         ceil_mode, count_padding, *divisor = rest
-        refuse(any(divisor), "with divisor_override")
+        if any(divisor):
+            values = _windows(widened(x), site.shape[-rank:], size, strides or size, padding, [1])
+            return op.sum(values, range(-rank, 0)) / divisor[0]
         return pooled("avg", site, x, size, strides or size, padding, 1, ceil_mode, count_padding)
 
     @converts(f"adaptive_avg_pool{rank}d", f"_adaptive_avg_pool{rank}d")
@@ -93,15 +109,21 @@ def _register_pools(rank: int) -> None:
 
 _register_pools(1)
 _register_pools(2)
+_register_pools(3)
 
 
-@converts("avg_pool3d")
-def mean_of_boxes(site: Site, x: Expr, size: Any, strides: Any, padding: Any, *rest: Any) -> Expr:
-    """Local response normalization is made of this."""
-    ceil_mode, _, divisor = rest
-    refuse(any(padding) or ceil_mode or divisor, "with padding, ceil_mode or divisor_override")
-    axes = (-3, -2, -1)
-    return op.mean(op.windows(x, axes, _each(size, 3), _each(strides or size, 3), [1] * 3), axes)
+def _unpooled(rank: int, site: Site, x: Expr, places: Expr, *_: Any) -> Expr:
+    """Where windows overlap, a place may come several times, and each gets the gradient."""
+    rows, area = x.shape[:-rank], product(site.shape[-rank:])
+    x, places = (op.reshape(each, (*rows, product(x.shape[-rank:]))) for each in (x, places))
+    places, zeros = op.check_index(places, area), op.zeros((*rows, area), x.dtype)
+    drift = op.where(op.isfinite(x), x - op.stop_gradient(x), 0)
+    y = op.scatter_elements(zeros, places, op.stop_gradient(x), -1)
+    return op.reshape(op.scatter_elements(y, places, drift, -1, "add"), site.shape)
+
+
+converts("max_unpool2d")(partial(_unpooled, 2))
+converts("max_unpool3d")(partial(_unpooled, 3))
 
 
 def _effective_scale(site: Site, scale: float, old: Dim, new: Dim, ratios: Sequence[int]) -> float:
@@ -144,3 +166,41 @@ converts("upsample_nearest1d", "upsample_nearest2d")(_nearest("asymmetric"))
 converts("_upsample_nearest_exact1d", "_upsample_nearest_exact2d")(_nearest("tf_half_pixel_for_nn"))
 converts("upsample_linear1d", "upsample_bilinear2d")(_blending("linear"))
 converts("upsample_bicubic2d")(_blending("cubic"))
+
+
+def _triangle(x: Expr) -> Expr:
+    return op.maximum(1 - x, 0)
+
+
+def _cubic(x: Expr) -> Expr:
+    """Keys' kernel with a = -0.5."""
+    outer = op.where(x < 2, ((-0.5 * x + 2.5) * x - 4) * x + 2, 0)
+    return op.where(x < 1, (1.5 * x - 2.5) * x * x + 1, outer)
+
+
+def _antialiased(
+    kernel: Callable[[Expr], Expr], site: Site, x: Expr, size: Any, corners: bool, *scales: Any
+) -> Expr:
+    """A product along each axis with `kernel`, which is widened to cover the pixels skipped."""
+    refuse(not is_float(x.dtype), "of integers")
+    scales = scales[0] if isinstance(scales[0], list) else (*scales, None)[:2]
+    x = widened(x)
+    for axis, scale in zip((2, 3), scales, strict=True):
+        old, new = x.shape[axis], site.shape[axis]
+        if old == new:
+            continue
+        step = as_tensor(old - corners, "float64") / as_tensor(dim_max(new - corners, 1), "float64")
+        if corners:
+            step = op.where(as_tensor(new, "int64") > 1, step, 0)
+        elif scale:
+            step = as_tensor(1 / scale, "float64")
+        source, target = (op.iota(n).astype("float64") + 0.5 for n in (old, new))
+        weights = kernel(op.abs(along(source, 0, 2) - target * step) / op.maximum(step, 1))
+        total = op.sum(weights, 0)
+        weights = as_tensor(weights / op.where(op.equal(total, 0), 1, total), x.dtype)
+        x = moved(moved(x, axis, -1) @ weights, -1, axis)
+    return x
+
+
+converts("_upsample_bilinear2d_aa")(partial(_antialiased, _triangle))
+converts("_upsample_bicubic2d_aa")(partial(_antialiased, _cubic))
