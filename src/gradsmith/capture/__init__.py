@@ -23,6 +23,7 @@ class _Options(TypedDict, total=False):
     precision: str
     memory_limit: int | None
     parallel_config: ParallelConfig | None
+    quantize: str | None
 
 
 @overload
@@ -37,6 +38,7 @@ def jit(
     precision: str = "float32",
     memory_limit: int | None = None,
     parallel_config: ParallelConfig | None = None,
+    quantize: str | None = None,
 ) -> Any:
     """Compile a function of PyTorch code: its models, losses, gradients and optimizers.
 
@@ -48,12 +50,14 @@ def jit(
     precision: "bfloat16" rounds the operands of matrix products.
     memory_limit: the bytes that a step must fit in, by recomputing activations if need be.
     parallel_config: data ranks, each of which calls the function with its rows of the batch.
+    quantize: "int8" or "int4" computes with quantized copies of the frozen weights.
     """
     options: _Options = {
         "dynamic": dynamic,
         "precision": precision,
         "memory_limit": memory_limit,
         "parallel_config": parallel_config,
+        "quantize": quantize,
     }
     if function is None:
         return partial(jit, **options)

@@ -17,6 +17,7 @@ from gradsmith.capture.ports import TensorPort, in_memory
 from gradsmith.capture.python.places import MISSING, Access, Place, PlaceKind, store
 from gradsmith.capture.python.snapshot import Change, writable
 from gradsmith.capture.python.templates import Template, constant, template_of
+from gradsmith.capture.quantized import Copies, QuantizedCopy
 from gradsmith.capture.routine import routine_of
 from gradsmith.capture.trace import StepTrace
 from gradsmith.driver.pipeline import CompileOptions
@@ -35,6 +36,7 @@ from gradsmith.ops.tensor.shapes import permuted, reshaped
 from gradsmith.runtime.memory import Memory
 from gradsmith.target import Target
 from gradsmith.training.files.checkpoint import read_device_state
+from gradsmith.training.quantize.weights import in_parts
 
 _SEED = "random seed"  # no path of Python's has a space there
 
@@ -89,7 +91,7 @@ class _Slot(NamedTuple):
 class ExportedStep:
     """The traced step with its tensors and numbers as state, each in its logical shape."""
 
-    def __init__(self, trace: ExportTrace, seed: int) -> None:
+    def __init__(self, trace: ExportTrace, seed: int, copies: Copies | None) -> None:
         if any(isinstance(place.value, LRScheduler) for place in trace.effects.places):
             _refuse("it steps a scheduler", "step it outside, and set the rate on the device")
         self._trace, step = trace, routine_of(trace)
@@ -99,7 +101,11 @@ class ExportedStep:
         self._writes: dict[Var, Expr] = {}
         written, fixed, passed = step.ports
         self._carry({port.place: port for port in (*written, *fixed, *passed)}, step.numbers)
+        quantized = copies.of(step) if copies else {}
         for port in (*written, *fixed, *passed):
+            if port in quantized and port.var not in self._writes:
+                self._add_quantized(port, quantized[port])
+                continue
             name = step.routine.reads.get(port.var)
             self._add_tensor(port, step.routine.layout.slots[name] if name else None)
         for place in step.numbers:
@@ -154,6 +160,13 @@ class ExportedStep:
         self._images[port.var] = reshaped(in_memory(var, port.order), port.var.shape)
         if port.var in self._writes:
             self._writes[port.var] = permuted(self._writes[port.var], back)
+
+    def _add_quantized(self, port: TensorPort, copy: QuantizedCopy) -> None:
+        copy.follow(port.tensor)
+        parts, whole = in_parts(port.var, copy.parts)
+        for part, array in zip(parts, copy.parts, strict=True):
+            self._add(part, StateVar(part.name_hint, part.tensor_type, Role.FROZEN), array, None)
+        self._images[port.var] = rewrite(whole, replace={x: self._images[x] for x in parts})
 
     def _add(self, param: Var, declared: StateVar, value: Any, place: Place | None) -> Var:
         taken, name = {slot.declared.name for slot in self._slots.values()}, declared.name

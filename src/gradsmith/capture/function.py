@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 import torch
 
 from gradsmith.capture.history import CAUTIONS, Caution, Retrace, TraceHistory
+from gradsmith.capture.quantized import Copies, QuantizedVariant
 from gradsmith.capture.recording import Path
 from gradsmith.capture.routine import routine_of
 from gradsmith.capture.trace import StepTrace
@@ -39,6 +40,7 @@ from gradsmith.runtime.platform.locks import Lock
 from gradsmith.runtime.program import Program
 from gradsmith.target import Target, host_target, resolve_target
 from gradsmith.training.engine.reports import Profile, write_stages
+from gradsmith.training.quantize.encoder import format_named
 from gradsmith.training.settings import as_count
 
 if TYPE_CHECKING:
@@ -87,6 +89,7 @@ class Jitted(Generic[_P, _R]):
         precision: str,
         memory_limit: int | None,
         parallel_config: Any,
+        quantize: str | None,
     ) -> None:
         if not callable(function):
             raise InvalidTypeError(f"gs.jit takes a function, not {function!r:.80}")
@@ -107,6 +110,12 @@ class Jitted(Generic[_P, _R]):
                 "gs.jit keeps the weights whole on each rank",
                 hint="use only data_parallel, or split the model in a Trainer",
             )
+        if config is not None and quantize is not None:
+            raise UnsupportedError(
+                "gs.jit cannot both quantize and run on ranks", hint="use Quantize and a Trainer"
+            )
+        self._quantize = quantize
+        self._copies = None if quantize is None else Copies(format_named(quantize))
         self._mesh: Mesh | None = None
         if config is not None and not is_alone(config):
             from gradsmith.capture import ranks
@@ -172,7 +181,7 @@ class Jitted(Generic[_P, _R]):
                 trace = self._trace(arguments, (len(args), *kwargs), {}, ExportTrace, seed)
             finally:
                 self._history.created.clear()
-            return ExportedStep(trace, seed())
+            return ExportedStep(trace, seed(), self._copies)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else _Method(self, MethodType(self.__wrapped__, instance))
@@ -183,7 +192,7 @@ class Jitted(Generic[_P, _R]):
         if getattr(module, name, None) is self:
             return name
         options = self._options.precision, self._options.memory_limit
-        return Jitted, (self.__wrapped__, self._dynamic, *options, self._config)
+        return Jitted, (self.__wrapped__, self._dynamic, *options, self._config, self._quantize)
 
     def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
         if _current.is_tracing:
@@ -276,7 +285,10 @@ class Jitted(Generic[_P, _R]):
         traced = partial(self._trace, arguments, form, refuted)
         if self._mesh is not None:
             return self._mesh.variant(traced, form, self._memory)
-        step = routine_of(trace := traced(StepTrace, seed))
+        trace = traced(StepTrace, seed)
+        if self._copies is not None:
+            return QuantizedVariant(trace, self._copies, self._options, form, self._memory)
+        step = routine_of(trace)
         return Variant(trace, step, Program(step.routine, self._options), form, self._memory)
 
     def _trace(

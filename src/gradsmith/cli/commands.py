@@ -1,11 +1,8 @@
 """The subcommands. Each imports what it needs as it runs, so that --help is quick."""
 
-import json
 import os
 import sys
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,8 +10,10 @@ from typer import Context, Exit, Option, Typer
 
 import gradsmith as gs
 from gradsmith.cli import options as opt
+from gradsmith.cli.finetune import finetune
+from gradsmith.cli.output import as_lines, is_given, plain_warnings, print_result
 from gradsmith.errors import InvalidValueError
-from gradsmith.files import json_safe, writable
+from gradsmith.files import writable
 
 app = Typer(
     help="Train, evaluate, inspect and export models with one compiled native step.",
@@ -97,7 +96,7 @@ def train(
     if resume:
         job.resume(output, lr=lr, weight_decay=weight_decay, clip_norm=clip_norm)
     chosen: dict[str, Any] = {"lr": lr, "schedule": str(schedule), "warmup": warmup}
-    given = {name: value for name, value in chosen.items() if _is_given(context, name)}
+    given = {name: value for name, value in chosen.items() if is_given(context, name)}
     if given:
         rates = (resume and stored_rates(output)) or Rates(opt.USUAL_LR)
         steps = job.epoch_steps(job.batches(arrays, batch_size, drop_last), accumulate)
@@ -106,7 +105,7 @@ def train(
         print("gradsmith: the run's rate is 0 by now; --lr starts a schedule over all the --epochs",
               file=sys.stderr)  # fmt: skip
     try:
-        with _plain_warnings():
+        with plain_warnings():
             history = trainer.fit(
                 *arrays, epochs=epochs, batch_size=batch_size, shuffle=shuffle, patience=patience,
                 validation=job.read(validation) if validation else None, checkpoint=output,
@@ -117,7 +116,10 @@ def train(
         raise Exit(130) from None
     last = {name: values[-1] for name, values in history.items()}
     result = {"checkpoint": str(output), "epochs": history.epochs, "steps": trainer.steps, **last}
-    _report(as_json, result | {"history": dict(history)}, _lines(result))
+    print_result(as_json, result | {"history": dict(history)}, as_lines(result))
+
+
+app.command()(finetune)
 
 
 @app.command("eval")
@@ -138,7 +140,7 @@ def evaluate(
     module = read_trained(model, weights)
     job = Job(module, loss, class_axis, weights, data, inputs, targets, "sgd", 0, trainable="*")
     result = job.trainer.evaluate(*job.read(data), batch_size=batch_size)
-    _report(as_json, result, _lines(result))
+    print_result(as_json, result, as_lines(result))
 
 
 @app.command()
@@ -166,11 +168,11 @@ def predict(
     if output:
         write_arrays(output, arrays)
         shapes = {name: list(array.shape) for name, array in arrays.items()}
-        _report(as_json, {"output": str(output), "shapes": shapes}, f"wrote {output}")
+        print_result(as_json, {"output": str(output), "shapes": shapes}, f"wrote {output}")
     else:
         lists = {name: array.reshape(array.shape or 1).tolist() for name, array in arrays.items()}
         rows = (row for name in lists for row in [f"# {name}", *map(str, lists[name])])
-        _report(as_json, lists, "\n".join(rows))
+        print_result(as_json, lists, "\n".join(rows))
 
 
 @app.command()
@@ -190,9 +192,9 @@ def show(
     module = read_model(model)
     if script or graphviz:
         text = module.script() if script else to_graphviz(module)
-        _report(as_json, {"script" if script else "graphviz": text}, text.rstrip("\n"))
+        print_result(as_json, {"script" if script else "graphviz": text}, text.rstrip("\n"))
     else:
-        _report(as_json, *describe(module))
+        print_result(as_json, *describe(module))
 
 
 @app.command()
@@ -231,7 +233,7 @@ def profile(
         report.save_trace(trace)
     if dump:
         job.trainer.dump(dump)
-    _report(as_json, {"seconds": report.seconds, "kernels": report.rows()}, str(report))
+    print_result(as_json, {"seconds": report.seconds, "kernels": report.rows()}, str(report))
 
 
 @app.command()
@@ -278,21 +280,11 @@ def export(
     )  # fmt: skip
     if resume:
         job.resume(resume, lr=lr, weight_decay=weight_decay, clip_norm=clip_norm)
-    with _plain_warnings():
+    with plain_warnings():
         job.trainer.export_library(output, target, name, max_dims)
-    _report(as_json, {"output": str(output), "target": target, "name": name}, f"wrote {output}")
-
-
-def _is_given(context: Context, option: str) -> bool:
-    source = context.get_parameter_source(option)
-    return source is not None and source.name != "DEFAULT"
-
-
-@contextmanager
-def _plain_warnings() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda text, *_: print(f"gradsmith: {text}", file=sys.stderr)
-        yield
+    print_result(
+        as_json, {"output": str(output), "target": target, "name": name}, f"wrote {output}"
+    )
 
 
 def _check_folder(path: Path, replace: bool) -> None:
@@ -311,14 +303,3 @@ def _check_output(
         raise InvalidValueError(f"{path} is one of the command's inputs, so it is not overwritten")
     if os.path.lexists(path) and not replace:
         raise InvalidValueError(f"{path} exists", hint=f"pass {other}--force to overwrite it")
-
-
-def _lines(result: dict[str, Any]) -> str:
-    return "\n".join(
-        f"{name}: {value:.6g}" if isinstance(value, float) else f"{name}: {value}"
-        for name, value in result.items()
-    )
-
-
-def _report(as_json: bool, result: dict[str, Any], text: str) -> None:
-    print(json.dumps(json_safe(result)) if as_json else text)

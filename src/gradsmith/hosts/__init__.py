@@ -51,6 +51,9 @@ class System(Protocol):
     def prefer_huge_pages(self, pages: mmap, start: int, nbytes: int) -> None:
         """Ask for huge pages in a range, which the system is free to refuse."""
 
+    def page_out(self, address: int, nbytes: int) -> None:
+        """Say that a range will not be read soon. It keeps its contents, and may leave memory."""
+
     # Files
 
     def sync_file(self, path: Path) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from gradsmith.hosts.cores import Core
 
 _IS_MAC = sys.platform == "darwin"
+_MADV_PAGEOUT = 21  # Linux 5.4, which the mmap module does not name
 _DEVICES = Path("/sys/devices")
 _SLOW_CAPACITY = (
     0.6  # of the fastest core's: ARM's little cores are below it, its middle ones above
@@ -145,6 +146,13 @@ def prefer_huge_pages(pages: mmap.mmap, start: int, nbytes: int) -> None:
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE, start, nbytes)
+
+
+def page_out(address: int, nbytes: int) -> None:
+    start = address + -address % mmap.PAGESIZE
+    whole = (address + nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if sys.platform == "linux" and whole > 0:
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(whole), _MADV_PAGEOUT)
 
 
 # Files

@@ -143,6 +143,10 @@ def prefer_huge_pages(pages: mmap.mmap, start: int, nbytes: int) -> None:
     """Large pages need a privilege that users do not have."""
 
 
+def page_out(address: int, nbytes: int) -> None:
+    """Windows trims a working set by itself."""
+
+
 # Files
 
 
