@@ -49,6 +49,11 @@ class Target:
             self.vector_bytes == 64 or "+avx512f" in self.features.split(",")
         )
 
+    @property
+    def has_helium(self) -> bool:
+        """Whether its vectors are those of Arm's M profile."""
+        return self.architecture == "thumbv8.1m.main"
+
     def lanes(self, itemsize: int) -> int:
         return max(self.vector_bytes // itemsize, 1)
 

@@ -12,19 +12,48 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from tests.hosts.emulated import wine
 
-def _cross(architecture):
-    compiler, emulator = f"{architecture}-linux-gnu-gcc", f"qemu-{architecture}"
+
+def _cross(architecture, abi="gnu"):
+    compiler, emulator = f"{architecture}-linux-{abi}-gcc", f"qemu-{architecture}"
     return (compiler, emulator), (f"CC={compiler}", "LDFLAGS=-static", f"RUN={emulator}")
 
 
+_CORTEX_M = ("arm-none-eabi-gcc", "qemu-system-arm"), ()
+_RISCV32 = ("riscv64-unknown-elf-gcc", "qemu-system-riscv32"), ()
+_WINDOWS = ("x86_64-w64-mingw32-gcc", "wine"), ("CC=x86_64-w64-mingw32-gcc", "RUN=wine")
 # For each target: the programs that it needs, and what to tell its Makefile.
 EMULATED = {
     "aarch64-linux-gnu": _cross("aarch64"),
     "riscv64-linux-gnu": _cross("riscv64"),
     "wasm32-wasi": (("clang", "wasm-ld", "node"), ()),
-    "cortex-m4": (("arm-none-eabi-gcc", "qemu-system-arm"), ()),
-    "cortex-m7": (("arm-none-eabi-gcc", "qemu-system-arm"), ()),
+    "cortex-m4": _CORTEX_M,
+    "cortex-m7": _CORTEX_M,
+    "cortex-m0plus": _CORTEX_M,
+    "cortex-m3": _CORTEX_M,
+    "cortex-m33": _CORTEX_M,
+    "cortex-m55": _CORTEX_M,
+    "rv32imc": _RISCV32,
+    "rv32imafc": _RISCV32,
+    "armv7-linux-gnueabihf": _cross("arm", "gnueabihf"),
+    "armv7-linux-gnueabihf:cortex-a7": _cross("arm", "gnueabihf"),
+    # Android's objects run with another C library of the same calling convention.
+    "aarch64-linux-android": _cross("aarch64"),
+    "armv7-linux-androideabi": (
+        ("arm-none-eabi-gcc", "qemu-arm"),
+        (
+            "CC=arm-none-eabi-gcc -march=armv7-a+simd -mthumb -mfloat-abi=softfp",
+            "LDFLAGS=--specs=rdimon.specs",
+            "RUN=qemu-arm",
+        ),
+    ),
+    "x86_64-windows-gnu": _WINDOWS,
+    # MinGW has the stack probe of Microsoft's C library under another name.
+    "x86_64-windows-msvc": (
+        _WINDOWS[0],
+        (*_WINDOWS[1], "LDFLAGS=-Wl,--defsym=__chkstk=___chkstk_ms"),
+    ),
 }
 
 
@@ -47,6 +76,8 @@ def make(folder, target="native", *variables):
     """Build and run the folder's example, with warnings as errors."""
     programs, settings = EMULATED.get(target, (("cc",), ()))
     require(*programs)
+    if "wine" in programs:
+        settings = (*settings, *map("=".join, wine.prefix().items()))
     strict = "CFLAGS=-std=c99 -O1 -Wall -Wextra -pedantic -Werror"
     return run("make", "-s", strict, *settings, *variables, folder=folder)
 

@@ -12,6 +12,10 @@
 
 #include "model.h"
 
+#ifdef _WIN32
+#define free _aligned_free
+#endif
+
 #define REQUIRE(condition) \
     if (!(condition)) fprintf(stderr, "failed: %s\n", #condition), exit(1)
 
@@ -19,6 +23,8 @@ static void *allocate(size_t bytes) {
     void *block;
 #ifdef __NEWLIB__
     block = memalign(MODEL_ALIGNMENT, bytes);
+#elif defined _WIN32
+    block = _aligned_malloc(bytes, MODEL_ALIGNMENT);
 #else
     REQUIRE(posix_memalign(&block, MODEL_ALIGNMENT, bytes) == 0);
 #endif

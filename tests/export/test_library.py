@@ -17,6 +17,13 @@ from tests.training.models import backbone, data, mlp, noisy_net, var
 
 STEPS = 20
 WRITABLE = "BbCDdGgSsVv"  # as nm marks them
+ARITHMETIC = r"|__aeabi_\w+|__[a-z]+[sd][fi][23]?"
+WINDOWS = "|__chkstk|___chkstk_ms|_fltused"
+# One of each kind of instruction set, calling convention and object format.
+DISTINCT = [
+    "aarch64-linux-gnu", "riscv64-linux-gnu", "wasm32-wasi", "cortex-m4", "cortex-m7",
+    "cortex-m0plus", "cortex-m55", "rv32imc", "armv7-linux-gnueabihf", "x86_64-windows-msvc",
+]  # fmt: skip
 OPTIMIZERS = {
     "adam": gs.optimizer.Adam,
     "adamw": gs.optimizer.AdamW,
@@ -68,9 +75,11 @@ def assert_close_run(folder, target, trainer, batches, here=None):
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
     if target != "wasm32-wasi":  # which nm cannot read
         found = symbols(folder)
-        allowed = "mem(cpy|move|set)" + "|__aeabi_.*" * target.startswith("cortex")
+        is_narrow = resolve_target(target).pointer_bits == 32
+        allowed = "mem(cpy|move|set)" + ARITHMETIC * is_narrow + WINDOWS * ("windows" in target)
         assert all(re.fullmatch(allowed, name) for name in found["U"]), found["U"]
-        assert found.keys().isdisjoint(WRITABLE)
+        # Every COFF object has empty sections for data, with a symbol each.
+        assert all(found[kind] <= {".data", ".bss"} for kind in found.keys() & WRITABLE)
 
 
 def load_file(path):
@@ -142,7 +151,7 @@ def small_run(request, tmp_path_factory):
     return trainer, start, batches, train_here(trainer, batches), trainer.export_params()
 
 
-@pytest.mark.parametrize("target", EMULATED)
+@pytest.mark.parametrize("target", DISTINCT)
 @pytest.mark.slow
 def test_small_models_train_alike_under_emulation(small_run, target, tmp_path):
     require(*EMULATED[target][0])
@@ -150,7 +159,7 @@ def test_small_models_train_alike_under_emulation(small_run, target, tmp_path):
     trainer.load(start)
     trainer.export_library(tmp_path, target)
     assert "step 10: loss" in make(tmp_path, target)
-    (tmp_path / "example").unlink()
+    make(tmp_path, target, "clean")
     assert_close_run(tmp_path, target, trainer, batches, here)
     trainer.load(tmp_path / "trained.state")
     assert trainer.steps == STEPS
@@ -214,7 +223,7 @@ def test_other_targets_build_with_no_compiler(target, start, machine, tmp_path, 
 def test_the_example_runs_and_its_state_comes_back(tmp_path):
     trainer = create()
     trainer.export_library(tmp_path, name="net")
-    expected = {"Makefile", "example.c", "net.h", "net.o", "net.state"}
+    expected = {"CMakeLists.txt", "Makefile", "example.c", "net.h", "net.o", "net.state"}
     assert {path.name for path in tmp_path.iterdir()} == expected
     losses = [float(x) for x in re.findall(r"loss (\S+)", make(tmp_path))]
     assert len(losses) == 10 and losses[-1] < losses[0]
@@ -305,7 +314,7 @@ def test_a_failed_write_replaces_no_file(tmp_path):
     with pytest.raises(gs.Error, match="not a regular file"):
         trainer.export_library(tmp_path)
     assert (tmp_path / "model.state").read_bytes() == before
-    assert len(list(tmp_path.iterdir())) == 5
+    assert len(list(tmp_path.iterdir())) == 6
     shutil.rmtree(tmp_path / "Makefile")
     trainer.export_library(tmp_path)
     assert (tmp_path / "model.state").read_bytes() != before

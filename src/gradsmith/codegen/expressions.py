@@ -259,7 +259,17 @@ class Expressions:
         expansion = math.expand(node, self.target)
         if expansion is not None:
             return self.scalar(expansion)
+        if node.op == "cast" and self.target.has_helium and args[0].lanes > 1:
+            return self._fenced_cast(node, args[0])
         return instruction(text, node.op, node.args[-1].dtype, node.dtype, args)
+
+    def _fenced_cast(self, node: Apply, x: Value) -> Value:
+        """LLVM 22 joins a cast to a product by a power of two, and aborts on Helium's result."""
+
+        def fenced(x: Value) -> Value:
+            return self.text.intrinsic("arithmetic.fence", x) if x.element == "float" else x
+
+        return fenced(instruction(self.text, "cast", node.args[0].dtype, node.dtype, [fenced(x)]))
 
     def _routine(self, node: Apply, args: list[Value]) -> Value:
         """Call a scalar routine for each lane."""

@@ -10,17 +10,17 @@ from gradsmith.export.names import identifiers, quoted
 from gradsmith.export.sizes import at_point, example_dims
 from gradsmith.export.stamps import stamped, state_stamp
 from gradsmith.export.status import Status
+from gradsmith.export.toolchains import toolchain
 from gradsmith.ir.dims import Atom, Dim, Symbol, substitute, symbol
 from gradsmith.ir.dtypes import HALVES
 from gradsmith.ir.types import TensorType
 from gradsmith.lower.tensors import ALIGNMENT
-from gradsmith.target import Target, host_target, same_platform
+from gradsmith.target import Target
 
 _C_TYPES = {
     "float32": "float", "float64": "double", "float16": "uint16_t", "bfloat16": "uint16_t",
     "uint8": "uint8_t", "int8": "int8_t", "int32": "int32_t", "int64": "int64_t", "bool": "uint8_t",
 }  # fmt: skip
-_BOARDS = {"cortex-m4": ("mps2-an386", "fpv4-sp-d16"), "cortex-m7": ("mps2-an500", "fpv5-sp-d16")}
 _RATE = """/* The learning rate, which must be finite and at least 0. */
 int {0}_get_lr(const {0}_context *context, double *lr);
 int {0}_set_lr(const {0}_context *context, double lr);
@@ -143,29 +143,8 @@ class Sources:
                 blocks=len(train.ports) + 5,
             )
         }
-        tools, helpers = _toolchain(self.target)
-        texts |= {helper: self._fill(helper) for helper in helpers}
+        tools, helpers = toolchain(self.target)
+        texts |= {helper: self._fill(helper) for helper in (*helpers, "CMakeLists.txt")}
         sources = " ".join(name for name in texts if name.endswith(".c"))
         texts["Makefile"] = self._fill("Makefile", tools=tools, sources=sources)
         return {file: stamped(file, text) for file, text in texts.items()}
-
-
-def _toolchain(target: Target) -> tuple[str, list[str]]:
-    """The Makefile's variables for `target`, and the files that the example needs there."""
-    if target.architecture == "wasm32":
-        return "CC = clang --target=wasm32-wasi\nRUN = node --no-warnings run.mjs", ["run.mjs"]
-    if target.cpu in _BOARDS:
-        board, unit = _BOARDS[target.cpu]
-        lines = [
-            f"CC = arm-none-eabi-gcc -mcpu={target.cpu} -mthumb -mfloat-abi=hard -mfpu={unit}",
-            "LDFLAGS = --specs=rdimon.specs -Wl,--section-start=.vectors=0",
-            f"RUN = qemu-system-arm -M {board} -display none -monitor none -serial none "
-            "-semihosting -kernel",
-        ]
-        return "\n".join(lines), ["startup.c"]
-    if target.system == "linux" and not same_platform(target, host_target()):
-        return (
-            f"# Away from the device: make CC={target.architecture}-linux-gnu-gcc LDFLAGS=-static "
-            f"RUN=qemu-{target.architecture}\nRUN ="
-        ), []
-    return "RUN =", []

@@ -9,7 +9,8 @@ _WORDS = "Exporting again replaces this file unless it has been edited. Checksum
 def stamped(file: str, text: str) -> str:
     """`text` with a last line that holds its checksum, as a comment in the language of `file`."""
     stamp = f"{_WORDS} {zlib.crc32(text.encode()):08x}"
-    return f"{text}# {stamp}\n" if file == "Makefile" else f"{text}/* {stamp} */\n"
+    is_build_file = file in ("Makefile", "CMakeLists.txt")
+    return f"{text}# {stamp}\n" if is_build_file else f"{text}/* {stamp} */\n"
 
 
 def state_stamp(state: bytes | bytearray) -> str:
