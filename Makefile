@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-models lint fuzz fuzz-jit bench bench-programs check-install clean
+.PHONY: demo test test-slow test-models test-windows test-aarch64 lint fuzz fuzz-jit bench bench-programs check-install clean
 
 demo: .venv/.demo
 	$(BIN)/python examples/digits.py
@@ -16,10 +16,15 @@ test-slow: .venv/.test
 test-models: .venv/.test
 	$(BIN)/pytest -q -m models
 
+# On emulated hosts, which docs/hosts.md describes. SHORT=1 runs only what differs between hosts.
+test-windows test-aarch64: test-%: .venv/.test
+	$(BIN)/python -m tests.hosts.emulated $* $(if $(SHORT),--short)
+
 lint: .venv/.test .venv/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src tests/ops/typed_calls.py
+	$(BIN)/mypy --strict --platform win32 --follow-imports skip $(addprefix src/gradsmith/hosts/,__init__.py cores.py windows.py)
 	$(BIN)/lint-imports
 
 PROGRAMS ?= 20000

@@ -10,6 +10,15 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.pop("OMP_NUM_THREADS", None)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "posix: needs forks, links, pipes or modes; not on Windows")
+
+
+def pytest_runtest_setup(item):
+    if os.name != "posix" and item.get_closest_marker("posix"):
+        pytest.skip("needs POSIX")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def temporary_cache(tmp_path_factory):
     """Tests, and the processes that they start, share a disk cache that is not the user's."""

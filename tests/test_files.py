@@ -12,6 +12,7 @@ def test_the_longest_name_can_be_written(tmp_path):
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "new"
 
 
+@pytest.mark.posix
 def test_a_name_that_is_too_long_is_our_error(tmp_path):
     with pytest.raises(gs.Error, match="too long"):
         write_text(tmp_path / ("x" * 300), "new")
@@ -28,6 +29,7 @@ def test_a_read_only_file_is_kept(tmp_path, monkeypatch):
     assert path.read_text() == "old"
 
 
+@pytest.mark.posix
 def test_a_pipe_is_refused_and_not_waited_for(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(gs.Error, match="not a regular file"), reading(tmp_path / "pipe"):

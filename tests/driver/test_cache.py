@@ -1,3 +1,4 @@
+import ctypes
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -51,9 +52,18 @@ def test_swapped_entries_are_not_believed(folder):
     assert cached(b"a", lambda: b"new") == b"new"
 
 
+def share(path):
+    if os.name == "posix":
+        return path.chmod(0o664)
+    security, everyone, dacl = ctypes.windll.advapi32, ctypes.c_void_p(), 4
+    parse = security.ConvertStringSecurityDescriptorToSecurityDescriptorW
+    assert parse("D:(A;;FA;;;WD)", 1, ctypes.byref(everyone), None)
+    assert security.SetFileSecurityW(str(path), dacl, everyone)
+
+
 def test_an_entry_that_others_may_write_is_not_believed(folder):
     cached(b"a", lambda: b"old")
-    next(folder.iterdir()).chmod(0o664)
+    share(next(folder.iterdir()))
     assert cached(b"a", lambda: b"new") == b"new"
 
 
@@ -98,5 +108,5 @@ def test_settings(folder, tmp_path, monkeypatch):
         cache_folder()
     monkeypatch.delenv("GRADSMITH_CACHE_MB")
     monkeypatch.delenv("GRADSMITH_CACHE_DIR")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME", str(tmp_path))
     assert cache_folder() == tmp_path / "gradsmith"

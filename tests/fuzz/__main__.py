@@ -4,39 +4,23 @@ Programs run in a child process, so that a crash or a hang costs one of them and
 """
 
 import argparse
-import faulthandler
 import multiprocessing
-import random
+import os
 import sys
-import traceback
 from collections import Counter
 
-from tests.fuzz.checking import TARGETS, check, function_of
-from tests.fuzz.graphs import sample
+from tests.fuzz.checking import TARGETS
+from tests.fuzz.worker import work
 
 PATIENCE = 120  # seconds for one program
-
-
-def _work(seeds, options, pipe):
-    faulthandler.enable()
-    for seed in seeds:
-        targets = options.target or list(TARGETS)
-        try:
-            program = sample(random.Random(seed))
-            if options.show:
-                print(function_of(program).script(), program.routine.layout, sep="\n")
-                print("the last results are written to", list(program.routine.writes), flush=True)
-            pipe.send(check(program, [targets[seed % len(targets)]] if options.rotate else targets))
-        except Exception:
-            pipe.send(traceback.format_exc(limit=None if options.show else -1).strip())
 
 
 def _outcomes(seeds, options):
     """For each seed, the tally of its elements or the text of its fault."""
     while seeds:
         ours, theirs = multiprocessing.Pipe(duplex=False)
-        child = multiprocessing.get_context("fork").Process(
-            target=_work, args=(seeds, options, theirs), daemon=True
+        child = multiprocessing.get_context("spawn" if os.name == "nt" else "fork").Process(
+            target=work, args=(seeds, options, theirs), daemon=True
         )
         child.start()
         theirs.close()
@@ -45,7 +29,7 @@ def _outcomes(seeds, options):
             try:
                 alive = ours.poll(PATIENCE)
                 outcome = ours.recv() if alive else f"no answer in {PATIENCE} s"
-            except EOFError:
+            except (EOFError, BrokenPipeError):
                 child.join()
                 alive, outcome = False, f"crashed with exit code {child.exitcode}"
             yield seeds[0], outcome

@@ -2,12 +2,14 @@
 
 import ctypes
 import mmap
+import os
 
 import numpy as np
 
 from gradsmith.codegen.abi import host_table
 from gradsmith.codegen.objects import emit_object
 from gradsmith.driver.pipeline import lower, module_text
+from gradsmith.hosts import system
 from gradsmith.ir.dims import substitute
 from gradsmith.ir.dtypes import numpy_dtype
 from gradsmith.lower.plan import Skipped
@@ -16,17 +18,26 @@ from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.threads.pool import current_pool
 
 GUARD = 16 * mmap.PAGESIZE
-_libc = ctypes.CDLL(None)
+_libc = None if os.name == "nt" else ctypes.CDLL(None)
+
+
+def _forbid(address, nbytes):
+    span = ctypes.c_void_p(address), ctypes.c_size_t(nbytes)
+    if os.name == "nt":
+        no_access, before = 1, ctypes.c_uint32()
+        assert ctypes.windll.kernel32.VirtualProtect(*span, no_access, ctypes.byref(before))
+    else:
+        assert _libc.mprotect(*span, 0) == 0
 
 
 def fenced(nbytes, poison, at_end):
     """Bytes that touch an unreadable page, after them or else before them."""
     room = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    pages = mmap.mmap(-1, room + 2 * GUARD, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    pages = system.map_pages(room + 2 * GUARD)
     block = np.frombuffer(pages, np.uint8)
     block[GUARD : GUARD + room] = poison
     for start in (0, GUARD + room):
-        assert _libc.mprotect(ctypes.c_void_p(block.ctypes.data + start), GUARD, 0) == 0
+        _forbid(block.ctypes.data + start, GUARD)
     return np.ndarray(nbytes, np.uint8, pages, GUARD + (room - nbytes) * at_end)
 
 

@@ -68,6 +68,7 @@ def test_bounds_are_zero_for_exact_sums_and_small_for_rounded_ones():
 
 
 @pytest.mark.parametrize(("at_end", "offset"), [(True, 100), (False, -1)])
+@pytest.mark.posix
 def test_one_byte_outside_a_fence_crashes(at_end, offset):
     code = (
         "import ctypes, resource; from tests.fuzz.guarded import fenced;"

@@ -1,11 +1,9 @@
-import os
-
 import pytest
 
 from gradsmith.hosts import posix
 from gradsmith.hosts.cores import Core
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
+pytestmark = pytest.mark.posix
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,4 @@
 import ctypes
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -40,7 +39,7 @@ print([ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(each["read"])(0) for eac
 '''
 
 
-@pytest.mark.skipif(os.name != "posix", reason="needs mappings that reserve no memory")
+@pytest.mark.posix
 def test_code_finds_its_constants_beside_a_large_mapping():
     command = [sys.executable, "-c", BESIDE_A_LARGE_MAPPING]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)

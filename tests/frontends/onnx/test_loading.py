@@ -115,6 +115,7 @@ def test_external_data_is_beside_the_model_not_in_the_working_folder(tmp_path, m
 
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("way", ["parent", "detour", "absolute", "file link", "folder link"])
+@pytest.mark.posix
 def test_external_data_cannot_leave_the_folder(tmp_path, way, place):
     outside, folder = tmp_path / "outside", tmp_path / "out"  # one name begins with the other
     outside.write_bytes(WEIGHT.tobytes())
@@ -135,6 +136,7 @@ def test_external_data_cannot_leave_the_folder(tmp_path, way, place):
         gs.save_onnx(path, {}, tmp_path / "copy.onnx")
 
 
+@pytest.mark.posix
 def test_a_hub_cache_links_to_both_the_model_and_its_data(tmp_path):
     blob = stored_at(tmp_path / "blobs", "weights")
     (tmp_path / "blobs/0123").write_bytes(WEIGHT.tobytes())
@@ -157,6 +159,7 @@ def test_a_hub_cache_links_to_both_the_model_and_its_data(tmp_path):
         ("short", {"offset": -8}, "unusable offset"),
     ],
 )
+@pytest.mark.posix
 def test_bad_external_data(tmp_path, location, entries, message):
     (tmp_path / "short").write_bytes(WEIGHT.tobytes()[:40])
     os.mkfifo(tmp_path / "pipe")

@@ -27,6 +27,7 @@ def test_replaces_the_weights_that_are_given(path):
     assert proto == onnx.load(path)
 
 
+@pytest.mark.posix
 def test_overwrites_its_source_and_keeps_the_permissions(path):
     path.chmod(0o640)
     gs.save_onnx(path, {"w": np.asfortranarray(2 * W)}, path)
@@ -74,6 +75,7 @@ def test_a_failed_write_leaves_the_old_file(path, monkeypatch):
     assert (path.read_bytes(), os.listdir(path.parent)) == (before, [path.name])
 
 
+@pytest.mark.posix
 def test_a_link_is_replaced_and_what_it_led_to_is_kept(path):
     before, link = path.read_bytes(), path.with_name("link.onnx")
     link.symlink_to(path)
@@ -82,6 +84,7 @@ def test_a_link_is_replaced_and_what_it_led_to_is_kept(path):
     assert path.read_bytes() == before
 
 
+@pytest.mark.posix
 def test_only_a_regular_file_is_replaced(path):
     os.mkfifo(pipe := path.with_name("pipe"))
     for destination in (pipe, path.parent):

@@ -13,7 +13,7 @@ from gradsmith.ir.dims.polynomial import interning
 from gradsmith.runtime.platform.locks import Lock, LongLock
 from tests.training.models import backbone, var
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
+pytestmark = [pytest.mark.posix, pytest.mark.filterwarnings("ignore:.*fork")]
 
 
 def in_a_child(check):

@@ -21,6 +21,7 @@ UNLIMITED |= {"cpu.max": "max 100000\n", "memory.max": "max\n"}
     ("root", "limited"),
     [("/", "slurm/job"), ("/", "slurm/job/task"), ("/slurm", "job"), ("/x", "")],
 )
+@pytest.mark.posix
 def test_limits_of_nested_control_groups(tmp_path, monkeypatch, names, kind, limits, root, limited):
     mount = tmp_path / "control groups"
     for folder in ("", "slurm", "slurm/job", "slurm/job/task", "job", "job/task"):

@@ -54,6 +54,7 @@ def test_two_python_threads(executable, shared):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.posix
 def test_the_pool_works_on_both_sides_of_a_fork(executable):
     vm = gs.VirtualMachine(executable)
     assert cubes_right(vm, times=1)

@@ -2,7 +2,6 @@ import hashlib
 import json
 import os
 import random
-import resource
 import signal
 import struct
 import subprocess
@@ -93,6 +92,7 @@ def kill_while_saving(path):
         print(weight.min(), weight.max(), flush=True)
 
 
+@pytest.mark.posix
 def test_a_kill_leaves_one_whole_checkpoint(tmp_path):
     with python("kill_while_saving(sys.argv[1])", tmp_path / "run") as child:
         found = [line.split() for line in child.stdout]
@@ -100,7 +100,10 @@ def test_a_kill_leaves_one_whole_checkpoint(tmp_path):
     assert len(found) == 20 and all(low == high for low, high in found)
 
 
+@pytest.mark.posix
 def test_a_full_disk_leaves_the_old_file(tmp_path):
+    import resource
+
     trainer, path = large_trainer(), tmp_path / "run"
     path.write_bytes(b"old")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -114,6 +117,7 @@ def test_a_full_disk_leaves_the_old_file(tmp_path):
     assert path.read_bytes() == b"old"
 
 
+@pytest.mark.posix
 def test_saving_keeps_a_link_and_the_files_mode(tmp_path):
     real, link = tmp_path / "real", tmp_path / "link"
     real.touch(0o640)
@@ -143,7 +147,7 @@ def test_the_wrong_file_is_refused_with_the_reason(tmp_path):
     trainer.zero_init_params()
     before = everything(trainer)
     for path, message in [
-        (tmp_path / "absent", "cannot read .*absent: No such file"),
+        (tmp_path / "absent", "cannot read .*absent: .*[Ff]ile"),
         (tmp_path, "cannot read"),
         (tmp_path / "newer", "version 3"),
         (tmp_path / "plain", "load_params"),
