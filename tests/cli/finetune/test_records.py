@@ -37,7 +37,9 @@ def test_only_the_completion_and_weighted_answers_are_learnt(tmp_path):
     ("line", "message"),
     [
         (b'{"text": "cut off', "not JSON: Unterminated string starting at column 10"),
-        (b'[{"text": "a"}]', "not a JSON object"),
+        (b'[{"text": "a"}]', "begins a JSON array"),
+        (b'"a"', "not a JSON object"),
+        (b'{"text": null}', "no value but null"),
         (b'{"text": "caf\xe9"}', "not UTF-8"),
         ('{"text": "a"}'.encode("utf-16-le"), "not UTF-8"),
         (b'{"text": "\\ud83d"}', "half of"),

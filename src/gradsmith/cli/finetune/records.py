@@ -56,6 +56,8 @@ def _decoded(line: bytes, where: str) -> str:
 
 
 def _parsed(text: str, where: str) -> dict[str, Any]:
+    if text.lstrip().startswith("["):
+        raise InvalidValueError("the line begins a JSON array", hint=_ONE_A_LINE, where=where)
     try:
         value = json.loads(text, strict=False)
         json.dumps(value, ensure_ascii=False).encode()
@@ -91,7 +93,8 @@ def _record(fields: dict[str, Any], where: str) -> Record:
         case {"text": text}:
             fault = f"the text must be a string, not {text!r:.40}"
         case _:
-            fault = f"the line has the keys {listed(map(repr, fields))}"
+            keys = listed(map(repr, fields))
+            fault = f"the line has the keys {keys}" if fields else "the line has no value but null"
     raise InvalidValueError(fault, hint=_FORMS, where=where)
 
 
