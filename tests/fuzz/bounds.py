@@ -8,12 +8,15 @@ comparing two values that are within rounding of each other.
 import ml_dtypes
 import numpy as np
 
-from gradsmith.ir import Call, Constant, postorder
+from gradsmith.ir import Call, Constant, Var
+from gradsmith.ir.counts import in_order_of_need
 from gradsmith.ir.dtypes import compute_dtype, is_float, numpy_dtype
 from gradsmith.ops.composite import expand
 from gradsmith.ops.definition import Kind
 from gradsmith.ops.interpreter import evaluate
 from gradsmith.ops.primitive import rules_of
+from gradsmith.ops.primitives.counts import DefineCount, define_count
+from gradsmith.ops.primitives.grouped import Grouped
 
 GRID = 2.0**-10
 FUNCTION_ULPS = 8  # ours and NumPy's together
@@ -50,6 +53,8 @@ def _elementwise(call, y, xs, es):
         return np.where(a != 0, es[1], es[2]) + _unless(ea == 0)
     if name in COMPARISONS:
         return _unless(exact | (np.abs(a - b) > ea + eb))
+    if name == "grad.after":
+        return ea
     if not (is_float(call.dtype) and is_float(call.args[0].dtype)):
         return _unless(exact)
     rounding = _spacing(call.dtype) * np.abs(y)
@@ -96,7 +101,9 @@ def _bound(call, y, arrays, es, sizes):
     xs = [array.astype(np.float64) for array in arrays]
     if kind is Kind.ELEMENTWISE:
         return _elementwise(call, y, xs, es)
-    if kind is Kind.CHECK:
+    if isinstance(rules, Grouped):
+        return _summed(call, y, lambda a, b: reference(a, b, arrays[2]), xs[:2], es[:2])
+    if kind is Kind.CHECK or call.op is define_count:
         return es[0]
     if kind is Kind.REINDEX:
         rules.value = 0  # padding is exact
@@ -120,15 +127,19 @@ def _bound(call, y, arrays, es, sizes):
 
 def values_and_bounds(root, arguments, sizes):
     """For each field of the tuple `root`, its value and the bound on each element's error."""
-    root = expand(root)
+    root, sizes = expand(root), dict(sizes)
     values, bounds = dict(arguments), {}
-    for node in postorder(root.args):
+    for node in in_order_of_need(root.args):
         if isinstance(node, Constant):
             values[node] = node.data
         if not isinstance(node, Call):
             bounds[node] = np.zeros(values[node].shape)
             continue
-        values[node] = evaluate(node, {arg: values[arg] for arg in node.args}, sizes)
+        names = [Var("x", arg.type) for arg in node.args]
+        given = {name: values[arg] for name, arg in zip(names, node.args, strict=True)}
+        values[node] = evaluate(node.with_args(names), given, sizes)
+        if node.op is define_count:
+            sizes[DefineCount.of(node).count] = int(values[node])
         arrays, es = ([table[arg] for arg in node.args] for table in (values, bounds))
         with np.errstate(all="ignore"):
             y = values[node].astype(np.float64)

@@ -7,11 +7,13 @@ import numpy as np
 import gradsmith as gs
 from gradsmith.ir import Graph, Tuple, postorder
 from gradsmith.ir.dims import product, substitute, symbol, symbols_of
+from gradsmith.ir.dims.bounds import at_bounds
 from gradsmith.ir.dtypes import is_float, numpy_dtype
 from gradsmith.ir.routine import Role, Routine, StateVar
 from gradsmith.lower.memory.state import plan_state
 from gradsmith.lower.sizes import SizeHints
 from gradsmith.passes.autodiff.reverse import gradients
+from tests.fuzz import selections  # noqa: F401 - registers its moves
 from tests.fuzz.moves import MOVES, binary
 
 op = gs.op
@@ -61,7 +63,7 @@ class Builder:
         return self.sizes[-1]
 
     def elements(self, shape):
-        return product(max(substitute(size, self.largest), 1) for size in shape)
+        return product(max(substitute(at_bounds(size), self.largest), 1) for size in shape)
 
     def shape(self, rank, beside=()):
         """A shape that stays affordable when it is joined to `beside`."""

@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from gradsmith.errors import UnsupportedError
 from gradsmith.export import state_file
 from gradsmith.ir import Dim, Requirement, TensorType, postorder
-from gradsmith.ir.counts import counts_in
 from gradsmith.ir.dims import Symbol
 from gradsmith.ir.dims.bounds import upper_bound
 from gradsmith.ir.routine import Routine
@@ -115,12 +113,6 @@ class PublicCall:
         ports = [Port(var.name_hint, var.tensor_type, False) for var in self.routine.arguments]
         results = [] if self.gives_loss else self.results
         for number, type_ in enumerate(results):
-            if counts_in(type_):
-                raise UnsupportedError(
-                    f"the caller of a library provides each result's memory, so {self.name} "
-                    f"cannot return {type_}, whose size depends on the data",
-                    hint="return the whole tensor and the mask that selects from it",
-                )
             ports.append(Port(f"output_{number}" if len(results) > 1 else "output", type_, True))
         return ports
 

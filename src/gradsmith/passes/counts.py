@@ -66,8 +66,9 @@ def pad_results(routine: Routine) -> Routine:
     return routine._replace(graph=Graph(params, Tuple([padded, op.stack(sizes)])))
 
 
-def padded_to_bounds(x: Expr) -> Expr:
-    """`x` with zeros after it on each axis whose size depends on data."""
+def padded_to_bounds(x: Expr, spare: int = 0) -> Expr:
+    """`x` with zeros up to the bound, and `spare` more, on each axis that depends on data."""
     if not counts_in(x.type):
         return x
-    return op.unslice(x, [0] * x.ndim, [upper_bound(size) for size in x.shape], [1] * x.ndim)
+    shape = [upper_bound(size) + spare if counts_of([size]) else size for size in x.shape]
+    return op.unslice(x, [0] * x.ndim, shape, [1] * x.ndim)

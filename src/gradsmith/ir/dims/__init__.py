@@ -279,7 +279,7 @@ def _factors_to_cancel(dim: Dim, divisor: Dim) -> Iterator[Dim]:
 def _floor_divide(dim: Dim, divisor: Dim) -> Dim:
     if divisor == 0:
         raise ShapeError(f"cannot divide the dimension {dim} by zero")
-    if provably_nonnegative(-divisor):
+    if provably_nonnegative(-divisor) and not provably_nonnegative(divisor):  # a count of nothing
         return _floor_divide(-dim, -divisor)
     whole, rest = _long_division(dim, divisor)
     if isinstance(divisor, int):
