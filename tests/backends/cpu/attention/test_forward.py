@@ -90,3 +90,17 @@ def test_heads_of_one_feature():
     arrays = np.random.default_rng(0).standard_normal((4, 1, 5, 1, 1), np.float32)
     actual = gs.VirtualMachine(gs.compile(function))["main"](*arrays)
     np.testing.assert_allclose(actual, gs.testing.interpret(function, *arrays), atol=1e-5)
+
+
+@pytest.mark.parametrize(("target", "diagonal"), [("native", None), ("native", 0), ("scalar", 0)])
+def test_padding_at_the_end_is_skipped_with_the_same_results(target, diagonal):
+    function = both_passes("float32", diagonal, 0.25, True, -np.inf)
+    compiled = gs.VirtualMachine(gs.compile(function, TARGETS[target]))["main"]
+    rng, (b, i, j) = np.random.default_rng(0), (5, 61, 70)
+    shapes = [(b, i, 4, 19), (b, i, 4, 24), (b, j, 2, 24), (b, j, 2, 19), (b, 1, i, j)]
+    dout, *_, bias = arrays = [rng.standard_normal(shape, "float32") for shape in shapes]
+    for row, (queries, keys) in enumerate([(61, 70), (0, 9), (49, 0), (1, 17), (50, 1)]):
+        dout[row, queries:], bias[row, ..., keys:] = 0, -np.inf
+    bias[3, 0, 40, 33] = dout[3, 55, 2, 18] = 1  # a single entry is enough to count
+    for pair in zip(compiled(*arrays), gs.testing.interpret(function, *arrays), strict=True):
+        np.testing.assert_allclose(*pair, rtol=3e-5, atol=3e-5)

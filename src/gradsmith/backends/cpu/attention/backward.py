@@ -6,9 +6,9 @@ from gradsmith.backends.cpu.attention.heads import Head, Inputs
 from gradsmith.backends.cpu.gemm.packing import Matrix, MrBlock, Sums
 from gradsmith.backends.cpu.operands import Operand
 from gradsmith.ir import Dim
-from gradsmith.ir.dims import ceil_divide, dim_min, round_up
+from gradsmith.ir.dims import Counter, ceil_divide, dim_min, round_up
 from gradsmith.loops.nests import across_lanes, bind, loop, padded_loop, vector_loop
-from gradsmith.loops.scalars import Buffer, Local, apply, guarded, nonnegative, number
+from gradsmith.loops.scalars import Buffer, Local, Scalar, apply, guarded, nonnegative, number
 from gradsmith.loops.statements import Assign, Pointer, Statement, Store
 from gradsmith.lower.kernel import Kernel, KernelContext, KernelSpec
 
@@ -55,10 +55,11 @@ class _Backward(Head):
     def generate(self) -> Kernel:
         spec, (_, k, v, *_), batch, head = self.spec, self.inputs, self.batch, self.head
         lanes, zero = self.tiles.lanes, number(0, self.dtype)
-        body = [
-            *self.pack(self.keys_across, self.features, lambda d, j: k(batch, j, head, d)),
-            *self.pack(self.values_across, self.values, lambda d, j: v(batch, j, head, d)),
-            *self.pack(self.keys_down, self.keys, lambda j, d: k(batch, j, head, d)),
+        body, keys = self.find_padding(head * self.group, self.group), self.visible
+        body += [
+            *self.pack(self.keys_across, self.features, lambda d, j: k(batch, j, head, d), keys),
+            *self.pack(self.values_across, self.values, lambda d, j: v(batch, j, head, d), keys),
+            *self.pack(self.keys_down, keys, lambda j, d: k(batch, j, head, d)),
         ]
 
         def clear(buffer: Buffer, row: Dim) -> list[Statement]:
@@ -66,8 +67,12 @@ class _Backward(Head):
             return vector_loop("n", size, lanes, lambda n: [Store(buffer, n, zero)])
 
         def each_head(member: Dim) -> list[Statement]:
-            blocks, own = ceil_divide(self.queries, self.block), head * self.group + member
-            return loop("block", blocks, lambda n: self.queries_from(n * self.block, own))
+            body, own = list[Statement](), head * self.group + member
+            end = self.queries_with_gradient(body, own)
+            blocks = ceil_divide(end, self.block)
+            return body + loop(
+                "block", blocks, lambda n: self.queries_from(n * self.block, end, own)
+            )
 
         body += [*clear(*self.dk), *clear(*self.dv), *loop("member", self.group, each_head)]
         for sums, into in zip((self.dk, self.dv), spec.output[1:], strict=True):
@@ -75,10 +80,23 @@ class _Backward(Head):
         products = 3 * self.features + 2 * self.values
         return self.kernel("attention_backward", body, self.batches * self.key_heads, products)
 
-    def queries_from(self, start: Dim, head: Dim) -> list[Statement]:
+    def queries_with_gradient(self, body: list[Statement], head: Dim) -> Dim:
+        """How many queries come before the padding, whose gradient is zero and gives zeros."""
+        if not self.is_padded:
+            return self.queries
+        query, zero = Counter("query", self.queries), number(0, self.dtype)
+
+        def is_zero(d: Dim) -> Scalar:
+            return self.spec.dout(self.batch, query.dim, head, d).eq(0)
+
+        end = self.last_of(body, "live", [query], self.values, is_zero, lambda _: query.dim)
+        body += self.copy_out(lambda r, d: zero, self.spec.output[0], end, self.queries - end, head)
+        return end
+
+    def queries_from(self, start: Dim, end: Dim, head: Dim) -> list[Statement]:
         q, dout, batch, tiles = self.inputs.q, self.spec.dout, self.batch, self.tiles
         body: list[Statement] = []
-        count = bind(body, "count", dim_min(self.queries - start, self.block), self.block + 1)
+        count = bind(body, "count", dim_min(end - start, self.block), self.block + 1)
         key_blocks = ceil_divide(self.seen(body, "block_limit", start + count - 1), tiles.mr)
 
         def query_block(number_: Dim) -> list[Statement]:

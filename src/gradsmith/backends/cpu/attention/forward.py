@@ -50,6 +50,7 @@ class AttentionSpec(KernelSpec):
         scores = context.workspace("scores", dtype, tiles.mr * h.score_row)
         sums, sums_row = h.matrix("sums", 1, h.values)
         batch, head, key_head = h.batch, h.head, h.head // dim_max(h.group, 1)
+        padding = h.find_padding(head, 1)
         best, total, value = (Local(name, dtype, lanes) for name in ("best", "total", "value"))
         row_value = Local("row_value", dtype, 1)
 
@@ -106,8 +107,9 @@ class AttentionSpec(KernelSpec):
             ]
 
         body = [
-            *h.pack(keys, h.features, lambda d, j: k(batch, j, key_head, d)),
-            *h.pack(values, h.keys, lambda j, d: v(batch, j, key_head, d)),
+            *padding,
+            *h.pack(keys, h.features, lambda d, j: k(batch, j, key_head, d), h.visible),
+            *h.pack(values, h.visible, lambda j, d: v(batch, j, key_head, d)),
             *loop("tile_row", ceil_divide(h.queries, tiles.mr), mr_block),
         ]
         return h.kernel("attention", body, h.batches * h.heads, h.features + h.values)

@@ -7,16 +7,29 @@ from typing import NamedTuple
 from gradsmith.backends.cpu.gemm.packing import SHUFFLE_LANES, Matrix, MrBlock, Panels, Sums, Tiles
 from gradsmith.backends.cpu.operands import Operand
 from gradsmith.ir import Dim
-from gradsmith.ir.dims import ceil_divide, dim_max, round_up
+from gradsmith.ir.dims import Counter, ceil_divide, dim_max, round_up
 from gradsmith.loops.indexing import linearize
-from gradsmith.loops.nests import bind, loop, vector_loop
-from gradsmith.loops.scalars import Buffer, Scalar, guarded, index_value, nonnegative, select
-from gradsmith.loops.statements import Pointer, Statement
+from gradsmith.loops.nests import across_lanes, bind, loop, nest, vector_loop
+from gradsmith.loops.scalars import (
+    Buffer,
+    Local,
+    Scalar,
+    apply,
+    as_index,
+    cast,
+    guarded,
+    index_value,
+    nonnegative,
+    number,
+    select,
+)
+from gradsmith.loops.statements import Assign, Pointer, Statement
 from gradsmith.lower.kernel import TASK, Kernel, KernelContext, clamp
 from gradsmith.ops.primitive import broadcast_index
 from gradsmith.ops.primitives.random import uniform
 
 _FLOPS_PER_CYCLE = 16  # rough: it only says if threads are worth waking
+_LONGEST = 1 << 31  # of a sequence, whose scores could never be computed
 
 
 class Inputs(NamedTuple):
@@ -56,6 +69,41 @@ class Head:
         self.position: list[Statement] = []
         self.batch = bind(self.position, "batch", TASK.dim // dim_max(heads, 1), self.batches)
         self.head = bind(self.position, "head", TASK.dim % dim_max(heads, 1), heads)
+        self.visible = self.keys  # the keys from here on are hidden from all of the task's queries
+        self.is_padded = inputs.floor == -math.inf and inputs.bias is not None
+
+    def find_padding(self, first_head: Dim, heads: Dim) -> list[Statement]:
+        """Set `visible`, for some query heads. It costs a comparison for each entry of the bias."""
+        bias, body = self.inputs.bias, list[Statement]()
+        if self.is_padded and bias is not None and bias.shape[3] != 1:
+            rows = [Counter("of_head", 1 if bias.shape[1] == 1 else heads)]
+            rows.append(Counter("of_query", bias.shape[2]))
+
+            def is_hidden(j: Dim) -> Scalar:
+                at = (self.batch, first_head + rows[0].dim, rows[1].dim, j)
+                return bias(*broadcast_index(at, bias.shape)).eq(-math.inf)
+
+            self.visible = self.last_of(body, "visible", rows, self.keys, is_hidden, lambda j: j)
+        return body
+
+    def last_of(
+        self,
+        body: list[Statement],
+        name: str,
+        rows: list[Counter],
+        columns: Dim,
+        is_idle: Callable[[Dim], Scalar],
+        place: Callable[[Dim], Dim],
+    ) -> Dim:
+        """One more than the greatest `place(column)` that is not idle, in any of `rows`."""
+        last, zero = Local(f"{name}_end", "int32", self.tiles.lanes), number(0, "int32")
+
+        def note(column: Dim) -> list[Statement]:
+            end = select(is_idle(column), zero, cast(index_value(place(column) + 1), "int32"))
+            return [Assign(last, apply("max", last, end))]
+
+        body += [Assign(last, zero), *nest(rows, vector_loop("j", columns, self.tiles.lanes, note))]
+        return bind(body, name, as_index(cast(across_lanes("max", last), "int64")), _LONGEST)
 
     def table(self, name: str, count: Dim, offset: Callable[[Dim], Dim]) -> Pointer:
         buffer = self.context.workspace(name, "int64", count)
@@ -72,8 +120,11 @@ class Head:
         row = round_up(columns, self.tiles.nr)
         return self.context.workspace(name, self.dtype, round_up(rows, self.tiles.mr) * row), row
 
-    def pack(self, into: Packed, depth: Dim, read: Matrix) -> list[Statement]:
-        return self.tiles.pack(Pointer(into.buffer), into.step, depth, into.width, read)
+    def pack(
+        self, into: Packed, depth: Dim, read: Matrix, width: Dim | None = None
+    ) -> list[Statement]:
+        width = into.width if width is None else width
+        return self.tiles.pack(Pointer(into.buffer), into.step, depth, width, read)
 
     def multiply(
         self, a: MrBlock, b: Packed, c: Sums, width: Dim | None = None, accumulate: bool = False
@@ -101,10 +152,9 @@ class Head:
     def seen(self, body: list[Statement], name: str, query: Dim) -> Dim:
         """How many keys `query` sees."""
         if self.inputs.diagonal is None:
-            return self.keys
-        return bind(
-            body, name, clamp(query + self.inputs.diagonal + 1, 0, self.keys), self.keys + 1
-        )
+            return self.visible
+        seen = clamp(query + self.inputs.diagonal + 1, 0, self.visible)
+        return bind(body, name, seen, self.keys + 1)
 
     def score(self, product: Scalar, at: tuple[Dim, Dim, Dim, Dim], seen: Dim) -> Scalar:
         """The score at (batch, head, query, key), which is -inf from key `seen` on."""
