@@ -40,11 +40,6 @@ def test_a_call_that_fails_changes_nothing(warm):
         assert_alike(contents([model, optimizer, calls]), before, 0)
 
 
-class Doubled(torch.autograd.Function):
-    forward = staticmethod(lambda context, x: x.clone())
-    backward = staticmethod(lambda context, gradient: 2 * gradient)
-
-
 GENERATOR, NUMBERS = np.random.default_rng(0), iter(range(9))
 REFUSED = {
     "random number": lambda x: x * random.random(),
@@ -55,8 +50,7 @@ REFUSED = {
     "file": lambda x: open(__file__).close(),
     "generator": lambda x: torch.manual_seed(0),
     "depends on the data": lambda x: x[x > 0],
-    "own backward": lambda x: Doubled.apply(x.clone().requires_grad_()),
-    "hooks": lambda x: x.clone().requires_grad_().register_hook(print),
+    "grad_fn": lambda x: (x.clone().requires_grad_() * 2).grad_fn.register_hook(print),
     "NumPy": lambda x: x.numpy().sum(),
     "linalg_eig": lambda x: torch.linalg.eig(x),
 }

@@ -14,7 +14,7 @@ OPTIMIZERS = {
     name: {}
     for name, kind in vars(torch.optim).items()
     if isinstance(kind, type) and name not in ("Optimizer", "LBFGS", "SparseAdam")
-}
+}  # SparseAdam is in test_sparse.py
 
 
 @pytest.mark.slow

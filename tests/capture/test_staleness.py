@@ -231,19 +231,16 @@ def test_a_hook_that_is_put_first():
 
 
 COUNTS = np.zeros(2, "float32")
-HOOKED = torch.ones(3, requires_grad=True)
-HOOKED.register_hook(torch.neg)
-LAYERS = torch.nn.Linear(3, 3), torch.nn.Linear(3, 3)
-LAYERS[0].register_full_backward_hook(print), LAYERS[1].register_backward_hook(print)
+LAYER = torch.nn.Linear(3, 3)
+LAYER.register_backward_hook(print)
 WEIGHT = torch.ones(3, requires_grad=True)
 VIEW = memoryview(b"abc")
 NORM = torch.nn.BatchNorm1d(1)
 REFUSED = [
     ("writes to the array COUNTS", lambda x: COUNTS.fill(1)),
     ("writes to the array COUNTS", lambda x: torch.from_numpy(COUNTS).add_(1)),
-    ("has a hook", lambda x: torch.autograd.grad(HOOKED @ x, HOOKED)),
-    ("backward", lambda x: LAYERS[0](x)),
-    ("backward hook", lambda x: LAYERS[1](x)),
+    ("leaves a new hook on WEIGHT", lambda x: WEIGHT.register_hook(torch.neg) and None),
+    ("backward hook", lambda x: LAYER(x)),
     ("default dtype", lambda x: torch.set_default_dtype(torch.float64)),
     ("gradient mode", lambda x: torch.set_grad_enabled(False) and None),
     ("cuts up", lambda x: str(x.sum().item())[:2]),

@@ -154,31 +154,16 @@ def test_overlapping_inputs_are_not_written():
     assert not x.any()
 
 
-class Reverse(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x * 1
-
-    @staticmethod
-    def backward(ctx, dy):
-        return -dy
-
-
 def decomposes(x):
     return torch.linalg.qr(x).Q
 
 
-def reverses(x):
-    return Reverse.apply(x)
-
-
-@pytest.mark.parametrize(("function", "word"), [(decomposes, "qr"), (reverses, "backward rule")])
-def test_a_refusal_is_short_and_names_the_line(function, word):
+def test_a_refusal_is_short_and_names_the_line():
     with pytest.raises(UnsupportedError) as caught:
-        compiled(function)(leaf(3, 3))
+        compiled(decomposes)(leaf(3, 3))
     where, message, hint = str(caught.value).splitlines()
-    assert where == f"{__file__}:{inspect.getsourcelines(function)[1] + 1}"
-    assert word in message and "torch.compiler.disable" in hint
+    assert where == f"{__file__}:{inspect.getsourcelines(decomposes)[1] + 1}"
+    assert "qr" in message and "torch.compiler.disable" in hint
 
 
 @slow

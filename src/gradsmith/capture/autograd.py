@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from typing import Any
 
 import torch
 
 from gradsmith.capture.python.snapshot import HeapSnapshot
+from gradsmith.capture.rules import ProgramRules
+from gradsmith.capture.sparse import SparseGradients
 from gradsmith.capture.tensors import Tensors, Traced
 from gradsmith.frontends.torch.converters.registry import as_tensor
-from gradsmith.ir import Call, Expr, const, located
+from gradsmith.ir import Call, Expr, const, located, postorder
 from gradsmith.ir.graph import field
 from gradsmith.ops import op
 from gradsmith.ops.gradient import vjp, watch
 from gradsmith.ops.primitives.markers import stop_gradient
 from gradsmith.ops.primitives.views import permute_dims, reshape
 from gradsmith.ops.tensor.shapes import reshaped
+from gradsmith.passes.autodiff.adjoints import influenced
 
 _VIEWS = (watch, stop_gradient, permute_dims, reshape)  # between a port and its mark
 
@@ -38,6 +41,7 @@ def _is_view(node: Expr, source: Expr) -> bool:
 class Autograd:
     def __init__(self, tensors: Tensors, snapshot: HeapSnapshot) -> None:
         self._tensors, self._snapshot, self._recording = tensors, snapshot, tensors.recording
+        self.rules, self.sparse = ProgramRules(tensors, snapshot), SparseGradients(tensors)
         self._grads: dict[Traced, torch.Tensor | None] = {}
         self._assigned: set[Traced] = set()
         self._retained: list[Traced] = []
@@ -111,23 +115,25 @@ class Autograd:
             recording.checks += [op.check_finite(op.stop_gradient(y), "the loss") for y in outputs]
         if inputs is None:
             leaves = self._tensors.leaves
-            wanted = [leaves.tensors[number] for number in sorted(leaves.marks(outputs))]
+            wanted = [leaves.tensors[n] for n in sorted(self.rules.marks(outputs))]
             wanted = [each for each in wanted if each.marked is not None] + self._retained
         else:
             wanted = [of(each) for each in _listed(inputs)]
         for traced in wanted:
             self._require_own_gradient(traced)
-            self._require_no_hooks(traced)
-        found = self._gradients(outputs, seeds, wanted, create_graph)
-        for traced, gradient in zip(wanted, found, strict=True):
-            if gradient is None:
-                continue
-            if (old := self.get_grad(traced.tensor)) is None or create_graph:
-                self._grads[traced] = gradient if old is None else old + gradient
-                self._assigned.add(traced)
-            else:
-                with torch.no_grad():
-                    old.add_(gradient)
+        for traced, gradient in self._gradients(outputs, seeds, wanted, create_graph):
+            self._accumulate(traced, gradient, create_graph)
+            self.rules.accumulated(traced, create_graph)
+
+    def _accumulate(self, traced: Traced, gradient: torch.Tensor, create_graph: bool) -> None:
+        if (old := self.get_grad(traced.tensor)) is not None:
+            rows = self.sparse.rows_of_sum(old, gradient)
+            with torch.set_grad_enabled(create_graph):
+                total = old + gradient if create_graph else old.add_(gradient)
+            gradient = self.sparse.note(total, rows)
+        if old is None or create_graph:
+            self._grads[traced] = gradient
+            self._assigned.add(traced)
 
     def grad(
         self,
@@ -147,9 +153,9 @@ class Autograd:
         if not all(map(self.requires_grad, inputs := _listed(inputs))):
             raise RuntimeError("One of the differentiated Tensors does not require grad")
         wanted = list(map(self._tensors.of, inputs))
-        for traced in wanted:
-            self._require_no_hooks(traced)
-        found = self._gradients(values, seeds, wanted, create_graph)
+        found = list(
+            map(dict(self._gradients(values, seeds, wanted, create_graph, True)).get, wanted)
+        )
         if materialize_grads:
             pairs = zip(found, inputs, strict=True)
             return tuple(torch.zeros_like(x) if each is None else each for each, x in pairs)
@@ -188,44 +194,60 @@ class Autograd:
                     "compute it inside the step, or detach() it",
                 )
 
-    def _require_no_hooks(self, traced: Traced) -> None:
-        tensor, port = traced.tensor, traced.port
-        with torch._C.DisableTorchFunction():
-            if port and (tensor._backward_hooks or tensor._post_accumulate_grad_hooks):
-                self._recording.refuse(
-                    f"the gradient of {port.place.path} has a hook",
-                    "change its .grad after backward() instead",
-                )
-
     def _gradients(
-        self, outputs: list[Expr], seeds: list[Expr], wanted: Sequence[Traced], create_graph: bool
-    ) -> list[torch.Tensor | None]:
-        tensors, leaves = self._tensors, self._tensors.leaves
-        marks, between = leaves.marks(outputs), leaves.between(outputs)
+        self,
+        outputs: list[Expr],
+        seeds: list[Expr],
+        wanted: Sequence[Traced],
+        create_graph: bool,
+        is_grad: bool = False,
+    ) -> Iterator[tuple[Traced, torch.Tensor]]:
+        """Those of `wanted` that have a gradient, with it, as a backward pass comes to them."""
+        tensors, leaves, rules = self._tensors, self._tensors.leaves, self.rules
+        marks, between = rules.marks(outputs), leaves.between(outputs)
         for number, nodes in marks.items():
             self._require_unchanged(leaves.tensors[number], nodes)
-        groups = [
-            self._inner(each, between) if each.marked is None else marks.get(each.leaf or 0, [])
+        groups = {
+            each: self._inner(each, between)
+            if each.marked is None
+            else marks.get(each.leaf or 0, [])
             for each in wanted
-        ]
-        wrt = list(dict.fromkeys(node for group in groups for node in group))
-        if not wrt:
-            return [None] * len(wanted)
-        with located(self._recording.origin("gradient")):
+        }
+        if not (own := [node for group in groups.values() for node in group]):
+            return
+        sites, origin = rules.between(outputs, own, between), self._recording.origin("gradient")
+        wrt = list(dict.fromkeys([*own, *(y for site in sites for y in site.results)]))
+        with located(origin):
             node = vjp(outputs, wrt, seeds)
-            if create_graph:
-                leaves.differentiable(node)
             parts = {x: field(node, position) for position, x in enumerate(wrt)}
-            found: list[torch.Tensor | None] = []
-            for traced, group in zip(wanted, groups, strict=True):
-                if not group:
-                    found.append(None)
-                    continue
-                total = reduce(operator.add, (parts[each] for each in group))
-                found.append(
-                    tensors.made(total if create_graph else op.stop_gradient(total), traced.fake)
-                )
-        return found
+            rows = self.sparse.rows_of_tables(outputs, own)
+
+        def part(x: Expr) -> Expr:
+            """`autograd.grad` gives it as it is before any hooks, unless the pass ends there."""
+            if x not in rules.hooked or (is_grad and influenced(postorder([x]), own) & {*x.args}):
+                return parts[x]
+            return rules.hooked[x]
+
+        def gradient(traced: Traced) -> torch.Tensor:
+            with located(origin):
+                total = reduce(operator.add, map(part, groups[traced]))
+                made = tensors.made(total if create_graph else op.stop_gradient(total), traced.fake)
+                if all(x in rows for x in groups[traced]):
+                    self.sparse.note(made, reduce(operator.or_, (rows[x] for x in groups[traced])))
+                return made
+
+        reached: Iterable[int] = reversed(marks)
+        if rules.sites.all:
+            given = {site: [parts[y] for y in site.results] for site in sites}
+            reached = rules.backward(outputs, given, create_graph)
+        if create_graph:  # what the gradients depend on shows only once every rule has run
+            reached = list(reached)
+            leaves.differentiable(node, rules.sites.draft(node))
+        pending = {each.leaf: each for each in groups if each.marked is not None and groups[each]}
+        for number in reached:
+            if (leaf := pending.pop(number, None)) is not None:
+                yield leaf, rules.after_leaf_hooks(leaf, gradient(leaf), create_graph)
+        yield from ((x, gradient(x)) for x in groups if x.marked is None and groups[x])
 
     def _require_unchanged(self, traced: Traced, marks: list[Expr]) -> None:
         """PyTorch's backward pass would raise, or mix the new values with the old activations."""

@@ -23,6 +23,7 @@ class ExampleValues:
 
     def __init__(self, sizes: Mapping[Atom, Dim]) -> None:
         self.inputs: dict[Var, Callable[[], Array]] = {}
+        self.complete: Callable[[Expr], Expr] = lambda root: root  # writes in gradient rules
         self._sizes = sizes
         self._known: dict[Expr, Any] = {}
 
@@ -32,7 +33,7 @@ class ExampleValues:
         types = (each for call in calls for each in tensor_types(call.type))
         elements = sum(int(substitute(each.size, self._sizes)) for each in types)
         if elements > _MOST_INTERPRETED or any(call.op is vjp for call in calls):
-            known[root] = self._compiled(root)
+            known[root] = self._compiled(self.complete(root))
             return np.asarray(known[root])
         for node in order:
             if isinstance(node, Var):

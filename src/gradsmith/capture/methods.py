@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,8 +18,10 @@ from gradsmith.capture.numbers import Number
 from gradsmith.capture.ports import in_memory, view
 from gradsmith.capture.python.bytecode import Author, author_of
 from gradsmith.capture.python.observer import unobserved
+from gradsmith.capture.rules import ON_ACCUMULATION, ON_GRADIENT
 from gradsmith.capture.tensors import Tensors
 from gradsmith.frontends.torch.aliasing import MutableTensor
+from gradsmith.frontends.torch.functions import USE_FULL_HOOK
 from gradsmith.frontends.torch.trees import leaves_of, mapped
 from gradsmith.ops import op
 
@@ -48,7 +51,6 @@ _RAW = {
     "map_",
     "share_memory_",
 }
-_HOOKS = {"register_hook", "register_post_accumulate_grad_hook"}
 _FOREACH = "_foreach_"
 _redispatch: Any = torch.overrides.redispatch_function
 _SENTINELS = {float: 0.7390851332151607, int: 101}  # unlike any number that a program would give
@@ -64,10 +66,7 @@ class _History:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        self._refuse(
-            f"it uses grad_fn.{name}, as a backward hook does",
-            "remove that, and read or change .grad after backward() instead",
-        )
+        self._refuse(f"it uses grad_fn.{name}, as a deprecated backward hook does", USE_FULL_HOOK)
 
 
 class Methods(TorchFunctionMode):
@@ -98,6 +97,10 @@ class Methods(TorchFunctionMode):
             torch._amp_update_scale_: scaling.update_scale,
             tensor.requires_grad_: autograd.set_requires_grad,
             tensor.retain_grad: autograd.retain_grad,
+            tensor.register_hook: partial(autograd.rules.register, ON_GRADIENT),
+            tensor.register_post_accumulate_grad_hook: partial(
+                autograd.rules.register, ON_ACCUMULATION
+            ),
             tensor.item: tensors.item,
             tensor.tolist: self._to_list,
             tensor.numpy: lambda x, force=False: TracedArray(x.detach(), self._refuse),
@@ -113,7 +116,13 @@ class Methods(TorchFunctionMode):
             return self._call(func, types, args, kwargs or {})
 
     def _call(self, func: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
-        name = getattr(func, "__name__", "")
+        name, sparse = getattr(func, "__name__", ""), self._autograd.sparse
+        if not sparse.concerns(args):
+            return self._call_dense(name, func, kinds, args, kwargs)
+        dense = partial(self._call_dense, name, func, kinds, args, kwargs)
+        return sparse.call(func.__self__.__name__ if name == "__get__" else name, dense, args)
+
+    def _call_dense(self, name: str, func: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
         if name in ("__get__", "__set__", "__delete__"):
             table = self._getters if name == "__get__" else self._setters
             own = table.get(getattr(func.__self__, "__name__", ""))
@@ -124,8 +133,6 @@ class Methods(TorchFunctionMode):
             return args[0].clone()
         if name in _RAW:
             self._refuse(f"it reads a tensor's memory, by {name}", "use clone() and tensor ops")
-        if name in _HOOKS:
-            self._refuse("it hooks a gradient", "change the .grad after backward() instead")
         if name.startswith(_FOREACH):
             return self._for_each(name.removeprefix(_FOREACH), *args, **kwargs)
         if kwargs.get("requires_grad"):

@@ -106,6 +106,8 @@ class Optimizers:
             self._tensors.recording.refuse(
                 "LBFGS searches in a loop of no fixed length", "put gs.jit on its closure instead"
             )
+        if isinstance(optimizer, torch.optim.SparseAdam):
+            self._require_new_gradients(optimizer)
         if author_of(getattr(type(optimizer), "_init_group", self).__module__) is Author.TORCH:
             self._create_state(optimizer)
         self._autograd.consume(_params(optimizer))
@@ -113,6 +115,15 @@ class Optimizers:
             self.owners.update(
                 {id(each): param for each in state.values() if torch.is_tensor(each)}
             )
+
+    def _require_new_gradients(self, optimizer: Optimizer) -> None:
+        """A `.grad` that is kept between calls is dense, and no longer tells which rows it has."""
+        for gradient in map(self._autograd.get_grad, _params(optimizer)):
+            if gradient is not None and self._tensors.of(gradient).port is not None:
+                self._tensors.recording.refuse(
+                    "SparseAdam takes a gradient that was there before this call",
+                    "call zero_grad() with set_to_none=True before backward(), in the step",
+                )
 
     def _create_state(self, optimizer: Any) -> None:
         """Have PyTorch make the state now, so that the first step is traced like every other."""

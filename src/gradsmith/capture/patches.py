@@ -26,10 +26,14 @@ from gradsmith.capture.python.observer import unobserved
 from gradsmith.capture.python.snapshot import HeapSnapshot
 from gradsmith.capture.tensors import Tensors
 
-_FUNCTION_HINTS = {
-    "CheckpointFunction": "pass use_reentrant=False",
-    "BackwardHookFunction": "remove the backward hook, and change .grad after backward() instead",
-}
+_INTEGER_SAMPLERS = (torch.randint, torch.randint_like)
+
+
+def _unparsed(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's parser asks a bound for its value, even though the tracer then takes the call."""
+    if not any(type(x) is Number for x in (*args, *kwargs.values())):
+        return function(*args, **kwargs)
+    return torch.overrides.handle_torch_function(function, (), *args, **kwargs)
 
 
 class Patches:
@@ -53,11 +57,9 @@ class Patches:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        function: Any = torch.autograd.Function
-        apply = vars(function)["apply"].__func__
         replacements = [
             (torch, "from_numpy", self._here(torch.from_numpy, self._from_numpy)),
-            (function, "apply", classmethod(self._here(apply, self._apply))),
+            *((torch, f.__name__, self._here(f, _unparsed)) for f in _INTEGER_SAMPLERS),
             (FakeTensor, "__repr__", self._here(FakeTensor.__repr__, self._repr)),
             (torch.SymInt, "__repr__", self._here(torch.SymInt.__repr__, self._size_repr)),
             (torch.SymFloat, "__repr__", self._here(torch.SymFloat.__repr__, self._size_repr)),
@@ -65,7 +67,7 @@ class Patches:
             (logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
             *((math, name, self.math[each]) for name, each in PYTHON_MATH.items()),
         ]
-        with ExitStack() as stack:
+        with self._autograd.rules.installed(), ExitStack() as stack:
             for owner, name, value in replacements:
                 stack.enter_context(patch.object(owner, name, value))
             yield
@@ -109,15 +111,6 @@ class Patches:
     def _repr(self, original: Any, tensor: Any) -> Any:
         known = self._tensors.is_known(tensor)
         return self._effects.text(tensor, repr) if known else original(tensor)
-
-    def _apply(self, original: Any, kind: Any, *args: Any, **kwargs: Any) -> Any:
-        given = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
-        if torch.is_grad_enabled() and any(map(self._autograd.requires_grad, given)):
-            self._tensors.recording.refuse(
-                f"{kind.__name__} has its own backward rule",
-                _FUNCTION_HINTS.get(kind.__name__, "write it with plain ops and detach()"),
-            )
-        return original(kind, *args, **kwargs)
 
     def _converted(self, kind: type, *args: Any, **kwargs: Any) -> Any:
         number: Any = self._number(args[0]) if len(args) == 1 and not kwargs else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import _lru_cache_wrapper, partial, wraps
 from itertools import chain, count
 from types import BuiltinFunctionType, FrameType
@@ -36,9 +36,10 @@ from gradsmith.capture.recording import Path, Recording
 from gradsmith.capture.settings import keeping_settings
 from gradsmith.capture.stand_ins import APPENDING, REPORTERS, SEALED, Poison, Sink, class_names
 from gradsmith.capture.tensors import Tensors
+from gradsmith.frontends.torch.aliasing import MutableTensor
 from gradsmith.frontends.torch.draws import GENERATORS, DrawError, refusing_draws
 from gradsmith.frontends.torch.frames import current_line
-from gradsmith.ir import Expr, Var
+from gradsmith.ir import Expr, Tuple, Var
 from gradsmith.ir.dims import symbol
 
 Dynamic = Mapping[str, Mapping[int, str | None]]
@@ -90,6 +91,14 @@ class StepTrace:
         snapshot, observer = self.snapshot, self._observer()
         if code := getattr(inspect.unwrap(arguments[0]), "__code__", None):
             self.recording.definition = f"{code.co_filename}:{code.co_firstlineno}"
+        methods = Methods(self.tensors, self.autograd, self.effects.text)
+
+        @contextmanager
+        def as_program() -> Iterator[None]:
+            with methods, observer.watching():
+                yield
+
+        self.autograd.rules.as_program = as_program
         try:
             order = [*range(1, len(arguments)), 0]  # the batch is found as the batch first
             places = {n: snapshot.argument(n, arguments[n], names[n], n > 0) for n in order}
@@ -101,8 +110,7 @@ class StepTrace:
                 self._patches.installed(),
                 torch._C._AutoDispatchBelowADInplaceOrView(),
                 self.tensors,
-                Methods(self.tensors, self.autograd, self.effects.text),
-                observer.watching(),
+                as_program(),
             ):
                 result = function(*args, **dict(zip(keywords, values[len(args) :], strict=True)))
             if self.recording.refusal is not None:
@@ -305,8 +313,21 @@ class StepTrace:
             if traced.port and (traced.marked is not None) != traced.tensor.requires_grad:
                 effects.set_attribute(traced, "requires_grad", traced.marked is not None)
         effects.require_texts_shown()
+        self.autograd.rules.require_hooks_removed()
+        self._write_in_rules()
         for guard in self.tensors.shapes.guards:
             self.recording.sizes.assume(str(guard.expr))
+
+    def _write_in_rules(self) -> None:
+        if not (sites := self.autograd.rules.sites).all:
+            return
+        outputs, checks = self.effects.outputs, self.recording.checks
+        ports = [port for port in self.ports.all if port.is_written]
+        roots = [x.value for x in outputs], checks, [port.storage.read() for port in ports]
+        values, checks[:], written = (x.args for x in sites.resolve(Tuple(map(Tuple, roots))).args)
+        outputs[:] = [x._replace(value=new) for x, new in zip(outputs, values, strict=True)]
+        for port, value in zip(ports, written, strict=True):
+            port.storage = MutableTensor(value)
 
     def _require_arrays_unchanged(self) -> None:
         snapshot, lifted = self.snapshot, self.tensors.lifted

@@ -41,6 +41,7 @@ _OPTIMIZERS: dict[str, Callable[..., optimizers.Optimizer]] = {
     "adam": optimizers.Adam,
     "adamw": optimizers.AdamW,
     "rmsprop": optimizers.RMSprop,
+    "adagrad": optimizers.Adagrad,
     "lion": optimizers.Lion,
     "muon": optimizers.Muon,
 }

@@ -51,7 +51,7 @@ Accumulate = Annotated[int, Option(min=1, help="Batches in one optimizer step.")
 Force = Annotated[bool, Option("--force", help="Overwrite files that exist.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 
-OptimizerName = StrEnum("OptimizerName", "sgd momentum adam adamw rmsprop lion muon")
+OptimizerName = StrEnum("OptimizerName", "sgd momentum adam adamw adagrad rmsprop lion muon")
 Decay = StrEnum("Decay", "constant cosine linear")
 Precision = StrEnum("Precision", "float32 bfloat16")
 

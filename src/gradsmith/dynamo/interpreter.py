@@ -65,7 +65,42 @@ class Interpreter(fx.Interpreter):
         if not isinstance(target, HigherOrderOperator):
             return super().call_function(target, args, kwargs)
         if target.__name__ == "tag_activation_checkpoint":  # the compiler chooses what to keep
-            return Interpreter(args[0], self._recording).run(*args[1:])
+            return self._subgraph(*args)
         if target.__name__ == "autograd_function_apply":
-            self._recording.refuse("an autograd.Function or a hook has its own backward rule")
+            return self._function(*args, **kwargs)
+        if target.__name__ == "register_hook":
+            tensor, hook, *captured = args
+            tensor.register_hook(lambda gradient: self._subgraph(hook, gradient, *captured))
+            return tensor
         self._recording.refuse(f"{target.__name__} is not supported")
+
+    def _subgraph(self, module: fx.GraphModule, *args: Any) -> Any:
+        return Interpreter(module, self._recording).run(*args)
+
+    def _function(
+        self,
+        forward: fx.GraphModule,
+        backward: fx.GraphModule,
+        *args: Any,
+        non_differentiable_idx: Collection[int],
+        dirty_idx: Collection[int] = (),
+        **_: Any,
+    ) -> Any:
+        """An autograd.Function, whose forward Dynamo has made return what it saves as well."""
+        run, line = self._subgraph, self._recording.line
+
+        class Function(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx: Any, *args: Any) -> Any:
+                returned, ctx.saved = run(forward, *args)
+                outputs = [returned] if torch.is_tensor(returned) else returned
+                ctx.mark_dirty(*(outputs[n] for n in dirty_idx))
+                ctx.mark_non_differentiable(*(outputs[n] for n in non_differentiable_idx))
+                self._recording.line = line
+                return returned
+
+            @staticmethod
+            def backward(ctx: Any, *seeds: Any) -> Any:
+                return run(backward, *seeds, *ctx.saved)
+
+        return Function.apply(*args)  # type: ignore[no-untyped-call]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -25,8 +26,10 @@ from gradsmith.dynamo.interpreter import GraphRecording, Interpreter, line_of
 from gradsmith.dynamo.native import Laid
 from gradsmith.dynamo.views import Size, ViewStep, ViewTracker
 from gradsmith.frontends.torch.aliasing import MutableTensor
-from gradsmith.ir import Expr, Shape
+from gradsmith.frontends.torch.rule_sites import Rule, RuleSites
+from gradsmith.ir import Expr, Shape, Tuple, postorder
 from gradsmith.ir.dims import symbol
+from gradsmith.ops import op
 
 _LEAST_SYMBOLIC = 2  # PyTorch takes a symbolic size to be neither 0 nor 1
 
@@ -119,14 +122,23 @@ class GraphTrace:
         ):
             returned = Interpreter(self._module, self.recording).run(*args[: len(nodes)])
             self.grad_mode = torch.is_grad_enabled()
+            autograd.rules.trace_all()
         if autograd.final_grads():
             self.recording.refuse("it sets the .grad of a tensor")
         self._note_writes()
         self._note_outputs(returned)
+        self._write_in_rules(autograd.rules.sites)
         if set(tensors.leaves.marks([x.value for x in self.results])) - set(self.leaves.values()):
             self.recording.refuse("it returns what depends on a new tensor with requires_grad")
         for guard in tensors.shapes.guards:
             self.recording.sizes.assume(str(guard.expr))
+
+    def _write_in_rules(self, sites: RuleSites) -> None:
+        for site in sites.all:
+            site.rule = site.rule and _tied_to_seeds(site.rule)
+        roots = Tuple([Tuple(x.value for x in self.results), Tuple(self.recording.checks)])
+        values, self.recording.checks[:] = (each.args for each in sites.resolve(roots).args)
+        self.results = [x._replace(value=new) for x, new in zip(self.results, values, strict=True)]
 
     def _name_sizes(self, examples: Sequence[Any], inputs: Sequence[Any]) -> None:
         """Make a symbol for each of Dynamo's."""
@@ -232,6 +244,16 @@ class GraphTrace:
         if not isinstance(x, torch.SymBool | int | float | None):
             self.recording.refuse(f"a {type(x).__name__} is alive at a graph break")
         return bool(x) if isinstance(x, torch.SymBool) else x
+
+
+def _tied_to_seeds(rule: Rule) -> Rule:
+    """A rule may ignore its seeds, and must still be pruned with a result that nobody uses."""
+    edge = reduce(op.add, (op.sum(seed).astype("float32") for seed in rule.seeds))
+    gradients = [
+        x if x is None or not {*rule.seeds}.isdisjoint(postorder([x])) else op.grad.after(x, edge)
+        for x in rule.gradients
+    ]
+    return rule._replace(gradients=gradients)
 
 
 def _hint(size: Any) -> int:

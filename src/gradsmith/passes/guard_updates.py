@@ -18,8 +18,9 @@ from gradsmith.ir.graph import is_call, substituted
 from gradsmith.ir.routine import Role, Routine
 from gradsmith.ops import op
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
+from gradsmith.ops.primitives.distinct import assign_rows
 from gradsmith.ops.primitives.guards import finite_scatter, multiply_add, report
-from gradsmith.ops.primitives.indexed import scatter
+from gradsmith.ops.primitives.indexed import gather, scatter
 
 _FUSED = ("float32", "float64")
 
@@ -49,7 +50,7 @@ def guard_updates(routine: Routine) -> Routine:
             if len(group) == 1 and (sparse := _guarded_scatters(group[0], uses)) is not None:
                 written[group[0].name] = sparse
             else:
-                written |= _guarded(group)
+                written |= _guarded_rows(group) or _guarded(group)
     return routine._replace(writes=written)
 
 
@@ -88,6 +89,22 @@ def _guarded(group: Sequence[Update]) -> dict[str, Expr]:
     reported = report(ok, op.abs(first.old) < math.inf, first.owner)
     written = {each.name: op.where(ok, each.new, each.old) for each in rest}
     return written | {first.name: op.where(reported, first.new, first.old)}
+
+
+def _guarded_rows(group: Sequence[Update]) -> dict[str, Expr] | None:
+    """The group if each of its updates assigns the same rows, which alone are then tested."""
+    if not all(is_call(x.new, assign_rows) and x.new.args[0] is x.old for x in group):
+        return None
+    rows, values = group[0].new.args[1], [x.new.args[2] for x in group]
+    if any(x.new.args[1] is not rows for x in group):
+        return None
+    read = {x.args: x for x in postorder(values, stop={rows}) if is_call(x, gather)}
+    parts = [
+        x._replace(old=read[x.old, rows] if (x.old, rows) in read else gather(x.old, [rows]), new=y)
+        for x, y in zip(group, values, strict=True)
+    ]
+    guarded = _guarded(parts)
+    return {x.name: assign_rows(x.old, [rows], guarded[x.name]) for x in group}
 
 
 def _guarded_scatters(update: Update, uses: Mapping[Expr, int]) -> Expr | None:

@@ -8,7 +8,10 @@ from gradsmith.errors import InvalidTypeError, InvalidValueError
 
 _BELOW_ONE = {"beta1", "beta2"}
 _POSITIVE = {"clip_norm"}
-_NOT_NEGATIVE = {"lr", "lr_scale", "weight_decay", "momentum", "eps", "alpha", *_BELOW_ONE}
+_NOT_NEGATIVE = {
+    "lr", "lr_scale", "lr_decay", "weight_decay", "momentum", "eps", "alpha",
+    "initial_accumulator_value", *_BELOW_ONE,
+}  # fmt: skip
 
 
 def as_hyperparameter(name: str, value: Any) -> float:

@@ -188,11 +188,10 @@ class Rounding(torch.autograd.Function):
 rounded = Rounding.apply
 
 
-@pytest.mark.parametrize("exported", [False, True])
-def test_a_backward_rule_is_refused_where_a_weight_lies_behind_it(exported):
+def test_an_exported_backward_rule_is_refused_where_a_weight_lies_behind_it():
     def imported(*layers):
         model = nn.Sequential(*layers).requires_grad_(False).eval()
-        return gs.from_torch(torch.export.export(model, (X,)) if exported else model, X)
+        return gs.from_torch(torch.export.export(model, (X,)))
 
     with pytest.raises(gs.Error, match=r"(?s)test_capture.py:\d+.*in Rounding"):
         imported(nn.Linear(4, 4), Lambda(lambda x: rounded(x) * 2))

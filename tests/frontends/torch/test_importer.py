@@ -223,11 +223,6 @@ def hooked():
     return nn.Sequential(layer)
 
 
-class Reversal(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: x.clone())
-    backward = staticmethod(lambda ctx, dy: -dy)
-
-
 @pytest.mark.parametrize(
     ("model", "arguments", "message"),
     [
@@ -247,12 +242,9 @@ class Reversal(torch.autograd.Function):
         (nn.Linear(4, 1, device="meta"), (torch.ones(2, 4, device="meta"),), "meta device"),
         (Lambda(lambda x: x if x.sum().item() > 0 else -x), (rows(2),), r"test_importer.py:\d+\n"),
         (Lambda(lambda x: (x, "text")), (rows(2),), "returns a str"),
-        (Lambda(lambda x, w: Reversal.apply(x * w), torch.ones(4)), (rows(2),), "in Reversal"),
-        (Lambda(lambda x, w: (x * w).register_hook(abs), torch.ones(4)), (rows(2),), "hooks"),
         (hooked(), (rows(2),), "0 has a backward hook"),
         (Keywords(), ({"pair": rows(2), "pair_0": torch.ones(2)},), "two inputs .* named pair_0"),
         (Lambda(reentrant, torch.ones(4)), (rows(2),), "use_reentrant=False"),
-        (nn.MaxPool1d(2, return_indices=True), (rows(2),), "max_pool1d_with_indices"),
     ],
 )
 def test_bad_input(model, arguments, message):

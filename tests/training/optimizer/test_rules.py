@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from gradsmith.training.optimizer import SGD, Adam, AdamW, Lion, MomentumSGD, Muon, RMSprop
+from gradsmith.training.optimizer import SGD, Adagrad, Adam, AdamW, Lion, MomentumSGD, Muon, RMSprop
 from tests.training.models import TorchMLP, assert_close, classifier, data
 
 PLAIN = [
@@ -13,8 +13,14 @@ PLAIN = [
     (Adam, torch.optim.Adam, {"lr": 0.01}),
     (AdamW, torch.optim.AdamW, {"lr": 0.01}),
     (RMSprop, torch.optim.RMSprop, {"lr": 0.01}),
+    (Adagrad, torch.optim.Adagrad, {"lr": 0.05}),
 ]
 VARIED = [
+    (
+        Adagrad,
+        torch.optim.Adagrad,
+        {"lr": 0.1, "lr_decay": 0.2, "weight_decay": 0.1, "initial_accumulator_value": 0.3},
+    ),
     (SGD, torch.optim.SGD, {"lr": 0.1, "weight_decay": 0.1}),
     (
         MomentumSGD,

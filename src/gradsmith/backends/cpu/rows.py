@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Sequence
 
 from gradsmith.backends.cpu.long_sums import in_runs, in_stored_runs, is_long, with_totals
+from gradsmith.backends.cpu.lookahead import fetch_ahead
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import Atom, Counter, ceil_divide, dim_min
 from gradsmith.ir.dtypes import is_float
@@ -164,7 +165,9 @@ class RowsSpec(KernelSpec):
                 for each in nests
             ]
         each_row = self._row(nests, context)
-        body += each_row if flat or rows == 1 else [For(row, start, stop, each_row)]
+        if not flat and rows != 1:
+            each_row = [For(row, start, stop, fetch_ahead(nests, row, context) + each_row)]
+        body += each_row
         name = "reduce" if any(each.reducer for each in nests) else "map"
         flops = rows * sum(each.work * _operations(each) for each in self.nests)
         return Kernel(name, body, tasks, cycles, flops)

@@ -3,6 +3,7 @@
 import math
 
 from gradsmith.backends.cpu.gemm.prefetch import LINE_BYTES
+from gradsmith.backends.cpu.lookahead import BYTES_AHEAD, ROWS_AHEAD
 from gradsmith.ir import Call, Dim
 from gradsmith.ir.dims import Atom, Counter, dim_min, product, split_linear, variables_of
 from gradsmith.ir.dtypes import HALVES, compute_dtype, is_float, itemsize
@@ -29,17 +30,17 @@ from gradsmith.lower.kernel import TASK, WORKERS, Kernel, KernelContext, KernelS
 from gradsmith.lower.nests.nest import spread
 from gradsmith.lower.nests.stages import StageBuilder
 from gradsmith.lower.tensors import Tensor, counters_for
+from gradsmith.ops.primitives.distinct import assign_rows
 from gradsmith.ops.primitives.guards import finite_scatter
 from gradsmith.ops.primitives.indexed import Scatter
-
-_ROWS_AHEAD = 16  # short rows that are updated in the time of one fetch from memory
-_BYTES_AHEAD = 256  # of a row; the processor follows a longer one by itself
 
 
 def lower_scatter(call: Call, stages: StageBuilder) -> Tensor:
     rules, base = Scatter.of(call), call.args[0]
     _, *indices, updates = stages.readers(call)
     counters, at = counters_for("a", rules.selection())
+    if call.op is assign_rows:  # its updates are made from the rows that it overwrites
+        updates = stages.dense(call.args[-1]).read
     where, value = rules.place(at, indices), updates(at)
     read = {load.buffer for load in loads_of(value, *map(index_value, where))}
     tensor: Tensor | None = stages.tensors.get(base)
@@ -49,7 +50,7 @@ def lower_scatter(call: Call, stages: StageBuilder) -> Tensor:
     if product(rules.selection()) != 0 and call.tensor_type.size != 0:
         axis = next((n for n, size in enumerate(call.shape) if size != 1), 0)
         place = tensor.place(where)
-        update = apply(rules.reduction, place, value)
+        update = value if call.op is assign_rows else apply(rules.reduction, place, value)
         if call.op is finite_scatter:
             ok, was_finite = (apply("abs", x) < math.inf for x in (update, place))
             update = select(stages.reported(ok, was_finite, call.attrs.name), update, place)
@@ -59,7 +60,7 @@ def lower_scatter(call: Call, stages: StageBuilder) -> Tensor:
 
 
 class ScatterSpec(KernelSpec):
-    """Stores `update`, which reads the old value, in `place` over `counters`, in order.
+    """Stores `update`, which may read the old value, in `place` over `counters`, in order.
 
     Each task owns a range of the destination's first axis, of `size`, on which the place is at
     `position`. So tasks cannot collide, and every element gets its updates in the same order.
@@ -123,10 +124,10 @@ class ScatterSpec(KernelSpec):
         body: list[Statement] = []
         extents = [counter.extent for counter in outer]
         turn, turns = linearize([counter.dim for counter in outer], extents), product(extents)
-        later = bind(body, "later", dim_min(turn + _ROWS_AHEAD, turns - 1), turns)
+        later = bind(body, "later", dim_min(turn + ROWS_AHEAD, turns - 1), turns)
         at = Rewriter(spread(later, outer) | {last: 0})
         start = as_index(select(at(is_own), index_value(at.index(self.place.index)), 0))
-        lines = range(0, min(width, _BYTES_AHEAD // size), LINE_BYTES // size)
+        lines = range(0, min(width, BYTES_AHEAD // size), LINE_BYTES // size)
         return [*body, *(Prefetch(Pointer(self.place.buffer, start + n)) for n in lines)]
 
 

@@ -24,8 +24,12 @@ class _Storage:
 class MutableTensor:
     """A tensor of the traced program. Writing to it shows in every view of the same storage."""
 
-    def __init__(self, value: Expr, view_of: MutableTensor | None = None) -> None:
-        """For a view, `value` is an expression of `view_of.read()`."""
+    def __init__(
+        self, value: Expr, view_of: MutableTensor | None = None, is_copy: bool = False
+    ) -> None:
+        """For a view, `value` is an expression of `view_of.read()`. The node of a copy is that of
+        another tensor too."""
+        self.is_copy, self.is_used = is_copy, False
         self._storage: _Storage = view_of._storage if view_of else _Storage(value)
         self._value, self._base = value, self._storage.value
 
@@ -34,6 +38,26 @@ class MutableTensor:
             self._value = rewrite(self._value, replace={self._base: self._storage.value})
             self._base = self._storage.value
         return self._value
+
+    def use(self) -> Expr:
+        """`read`, for an op that computes with the value."""
+        self.is_used = True
+        return self.read()
+
+    def set_apart(self) -> None:
+        """Have the uses from here on pass through a new node."""
+        self._value, self.is_copy = watch(self.read()), False
+
+    def own_node(self) -> Expr:
+        """The value, as a node that the uses of this tensor pass through, and no others."""
+        if self.is_copy and self.is_used:
+            raise UnsupportedError(
+                "it wants the gradient of an exact copy or view of a tensor, after using it",
+                hint="multiply it by 1.0 where it is made",
+            )
+        if self.is_copy:
+            self.set_apart()
+        return self.read()
 
     def write(self, value: Expr, has_gradient: Callable[[Expr], bool]) -> None:
         """Replace the elements by `value`, undoing each step of the view to reach the storage."""

@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gradsmith.errors import Error, InvalidTypeError, InvalidValueError
+from gradsmith.frontends.torch.autograd_ops import has_rules
 from gradsmith.frontends.torch.averages import CumulativeAverages
 from gradsmith.frontends.torch.branches import Asserting, Outcomes, refuse_coin_tosses
 from gradsmith.frontends.torch.dataflow import backed_up, undoing_writes
@@ -21,7 +22,7 @@ from gradsmith.frontends.torch.draws import DrawError, refusing_draws
 from gradsmith.frontends.torch.examples import Example
 from gradsmith.frontends.torch.failures import DataDependenceError, depends_on_data, untraceable
 from gradsmith.frontends.torch.frames import line_of
-from gradsmith.frontends.torch.gradients import BackwardRules, refuse_tensor_hooks
+from gradsmith.frontends.torch.gradients import BackwardRules, parameter_hooks, refuse_tensor_hooks
 from gradsmith.frontends.torch.snapshot import ModelSnapshot
 from gradsmith.frontends.torch.state import refuse_state
 
@@ -42,11 +43,20 @@ class Flattened(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.arguments, self.returned = model, example.arguments, returned
+        self.hooks = parameter_hooks(model)
         self.branches = nullcontext if path is None else lambda: Asserting(path)
 
     def results(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         args, kwargs = self.arguments(tensors)
         return list(_tensors_in(self.model(*args, **kwargs)))
+
+    def results_and_gradients(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        outputs = self.results(tensors)
+        moving = [y for y in outputs if y.requires_grad]
+        if not moving or not (weights := [x for x in self.parameters() if x.requires_grad]):
+            return outputs
+        seeds = [y.detach() for y in moving]
+        return [*outputs, *torch.autograd.grad(moving, weights, seeds, materialize_grads=True)]
 
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         held = [
@@ -55,7 +65,7 @@ class Flattened(torch.nn.Module):
             for name, buffer in module._buffers.items()
             if buffer is not None
         ]
-        rules = BackwardRules(self.model)
+        rules = BackwardRules(self.model, self.hooks)
         try:
             with (
                 rules.watching(),
@@ -66,11 +76,11 @@ class Flattened(torch.nn.Module):
                 CumulativeAverages(),
             ):
                 outputs = self.results(tensors)
+                rules.trace_rules()
         except RuntimeError as error:
             if depends_on_data(error):  # on seeing which, torch.export would print its graph
                 raise untraceable(error) from None
             raise
-        rules.check(outputs)
 
         # torch.export drops an assignment such as `self.mean = ...` in any module but the root.
         updates, reshaped = [], False
@@ -192,7 +202,8 @@ def capture(model: torch.nn.Module, example: Example, evaluating: bool = False) 
             borrowed(model, example, evaluating) as found,
             undoing_writes(tensor for _, tensor in found.tensors),
         ):
-            run = Flattened(model, example).results
+            whole = Flattened(model, example)
+            run = whole.results_and_gradients if has_rules(program.graph) else whole.results
             refuse_state(
                 model, run, example.tensors(), lambda: ModelSnapshot(model, *example.constants)
             )
@@ -244,7 +255,7 @@ def _exported(
     dynamic = tuple(dict.fromkeys(each.axes, Dim.AUTO) for each in example.inputs)
     weights = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     with borrowed(model, example, evaluating) as found:
-        refuse_tensor_hooks(found.tensors)
+        refuse_tensor_hooks(found.tensors, spared=model.parameters())
         plain = [x for name, x in found.tensors if id(x) not in weights and name[-5:] != ".grad"]
         # The tracer hides some writes to such a tensor, and carries out others.
         keeps_state = bool(plain) or found.has_iterator

@@ -130,6 +130,8 @@ def _fixed_parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield path, value.__func__
     elif isinstance(value, partial):
         yield path, (value.func, value.args, value.keywords)
+    elif isinstance(value, torch.Tensor):
+        yield path, tuple((value._backward_hooks or {}).values())
     elif isinstance(value, np.random.Generator):
         yield path, value.bit_generator
     elif isinstance(value, FunctionType):

@@ -20,7 +20,7 @@ from gradsmith.frontends.torch.sizes import TraceSizes
 from gradsmith.frontends.torch.tensors import dtype_of
 from gradsmith.frontends.torch.walk import Walk
 from gradsmith.frontends.torch.weights import TorchWeights
-from gradsmith.ir import Expr, Origin, TensorType, Var, located
+from gradsmith.ir import Expr, Origin, TensorType, Tuple, Var, located
 from gradsmith.ops.branches import provided
 
 _SIZE_IN_SOURCE = re.compile(r"L((?:\[[^\]]*\])+)\.size\(\)\[(\d+)\]")
@@ -157,7 +157,9 @@ class Trace:
                 raise UnsupportedError(
                     f"the model's forward changes the tensor {name}", hint="register it as a buffer"
                 )
-        return Converted(outputs, updates, walk.conditions[-1] if walk.conditions else None)
+        parts = Tuple(map(Tuple, (outputs, updates.values(), walk.conditions[-1:])))
+        ruled, states, last = (each.args for each in walk.autograd.sites.resolve(parts).args)
+        return Converted([*ruled], dict(zip(updates, states, strict=True)), next(iter(last), None))
 
     def _is_buffer(self, name: str) -> bool:
         return self.prefix + name in self.program.graph_signature.buffers

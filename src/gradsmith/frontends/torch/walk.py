@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -16,6 +17,7 @@ from torch.utils import _pytree as pytree
 from gradsmith.errors import Error, UnsupportedError
 from gradsmith.frontends.backbone import MissingOps
 from gradsmith.frontends.torch.aliasing import MutableTensor
+from gradsmith.frontends.torch.autograd_ops import NAMESPACE, AutogradConverter
 from gradsmith.frontends.torch.branches import checked
 from gradsmith.frontends.torch.converters import Site, converter_for
 from gradsmith.frontends.torch.decompose import Decomposition, Invocation, decompose
@@ -40,6 +42,8 @@ _ASSERTIONS = {
     "_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range",
     "sym_constrain_range_for_size",
 }  # fmt: skip
+# Where these have nothing to do, their result is the very tensor and no view of it.
+_RETURNS_SELF = re.compile(r"(to|type_as|contiguous|\w*dropout)\.")
 _PLACEMENT = {"device", "layout", "memory_format", "non_blocking", "pin_memory"}
 
 
@@ -96,6 +100,8 @@ class Walk:
     keyed: Callable[[Expr, list[Expr]], Expr] | None = None
     # One for each assertion so far, which includes those before it.
     conditions: list[Expr] = field(default_factory=list)
+    autograd: AutogradConverter = field(default_factory=AutogradConverter)
+    _operands: set[Expr] = field(default_factory=set)
     # Equal calls may share an invocation, which is kept here so that its id stays its own.
     _parts: dict[int, tuple[Invocation, Decomposition | None]] = field(default_factory=dict)
 
@@ -154,6 +160,8 @@ class Walk:
             return self.run(args[4], args[5:], tracked)
         if not isinstance(node.target, OpOverload):
             raise UnsupportedError("")
+        if node.target.namespace == NAMESPACE:
+            return _LOST if lost or self.missing else getattr(self.autograd, name)(*args)
         if lost:
             if converter_for(node.target) is None and decompose(Invocation.of(node)) is None:
                 raise UnsupportedError("")
@@ -206,9 +214,16 @@ class Walk:
             if not isinstance(result, Expr) or not same_type(destination.read().type, result.type):
                 raise UnsupportedError("it resizes the tensor that it writes to")
             destination.write(result, self.has_gradient)
+            destination.is_copy, destination.is_used = result in self._operands, False
             return destination
         source = args[0] if _is_view(invocation, result, args) else None
-        return mapped(lambda value: MutableTensor(value, source), result, Expr)
+        if source is not None and result is source.read() and _RETURNS_SELF.match(target.__name__):
+            return source
+        return mapped(lambda x: MutableTensor(x, source, x in self._operands), result, Expr)
+
+    def _use(self, tensor: MutableTensor) -> Expr:
+        self._operands.add(value := tensor.use())
+        return value
 
     def _converted(self, target: Any, types: Any, args: Any, kwargs: Any) -> Any:
         converter = converter_for(target)
@@ -226,7 +241,7 @@ class Walk:
             )
 
         site = Site(types, self.sizes, self.training, write, self.in_eval_mode)
-        operands, options = mapped(MutableTensor.read, (positional, keywords), MutableTensor)
+        operands, options = mapped(self._use, (positional, keywords), MutableTensor)
         result = converter(site, *operands, **options)
         if self.keyed is not None and schema.draws:
             given = [x for x in leaves_of((operands, options)) if isinstance(x, Expr)]

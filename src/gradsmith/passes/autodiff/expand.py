@@ -7,7 +7,9 @@ from gradsmith.ir import Call, Expr, Tuple, Var, located, postorder, rewrite
 from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.graph import differentiated_by, is_call, pinned
 from gradsmith.ops.composite import Composite, body_of, expand
+from gradsmith.ops.custom_gradient import custom
 from gradsmith.ops.gradient import vjp, watch
+from gradsmith.ops.primitive import rules_of
 from gradsmith.passes.autodiff.adjoints import backpropagate, reachable, with_rules_only
 
 Value = TypeVar("Value", bound=Expr)
@@ -22,12 +24,25 @@ class Differentiated(NamedTuple):
 
 def expand_gradients(root: Expr) -> Expr:
     """`root` with a backward pass in place of each `grad` node."""
-    return differentiate(root).root
+    return _expanded(root).root
+
+
+def differentiate(root: Expr) -> Differentiated:
+    """`expand_gradients` for the last time, which tells the forward work from the backward."""
+    root, forward = _expanded(root)
+    root, *rest = without_custom_rules(Tuple([root, *forward])).args
+    return Differentiated(root, tuple(rest))
+
+
+def without_custom_rules(root: Expr) -> Expr:
+    """`root`, of which no gradient will be taken, with the values of its `grad.custom` nodes."""
+    if not any(is_call(node, custom) for node in postorder([root])):
+        return root
+    return rewrite(root, lambda x: rules_of(x).simplified() if is_call(x, custom) else None)
 
 
 @young_collections_only()
-def differentiate(root: Expr) -> Differentiated:
-    """`expand_gradients`, for a pass that must tell the forward work from the backward."""
+def _expanded(root: Expr) -> Differentiated:
     forward: tuple[Expr, ...] = ()
     while any(map(holds_gradient, postorder([root]))):
         expander = _Expander()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from gradsmith.errors import InvalidTypeError
 from gradsmith.ir import Binding, Block, Function, IRModule, located
 from gradsmith.ir.dims import Atom, Dim, Symbol, symbol, symbols_of
-from gradsmith.ir.graph import postorder, rebuilt
+from gradsmith.ir.graph import is_call, postorder, rebuilt
 from gradsmith.ir.identifiers import Identifiers
 from gradsmith.ir.module.verifier import dims_of
 from gradsmith.ir.nodes import Call, Constant, Expr, Invoke, Var, resize
@@ -17,8 +17,9 @@ from gradsmith.loops.scalars import Buffer
 from gradsmith.loops.tensor_function import TensorBuffer, TensorFunction
 from gradsmith.ops.call_tir import call_tir
 from gradsmith.ops.composite import expand
+from gradsmith.ops.custom_gradient import custom
 from gradsmith.ops.definition import Kind, flat_operands, kind_of
-from gradsmith.passes.autodiff.expand import expand_gradients, holds_gradient
+from gradsmith.passes.autodiff.expand import differentiate, holds_gradient
 from gradsmith.relax.legalize.plain_loops import NestWriter
 
 
@@ -44,10 +45,10 @@ class LegalizeOps:
 def _differentiated(mod: IRModule, name: str) -> Function:
     """The function `name` without `grad` nodes, which could not see through loops."""
     function = mod[name]
-    if not any(holds_gradient(value) for _, value in function.bindings):
+    if not any(holds_gradient(x) or is_call(x, custom) for _, x in function.bindings):
         return function
     params, result = mod.graph(name)
-    return Function(params, expand_gradients(result), attrs=function.attrs, name=function.name)
+    return Function(params, differentiate(result).root, attrs=function.attrs, name=function.name)
 
 
 class _Legalizer:

@@ -36,10 +36,13 @@ def adam_factors(hyper: Hyper) -> dict[str, Expr]:
     }
 
 
-def adam_update(param: Expr, grad: Expr, slots: Sequence[Expr], hyper: Hyper) -> Update:
+def adam_update(
+    param: Expr, grad: Expr, slots: Sequence[Expr], hyper: Hyper, eps: Expr | None = None
+) -> Update:
+    eps = hyper.scaled_eps if eps is None else eps
     m = hyper.beta1 * slots[0] + hyper.intake1 * grad
     v = hyper.beta2 * slots[1] + hyper.intake2 * grad * grad
-    return param - hyper.step_size * (m / (op.sqrt(v) + _covering(hyper.scaled_eps))), (m, v)
+    return param - hyper.step_size * (m / (op.sqrt(v) + _covering(eps))), (m, v)
 
 
 class Adam(Optimizer):
@@ -90,6 +93,70 @@ class AdamW(Adam):
 
     def update(self, param: Expr, grad: Expr, slots: Sequence[Expr], hyper: Hyper) -> Update:
         return adam_update(shrunk(param, hyper), grad, slots, hyper)
+
+
+class SparseAdam(Adam):
+    """Adam that leaves alone the rows of a table that a step has not looked up, and their moments.
+
+    A table is a parameter that the loss reads only through `nn.embedding`. Its rows follow
+    PyTorch's SparseAdam, which adds `eps` before it corrects the bias. The others follow Adam.
+    """
+
+    lazy = True
+
+    def __init__(
+        self,
+        lr: float | Schedule,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        *,
+        groups: Groups | None = None,
+    ) -> None:
+        Optimizer.__init__(self, lr, groups=groups, betas=betas, eps=eps)
+
+    def update(self, param: Expr, grad: Expr, slots: Sequence[Expr], hyper: Hyper) -> Update:
+        return adam_update(param, grad, slots, hyper)
+
+    def update_rows(self, param: Expr, grad: Expr, slots: Sequence[Expr], hyper: Hyper) -> Update:
+        return adam_update(param, grad, slots, hyper, hyper.eps)
+
+
+class Adagrad(Optimizer):
+    """Adagrad (Duchi and others, 2011). At step `t`, with `g` the gradient plus `weight_decay * p`:
+
+    s += g * g
+    p -= lr / (1 + (t - 1) * lr_decay) * g / (sqrt(initial_accumulator_value + s) + eps)
+    """
+
+    slots = ("s",)
+
+    def __init__(
+        self,
+        lr: float | Schedule,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        *,
+        groups: Groups | None = None,
+    ) -> None:
+        super().__init__(
+            lr,
+            groups=groups,
+            lr_decay=lr_decay,
+            weight_decay=weight_decay,
+            initial_accumulator_value=initial_accumulator_value,
+            eps=eps,
+        )
+
+    def prepare(self, hyper: Hyper) -> Mapping[str, Expr]:
+        return {"step_size": hyper.lr / (1 + (hyper.step - 1) * hyper.lr_decay)}
+
+    def update(self, param: Expr, grad: Expr, slots: Sequence[Expr], hyper: Hyper) -> Update:
+        g = penalized(grad, param, hyper)
+        squares = slots[0] + g * g
+        root = op.sqrt(hyper.initial_accumulator_value + squares)
+        return param - hyper.step_size * (g / (root + _covering(hyper.eps))), (squares,)
 
 
 class RMSprop(Optimizer):

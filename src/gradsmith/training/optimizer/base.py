@@ -43,6 +43,8 @@ class Optimizer:
     shared: ClassVar[Mapping[str, float]] = {}
     # The hyperparameters that `update` sees as None when they are given as 0.
     optional: ClassVar[tuple[str, ...]] = ("weight_decay",)
+    # Whether a table's rows that a step has not looked up keep their values and their slots.
+    lazy: ClassVar[bool] = False
 
     state: tuple[Array, ...] | None = None
     _initialized: tuple[Sequence[Var], UpdatePlan] | None = None
@@ -69,6 +71,10 @@ class Optimizer:
         in the first update) and what `prepare` returned.
         """
         raise InvalidTypeError(f"{self.name} must define update(param, grad, slots, hyper)")
+
+    def update_rows(self, param: Expr, grad: Expr, slots: Sequence[Expr], hyper: Hyper) -> Update:
+        """`update`, for the rows of a table that a `lazy` optimizer does change."""
+        return self.update(param, grad, slots, hyper)
 
     def prepare(self, hyper: Hyper) -> Mapping[str, Expr]:
         """Scalars for `update`, computed once a step in float64. Those in `shared` are kept."""

@@ -41,8 +41,10 @@ class UpdateRule(Protocol):
     hyperparameters: Values
     groups: dict[str, Values]
     shared: ClassVar[Mapping[str, float]]
+    lazy: ClassVar[bool]
 
     def update(self, param: Expr, grad: Expr, slots: Sequence[Expr], hyper: Hyper) -> Any: ...
+    def update_rows(self, param: Expr, grad: Expr, slots: Sequence[Expr], hyper: Hyper) -> Any: ...
     def prepare(self, hyper: Hyper) -> Mapping[str, Expr]: ...
     def slots_for(self, param: TensorType, values: Values) -> Sequence[str]: ...
 
@@ -67,7 +69,7 @@ class UpdatePlan:
         aliases: Mapping[str, Sequence[str]] | None = None,
         idle: Collection[Var] = (),
     ) -> None:
-        self._optimizer, self.name = optimizer, optimizer.name
+        self._optimizer, self.name, self.lazy = optimizer, optimizer.name, optimizer.lazy
         self._given, self._aliases = params, aliases
         patterns = _assign_groups(optimizer, [param.name_hint for param in params], aliases or {})
         self._groups: dict[str | None, Values] = {None: optimizer.hyperparameters}
@@ -113,8 +115,10 @@ class UpdatePlan:
         gradients: Sequence[Expr],
         state: Sequence[Expr],
         settings: Mapping[str, Expr],
+        looked_up: Mapping[str, Expr] = {},
     ) -> tuple[list[Expr], list[Expr]]:
-        """The parameters and the state after one step."""
+        """The parameters and the state after one step. `looked_up` has, for some tables by name,
+        a bool column of the only rows that may change."""
         new_state = [state[0] + 1, *state[1:]]
         scalars = self._prepare(new_state, settings)
         hypers: dict[tuple[str | None, str], Hyper] = {}
@@ -126,7 +130,7 @@ class UpdatePlan:
             hyper = hypers.setdefault((pattern, dtype), Hyper(scalars[pattern], dtype))
             with located(Origin(name=name, layer=name.rpartition(".")[0] or name)):
                 old = [as_dtype_of(param, dtype), *(state[position] for position in positions)]
-                new = self._update(old, as_dtype_of(gradient, dtype), hyper)
+                new = self._update(old, as_dtype_of(gradient, dtype), hyper, looked_up.get(name))
                 new_params.append(as_dtype_of(new[0], param.dtype))
             for position, value in zip(positions, new[1:], strict=True):
                 new_state[position] = value
@@ -155,13 +159,16 @@ class UpdatePlan:
             scalars[pattern] = values
         return scalars
 
-    def _update(self, old: list[Expr], gradient: Expr, hyper: Hyper) -> list[Expr]:
-        result = self._optimizer.update(old[0], gradient, tuple(old[1:]), hyper)
+    def _update(
+        self, old: list[Expr], gradient: Expr, hyper: Hyper, rows: Expr | None
+    ) -> list[Expr]:
+        update = self._optimizer.update if rows is None else self._optimizer.update_rows
+        result = update(old[0], gradient, tuple(old[1:]), hyper)
         match result:
             case (Expr() as param, [*slots]) if len(slots) == len(old) - 1:
                 new = [param, *slots]
                 if all(isinstance(x, Expr) and same_type(x.type, old[0].type) for x in new):
-                    return new
+                    return new if rows is None else list(map(partial(op.where, rows), new, old))
         raise InvalidTypeError(
             f"{self._optimizer.name}.update must return the parameter and a tuple of "
             f"{len(old) - 1} slots, each of type {old[0].type}"

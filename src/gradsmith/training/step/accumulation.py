@@ -7,13 +7,18 @@ With the loss written as `F(totals, parameters)`, that gradient is the sum over 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 
+from gradsmith.errors import UnsupportedError
 from gradsmith.ir import Expr, TensorType, Tuple, Var, const, postorder, rewrite
 from gradsmith.ir.dtypes import compute_dtype
+from gradsmith.ir.graph import is_call
 from gradsmith.ir.routine import Role, StateVar
 from gradsmith.ops import op
+from gradsmith.ops.custom_gradient import custom
 from gradsmith.ops.gradient import grad
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
+from gradsmith.passes.autodiff.adjoints import influenced
 from gradsmith.passes.autodiff.expand import reached
+from gradsmith.passes.autodiff.linearity import is_linear
 from gradsmith.passes.autodiff.reverse import gradients
 from gradsmith.passes.loss_terms.decompose import SplitLoss
 from gradsmith.training.step.routines import ACCUMULATED, COUNT, INTEGER, PENDING, SUMS
@@ -28,6 +33,7 @@ class Accumulation:
 
     def __init__(self, split: SplitLoss, shares: Sequence[Expr], trainable: Sequence[Var]) -> None:
         own = dict(zip(split.shares, shares, strict=True))
+        _require_linear_rules(shares, trainable)
         passes = {total: _gradients(x, trainable) for total, x in own.items() if not x.ndim}
         passes = {total: found for total, found in passes.items() if found}
         # These two are written out now, since they decide which totals are kept.
@@ -80,6 +86,21 @@ class Accumulation:
             parts += [as_dtype_of(penalties[var], dtype)] if var in penalties else []
             found.append(reduce(op.add, parts))
         return found
+
+
+def _require_linear_rules(shares: Sequence[Expr], trainable: Sequence[Var]) -> None:
+    """A call's backward pass is scaled only afterwards, which a rule that clips would notice."""
+    order = postorder(shares)
+    if calls := [node for node in order if is_call(node, custom)]:
+        wanted = influenced(order, trainable)
+        for call in calls:
+            if not wanted.isdisjoint(call.operands()["inputs"]) and not is_linear(call):
+                raise UnsupportedError(
+                    f"the gradient rule of {call.attrs.name} is not linear, so accumulate cannot "
+                    "give the gradient of one large batch",
+                    where=str(call.origin),
+                    hint="train without accumulate, or write the step with gs.jit",
+                )
 
 
 def _gradients(share: Expr, trainable: Sequence[Var]) -> dict[Var, Expr]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from gradsmith.errors import InvalidTypeError, InvalidValueError
+from gradsmith.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from gradsmith.ir import Expr, Graph, TensorType, Tuple, Var, const, located
 from gradsmith.ir.dtypes import HALVES, compute_dtype
 from gradsmith.ir.garbage import young_collections_only
@@ -18,6 +18,7 @@ from gradsmith.ops.nn.common import widened
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.ops.primitives.guards import check_gradients
 from gradsmith.passes.autodiff.expand import reached
+from gradsmith.passes.autodiff.lookups import lookups_of, rows_looked_up
 from gradsmith.passes.mode import set_mode
 from gradsmith.passes.precision import check_precision
 from gradsmith.training.optimizer.base import Optimizer
@@ -236,8 +237,23 @@ class _Builder:
         state = [self.vars[OPTIMIZER + kept.name] for kept in self.plan.state]
         settings = {name: self.vars[HYPER + name] for name in self.plan.settings}
         params = [self._precise(var) for var in self.learning]
-        new_params, new_state = self.plan.apply(params, gradients, state, settings)
+        new_params, new_state = self.plan.apply(
+            params, gradients, state, settings, self._lazy_rows()
+        )
         return self._stored((*self.learning, *state), (*new_params, *new_state))
+
+    def _lazy_rows(self) -> dict[str, Expr]:
+        """The rows of each table that a lazy optimizer changes."""
+        if not self.plan.lazy:
+            return {}
+        found = lookups_of([self.loss], set(self.learning))
+        tables = [var for var in self.learning if var in found]
+        if tables and self.accumulation is not None:
+            raise UnsupportedError(
+                f"{self.plan.name} cannot accumulate the gradient of the table {tables[0]}",
+                hint="train on the whole batch at once, or use Adagrad",
+            )
+        return {var.name_hint: rows_looked_up(found[var]) for var in tables}
 
     def _precise(self, weight: Var) -> Expr:
         master = self.vars.get(MASTER + weight.name_hint)

@@ -2,6 +2,7 @@
 
 from gradsmith.frontends.torch.converters import (
     attention,
+    bags,
     creation,
     elementwise,
     indexing,
@@ -17,6 +18,6 @@ from gradsmith.frontends.torch.converters import (
 from gradsmith.frontends.torch.converters.registry import Site, converter_for
 
 __all__ = [
-    "Site", "attention", "converter_for", "creation", "elementwise", "indexing", "layers",
+    "Site", "attention", "bags", "converter_for", "creation", "elementwise", "indexing", "layers",
     "losses", "products", "random", "recurrent", "reductions", "views", "windows",
 ]  # fmt: skip

@@ -36,7 +36,7 @@ def embedding(
     site: Site, table: Expr, indices: Expr, padding: int, by_frequency: bool, sparse: bool
 ) -> Expr:
     refuse(by_frequency, "with scale_grad_by_freq")
-    return nn.embedding(table, indices, None if padding == -1 else padding)
+    return nn.embedding(table, indices, None if padding == -1 else padding, sparse)
 
 
 @converts("isin.Tensor_Tensor")
