@@ -67,15 +67,27 @@ def cache_folder() -> Path | None:
 
 def cached(key: bytes | None, make: Callable[[], bytes]) -> bytes:
     """What `make` gives, or gave under `key` in any process. A key of None is never kept."""
-    if key is None or _VERSION is None or (folder := cache_folder()) is None:
+    if key is None:
         return make()
-    path = folder / f"{hashlib.sha256(_VERSION + key).hexdigest()}.gradsmith"
-    data = _read(path)
-    if data is None:
-        data = make()
+    if (data := find(key)) is None:
+        keep(key, data := make())
+    return data
+
+
+def find(key: bytes) -> bytes | None:
+    return None if (path := _path(key)) is None else _read(path)
+
+
+def keep(key: bytes, data: bytes) -> None:
+    if (path := _path(key)) is not None:
         with suppress(OSError):
             _write(path, data)
-    return data
+
+
+def _path(key: bytes) -> Path | None:
+    if _VERSION is None or (folder := cache_folder()) is None:
+        return None
+    return folder / f"{hashlib.sha256(_VERSION + key).hexdigest()}.gradsmith"
 
 
 def _seal(path: Path, data: bytes) -> bytes:

@@ -13,6 +13,7 @@ from gradsmith.frontends.dynamic import BATCH
 from gradsmith.frontends.torch.capture import Flattened, borrowed
 from gradsmith.frontends.torch.dataflow import undoing_writes
 from gradsmith.frontends.torch.examples import Example
+from gradsmith.frontends.torch.reads import watched
 from gradsmith.frontends.torch.sizes import holds
 from gradsmith.frontends.torch.trace import Trace
 from gradsmith.ir import Dim, Expr, Origin, Var, located
@@ -21,6 +22,11 @@ from gradsmith.ops.primitives.markers import require
 
 # Up to here, a size or one derived from it (such as `seq - 1`) may well be 1.
 _SMALL = 3
+
+
+class _AsItIs(Flattened):
+    def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        return self.results(tensors)  # real tensors need none of what an export does
 
 
 def allow_small_sizes(
@@ -33,7 +39,7 @@ def allow_small_sizes(
         inputs = example.tensors({str(name): size for name in names})
         with borrowed(model, example, evaluating) as found:
             held = [tensor for _, tensor in found.tensors]
-            return _same_results(trace, Flattened(model, example), inputs, held)
+            return _same_results(trace, _AsItIs(model, example), inputs, held)
 
     conditions = trace.sizes.conditions
     for text, margin in list(conditions.items()):
@@ -69,7 +75,7 @@ def _same_results(
     try:
         with torch.random.fork_rng(devices=[]), undoing_writes(held):
             traced = [y.clone() for y in trace.run(inputs)]
-        with undoing_writes(held):
+        with undoing_writes(held), watched():
             expected = [y.clone() for y in torch.func.functional_call(model, buffers, inputs)]
         # Flattened, because an axis that squeeze() drops only at size 1 is better kept.
         torch.testing.assert_close(

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from gradsmith.frontends.torch.inference import QuickMode
 from gradsmith.frontends.torch.snapshot import LARGEST_COPY
 
 _OVERWRITES = (
@@ -22,8 +24,14 @@ def _dense(*values: Any) -> list[torch.Tensor]:
     return [x for x in leaves if isinstance(x, torch.Tensor) and x.layout == torch.strided]
 
 
+@cache
+def _may_write(func: Any) -> bool:
+    has_mode = any(each.name == "training" for each in func._schema.arguments)
+    return (func._schema.is_mutable or has_mode) and torch.Tag.inplace_view not in func.tags
+
+
 def _written(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
-    if torch.Tag.inplace_view in func.tags:
+    if not _may_write(func):
         return []
     declared = func._schema.arguments
     given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
@@ -33,17 +41,17 @@ def _written(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
     return _dense([given.get(name) for name in names])
 
 
-class _Journal(TorchDispatchMode):
+class _Journal(QuickMode):
     def __init__(self, tensors: list[torch.Tensor]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._intact = {id(storage := x.untyped_storage()): storage for x in tensors}
         self.saved: list[tuple[Any, Any]] = []
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for x in _written(func, args, kwargs or {}):
+    def dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
+        for x in _written(func, args, kwargs):
             if (storage := self._intact.pop(id(x.untyped_storage()), None)) is not None:
                 self.saved.append((storage, storage.clone()))  # type: ignore[no-untyped-call]
-        return func(*args, **kwargs or {})
+        return func(*args, **kwargs)
 
 
 @contextmanager

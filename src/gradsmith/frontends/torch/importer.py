@@ -10,7 +10,8 @@ from gradsmith.errors import InvalidTypeError, InvalidValueError, UnsupportedErr
 from gradsmith.frontends.backbone import BackboneBuilder
 from gradsmith.frontends.dynamic import BATCH, Dynamic, checked_dynamic
 from gradsmith.frontends.torch.branches import or_true
-from gradsmith.frontends.torch.capture import PREFIX, capture, sizes_may_be_one
+from gradsmith.frontends.torch.cache import cached_import
+from gradsmith.frontends.torch.capture import PREFIX, sizes_may_be_one
 from gradsmith.frontends.torch.conditions import allow_small_sizes, required
 from gradsmith.frontends.torch.converters.registry import nn
 from gradsmith.frontends.torch.examples import Example
@@ -20,14 +21,20 @@ from gradsmith.frontends.torch.gradients import (
     refuse_module_hooks,
     refuse_tensor_hooks,
 )
+from gradsmith.frontends.torch.recorded import RecordedProgram
 from gradsmith.frontends.torch.trace import Converted, Trace
+from gradsmith.frontends.torch.tracing import program_of
 from gradsmith.frontends.torch.weights import TorchWeights
 from gradsmith.ir import Expr, Function, IRModule, TensorType, Tuple, TupleItem, Var, rewrite
+from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.module.equality import structural_equal
 from gradsmith.ir.types import same_type
+from gradsmith.progress import working
 
 
 @without_torch_logs()
+@young_collections_only()
+@working("importing the model")
 def import_model(model: Any, example_inputs: Any, dynamic: Dynamic | None) -> IRModule:
     dynamic = checked_dynamic(dynamic)
     if isinstance(model, ExportedProgram):
@@ -44,7 +51,7 @@ def import_model(model: Any, example_inputs: Any, dynamic: Dynamic | None) -> IR
     refuse_module_hooks(model)
     example = Example(model, example_inputs, dynamic)
     with sizes_may_be_one():
-        return _from_model(model, example)
+        return cached_import(model, example, lambda: _from_model(model, example))
 
 
 def _from_program(program: ExportedProgram, dynamic: Dynamic) -> IRModule:
@@ -92,16 +99,17 @@ def _from_model(model: torch.nn.Module, example: Example) -> IRModule:
     second, second_types = _traced(model, example, evaluating=True)
     if second_types != types:
         raise UnsupportedError(f"the model takes {types} in train mode but {second_types} in eval")
-    predicted = second.convert(inputs, weights)
-    converted = converted._replace(updates=_updates_by_mode(converted.updates, predicted.updates))
+    if isinstance(program := trace.program, RecordedProgram) and (
+        program.is_same_in_either_mode(second.program)
+    ):
+        for text in filter(trace.sizes.firm.__contains__, trace.sizes.conditions):
+            second.sizes.require(text, trace.sizes.conditions[text])  # as converting it would
+    else:
+        predicted = second.convert(inputs, weights)
+        implied = trace.convert(inputs, weights, training=False)
+        params = [*inputs, *dict.fromkeys(weights.vars.values())]
+        converted = _in_both_modes(converted, predicted, implied, params)
     allow_small_sizes(second, model, example, evaluating=True)
-    params = [*inputs, *dict.fromkeys(weights.vars.values())]
-    implied = trace.convert(inputs, weights, training=False).checked_outputs
-    if not structural_equal(Function(params, implied), Function(params, predicted.checked_outputs)):
-        converted = converted._replace(outputs=_by_mode(converted.outputs, predicted.outputs))
-        conditions = converted.condition, predicted.condition
-        if any(each is not None for each in conditions):
-            converted = converted._replace(condition=nn.by_mode(*map(or_true, conditions)))
     checked: dict[Var, Expr] = {}
     for x in inputs:
         checked[x] = required(x, trace.sizes.conditions)
@@ -110,11 +118,25 @@ def _from_model(model: torch.nn.Module, example: Example) -> IRModule:
     return _module(backbone, converted, checked)
 
 
+def _in_both_modes(
+    trained: Converted, predicted: Converted, implied: Converted, params: Sequence[Var]
+) -> Converted:
+    """`implied` is what the ops of `trained` would compute for inference."""
+    both = trained._replace(updates=_updates_by_mode(trained.updates, predicted.updates))
+    if structural_equal(*(Function(params, each.checked_outputs) for each in (implied, predicted))):
+        return both
+    both = both._replace(outputs=_by_mode(trained.outputs, predicted.outputs))
+    conditions = trained.condition, predicted.condition
+    if all(each is None for each in conditions):
+        return both
+    return both._replace(condition=nn.by_mode(*map(or_true, conditions)))
+
+
 def _traced(
     model: torch.nn.Module, example: Example, evaluating: bool = False
 ) -> tuple[Trace, list[TensorType]]:
     in_eval_mode = evaluating or not any(module.training for module in model.modules())
-    trace = Trace(capture(model, example, evaluating), PREFIX, in_eval_mode)
+    trace = Trace(program_of(model, example, evaluating), PREFIX, in_eval_mode)
     types = trace.bind_sizes([each.axes for each in example.inputs])
     for (name, _, axes), type_ in zip(example.inputs, types, strict=True):
         for axis, dim in axes.items():

@@ -31,7 +31,7 @@ _DEVICE = torch.ops.prim.device.default
 
 
 class QuickMode(TorchDispatchMode):
-    """A mode over fake tensors. PyTorch asks those for their device several times in each op."""
+    """A mode with little overhead. PyTorch asks a fake for its device several times in each op."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

@@ -1,0 +1,98 @@
+"""Ordinary models are traced without torch.export, and the others are left to it."""
+
+import pytest
+import torch
+from torch import nn
+
+import gradsmith as gs
+from tests.frontends.torch.agreement import Lambda, check
+
+
+@pytest.fixture
+def exports(monkeypatch):
+    monkeypatch.setenv("GRADSMITH_CACHE_MB", "0")
+    calls, export = [], torch.export.export
+    monkeypatch.setattr(torch.export, "export", lambda *a, **k: calls.append(a) or export(*a, **k))
+    return calls
+
+
+def without_gradient(x, w):
+    y = x * w
+    with torch.no_grad():
+        scale, same = y.abs().sum(), y.float()  # the second is `y` itself, with its gradient
+    return same / scale
+
+
+def written_through_a_view(x, w):
+    y = x * w
+    y[:, 1:].mul_(2)
+    return y + torch.tensor([1.0, 2.0, 3.0]).add_(1)
+
+
+def by_sizes(x, w):
+    rows = x.shape[0]
+    return (x * w).reshape(rows * 3)[: min(rows, 2)] * rows**-0.5
+
+
+def with_an_unused_op(x, w):
+    torch.special.zeta(x, x)
+    return sum((x * w).chunk(3, 1)[1:])
+
+
+def caught(x, w):
+    try:
+        tracked = (x * w).requires_grad
+    except Exception:
+        tracked = False
+    return x * w * (2 if tracked else 1)
+
+
+def inputs(rows):
+    return (torch.rand(rows, 3),)
+
+
+@pytest.mark.parametrize(
+    "function", [without_gradient, written_through_a_view, by_sizes, with_an_unused_op]
+)
+def test_an_ordinary_model_needs_no_export(function, exports):
+    check(Lambda(function, torch.rand(3)), inputs)
+    assert not exports
+
+
+@pytest.mark.parametrize(
+    "function",
+    [caught, lambda x, w: (x * w).unsqueeze_(0), lambda x, w: x * w.data + w],
+    ids=["requires_grad", "new shape", "data"],
+)
+def test_any_other_model_is_exported(function, exports):
+    check(Lambda(function, torch.rand(3)), inputs)
+    assert exports
+
+
+def test_the_modes_differ_where_the_model_says_so(exports):
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * torch.tensor(2.0 if self.training else 3.0)
+
+    check(Scaled(3, 2), inputs)
+    check(nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)), inputs, sizes=(3,))
+    assert not exports
+
+
+def test_more_layers_need_no_more_inference(exports, monkeypatch):
+    mode, calls = torch._subclasses.FakeTensorMode, []
+    dispatch = mode.dispatch
+
+    def counted(self, func, *args):
+        calls.append(func)
+        return dispatch(self, func, *args)
+
+    def count(layers):
+        calls.clear()
+        blocks = (nn.Sequential(nn.Linear(3, 3), nn.ReLU(inplace=True)) for _ in range(layers))
+        gs.from_torch(nn.Sequential(*blocks).eval(), inputs(4))
+        return len(calls)
+
+    monkeypatch.setattr(mode, "dispatch", counted)
+    count(2)  # PyTorch has caches of its own
+    assert 0 < count(2) == count(6)
