@@ -88,6 +88,7 @@ def _from_model(model: torch.nn.Module, example: Example) -> IRModule:
     inputs = [backbone.add_input(x.name, t) for x, t in zip(example.inputs, types, strict=True)]
     weights = TorchWeights(backbone, trace.state_dict())
     converted = trace.convert(inputs, weights)
+    assumed = dict(trace.sizes.conditions)
     allow_small_sizes(trace, model, example, evaluating=False)
     if not any(module.training for module in model.modules()):
         return _module(
@@ -102,8 +103,8 @@ def _from_model(model: torch.nn.Module, example: Example) -> IRModule:
     if isinstance(program := trace.program, RecordedProgram) and (
         program.is_same_in_either_mode(second.program)
     ):
-        for text in filter(trace.sizes.firm.__contains__, trace.sizes.conditions):
-            second.sizes.require(text, trace.sizes.conditions[text])  # as converting it would
+        for text, margin in assumed.items():  # as converting it would
+            second.sizes.require(text, margin, firm=text in trace.sizes.firm)
     else:
         predicted = second.convert(inputs, weights)
         implied = trace.convert(inputs, weights, training=False)

@@ -104,7 +104,8 @@ class RecordedProgram:
 
 
 def _has_effects(node: fx.Node) -> bool:
-    return node.is_impure() or _is_in_train_mode(node)  # batch norm does not declare its writes
+    # Batch norm does not declare its writes.
+    return node.meta.get("is_kept") or node.is_impure() or _is_in_train_mode(node)
 
 
 def _is_in_train_mode(node: fx.Node) -> bool:

@@ -188,17 +188,16 @@ class _Recorder(QuickMode):
             self.give_up()
         operands = mapped(self._operand, (args, kwargs))
         invocation, result = self._infer(func, args, kwargs)
-        results = leaves_of(result)
-        is_new = any(isinstance(x, FakeTensor) and id(x) not in self._nodes for x in results)
-        if not (is_new or result is None or func._schema.is_mutable):
-            return result  # an argument as it is, or an answer about types
+        if result is not None and not any(map(torch.is_tensor, leaves_of(result))):
+            return result  # an answer about types
         node = self._node(func, func.overloadpacket.__name__, *operands, result)
         node.meta["invocation"] = invocation
         node.meta["nn_module_stack"] = {"": (self._layers[-1], None)}
         if line := current_line():
             node.meta["stack_trace"] = 'File "{}", line {}'.format(*line.rsplit(":", 1))
         if isinstance(result, FakeTensor):
-            self._nodes.setdefault(id(result), node)
+            # An argument that comes back keeps its node, but it may do so only at some sizes.
+            node.meta["is_kept"] = self._nodes.setdefault(id(result), node) is not node
             return result
         for index, part in enumerate(result or ()):
             if isinstance(part, FakeTensor) and id(part) not in self._nodes:
