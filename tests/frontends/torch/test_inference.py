@@ -39,3 +39,16 @@ def test_numbers_that_compare_equal_are_told_apart():
         return whole * 1, whole * 1.0, whole * True, *torch.broadcast_tensors(x, x), x + 0.0
 
     assert_same_as_eager(function)
+
+
+def test_what_is_written_to_a_new_tensor_keeps_its_gradient():
+    w = torch.rand(3, requires_grad=True)
+
+    def function(x):
+        y, z, cut = torch.zeros(x.shape[0], 3), torch.ones_like(x), x.new_zeros(3)
+        seen, listed = cut.detach(), torch.tensor([1.0, 2.0, 3.0])
+        listed[0] = w[1]
+        y[:, 0], z[:, 1], cut[2] = (x * w).sum(1), w[2], w[0]
+        return torch.autograd.grad((y * z + seen + listed).square().sum(), w)
+
+    assert_same_as_eager(function)

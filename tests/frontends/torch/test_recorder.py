@@ -29,6 +29,14 @@ def written_through_a_view(x, w):
     return y + torch.tensor([1.0, 2.0, 3.0]).add_(1)
 
 
+def written_to_a_new_tensor(x, w):
+    y, z, cut = torch.zeros(x.shape[0], 3), torch.ones_like(x), x.new_zeros(3)
+    seen, listed = cut.detach(), torch.tensor([1.0, 2.0, 3.0])
+    listed[0] = w[1]
+    y[:, 0], z[:, 1], cut[2] = (x * w).sum(1), w[2], w[0]
+    return y + z + seen + listed
+
+
 def by_sizes(x, w):
     rows = x.shape[0]
     return (x * w).reshape(rows * 3)[: min(rows, 2)] * rows**-0.5
@@ -52,7 +60,14 @@ def inputs(rows):
 
 
 @pytest.mark.parametrize(
-    "function", [without_gradient, written_through_a_view, by_sizes, with_an_unused_op]
+    "function",
+    [
+        without_gradient,
+        written_through_a_view,
+        written_to_a_new_tensor,
+        by_sizes,
+        with_an_unused_op,
+    ],
 )
 def test_an_ordinary_model_needs_no_export(function, exports):
     check(Lambda(function, torch.rand(3)), inputs)

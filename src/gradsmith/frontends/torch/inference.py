@@ -5,9 +5,11 @@ and the layers of a model repeat the same few calls. A repeat here gets shallow 
 call's results. Those copies have one storage, so only an `Invocation` tells what is a view of what.
 """
 
+import sys
 from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +29,8 @@ _BY_VALUE = {
 }  # fmt: skip
 _LAYOUT = "_gradsmith_layout"  # an attribute of a fake: the same number for the same metadata
 _CPU, _META = torch.device("cpu"), torch.device("meta")
-_DEVICE = torch.ops.prim.device.default
+_aten: Any = torch.ops.aten
+_DEVICE, _DETACHING = torch.ops.prim.device.default, (_aten.detach.default, _aten.detach_.default)
 
 
 class QuickMode(TorchDispatchMode):
@@ -35,6 +38,7 @@ class QuickMode(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._made: tuple[Any, FrameType | None] = None, None  # by the last factory, and its caller
 
     @abstractmethod
     def dispatch(self, func: Any, args: Any, kwargs: Any) -> Any: ...
@@ -50,7 +54,18 @@ class QuickMode(TorchDispatchMode):
         try:
             if func.namespace in ("prim", "profiler"):
                 return func(*args, **kwargs or {})
-            return self.dispatch(func, args, kwargs or {})
+            # A factory such as `torch.zeros` ends by detaching its result, and yet what is written
+            # to that keeps its gradient.
+            (made, caller), self._made = self._made, (None, None)
+            if func in _DETACHING and args[0] is made and sys._getframe().f_back is caller:
+                if func is _aten.detach_.default:
+                    return made
+                func = _aten.alias.default
+            result = self.dispatch(func, args, kwargs or {})
+            is_factory = func is _aten.lift_fresh.default or "pin_memory" in (kwargs or ())
+            if is_factory and type(result) is FakeTensor:
+                self._made = result, sys._getframe().f_back
+            return result
         finally:
             set_eval_frame(compiler)
 

@@ -88,7 +88,6 @@ class _Recorder(QuickMode):
         self._sizes: dict[Any, fx.Node] = {}
         self._axes: dict[Any, tuple[fx.Node, int]] = {}  # where each symbol is from
         self._layers = [""]
-        self._literal: Any = None
         self._gave_up = False
         self._weights = self._declare_weights(model)
 
@@ -179,10 +178,7 @@ class _Recorder(QuickMode):
         if func is aten.lift_fresh.default and id(args[0]) not in self._nodes:
             fake = self._infer.empty(args[0].shape, args[0].stride(), args[0].dtype)
             self._nodes[id(fake)] = self.program.add_constant(args[0].clone(), fake)
-            self._literal = self._call(aten.clone.default, (fake,), {})
-            return self._literal
-        if func is aten.detach_.default and args[0] is self._literal:  # as torch.tensor ends
-            return args[0]
+            return self._call(aten.clone.default, (fake,), {})
         # A node's type is that of its fake, so no op may change one.
         if func.namespace != "aten" or torch.Tag.inplace_view in func.tags or "out" in kwargs:
             self.give_up()
