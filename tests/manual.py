@@ -110,6 +110,13 @@ def a_model_with_projections():
     return a_classifier() | names | {"backbone": gs.from_torch(model, (torch.from_numpy(x),))}
 
 
+@before("fine-tuning.md", "from_pretrained")
+def a_pretrained_model():
+    from tests.training.pretrained.models import tokens, write_llama
+
+    return {"name_or_folder": write_llama("base"), "loader": [tokens()]}
+
+
 @before("onnx.md")
 def an_onnx_file():
     import onnx
