@@ -49,7 +49,7 @@ class Autograd:
         self._consumed: dict[Traced, bool] = {}  # whether the function had cleared it first
 
     def requires_grad(self, tensor: torch.Tensor) -> bool:
-        return self._tensors.leaves.reach(self._tensors.of(tensor).read())
+        return self._tensors.leaves.reach(self._tensors.of(tensor).handle.read())
 
     def is_leaf(self, tensor: torch.Tensor) -> bool:
         return self._tensors.of(tensor).marked is not None or not self.requires_grad(tensor)
@@ -262,7 +262,7 @@ class Autograd:
         """The node of a tensor that is not a leaf, if gradients pass through it."""
         value = traced.read()
         # A copy is the same node as its source, so the paths through the two look alike.
-        if any(each is not traced and each.read() is value for each in self._tensors):
+        if any(each is not traced and each.handle.read() is value for each in self._tensors):
             self._recording.refuse(
                 "it wants the gradient of a tensor of which there is an exact copy or view",
                 "multiply that tensor by 1.0 where it is made, and the copy too",

@@ -22,6 +22,7 @@ from gradsmith.capture.rules import ON_ACCUMULATION, ON_GRADIENT
 from gradsmith.capture.tensors import Tensors
 from gradsmith.frontends.torch.aliasing import MutableTensor
 from gradsmith.frontends.torch.functions import USE_FULL_HOOK
+from gradsmith.frontends.torch.surrogates import SURROGATES
 from gradsmith.frontends.torch.trees import leaves_of, mapped
 from gradsmith.ops import op
 
@@ -109,11 +110,12 @@ class Methods(TorchFunctionMode):
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if author_of(getattr(func, "__module__", None) or "torch") is Author.PROGRAM:
+        author = author_of(getattr(func, "__module__", None) or "torch")
+        if author is Author.PROGRAM or func is torch.nn.functional.ctc_loss:
             with self:
                 return _redispatch(func, types, args, kwargs or {})
         with unobserved():
-            return self._call(func, types, args, kwargs or {})
+            return self._call(SURROGATES.get(func, func), types, args, kwargs or {})
 
     def _call(self, func: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
         name, sparse = getattr(func, "__name__", ""), self._autograd.sparse

@@ -29,7 +29,7 @@ from gradsmith.frontends.backbone import MissingOps
 from gradsmith.frontends.torch.aliasing import MutableTensor
 from gradsmith.frontends.torch.decompose import Invocation
 from gradsmith.frontends.torch.inference import Inference, QuickMode
-from gradsmith.frontends.torch.tensors import constant
+from gradsmith.frontends.torch.tensors import constant, require_real
 from gradsmith.frontends.torch.trees import leaves_of, mapped
 from gradsmith.frontends.torch.walk import Walk
 from gradsmith.ir import Expr, Var, located, rewrite
@@ -62,6 +62,8 @@ class Traced:
         return self.marked or self.plain
 
     def read(self) -> Expr:
+        """The value, for a use other than as the operand of an op."""
+        require_real(self.fake)
         return self.handle.read()
 
 

@@ -25,6 +25,7 @@ from gradsmith.frontends.torch.frames import line_of
 from gradsmith.frontends.torch.gradients import BackwardRules, parameter_hooks, refuse_tensor_hooks
 from gradsmith.frontends.torch.snapshot import ModelSnapshot
 from gradsmith.frontends.torch.state import refuse_state
+from gradsmith.frontends.torch.surrogates import Surrogates
 
 PREFIX = "model."  # what `Flattened` adds to the names of weights and layers
 Path = Mapping[Hashable, list[bool]]  # the outcomes of branches on tensors, by their place
@@ -74,6 +75,7 @@ class Flattened(torch.nn.Module):
                 _ImpossibleDraws(),
                 _BoundedDraws(),
                 CumulativeAverages(),
+                Surrogates(),
             ):
                 outputs = self.results(tensors)
                 rules.trace_rules()

@@ -16,6 +16,14 @@ def dtype_of(dtype: torch.dtype) -> str:
     return name
 
 
+def require_real(value: object) -> None:
+    if isinstance(value, torch.Tensor) and value.dtype.is_complex:
+        raise UnsupportedError(
+            "a complex tensor can only be an intermediate value of compiled code",
+            hint="take torch.view_as_real of it, or its abs(), real or imag",
+        )
+
+
 def view_of(tensor: torch.Tensor) -> Array:
     """The data of `tensor`, shared with it where that is possible."""
     dtype = dtype_of(tensor.dtype)
@@ -28,8 +36,11 @@ def view_of(tensor: torch.Tensor) -> Array:
 
 
 def constant(tensor: torch.Tensor) -> Expr:
-    """`tensor` in the graph. Position ids and uniform fills stay formulas, which take no memory."""
-    data = view_of(tensor)
+    """`tensor` in the graph. Position ids and uniform fills stay formulas, which take no memory.
+
+    A complex tensor becomes (real, imaginary) pairs.
+    """
+    data = view_of(torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor)
     if data.size > 1 and np.all(data == data.flat[0]):
         return broadcast_to(const(data.flat[0]), data.shape)
     if data.size > 1 and data.dtype == np.int64 and np.all(data.ravel() == np.arange(data.size)):

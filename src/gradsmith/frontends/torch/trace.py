@@ -17,7 +17,7 @@ from gradsmith.frontends.torch.aliasing import MutableTensor, has_gradient
 from gradsmith.frontends.torch.converters.views import squeezed_axes
 from gradsmith.frontends.torch.failures import FROM_DATA
 from gradsmith.frontends.torch.sizes import TraceSizes
-from gradsmith.frontends.torch.tensors import dtype_of
+from gradsmith.frontends.torch.tensors import dtype_of, require_real
 from gradsmith.frontends.torch.walk import Walk
 from gradsmith.frontends.torch.weights import TorchWeights
 from gradsmith.ir import Expr, Origin, TensorType, Tuple, Var, located
@@ -133,6 +133,8 @@ class Trace:
             if tuple(map(self.sizes.dim, self.inputs[name].shape)) != var.shape:
                 raise UnsupportedError(f"an op of the model works at only one size of {var}")
 
+        for returned in self.program.graph.output_node().all_input_nodes:
+            require_real(returned.meta.get("val"))
         outputs = []
         for output, result in zip(self.program.graph_signature.output_specs, results, strict=True):
             if output.kind in _RESULTS and result is not None:

@@ -20,6 +20,7 @@ from gradsmith.frontends.torch.aliasing import MutableTensor
 from gradsmith.frontends.torch.autograd_ops import NAMESPACE, AutogradConverter
 from gradsmith.frontends.torch.branches import checked
 from gradsmith.frontends.torch.converters import Site, converter_for
+from gradsmith.frontends.torch.converters.complex import COMPLEX_CONVERTERS, Complex
 from gradsmith.frontends.torch.decompose import Decomposition, Invocation, decompose
 from gradsmith.frontends.torch.failures import FROM_DATA
 from gradsmith.frontends.torch.frames import line_in
@@ -185,7 +186,7 @@ class Walk:
         target = invocation.target
         types = mapped(self._type, invocation.result, torch.Tensor)
         try:
-            result = self._converted(target, types, args, kwargs)
+            result = self._converted(invocation, types, args, kwargs)
             for index in used if isinstance(result, tuple | list) else ():
                 if result[index] is None:
                     raise UnsupportedError(f"its result {index} is used")
@@ -225,9 +226,13 @@ class Walk:
         self._operands.add(value := tensor.use())
         return value
 
-    def _converted(self, target: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        converter = converter_for(target)
-        if converter is None:
+    def _converted(self, invocation: Invocation, types: Any, args: Any, kwargs: Any) -> Any:
+        target, is_complex = invocation.target, any(map(_is_complex, leaves_of(invocation.result)))
+        paired = _complex_operands(invocation, args, kwargs)
+        if is_complex or paired:
+            if (converter := converter_for(target, COMPLEX_CONVERTERS)) is None:
+                raise UnsupportedError("on complex numbers")
+        elif (converter := converter_for(target)) is None:
             raise UnsupportedError("")
         if not _takes(converter, target):
             raise UnsupportedError(f"in the overload {target.__name__}")
@@ -240,8 +245,11 @@ class Walk:
                 stop_gradient(value) if self.keyed else value, self.has_gradient
             )
 
-        site = Site(types, self.sizes, self.training, write, self.in_eval_mode)
-        operands, options = mapped(self._use, (positional, keywords), MutableTensor)
+        def read(x: MutableTensor) -> Expr | Complex:
+            return Complex(self._use(x)) if x in paired else self._use(x)
+
+        site = Site(types, self.sizes, self.training, write, self.in_eval_mode, is_complex)
+        operands, options = mapped(read, (positional, keywords), MutableTensor)
         result = converter(site, *operands, **options)
         if self.keyed is not None and schema.draws:
             given = [x for x in leaves_of((operands, options)) if isinstance(x, Expr)]
@@ -252,7 +260,8 @@ class Walk:
         return type(types)(result) if isinstance(types, tuple | list) else result
 
     def _type(self, tensor: torch.Tensor) -> TensorType:
-        return TensorType(map(self.sizes.dim, tensor.shape), dtype_of(tensor.dtype))
+        shape = (*tensor.shape, 2) if tensor.is_complex() else tensor.shape
+        return TensorType(map(self.sizes.dim, shape), dtype_of(tensor.dtype.to_real()))
 
     def _stand_in(self, result: Any) -> Any:
         """Values of the right types, so that the walk can go on and find every other gap."""
@@ -271,6 +280,19 @@ def _name(node: fx.Node) -> str:
     if isinstance(node.target, OpOverload):
         return str(node.target.overloadpacket)
     return str(getattr(node.target, "__name__", node.target))
+
+
+def _is_complex(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype.is_complex
+
+
+def _complex_operands(invocation: Invocation, args: Any, kwargs: Any) -> list[Any]:
+    fakes = leaves_of((invocation.args, invocation.kwargs))
+    if not any(map(_is_complex, fakes)):
+        return []
+    return [
+        x for x, fake in zip(leaves_of((args, kwargs)), fakes, strict=True) if _is_complex(fake)
+    ]
 
 
 def _untracked(tensor: MutableTensor) -> MutableTensor:

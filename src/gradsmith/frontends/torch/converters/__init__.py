@@ -7,11 +7,15 @@ from gradsmith.frontends.torch.converters import (
     elementwise,
     indexing,
     layers,
+    linalg,
     losses,
+    ordering,
     products,
+    quantization,
     random,
     recurrent,
     reductions,
+    special,
     views,
     windows,
 )
@@ -19,5 +23,6 @@ from gradsmith.frontends.torch.converters.registry import Site, converter_for
 
 __all__ = [
     "Site", "attention", "bags", "converter_for", "creation", "elementwise", "indexing", "layers",
-    "losses", "products", "random", "recurrent", "reductions", "views", "windows",
+    "linalg", "losses", "ordering", "products", "quantization", "random", "recurrent", "reductions",
+    "special", "views", "windows",
 ]  # fmt: skip

@@ -11,10 +11,11 @@ from gradsmith.frontends.torch.converters.registry import (
     as_tensor,
     converts,
     op,
-    refuse,
 )
 from gradsmith.ir import Expr
 from gradsmith.ir.dtypes import compute_dtype
+from gradsmith.ops.primitives.sorting import search
+from gradsmith.ops.tensor.cumulative import running_extreme
 from gradsmith.ops.tensor.shapes import reshaped
 
 Axes = int | Sequence[int] | None
@@ -38,7 +39,7 @@ def _place(which: str, site: Site, x: Expr, axis: int | None, keep: bool) -> Any
 
 def _value_and_place(which: str, site: Site, x: Expr, axis: int, keep: bool) -> list[Expr]:
     # By index, since PyTorch gives the whole gradient to the first of equal elements.
-    x = reshaped(x, x.shape or (1,))
+    x = formulas.with_axis(x)
     places = _place(which, site, x, axis, True)
     return [reshaped(y, site.shape) for y in (op.gather_elements(x, places, axis), places)]
 
@@ -80,11 +81,12 @@ def norm(
 ) -> Expr:
     x, axes = as_tensor(x, compute_dtype(site.dtype)), _axes(x, axes)
     order = 2 if order is None else order
-    refuse(order < 0 and order != -math.inf, "of a negative order")
     if math.isinf(order):
         return (op.max if order > 0 else op.min)(op.abs(x), axes, keep)
     if order == 0:
         return op.sum(op.not_equal(x, 0).astype(x.dtype), axes, keep)
+    if order < 0:
+        return op.sum(op.abs(x) ** float(order), axes, keep) ** (1 / order)
     return formulas.norm(x, order, axes, keep)
 
 
@@ -93,23 +95,41 @@ def distances(site: Site, a: Expr, b: Expr, order: float, method: Any) -> Expr:
     return norm(site, op.expand_dims(a, -2) - op.expand_dims(b, -3), order, -1)
 
 
-@converts("topk")
-def best(site: Site, x: Expr, count: Any, axis: int, largest: bool, *_: Any) -> list[Expr]:
-    found = op.topk(reshaped(x, x.shape or (1,)), count, axis, "both", largest, "int64")
-    return [reshaped(y, site.shape) for y in found]
+@converts("dist")
+def distance(site: Site, a: Expr, b: Expr, order: Any) -> Expr:
+    return norm(site, as_tensor(a, site.dtype) - as_tensor(b, site.dtype), order)
 
 
-@converts("sort")
-def sort(site: Site, x: Expr, axis: int = -1, descending: bool = False, **options: Any) -> Any:
-    axis = options.get("dim", axis)
-    return best(site, x, (x.shape or (1,))[axis], axis, descending)
-
-
-@converts("argsort")
-def argsort(site: Site, x: Expr, *args: Any, **options: Any) -> Any:
-    return sort(site, x, *args, **options)[1]
+@converts("pdist")
+def distances_within(site: Site, x: Expr, order: float) -> Expr:
+    """Between the rows `i < j`, in the order of the upper triangle."""
+    size, pair = x.shape[0], op.iota(site.shape[0])
+    row = op.iota(size)
+    starts = row * (2 * size - 1 - row) // 2
+    first = search(starts, pair, right=True) - 1
+    second = pair - op.gather(starts, [first]) + first + 1
+    return norm(site, op.gather(x, [first]) - op.gather(x, [second]), order, -1)
 
 
 @converts("cumsum")
 def cumsum(site: Site, x: Expr, axis: int, **_: Any) -> Expr:
     return op.cumsum(as_tensor(x, site.dtype), axis) if x.ndim else x
+
+
+@converts("cumprod")
+def cumprod(site: Site, x: Expr, axis: int, **_: Any) -> Expr:
+    return op.cumprod(as_tensor(x, site.dtype), axis) if x.ndim else x
+
+
+@converts("logcumsumexp")
+def logcumsumexp(site: Site, x: Expr, axis: int) -> Expr:
+    return op.logcumsumexp(x, axis) if x.ndim else x
+
+
+def _running_extreme(largest: bool, site: Site, x: Expr, axis: int) -> list[Expr]:
+    x = formulas.with_axis(x)
+    return [reshaped(y, site.shape) for y in running_extreme(x, axis % x.ndim, largest)]
+
+
+converts("cummax")(partial(_running_extreme, True))
+converts("cummin")(partial(_running_extreme, False))

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from torch._ops import OpOverload
+
 from gradsmith.errors import UnsupportedError
 from gradsmith.frontends.torch.sizes import TraceSizes
 from gradsmith.ir import Dim, Expr, Poly, Shape, TensorType, const
@@ -108,8 +110,8 @@ def converts(*names: str, table: Table = CONVERTERS) -> Callable[[Converter], Co
 
 
 def converter_for(target: Any, table: Table = CONVERTERS) -> Callable[..., Any] | None:
-    if getattr(target, "namespace", None) != "aten":
-        return None
+    if getattr(target, "namespace", None) != "aten":  # a library's own op goes by its full name
+        return table.get(target.name()) if isinstance(target, OpOverload) else None
     name, _, overload = target.__name__.partition(".")
     name = name if name.startswith("__") else name.removesuffix("_")
     return table.get(f"{name}.{overload}", table.get(name))
