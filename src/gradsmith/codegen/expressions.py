@@ -140,6 +140,11 @@ class Expressions:
 
     def _nonnegative(self, index: Dim) -> Value:
         match self._by_lane(index):
+            # A bound that falls between two vectors is the same for every lane, and needs no mask.
+            case ((1 | -1) as step, first) if (
+                self.lane and (first + (step < 0)) % self.lane.extent == 0
+            ):
+                index = first
             case (-1, first) if self.lane:
                 return self.lanes_below(first + 1, int(self.lane.extent))
             case (1, first) if self.lane:

@@ -201,7 +201,8 @@ class _FunctionWriter:
             case loops.HostCall(host, slot, args):
                 self.call_host(host, slot, self.arguments(args))
             case loops.Return(status):
-                text.line(f"ret {values.index(status)}")
+                gives = self.function.returns_status
+                text.line(f"ret {values.index(status)}" if gives else "ret void")
                 text.line(f"{text.fresh('unreached')}:")
 
     def loop(self, loop: loops.For) -> None:

@@ -9,6 +9,7 @@ from gradsmith.ir import Call, Constant, Expr, Poly, Tuple, TupleItem, Var, post
 from gradsmith.ir.dims import key_of
 from gradsmith.ir.origin import current_origin
 from gradsmith.ir.routine import Routine
+from gradsmith.ir.subgraph import bodies_of
 from gradsmith.ir.types import ShapeType
 from gradsmith.loops.tensor_function import TensorFunction
 from gradsmith.ops.composite import Composite, body_of
@@ -83,6 +84,10 @@ class _Walk:
                 if not isinstance(definition, Composite):
                     raise _ForeignError
                 return "body", self.number(body_of(node))
+            if bodies := bodies_of(node):
+                inner = [self.number(Tuple([*x.params, Tuple(x.results)])) for x in bodies.values()]
+                settings = tuple(each for each in node.attrs.key if each[0] not in bodies)
+                return definition.name, node.arity, _plain(settings), inner
             form = (definition.name, node.arity, node.attrs)
             if (known := self.calls.get(form)) is None:
                 spelled = (definition.name, node.arity, _plain(node.attrs.key))

@@ -12,6 +12,7 @@ from gradsmith.ir.counts import definitions, mentioned_by
 from gradsmith.ir.dims import counts_of, provably_nonnegative, symbols_of
 from gradsmith.ir.graph import flatten, is_call
 from gradsmith.ir.routine import Routine
+from gradsmith.ir.subgraph import everywhere, nested_nodes
 from gradsmith.lower.plan import Plan, materialized, plan
 from gradsmith.lower.sizes import NO_HINTS, SizeHints, nominal
 from gradsmith.ops.composite import expand
@@ -22,6 +23,8 @@ from gradsmith.passes.autodiff.expand import differentiate, holds_gradient
 from gradsmith.passes.counts import order_counts
 from gradsmith.passes.dead_rows.packing import skip_dead_rows
 from gradsmith.passes.guard_updates import guard_updates
+from gradsmith.passes.loops.optimize import optimize_loops
+from gradsmith.passes.loops.roll import roll_loops
 from gradsmith.passes.patterns.attention import recognise_attention
 from gradsmith.passes.patterns.cross_entropy import (
     keep_logits,
@@ -34,6 +37,7 @@ from gradsmith.passes.simplify import simplify
 from gradsmith.target import Target
 
 Observer: TypeAlias = Callable[[str, Routine], None]
+LOOP_VALUES = -1  # among the `dropped`, it stands for all that loops compute but their carries
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class CompileOptions:
 
 
 def _recognise_patterns(routine: Routine, options: CompileOptions) -> Routine:
-    roots = recognise_attention(routine.roots)
+    roots = everywhere(routine.roots, recognise_attention)
     if options.splits_classes:  # in float32, where its label's term needs no exchange
         return routine.with_roots(recognise_cross_entropy(roots, least_classes=2))
     rounded = options.precision == "bfloat16"
@@ -62,6 +66,11 @@ def _skip_dead_rows(routine: Routine, options: CompileOptions) -> Routine:
     if options.row_intensity is None or options.shard is not None:
         return routine
     return routine.with_roots(skip_dead_rows(routine.roots, options.row_intensity))
+
+
+def _roll(routine: Routine, options: CompileOptions) -> Routine:
+    """Not on ranks, which can split unrolled steps in more ways than a loop."""
+    return routine if options.shard else routine.with_roots(roll_loops(routine.roots))
 
 
 def _expand_gradients(routine: Routine, options: CompileOptions) -> Routine:
@@ -85,7 +94,7 @@ def _shard(routine: Routine, options: CompileOptions) -> Routine:
 def _expand_composites(routine: Routine, options: CompileOptions) -> Routine:
     """It also notes counts and conditions on sizes, since simplifying may drop their ops."""
     roots = expand(routine.roots, keep=lambda call: call.op in CPU.lowerings)
-    calls = [each for each in postorder([roots]) if isinstance(each, Call)]
+    calls = [each for each in nested_nodes(postorder([roots])) if isinstance(each, Call)]
     known, found, counts = set(routine.symbols), {}, definitions(calls)
     tests = {}
     for node in calls:
@@ -112,6 +121,10 @@ def _simplify(routine: Routine, options: CompileOptions) -> Routine:
     return routine.with_roots(keep_logits(share_forward_passes(simplify(routine.roots))))
 
 
+def _optimize_loops(routine: Routine, options: CompileOptions) -> Routine:
+    return routine.with_roots(optimize_loops(routine.roots, LOOP_VALUES in options.dropped))
+
+
 def _rematerialize(routine: Routine, options: CompileOptions) -> Routine:
     if not routine.forward:
         return routine
@@ -125,11 +138,14 @@ PASSES: dict[str, Callable[[Routine, CompileOptions], Routine]] = {
     "patterns": _recognise_patterns,
     # Before gradients too, so that the backward passes have only the same rows.
     "rows": _skip_dead_rows,
+    # After patterns, which must see the masks that a loop would take as operands.
+    "roll": _roll,
     "gradients": _expand_gradients,
     # After gradients, so that no exchange needs a rule for its own.
     "shard": _shard,
     "expand": _expand_composites,
     "simplify": _simplify,
+    "scans": _optimize_loops,
     # After simplifying, which is what turns a dense update of a table into a scatter.
     "guard": lambda routine, options: guard_updates(routine),
     # Last, since simplifying would merge the copies again.

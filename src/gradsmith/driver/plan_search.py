@@ -3,11 +3,10 @@
 import json
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
 
 from gradsmith.driver.cache import cached
 from gradsmith.driver.fingerprint import fingerprint
-from gradsmith.driver.pipeline import CompileOptions, lower, run_passes
+from gradsmith.driver.pipeline import LOOP_VALUES, CompileOptions, lower, run_passes
 from gradsmith.errors import OutOfMemoryError
 from gradsmith.ir.dims import Atom, Dim, substitute
 from gradsmith.ir.dims.bounds import at_bounds
@@ -15,6 +14,7 @@ from gradsmith.ir.routine import Routine
 from gradsmith.loops.statements import Let
 from gradsmith.lower.kernel import WORKERS
 from gradsmith.lower.plan import materialized
+from gradsmith.passes.loops.optimize import has_loops
 from gradsmith.passes.rematerialize import choices
 
 _MOST_TRIALS = 4  # each is a whole lowering
@@ -28,6 +28,7 @@ class PlanSearch:
 
     def __init__(self, routine: Routine, options: CompileOptions) -> None:
         self.routine, self.options, self.limit = routine, options, options.memory_limit
+        self._variants: dict[bool, Routine] = {}
         self._arenas: dict[Dropped, tuple[list[Let], Dim]] = {}
         self._answers: dict[tuple[Dim, ...], tuple[Dropped, int]] = {}
 
@@ -69,12 +70,21 @@ class PlanSearch:
 
         The pass's estimates only say where to look. Each verdict is that of a real plan.
         """
-        if (whole := self._arena((), sizes)) <= room:
-            return (), whole
-        routine = self._simplified
+        found = self._search_with((), sizes, room)
+        if found[1] <= room or not has_loops(self._simplified(()).roots):
+            return found
+        return min(found, self._search_with((LOOP_VALUES,), sizes, room), key=lambda each: each[1])
+
+    def _search_with(
+        self, base: Dropped, sizes: Mapping[Atom, Dim], room: int
+    ) -> tuple[Dropped, int]:
+        if (whole := self._arena(base, sizes)) <= room:
+            return base, whole
+        routine = self._simplified(base)
         ladder = choices(
             routine, materialized(routine), lambda dim: int(substitute(at_bounds(dim), sizes))
         )
+        ladder = [each._replace(dropped=(*base, *each.dropped)) for each in ladder]
 
         def arena(rung: int) -> int:
             return self._arena(ladder[rung].dropped, sizes)
@@ -91,13 +101,15 @@ class PlanSearch:
             over, within = (over, rung) if arena(rung) <= room else (rung, within)
         return ladder[within].dropped, arena(within)
 
-    @cached_property
-    def _simplified(self) -> Routine:
-        return run_passes(self.routine, self.options, "guard")
+    def _simplified(self, dropped: Dropped) -> Routine:
+        if (lean := LOOP_VALUES in dropped) not in self._variants:
+            options = replace(self.options, dropped=dropped)
+            self._variants[lean] = run_passes(self.routine, options, "guard")
+        return self._variants[lean]
 
     def _arena(self, dropped: Dropped, sizes: Mapping[Atom, Dim]) -> int:
         if dropped not in self._arenas:
-            plan = lower(self._simplified, replace(self.options, dropped=dropped))
+            plan = lower(self._simplified(dropped), replace(self.options, dropped=dropped))
             self._arenas[dropped] = (plan.sizing, plan.total)
         sizing, total = self._arenas[dropped]
         known = dict(sizes)

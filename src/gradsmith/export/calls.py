@@ -14,7 +14,7 @@ from gradsmith.export.writer import NULL, InterfaceWriter
 from gradsmith.ir.dims import Atom, Dim, Extremum, Quotient, Symbol
 from gradsmith.ir.dims.polynomial import terms_of
 from gradsmith.ir.dtypes import itemsize
-from gradsmith.loops.scalars import Buffer, cast
+from gradsmith.loops.scalars import Buffer, Computed, IndexValue, cast
 from gradsmith.lower.kernel import WORKERS
 
 
@@ -59,6 +59,8 @@ class _Checked:
             return self.names[atom]
         if isinstance(atom, Extremum):
             value = text.intrinsic(f"s{atom.which}", self.index(atom.a), self.index(atom.b))
+        elif isinstance(atom, Computed) and isinstance(atom.value, IndexValue):
+            value = self.index(atom.value.index)
         else:
             assert isinstance(atom, Quotient), atom
             top = self.index(atom.numerator)

@@ -8,6 +8,7 @@ from typing import TypeAlias
 from gradsmith.export.model import PublicCall
 from gradsmith.ir.dims import Atom, Dim, Extremum, Quotient, Symbol
 from gradsmith.ir.dims.polynomial import terms_of
+from gradsmith.loops.scalars import Computed, IndexValue
 from gradsmith.lower.kernel import WORKERS
 
 Range: TypeAlias = tuple[int, int]  # both ends included
@@ -49,6 +50,8 @@ class Ranges:
             if isinstance(atom, Extremum):
                 pick = min if atom.which == "min" else max
                 ends = list(map(pick, self.of(atom.a), self.of(atom.b)))
+            elif isinstance(atom, Computed) and isinstance(atom.value, IndexValue):
+                ends = [max(end, 0) for end in self.of(atom.value.index)]
             else:
                 assert isinstance(atom, Quotient), atom
                 tops, bottoms = self.of(atom.numerator), self.of(atom.divisor)

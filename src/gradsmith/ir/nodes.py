@@ -6,6 +6,8 @@ Calls nest freely, so an expression is a graph. A `Function` holds one in A-norm
 from __future__ import annotations
 
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from numbers import Number
 from typing import Any, ClassVar, Protocol, TypeAlias
@@ -21,6 +23,20 @@ from gradsmith.ir.origin import NOWHERE, Origin, current_origin
 from gradsmith.ir.types import Shape, TensorType, TupleType, Type, as_type, substitute_type
 
 Array: TypeAlias = NDArray[Any]
+
+_recorded: ContextVar[set[Expr] | None] = ContextVar("recorded", default=None)
+
+
+@contextmanager
+def recording_calls(made: set[Expr]) -> Iterator[None]:
+    """Add to `made` the calls that are made inside. That tells a loop's body from what it reads."""
+    token = _recorded.set(made)
+    try:
+        yield
+    finally:
+        _recorded.reset(token)
+
+
 _KEPT_NUMBERS = 256
 
 
@@ -253,6 +269,16 @@ class Invoke(Expr):
         return f"{self.callee}(...)"
 
 
+class Sized:
+    """An attribute that has dimensions inside it."""
+
+    def dims(self) -> Iterator[Poly]:
+        raise NotImplementedError
+
+    def substitute(self, sizes: Mapping[Atom, Dim]) -> Sized:
+        raise NotImplementedError
+
+
 class Attrs(Mapping[str, Any]):
     """A call's canonical, hashable attributes: `attrs.axis` or `attrs["axis"]`."""
 
@@ -297,11 +323,15 @@ class Attrs(Mapping[str, Any]):
                 yield value
             elif isinstance(value, tuple):
                 pending += value[::-1]
+            elif isinstance(value, Sized):
+                yield from value.dims()
 
     def substitute(self, sizes: Mapping[Atom, Dim]) -> Attrs:
         def visit(value: Any) -> Any:
             if type(value) is tuple:
                 return tuple(map(visit, value))
+            if isinstance(value, Sized):
+                return value.substitute(sizes)
             return substitute(value, sizes) if isinstance(value, Poly) else value
 
         return Attrs({name: visit(value) for name, value in self._values.items()})
@@ -340,6 +370,8 @@ class Call(Expr):
     ) -> None:
         self.op, self.arity, self.attrs = op, arity, attrs
         self.args, self.origin, self.type = args, current_origin(), type
+        if (made := _recorded.get()) is not None:
+            made.add(self)
 
     @property
     def result(self) -> Expr:
@@ -378,6 +410,8 @@ class _Comparison(Call):
 
     def __init__(self, a: Expr, b: Expr) -> None:
         self.args = (a, b)
+        if (made := _recorded.get()) is not None:
+            made.add(self)
 
     def __getattr__(self, name: str) -> Any:
         fields = (*Expr.__slots__, *Call.__slots__)

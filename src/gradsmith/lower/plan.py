@@ -30,6 +30,7 @@ from gradsmith.ir.dims.bounds import at_bounds, upper_bound
 from gradsmith.ir.dims.polynomial import terms_of
 from gradsmith.ir.graph import flatten
 from gradsmith.ir.routine import Routine
+from gradsmith.ir.subgraph import nested_nodes
 from gradsmith.loops import statements as loops
 from gradsmith.loops.nests import loop, when
 from gradsmith.loops.scalars import Buffer, Computed, Scalar, index_value, nonnegative, number
@@ -93,7 +94,7 @@ class _Generated(NamedTuple):
     counts: tuple[Bounded, ...]
 
 
-class _Step(NamedTuple):
+class KernelCall(NamedTuple):
     generated: _Generated
     buffers: tuple[Buffer, ...]
     stages: list[Stage]
@@ -127,7 +128,7 @@ def plan(
     state = {tensor.buffer for _, tensor in sinks[len(sinks) - len(routine.writes) :]}
     needs = dependencies(stages, state)
     kernels = fuse(stages, schedule(stages, needs), needs, backend)
-    steps = _generate(kernels, stages, routine.symbols, target, hints)
+    steps = generate_calls(kernels, stages, routine.symbols, target, hints, {})
     header = int(round_up(FLAGS + len(stages.flags), ALIGNMENT))
     sizing, addresses, total = _allot(steps, stages, header, hints)
     addresses |= {flag: Pointer(SCRATCH, n) for n, flag in enumerate(stages.flags.values(), FLAGS)}
@@ -190,7 +191,7 @@ def _fail_if_flagged(count: int, status: int) -> list[Statement]:
 def _addressable(values: Sequence[Expr], target: Target) -> list[Requirement]:
     """That no tensor, stored or not, is so large that offsets and their sums could overflow."""
     limit = min(1 << 56, (1 << target.pointer_bits - 1) - 1)
-    types = (node.type for node in postorder(values) if isinstance(node, Call))
+    types = (node.type for node in nested_nodes(postorder(values)) if isinstance(node, Call))
     sizes = {upper_bound(each.nbytes): each for each in types if isinstance(each, TensorType)}
     largest: dict[Dim, Requirement] = {}
     for nbytes, type_ in sizes.items():
@@ -229,15 +230,16 @@ def _bind(
     return views, given, results + [(x, slots[name]) for name, x in routine.writes.items()]
 
 
-def _generate(
+def generate_calls(
     specs: Sequence[tuple[KernelSpec, list[Stage]]],
     stages: Stages,
-    symbols: Sequence[Symbol],
+    symbols: Sequence[Atom],
     target: Target,
     hints: SizeHints,
-) -> list[_Step]:
+    shared: dict[object, LoopFunction],
+) -> list[KernelCall]:
+    """The call of each kernel. `shared` gains the helpers that many of them call."""
     generated: dict[KernelSpec, _Generated] = {}
-    shared: dict[object, LoopFunction] = {}
     steps, aliases = [], in_place_aliases(specs, stages)
     for spec, members in specs:
         plain, names = canonical_form(spec, aliases)
@@ -252,7 +254,7 @@ def _generate(
                 kernel, function, buffers, context.workspace_bytes, counts
             )
         actual = {new: old for old, new in names.items()}
-        steps.append(_Step(found, tuple(actual[b] for b in found.buffers), members))
+        steps.append(KernelCall(found, tuple(actual[b] for b in found.buffers), members))
     return steps
 
 
@@ -282,15 +284,21 @@ def _is_hard_to_compare(a: Dim, b: Dim, opaque: set[Atom]) -> bool:
     return bool(mine & opaque and theirs & opaque and (mine ^ theirs) & opaque)
 
 
-def _allot(
-    steps: Sequence[_Step], stages: Stages, header: int, hints: SizeHints
-) -> tuple[list[Let], dict[Buffer, Pointer], Dim]:
-    """The scratch memory: `header` bytes for failures, the workspaces, then the temporaries."""
+def spans_of(steps: Sequence[KernelCall], stages: Stages) -> dict[Buffer, tuple[int, int]]:
+    """The first and the last of `steps` that use each temporary."""
     spans: dict[Buffer, tuple[int, int]] = {}
     for position, step in enumerate(steps):
         for buffer in step.buffers:
             if buffer in stages.temporaries:
                 spans[buffer] = (spans.get(buffer, (position,))[0], position)
+    return spans
+
+
+def _allot(
+    steps: Sequence[KernelCall], stages: Stages, header: int, hints: SizeHints
+) -> tuple[list[Let], dict[Buffer, Pointer], Dim]:
+    """The scratch memory: `header` bytes for failures, the workspaces, then the temporaries."""
+    spans = spans_of(steps, stages)
     allotments, highest = plan_arena(
         [
             Lifetime(b, round_up(upper_bound(stages.nbytes(b)), ALIGNMENT), *span)
@@ -332,7 +340,7 @@ def _allot(
     return sizing, addresses, base + greatest([0, *(ends[index] for index in highest)])
 
 
-def _describe(step: _Step, stages: Stages) -> KernelInfo:
+def _describe(step: KernelCall, stages: Stages) -> KernelInfo:
     origins = [stage.source.origin for stage in step.stages]
     layers = dict.fromkeys(o.layer or o.name for o in origins if o.layer or o.name)
     kernel = step.generated.kernel

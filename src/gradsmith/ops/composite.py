@@ -15,6 +15,7 @@ from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.graph import flatten, unflatten
 from gradsmith.ir.nodes import Attrs, as_expr
 from gradsmith.ir.origin import NOWHERE, located
+from gradsmith.ir.subgraph import map_bodies
 from gradsmith.ops.definition import Kind, Op, P, Parameter, map_operand, parameter
 
 Q = ParamSpec("Q")
@@ -120,7 +121,8 @@ def expand(root: Expr, keep: Callable[[Call], bool] = lambda call: False) -> Exp
 
     def rule(node: Expr) -> Expr | None:
         if not isinstance(node, Call) or not isinstance(node.op, Composite) or keep(node):
-            return None
+            opened = map_bodies(node, lambda body: expand(body, keep))
+            return None if opened is node else opened
         params, result = _trace(node.op, _types(node.operands()), node.attrs)
         return rewrite(result, rule, dict(zip(params, node.args, strict=True)), fresh=True)
 

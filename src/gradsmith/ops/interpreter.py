@@ -12,6 +12,7 @@ from gradsmith.ir.dims import Atom, Dim, substitute
 from gradsmith.ir.dtypes import HALVES, numpy_dtype
 from gradsmith.ir.origin import located
 from gradsmith.ops.composite import expand
+from gradsmith.ops.control import Scan, scan
 from gradsmith.ops.primitive import rules_of
 from gradsmith.ops.primitives.counts import DefineCount, defined_twice
 
@@ -50,8 +51,31 @@ def _call(call: Call, args: list[Array], sizes: Mapping[Atom, Dim]) -> Any:
         if substitute(requirement.margin, sizes) < 0:
             values = [substitute(value, sizes) for value in requirement.values]
             raise ShapeError(requirement.explain(values))
+    if call.op is scan:
+        return _scan(call, args, sizes)
     wide = [arg.astype(np.float32) if arg.dtype.name in HALVES else arg for arg in args]
     return _stored(rules_of(call, call.attrs.substitute(sizes)).reference(*wide), call.type, sizes)
+
+
+def _scan(call: Call, args: list[Array], sizes: Mapping[Atom, Dim]) -> tuple[Array, ...]:
+    rules = Scan.of(call)
+    body, count, scanned = rules.body, len(rules.carry), len(rules.carry) + len(rules.xs)
+    carry, steps = args[:count], range(int(substitute(rules.length, sizes)))
+    ys = [
+        np.zeros([int(substitute(dim, sizes)) for dim in y.shape], numpy_dtype(y.dtype))
+        for y in list(call)[count:]
+    ]
+    for step in reversed(steps) if rules.reverse else steps:
+        given = [*carry, *(x[step, ...] for x in args[count:scanned]), *args[scanned:]]
+        if rules.gate is None or given[rules.gate]:
+            values = dict(zip(body.params, given, strict=True))
+            results = evaluate(Tuple(body.results), values, sizes)
+            carry = results[:count]
+            for stack, y in zip(ys, results[count:], strict=True):
+                stack[step] = y
+        elif rules.gate < count:
+            break
+    return (*carry, *ys)
 
 
 def _stored(value: Any, type_: Type, sizes: Mapping[Atom, Dim]) -> Any:

@@ -1,14 +1,18 @@
 """Setting a graph's dropout, batch norm and the like to training or to inference."""
 
 import itertools
+from collections.abc import Callable
 
 from gradsmith.errors import InvalidValueError, UnsupportedError
-from gradsmith.ir import Call, Expr, const, rewrite
+from gradsmith.ir import Call, Expr, TensorType, Tuple, Var, const, postorder, rewrite
+from gradsmith.ir.subgraph import Subgraph
 from gradsmith.ops.composite import Composite, body_of
+from gradsmith.ops.control import Scan, scan
 from gradsmith.ops.definition import op_of
 from gradsmith.ops.nn.dropout import random_bits, uniform
 from gradsmith.ops.nn.modes import Mode, mode_rule_of
 from gradsmith.ops.primitives.random import fold_in
+from gradsmith.ops.primitives.views import iota
 
 
 def set_mode(expr: Expr, training: bool, key: Expr | None = None) -> Expr:
@@ -33,6 +37,10 @@ def set_mode(expr: Expr, training: bool, key: Expr | None = None) -> Expr:
         nonlocal changes
         if not isinstance(node, Call):
             return None
+        if node.op is scan:
+            changed = _loop_in_mode(node, training, None if key is None else new_key)
+            changes += changed is not None
+            return changed
         if (rule := mode_rule_of(node)) is None:
             return inside(node) if isinstance(node.op, Composite) else None
         draws = node.op in (uniform, random_bits) and key is not None
@@ -58,3 +66,24 @@ def set_mode(expr: Expr, training: bool, key: Expr | None = None) -> Expr:
         return body
 
     return rewrite(expr, in_mode)
+
+
+def _loop_in_mode(call: Call, training: bool, new_key: Callable[[], Expr] | None) -> Expr | None:
+    """The scan with its body in the mode, and with a key for each step if that draws."""
+    rules, key = Scan.of(call), Var("key", TensorType((), "int64"))
+    (params, before), count = (rules.body.params, Tuple(rules.body.results)), len(rules.carry)
+    after = set_mode(before, training, None if new_key is None else key)
+    if after is before:
+        return None
+    carry, xs, results, gate = [*rules.carry], [*rules.xs], [*after.args], rules.gate
+    if new_key is not None and key in postorder(results):
+        params = (*params[:count], key, *params[count:])
+        if gate is not None and gate < count:  # it may stop long before its length
+            carry.append(new_key())
+            results.insert(count, fold_in(key, const(-1, "int64")))
+        else:
+            xs.insert(0, fold_in(new_key(), iota(rules.length)))
+            gate = None if gate is None else gate + 1
+    body = Subgraph(params, results)
+    outputs = list(scan(body, carry, xs, rules.length, rules.reverse, rules.captures, gate))
+    return Tuple([*outputs[:count], *outputs[len(carry) :]])

@@ -6,6 +6,7 @@ from gradsmith.errors import InvalidValueError
 from gradsmith.ir import Call, Expr, Tuple, Var, located, postorder, rewrite
 from gradsmith.ir.graph import on_images
 from gradsmith.ir.routine import Routine
+from gradsmith.ir.subgraph import bodies_of, everywhere, map_bodies
 from gradsmith.ops import op
 from gradsmith.ops.composite import expand
 from gradsmith.ops.definition import Kind, kind_of
@@ -61,9 +62,22 @@ def use_bfloat16(routine: Routine, gradients: Expr) -> Routine:
                 form = node.attrs.get("subscripts", node.op.name)
                 args = [rounded(x, (form, n)) for n, x in enumerate(node.args[:2])]
                 images[node] = node.with_args([*args, *(images[x] for x in node.args[2:])])
+        elif bodies_of(node) and node in scope:
+            images[node] = map_bodies(on_images(node, images), lambda x: everywhere(x, _round_all))
         else:
             images[node] = on_images(node, images)
     return routine.with_roots(images[root])
+
+
+def _round_all(body: Expr) -> Expr:
+    def rounded(x: Expr) -> Expr:
+        x, views = _beneath_views(x)
+        x = x.astype("bfloat16").astype("float32")
+        for view in reversed(views):
+            x = view.with_args([x])
+        return x
+
+    return rewrite(body, lambda x: x.with_args([*map(rounded, x.args)]) if _is_rounded(x) else None)
 
 
 def _merged(root: Expr) -> Expr:

@@ -6,6 +6,7 @@ from gradsmith.ir import Call, Constant, Expr, Tuple, TupleItem, located, postor
 from gradsmith.ir.dtypes import HALVES
 from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.graph import is_call, users_of
+from gradsmith.ir.subgraph import map_bodies
 from gradsmith.ops import op
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.interpreter import evaluate
@@ -37,7 +38,7 @@ class Simplifier:
             if image is None:
                 with located(node.origin):
                     same = args == node.args and not isinstance(node, TupleItem)
-                    image = node if same else node.with_args(args)
+                    image = map_bodies(node if same else node.with_args(args), simplify)
                     simpler = _simpler(image)
                 if simpler is not None:
                     image = self.visit(simpler)

@@ -7,9 +7,11 @@ from typing import Any
 from gradsmith.errors import InvalidTypeError, ScriptError
 from gradsmith.ir import Constant, Dim, Expr, Function, Type, Var, located, symbol
 from gradsmith.ir.dims import Atom, Symbol
+from gradsmith.ir.graph import flatten
 from gradsmith.ir.module.builder import Body
 from gradsmith.ir.module.verifier import parameter_symbols, verify_function, verify_symbols
 from gradsmith.ir.nodes import as_expr
+from gradsmith.ir.subgraph import Subgraph
 from gradsmith.ir.types import substitute_type
 from gradsmith.script import forms
 from gradsmith.script.expressions import Evaluator
@@ -71,12 +73,21 @@ class FunctionReader(Evaluator):
         self.locals: dict[str, Any] = {}
         self.symbols: set[Symbol] = set()
         self.attrs: dict[str, Any] = {}
+        self.outer: FunctionReader | None = None  # of a nested function
         self.body = Body()
         self.counted = 0  # of the open block's bindings, how many `account` has seen
 
     def lookup(self, name: str) -> Any:
         if name in self.locals:
             return self.locals[name]
+        if self.outer is not None:
+            value = self.outer.lookup(name)
+            if isinstance(value, Var | Subgraph):
+                raise ScriptError(
+                    f"a nested function cannot use {name} from around it",
+                    hint="make a tensor one of its parameters, and pass it in `captures`",
+                )
+            return value
         if name not in self.names and name not in BUILTINS and self.dim(name).atoms <= self.symbols:
             return self.dim(name)
         return super().lookup(name)
@@ -106,9 +117,23 @@ class FunctionReader(Evaluator):
             if declared is not None and not fits(result.type, declared):
                 raise InvalidTypeError(f"{name} returns {result.type}, but declares {declared}")
         function = self.body.finish(name, params, result, self.attrs)
-        if self.context.in_python:  # only there can a name bring in another function's variable
+        if (
+            self.context.in_python and not self.outer
+        ):  # only there can a name bring in another function's variable
             verify_function(function)
         return function
+
+    def read_body(self, node: ast.FunctionDef) -> Subgraph:
+        """A nested function. It sees the dimensions around it, but no tensors."""
+        if node.decorator_list:
+            raise ScriptError("the body of a loop or a branch takes no decorator")
+        inner = FunctionReader(self.context, self.names, self.spellings)
+        inner.symbols, inner.outer = set(self.symbols), self
+        function = inner.read(node.name, node)
+        if unknown := inner.symbols - self.symbols:
+            raise ScriptError(f"the dimension {unknown.pop()} is not one of the function's")
+        params, result = function.graph()
+        return Subgraph(params, flatten(result))
 
     def parameter(self, node: ast.arg) -> Var:
         with self.source.at(node):
@@ -122,7 +147,7 @@ class FunctionReader(Evaluator):
 
     def signature_type(self, node: ast.expr) -> Any:
         type_ = self.annotation(node)
-        if self.respelled and isinstance(type_, Type):
+        if self.respelled and isinstance(type_, Type) and not self.outer:
             return substitute_type(type_, self.respelled)
         return type_
 
@@ -144,6 +169,8 @@ class FunctionReader(Evaluator):
                             f"{name} is {given.type}, not the declared {declared}"
                         )
                     self.assign(target, given)
+                case ast.FunctionDef(name):
+                    self.locals[name] = self.read_body(node)
                 case ast.AugAssign(ast.Name() as target):
                     self.assign(target, self.augmented(node))
                 case ast.With([ast.withitem(opener, None)]) if self.calls(opener, forms.dataflow):
@@ -164,7 +191,7 @@ class FunctionReader(Evaluator):
             return ScriptError("this value is not used", hint="assign it to a name")
         return ScriptError(
             "a script cannot have this kind of statement",
-            hint="it has assignments, dataflow blocks and one return; loop with a BlockBuilder",
+            hint="it has assignments, dataflow blocks and one return; loop with R.scan",
         )
 
     def calls(self, node: ast.expr, form: Any) -> bool:

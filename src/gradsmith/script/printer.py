@@ -30,6 +30,7 @@ from gradsmith.ir.dims import Atom, Bounded, Symbol, counts_of, substitute, symb
 from gradsmith.ir.identifiers import Identifiers, is_identifier
 from gradsmith.ir.module.verifier import dims_of, parameter_symbols
 from gradsmith.ir.nodes import Attrs
+from gradsmith.ir.subgraph import Subgraph, bodies_of
 from gradsmith.ir.types import ShapeType
 from gradsmith.loops.printer import RESERVED, indented
 from gradsmith.loops.tensor_function import TensorFunction
@@ -124,6 +125,7 @@ class _FunctionPrinter:
         self.variables: dict[Expr, str] = {}
         self.dims: dict[Atom, Dim] = {}  # each symbol, as one that is named by its identifier
         self.declared: dict[str, str] = {}  # the dimensions that the body mentions
+        self.bodies: dict[int, str] = {}  # the name of each, by identity
         self.calls_siblings = False
 
     def lines(self, name: str, identifier: str) -> list[str]:
@@ -150,6 +152,8 @@ class _FunctionPrinter:
     def block(self, block: Block) -> list[str]:
         lines = []
         for var, value in block.bindings:
+            for name, body in bodies_of(value).items():
+                lines += self.body(name, body)
             text = self.expression(value)
             # A tuple's type can be long, and its fields show theirs when they are taken out.
             shown = isinstance(var.type, TensorType) or text == "()"
@@ -159,6 +163,16 @@ class _FunctionPrinter:
             return lines
         outputs = [self.variable(var) for var, _ in block.bindings if var in block.outputs]
         return ["with R.dataflow():", *indented(lines + listed("R.output(", outputs, ")"))]
+
+    def body(self, name: str, body: Subgraph) -> list[str]:
+        """A nested function, for the call that follows it."""
+        identifier = self.identifiers.fresh(name)
+        params = [f"{self.variable(param)}: {self.type(param.type)}" for param in body.params]
+        function = Function(body.params, Tuple(body.results))
+        lines = self.block(Block(tuple(function.bindings)))
+        lines.append(f"return {self.expression(function.result)}")
+        self.bodies[id(body)] = identifier
+        return [*listed(f"def {identifier}(", params, "):"), *indented(lines)]
 
     def variable(self, var: Var) -> str:
         if var not in self.variables:
@@ -209,6 +223,8 @@ class _FunctionPrinter:
             return f"cls.{self.script.callee(node.callee)}({args})"
         if isinstance(node, Tuple):
             return parenthesize([self.expression(arg) for arg in node.args])
+        if isinstance(node, Subgraph):
+            return self.bodies[id(node)]
         if isinstance(node, TensorFunction):
             reference = self.script.loop_function(node)
             self.calls_siblings |= reference.startswith("cls.")

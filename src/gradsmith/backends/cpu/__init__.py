@@ -6,6 +6,7 @@ from gradsmith.backends.cpu.collectives import lower_exchange
 from gradsmith.backends.cpu.cross_entropy.lowering import LOGSUMEXP_OPS, lower_logsumexp
 from gradsmith.backends.cpu.gemm.grouped import lower_grouped
 from gradsmith.backends.cpu.gemm.lowering import lower_contraction, with_epilogue
+from gradsmith.backends.cpu.loop.lowering import lower_loop
 from gradsmith.backends.cpu.loop_functions import lower_loop_call
 from gradsmith.backends.cpu.rows import RowsSpec
 from gradsmith.backends.cpu.scatter import lower_scan, lower_scatter
@@ -17,7 +18,7 @@ from gradsmith.ops.definition import Kind, find_op
 from gradsmith.ops.nn.attention import attention_backward, attention_forward
 from gradsmith.ops.primitives.grouped import grouped_outer, grouped_product
 
-CPU = Backend(
+CPU: Backend = Backend(
     lowerings={
         Kind.REDUCE: lower_reduction,
         Kind.CONTRACT: lower_contraction,
@@ -25,6 +26,7 @@ CPU = Backend(
         Kind.SCAN: lower_scan,
         Kind.SERIAL: lower_serial,
         Kind.CHECK: lower_check,
+        find_op("scan"): lambda call, stages: lower_loop(call, stages, CPU),
         find_op("run_loops"): lower_loop_call,
         **dict.fromkeys((attention_forward, attention_backward), lower_attention),
         **dict.fromkeys((grouped_product, grouped_outer), lower_grouped),

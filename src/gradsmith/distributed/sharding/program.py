@@ -13,9 +13,11 @@ from gradsmith.ir import Call, Dim, Expr, Graph, TensorType, Tuple, Var, postord
 from gradsmith.ir.dims import Symbol, provably_nonnegative, symbol, symbols_of
 from gradsmith.ir.graph import flatten
 from gradsmith.ir.routine import Routine
+from gradsmith.ir.subgraph import nested_nodes
 from gradsmith.ops import op
 from gradsmith.ops.composite import expand
 from gradsmith.ops.primitive import Primitive, rules_of
+from gradsmith.passes.loops.optimize import optimize_loops
 from gradsmith.passes.patterns.cross_entropy import share_forward_passes
 from gradsmith.passes.simplify import simplify
 
@@ -111,13 +113,16 @@ def shard_routine(
 def _primitives(roots: Sequence[Expr]) -> list[Expr]:
     """`roots` expanded, with equal work shared so that no exchange is made twice."""
     expanded = expand(Tuple(roots), keep=stays_whole)
-    simple = simplify(expanded)
-    if any(map(is_collective, postorder([simple]))):
+    # A loop splits by rows only once its sums over them have been taken out.
+    simple = optimize_loops(simplify(expanded))
+    if any(map(is_collective, nested_nodes(postorder([simple])))):
         raise UnsupportedError("a model cannot hold its own collectives", hint="use shard")
     # Sizes are required of whole tensors, and simplifying may drop the ops that required them.
     first, *rest = simple.args
     calls = [
-        x for x in postorder([expanded]) if isinstance(x, Call) and isinstance(x.op, Primitive)
+        x
+        for x in nested_nodes(postorder([expanded]))
+        if isinstance(x, Call) and isinstance(x.op, Primitive)
     ]
     needs = {each.margin: each for x in reversed(calls) for each in rules_of(x).requirements()}
     for each in needs.values():

@@ -23,6 +23,7 @@ from gradsmith.ops.primitives.markers import Identity
 from gradsmith.ops.primitives.reductions import Reduction
 from gradsmith.ops.primitives.slices import Lattice
 from gradsmith.ops.serial import Serial
+from gradsmith.passes.loops.rows import RowSplit, row_splits
 
 Place: TypeAlias = int | Partial | None  # the axis that is split, if any
 Build: TypeAlias = Callable[[Group, Dim, Sequence[Expr]], Expr]
@@ -75,6 +76,11 @@ def _candidates(call: Call, units: Dim) -> Iterator[ShardingRule]:
     definition = op_of(call)
     if not isinstance(definition, Primitive):
         return _tiled(call)
+    if call.op is op.scan:
+        return (
+            ShardingRule(each.operands(call), each.results(call), partial(_own_rows, call, each))
+            for each in row_splits(call)
+        )
     rules, kind = rules_of(call), definition.kind
     if kind is Kind.ELEMENTWISE or isinstance(rules, Identity) or call.op is op.broadcast_to:
         shapes = [arg.shape for arg in call.args]
@@ -90,6 +96,11 @@ def _candidates(call: Call, units: Dim) -> Iterator[ShardingRule]:
         batches, ndim = rules.batches(), len(rules.batch())
         return (ShardingRule(_aligned(batches, ndim, a), [a]) for a in range(ndim))
     return _reindexing(call, rules)
+
+
+def _own_rows(call: Call, split: RowSplit, group: Group, units: Dim, args: Sequence[Expr]) -> Expr:
+    body = split.resized(call.attrs.body, group.span(split.size, units)[1])
+    return call.op(**call.operands(args), **{**call.attrs, "body": body})
 
 
 def _aligned(shapes: Sequence[Shape], ndim: int, axis: int) -> list[Place]:

@@ -13,6 +13,7 @@ from gradsmith.ir.module.function import Binding, Function
 from gradsmith.ir.module.module import IRModule
 from gradsmith.ir.module.verifier import dims_of
 from gradsmith.ir.nodes import Array, Call, Constant, Expr, Invoke, Tuple, TupleItem, Var
+from gradsmith.ir.subgraph import Subgraph
 from gradsmith.ir.types import ShapeType, TensorType, TupleType
 from gradsmith.ir.unify import solve_order
 
@@ -106,6 +107,8 @@ class _Comparison:
             self.modules(a, b)
         elif isinstance(a, Function) and isinstance(b, Function):
             _Comparison(self.map_free_vars, self.where).functions(a, b)
+        elif isinstance(a, Subgraph) and isinstance(b, Subgraph):
+            self.bodies(a, b)
         elif isinstance(a, TensorType | TupleType):
             self.require(self.same_type(a, b), "the types", a, b)
         elif isinstance(a, Mapping) and isinstance(b, Mapping):
@@ -156,6 +159,13 @@ class _Comparison:
         self.where = where
         attrs = ({k: v for k, v in f.attrs.items() if k != "global_symbol"} for f in (a, b))
         self.values(next(attrs), next(attrs), "the functions' attributes")
+
+    def bodies(self, a: Subgraph, b: Subgraph) -> None:
+        self.require(len(a.params) == len(b.params), "the parameters", a.params, b.params)
+        for left, right in zip(a.params, b.params, strict=True):
+            self.values(left.type, right.type)
+            self.pair(left, right)
+        self.expressions(Tuple(a.results), Tuple(b.results))
 
     def pair(self, a: Expr, b: Expr) -> None:
         self.partners[a] = b

@@ -5,6 +5,7 @@
 from gradsmith.ops.catalog import grad, image, nn, random
 from gradsmith.ops.call_tir import call_tir, run_loops
 from gradsmith.ops.collectives import all_gather, all_reduce, reduce_scatter, shard
+from gradsmith.ops.control import cond, scan, while_loop
 from gradsmith.ops.primitives.arithmetic import (
     absolute as abs, add, astype, ceil, divide, equal, floor, floor_divide, greater, greater_equal,
     isinf, isnan, less, less_equal, logical_and, logical_not, logical_or, logical_xor, maximum,
@@ -56,9 +57,9 @@ __all__ = [
     "abs", "add", "all", "all_gather", "all_reduce", "any", "arange", "argmax", "argmin", "argsort",
     "astype", "atan2", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "bounded_range",
     "broadcast_to", "call_tir", "ceil", "check_finite", "check_index", "cholesky", "clip",
-    "collapse_sum_like", "collapse_sum_to", "concat", "contract", "cos", "cumprod", "cumsum",
-    "dequantize", "det", "digamma", "dim_value", "divide", "einsum", "equal", "erf", "exp",
-    "expand_dims", "expm1", "fft", "flatnonzero", "flatten", "flip", "floor", "floor_divide",
+    "collapse_sum_like", "collapse_sum_to", "concat", "cond", "contract", "cos", "cumprod",
+    "cumsum", "dequantize", "det", "digamma", "dim_value", "divide", "einsum", "equal", "erf",
+    "exp", "expand_dims", "expm1", "fft", "flatnonzero", "flatten", "flip", "floor", "floor_divide",
     "fold", "full", "full_like", "gather", "gather_elements", "gather_nd", "grad", "greater",
     "greater_equal", "grouped_matmul", "image", "index_put", "index_tensor", "iota", "irfft",
     "isfinite", "isinf", "isnan", "left_shift", "less", "less_equal", "lgamma", "linear", "log",
@@ -66,9 +67,10 @@ __all__ = [
     "masked_scatter", "masked_select", "matmul", "max", "maximum", "mean", "min", "minimum", "mod",
     "multiply", "negative", "nn", "nonzero", "not_equal", "one_hot", "ones", "ones_like", "pad",
     "permute_dims", "polygamma", "power", "prod", "random", "reduce_scatter", "repeat", "require",
-    "reshape", "rfft", "right_shift", "round", "rsqrt", "run_loops", "running_sum", "scatter",
-    "scatter_elements", "scatter_nd", "shape_of", "shard", "sigmoid", "sign", "sin", "slice",
-    "slogdet", "solve", "solve_triangular", "sort", "split", "sqrt", "square", "squeeze", "stack",
-    "std", "stft", "stop_gradient", "strided_slice", "subtract", "sum", "take", "tanh", "tile",
-    "topk", "tril", "triu", "unslice", "variance", "where", "windows", "zeros", "zeros_like",
+    "reshape", "rfft", "right_shift", "round", "rsqrt", "run_loops", "running_sum", "scan",
+    "scatter", "scatter_elements", "scatter_nd", "shape_of", "shard", "sigmoid", "sign", "sin",
+    "slice", "slogdet", "solve", "solve_triangular", "sort", "split", "sqrt", "square", "squeeze",
+    "stack", "std", "stft", "stop_gradient", "strided_slice", "subtract", "sum", "take", "tanh",
+    "tile", "topk", "tril", "triu", "unslice", "variance", "where", "while_loop", "windows",
+    "zeros", "zeros_like",
 ]

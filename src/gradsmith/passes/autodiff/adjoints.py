@@ -10,6 +10,7 @@ from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.graph import flatten, holder, is_call, pinned
 from gradsmith.ir.types import tensor_types
 from gradsmith.ops.composite import Composite, body_of, expand
+from gradsmith.ops.control import scan, scan_gradient
 from gradsmith.ops.definition import op_of
 from gradsmith.ops.gradient import grad
 from gradsmith.ops.primitives.markers import stop_gradient
@@ -138,6 +139,9 @@ class _Adjoints:
         name, total = stand_in.op.name, self.total(node)
         if isinstance(stand_in.op, Composite) and stand_in.op.gradient_rule is None:
             found = _through_body(stand_in, total, [arg in self.wanted for arg in node.args])
+        elif stand_in.op is scan:
+            wanted = [arg in self.wanted for arg in node.args]
+            found = scan_gradient(stand_in, total, wanted)
         else:
             found = _apply_rule(stand_in, total)
         for position, (arg, gradient) in enumerate(zip(node.args, found, strict=True)):

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 from gradsmith.ir import Call, Expr, Tuple, Var, located, postorder, rewrite
 from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.graph import differentiated_by, is_call, pinned
+from gradsmith.ir.subgraph import bodies_of, map_bodies
 from gradsmith.ops.composite import Composite, body_of, expand
 from gradsmith.ops.custom_gradient import custom
 from gradsmith.ops.gradient import vjp, watch
@@ -69,9 +70,11 @@ def with_backward_passes(root: Expr) -> Expr:
 
 
 def holds_gradient(node: Expr) -> bool:
-    """Whether `node` is a `grad` node, or a user's composite with one inside."""
+    """Whether `node` is a `grad` node, or a loop or a user's composite with one inside."""
     if not isinstance(node, Call):
         return False
+    if bodies := bodies_of(node):
+        return any(holds_gradient(x) for body in bodies.values() for x in body.order)
     if isinstance(node.op, Composite) and not node.op.builtin:
         return any(map(holds_gradient, postorder([body_of(node)], stop=set(node.args))))
     return node.op is vjp
@@ -108,6 +111,8 @@ class _Expander:
 
     def _finished(self, node: Expr, least_depth: int, is_forward: bool) -> Expr:
         depth = max([least_depth, *[self.depths[arg] for arg in node.args]]) if node.args else 0
+        if bodies_of(node) and holds_gradient(node):
+            node = map_bodies(node, expand_gradients)
         if is_call(node, vjp):
             return self.visit(self._backward_pass(**node.operands()), depth + 1)
         if isinstance(node, Call) and isinstance(node.op, Composite):

@@ -8,6 +8,7 @@ from gradsmith.ir import Call, Dim, Expr, Shape, TensorType, Var, postorder
 from gradsmith.ir.counts import counts_in, defined_by
 from gradsmith.ir.dims import counts_of, exact_quotient, symbols_of
 from gradsmith.ir.graph import is_call
+from gradsmith.ir.subgraph import bodies_of
 from gradsmith.ir.types import tensor_types
 from gradsmith.ops import op
 from gradsmith.ops.composite import Composite, body_of
@@ -117,6 +118,8 @@ class Dependence:
 
     def _is_modal(self, node: Expr) -> bool:
         """Whether `node` holds an op, such as dropout, that `set_mode` has yet to settle."""
+        if bodies := bodies_of(node):
+            return any(self._is_modal(x) for body in bodies.values() for x in body.order)
         if not isinstance(node, Call) or not isinstance(node.op, Composite):
             return False
         key = node.op, node.arity, node.attrs, tuple(arg.type for arg in node.args)

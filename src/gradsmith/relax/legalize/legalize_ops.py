@@ -20,6 +20,7 @@ from gradsmith.ops.composite import expand
 from gradsmith.ops.custom_gradient import custom
 from gradsmith.ops.definition import Kind, flat_operands, kind_of
 from gradsmith.passes.autodiff.expand import differentiate, holds_gradient
+from gradsmith.passes.loops.optimize import has_loops
 from gradsmith.relax.legalize.plain_loops import NestWriter
 
 
@@ -81,6 +82,8 @@ class _Legalizer:
             return Invoke(value.callee, value.args, _plain(value.type))
         # A call of loops is done already, and an exchange between ranks is no loop.
         if not isinstance(value, Call) or value.op is call_tir or kind_of(value) is Kind.OPAQUE:
+            return value
+        if has_loops(expand(value)):  # they stay ops, with bodies of ops
             return value
         signature = value.op, value.arity, value.attrs, tuple(arg.type for arg in value.args)
         if signature not in self.written:

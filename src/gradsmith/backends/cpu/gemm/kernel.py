@@ -17,7 +17,7 @@ from gradsmith.backends.cpu.gemm.packing import (
     Tiles,
     is_contiguous,
 )
-from gradsmith.backends.cpu.gemm.prefetch import CounterRange, PrefetchQueue
+from gradsmith.backends.cpu.gemm.prefetch import CounterRange, PrefetchQueue, Upcoming
 from gradsmith.backends.cpu.rows import lanes_for, one_turn
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import (
@@ -42,6 +42,8 @@ from gradsmith.lower.sizes import nominal_stride
 _PACKED_TOGETHER = 8  # MR blocks of a column-major A, so that the cache lines read are used up
 _FAR = 256  # bytes between columns of A, from which too few cache sets would hold them
 _DISTANT = 1024  # bytes between runs, from which hardware prefetching is not counted on
+_SHORT_TILE = 4  # the fewest rows whose sums hide the latency of a multiply-add
+_LEAST_PREFETCH_DEPTH = 16  # a shorter sum is over before it could ask for much
 _C_PADDING = 16  # elements after a row of sums: whole vectors, and at least a cache line
 _FLOPS_PER_CYCLE, _RESULTS_PER_CYCLE = 24, 4  # rough: they only say if threads are worth waking
 
@@ -55,7 +57,7 @@ class GemmSpec(KernelSpec):
 
     With several `parts`, each sums a share of `k` into a result of its own. Buffers in `private`
     are read by the epilogue alone and are never stored. With `paired`, the operands are words of
-    two bfloat16 terms: see `Tiles.words`.
+    two bfloat16 terms: see `Tiles.words`. If `prepacked`, `b` lies in panels already.
     """
 
     a: Scalar
@@ -69,6 +71,8 @@ class GemmSpec(KernelSpec):
     paired: bool = False
     epilogue: tuple[Nest, ...] = ()
     private: tuple[Buffer, ...] = ()
+    prepacked: bool = False
+    upcoming: tuple[Upcoming, ...] = ()
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
@@ -157,7 +161,8 @@ class _Generator:
             copies = round_up(blocks.task_mr_blocks, _PACKED_TOGETHER)
         self.queue = PrefetchQueue(context)
         self.offsets = context.workspace("offsets", "int64", blocks.kc_depth)
-        self.packed = context.workspace("packed_b", dtype, blocks.nc_panels * self.panel_size)
+        panels = 0 if spec.prepacked else blocks.nc_panels
+        self.packed = context.workspace("packed_b", dtype, panels * self.panel_size)
         self.sums = context.workspace("sums", dtype, summed * tiles.mr * self.c_row)
         self.copied = context.workspace("packed_a", dtype, copies * self.a_step)
 
@@ -231,6 +236,18 @@ class _Generator:
             k, n = at.first_k + k, at.first_column + n
             return Rewriter({spec.batch: self.batch, spec.k: k, spec.n: n})(spec.b)
 
+        if spec.prepacked:
+            corner = b(0, 0)
+            assert isinstance(corner, Load)
+            start, step, pack = (
+                Pointer(corner.buffer, corner.index),
+                tiles.whole_panel_step(self.depth),
+                [],
+            )
+        else:
+            start, step = Pointer(self.packed), self.panel_size
+            pack = tiles.pack(start, step, at.depth, at.width, b)
+
         def offset(k: Dim) -> Dim:
             if self.packs_columns or not self.address:
                 return k * tiles.mr if self.packs_columns else k
@@ -243,21 +260,28 @@ class _Generator:
             sums = place * tiles.mr * self.c_row
 
             a = MrBlock(rows, Pointer(self.offsets), at.depth)
-            b = Panels(Pointer(self.packed), self.panel_size, at.panels)
+            b = Panels(start, step, at.panels)
             c = Sums(Pointer(self.sums, sums), self.c_row)
+            height = dim_min(self.rows - row, tiles.mr)
+            multiply = [tiles.multiply(a, b, c, at.earlier, self.queue)]
+            if spec.prepacked and tiles.mr > _SHORT_TILE:  # a step of a loop has few rows
+                short = tiles.multiply(
+                    a._replace(rows=rows[:_SHORT_TILE]), b, c, at.earlier, self.queue
+                )
+                multiply = when(nonnegative(_SHORT_TILE - height), [short], multiply)
             body += [
                 self.queue.clear(),
                 *when(at.is_last, self.prefetch_epilogue(at, row)),
                 *self.prefetch_a(at, number),
                 *self.prefetch_b(at, number),
-                tiles.multiply(a, b, c, at.earlier, self.queue),
+                *self.prefetch_upcoming(at, row, height),
+                *multiply,
             ]
-            height = dim_min(self.rows - row, tiles.mr)
             finish = loop("r", height, lambda r: self.finish(at, row + r, sums + r * self.c_row))
             return body + when(at.is_last, finish)
 
         return [
-            *tiles.pack(Pointer(self.packed), self.panel_size, at.depth, at.width, b),
+            *pack,
             *tiles.fill_offsets(self.offsets, at.depth, offset),
             *loop("tile_row", self.mr_blocks, mr_block),
         ]
@@ -323,6 +347,8 @@ class _Generator:
     def prefetch_b(self, at: _Position, mr_block: Dim) -> list[Statement]:
         """This MR block's share of the block of B that is packed next."""
         spec, (k, n) = self.spec, at.following
+        if spec.prepacked:
+            return []
         rows = CounterRange(spec.k, k, self.blocks.kc_depth)
         run = CounterRange(spec.n, n, at.width)
         if nominal_stride(index_of(spec.b), spec.n) != 1:
@@ -334,9 +360,20 @@ class _Generator:
             spec.b, CounterRange(rows.counter, rows.start + mr_block * share, share), run
         )
 
+    def prefetch_upcoming(self, at: _Position, row: Dim, height: Dim) -> list[Statement]:
+        """The rows of this MR block, the first time that it is multiplied."""
+        body: list[Statement] = []
+        for start, step, width in self.spec.upcoming:
+            body += self.queue.add(
+                Pointer(start.buffer, start.index + row * step), width, height, step
+            )
+        return when(nonnegative(-at.earlier - at.first_column), body)
+
     def prefetch_epilogue(self, at: _Position, row: Dim) -> list[Statement]:
         """What the epilogue will touch under this MR block."""
         spec = self.spec
+        if spec.prepacked and self.context.hints.size(self.depth) < _LEAST_PREFETCH_DEPTH:
+            return []
         values = [each for nest in spec.epilogue for each in (nest.place, nest.value)]
         loads = (x for x in loads_of(self.place, *values) if x.index == self.place.index)
         rows = CounterRange(spec.m, row, self.tiles.mr)

@@ -119,7 +119,7 @@ class Tiles:
 
         The products are added to C where `accumulate` is above zero, and otherwise C is not read.
         """
-        key = ("multiply", self.dtype, self.paired, self.mr, self.vectors)
+        key = ("multiply", self.dtype, self.paired, len(a.rows), self.vectors)
         if key not in self.context.shared:
             self.context.shared[key] = micro_kernel(self.context.target, *key[1:])
         steps = (c.row, self.nr if c.step is None else c.step, b.step)
@@ -184,6 +184,10 @@ class Tiles:
     def panel_step(self, depth: Dim) -> Dim:
         """Room for a panel and a spare row: a power of two apart, panels would share cache sets."""
         return (depth + 1) * self.nr
+
+    def whole_panel_step(self, depth: Dim) -> Dim:
+        """`panel_step` for panels that hold all `depth` terms of a sum."""
+        return self.panel_step(ceil_divide(depth, self.k_alignment) * self.k_alignment)
 
     def _pack_transposed(
         self, into: Pointer, step: Dim, depth: Dim, width: Dim, read: Matrix

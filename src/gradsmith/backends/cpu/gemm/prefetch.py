@@ -8,7 +8,7 @@ from gradsmith.ir import Dim
 from gradsmith.ir.dims import Counter, ceil_divide, substitute
 from gradsmith.ir.dtypes import itemsize
 from gradsmith.loops.nests import loop
-from gradsmith.loops.scalars import Buffer, Local, Scalar, apply, as_index, loads_of, number
+from gradsmith.loops.scalars import Buffer, Load, Local, Scalar, apply, as_index, loads_of, number
 from gradsmith.loops.statements import Assign, Pointer, Statement, StoreAddress
 from gradsmith.lower.kernel import KernelContext
 from gradsmith.lower.sizes import nominal_stride
@@ -25,6 +25,14 @@ class CounterRange(NamedTuple):
     counter: Counter
     start: Dim
     length: Dim
+
+
+class Upcoming(NamedTuple):
+    """Memory that will be used after a product: `width` elements for each of its rows."""
+
+    start: Load
+    step: Dim
+    width: Dim
 
 
 class PrefetchQueue:

@@ -1,0 +1,1 @@
+"""Finding loops, and making them fast."""
