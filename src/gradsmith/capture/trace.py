@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import _lru_cache_wrapper, partial, wraps
@@ -45,6 +46,7 @@ from gradsmith.ir.dims import symbol
 Dynamic = Mapping[str, Mapping[int, str | None]]
 
 _LEAST_SYMBOLIC = 2  # PyTorch takes a symbolic size to be neither 0 nor 1
+_NEVER_REPLACED = (dict, OrderedDict, set, bool, type(None))
 _SEEDING = (torch.manual_seed, torch.seed, torch.set_rng_state)
 
 
@@ -173,6 +175,8 @@ class StepTrace:
 
     def _choose(self, place: Place) -> None:
         value, refuse = place.value, self.recording.refuse
+        if type(value) in _NEVER_REPLACED and not value:  # most of a layer's attributes
+            return
         key = self._keys[place] = self._next_key(place.path)
         with torch._C.DisableTorchFunction():
             if isinstance(value, (*GENERATORS, np.random.Generator)):

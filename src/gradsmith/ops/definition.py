@@ -75,6 +75,9 @@ def parameter(name: str, annotation: Any) -> Parameter:
 
 
 _registry: dict[str, Op] = {}
+_TYPED_BY_TYPES = (Kind.ELEMENTWISE, Kind.COMPOSITE)  # and not by anything else in their operands
+_KEPT_CALLS = 1024
+_usual_calls: dict[Any, tuple[Arity, Attrs, Type]] = {}
 
 
 def registered_ops() -> Mapping[str, Op]:
@@ -122,6 +125,7 @@ class Op(Generic[P]):
             p.name: p.default for p in signature.parameters.values() if p.default is not p.empty
         }
         self.gradient_rule: GradientRule | None = None
+        self._takes_only_tensors = all(each.role == "tensor" for each in parameters)
         _registry[name] = self
 
     def __repr__(self) -> str:
@@ -142,6 +146,20 @@ class Op(Generic[P]):
         return self
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Expr:
+        is_usual = self._takes_only_tensors and not kwargs and self.kind in _TYPED_BY_TYPES
+        if not (is_usual and self.builtin and all(isinstance(x, Expr) for x in args)):
+            return self._called(args, kwargs)
+        tensors: tuple[Any, ...] = args
+        form = self, *[x.type for x in tensors]
+        if (known := _usual_calls.get(form)) is not None:  # most calls repeat an earlier one
+            return Call(self, tensors, *known)
+        call = self._called(args, kwargs)
+        if len(_usual_calls) >= _KEPT_CALLS:
+            _usual_calls.clear()
+        _usual_calls[form] = call.arity, call.attrs, call.type
+        return call
+
+    def _called(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         given = self._bind(args, kwargs)
         try:
             operands = self._operands(given)

@@ -19,7 +19,7 @@ from gradsmith.frontends.torch.digest import Digest, OpaqueError
 from gradsmith.frontends.torch.examples import Example
 from gradsmith.frontends.torch.reads import collecting_reads
 from gradsmith.frontends.torch.sharing import overlapping
-from gradsmith.frontends.torch.snapshot import _is_users as is_users
+from gradsmith.frontends.torch.snapshot import is_users
 from gradsmith.frontends.torch.weights import array_of
 from gradsmith.ir import IRModule
 

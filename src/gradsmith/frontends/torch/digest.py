@@ -24,10 +24,7 @@ import numpy as np
 import torch
 
 from gradsmith.frontends.torch.reads import Reads, is_machinery, module_of
-from gradsmith.frontends.torch.snapshot import _INSTALLED as INSTALLED
-from gradsmith.frontends.torch.snapshot import LARGEST_COPY
-from gradsmith.frontends.torch.snapshot import _is_users as is_users
-from gradsmith.frontends.torch.snapshot import _slots as slots_of
+from gradsmith.frontends.torch.snapshot import INSTALLED, LARGEST_COPY, is_users, slots_of
 
 _MOST_OBJECTS = 1 << 20  # a model that reaches more holds a data set
 _PLAIN = {

@@ -6,8 +6,9 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from numbers import Number
+from operator import is_
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -19,7 +20,8 @@ from gradsmith.frontends.torch.draws import GENERATORS, GLOBAL_GENERATORS, set_s
 ABSENT: Any = object()
 _PLAIN = (Number, str, bytes, type(None), torch.dtype, torch.device)
 LARGEST_COPY = 1 << 26  # bytes. A larger array is a data set, and too costly to copy.
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_KEPT_TYPES = 4096
 _RECORDS = ("types", "argparse", "collections")  # the standard modules whose objects hold data
 _CACHED_FUNCTION = type(cache(len))
 _MACHINERY = {"gradsmith", "sympy", *sys.stdlib_module_names}
@@ -79,15 +81,19 @@ class ModelSnapshot:
 
     def __init__(self, *roots: Any) -> None:
         self._holders: list[_Holder] = []
+        self._empty: list[tuple[str, Contents]] = []  # a layer has a dozen tables of no hooks
         self.tensors: list[tuple[str, torch.Tensor]] = []
         self.has_iterator = False  # whose place can be neither seen nor put back
         seen: dict[int, Any] = {}
         pending = deque(("", root) for root in (*roots, *GLOBAL_GENERATORS))
         while pending:
             path, value = pending.popleft()
-            if isinstance(value, _PLAIN) or id(value) in seen:
+            if id(value) in seen or _is_plain(type(value)):
                 continue
             seen[id(value)] = value
+            if type(value) in (dict, OrderedDict) and not value:
+                self._empty.append((path, value))
+                continue
             if isinstance(value, torch.Tensor):
                 self.tensors.append((path, value))
             self.has_iterator |= isinstance(value, Iterator)
@@ -95,30 +101,42 @@ class ModelSnapshot:
             for holder in _holders(path, value):
                 self._holders.append(holder)
                 parts = holder.saved.items()
-                pending += ((holder.name(k), v) for k, v in parts if not isinstance(v, _PLAIN))
+                pending += ((holder.name(k), v) for k, v in parts if not _is_plain(type(v)))
 
     def changes(self) -> list[ModelPlace]:
-        return [
-            ModelPlace(holder, key) for holder in self._holders for key in _changed_keys(holder)
-        ]
+        holders = self._all_holders()
+        return [ModelPlace(holder, key) for holder in holders for key in _changed_keys(holder)]
 
     def restore(self) -> None:
-        for holder in self._holders:
+        for holder in self._all_holders():
             if _changed_keys(holder):
                 holder.write(holder.saved)
+
+    def _all_holders(self) -> list[_Holder]:
+        filled = [holder for path, x in self._empty if x for holder in _holders(path, x)]
+        for holder in filled:
+            holder.saved = {}
+        return [*self._holders, *filled]
+
+
+@lru_cache(_KEPT_TYPES)
+def _is_plain(kind: type) -> bool:
+    return issubclass(kind, _PLAIN)
 
 
 def _changed_keys(holder: _Holder) -> list[Any]:
     old, new = holder.saved, holder.read()
+    if len(old) == len(new) and all(map(is_, [*old, *old.values()], [*new, *new.values()])):
+        return []
     return [key for key in old | new if not _same(old.get(key, ABSENT), new.get(key, ABSENT))]
 
 
-def _is_users(module: Any) -> bool:
+def is_users(module: Any) -> bool:
     """Whether the module of this name is the user's own, and not an installed library."""
     package = str(module).partition(".")[0]
     if package in _MACHINERY:
         return False
-    return not (getattr(sys.modules.get(module), "__file__", None) or "").startswith(_INSTALLED)
+    return not (getattr(sys.modules.get(module), "__file__", None) or "").startswith(INSTALLED)
 
 
 def _fixed_parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -136,7 +154,7 @@ def _fixed_parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield path, value.bit_generator
     elif isinstance(value, FunctionType):
         yield path, getattr(value, "__wrapped__", None)
-        if _is_users(value.__globals__.get("__name__")):
+        if is_users(value.__globals__.get("__name__")):
             yield path, value.__defaults__
             yield from zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
     kinds = value.__mro__ if isinstance(value, type) else (type(value),)
@@ -180,16 +198,16 @@ def _holders(path: str, value: Any) -> Iterator[_Holder]:
         if value.is_leaf:
             yield _attributes(attribute, value, ["requires_grad", "grad"])
     elif isinstance(value, FunctionType):
-        if _is_users(value.__globals__.get("__name__")):
+        if is_users(value.__globals__.get("__name__")):
             scope, names = value.__globals__, _names_in(value.__code__)
             yield _Holder(str, lambda: {n: scope[n] for n in names if n in scope}, scope.update)
     elif isinstance(value, type):
-        if _is_users(value.__module__):
+        if is_users(value.__module__):
             yield _Holder(attribute, lambda: _class_attributes(value), partial(_reassign, value))
     elif not isinstance(value, ModuleType) and _holds_data(type(value)):
         if hasattr(value, "__dict__"):
             yield _Holder(attribute, lambda: dict(vars(value)), partial(_refill, vars(value)))
-        if slots := _slots(type(value)):
+        if slots := slots_of(type(value)):
             yield _attributes(attribute, value, slots)
 
 
@@ -201,7 +219,8 @@ def _holds_data(kind: type) -> bool:
     return package in _RECORDS or package not in _MACHINERY
 
 
-def _slots(kind: type) -> list[str]:
+@lru_cache(_KEPT_TYPES)
+def slots_of(kind: type) -> list[str]:
     members = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
     return [name for each in members for name, x in each if isinstance(x, MemberDescriptorType)]
 
