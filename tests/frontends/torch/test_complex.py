@@ -61,6 +61,14 @@ def test_a_jitted_step_with_spectra_and_fake_quantization():
     torch.testing.assert_close(gs.jit(stepping(copy.deepcopy(model)))(x), stepping(model)(x))
 
 
+def test_what_gives_a_twin_its_type_is_never_taken_for_its_value():
+    def inverse(x):
+        return torch.istft(torch.complex(x, x), 2, 1, return_complex=True, onesided=False).real
+
+    with pytest.raises(UnsupportedError, match="to a complex signal"):
+        gs.from_torch(Lambda(inverse), signals(2))
+
+
 def test_a_complex_result_is_refused():
     with pytest.raises(UnsupportedError, match="view_as_real"):
         gs.from_torch(Lambda(torch.fft.fft), signals(2))

@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 from gradsmith.frontends.torch.converters import converter_for
+from gradsmith.frontends.torch.surrogates import TWINS
 
 
 class Invocation(NamedTuple):
@@ -49,6 +50,8 @@ def _rules() -> dict[Any, Any]:
 
 def decompose(invocation: Invocation) -> Decomposition | None:
     """The call as a graph of other ops, if PyTorch has one."""
+    if getattr(invocation.target, "namespace", None) == TWINS:  # its parts only give it a type
+        return None
     leaves, structure = pytree.tree_flatten((invocation.args, invocation.kwargs))
     symbolic = (torch.Tensor, torch.SymInt, torch.SymFloat)
     positions = [index for index, leaf in enumerate(leaves) if isinstance(leaf, symbolic)]

@@ -15,9 +15,9 @@ from torch.overrides import TorchFunctionMode
 from gradsmith.frontends.torch.converters.complex import COMPLEX_CONVERTERS
 from gradsmith.frontends.torch.converters.registry import CONVERTERS, converter_for
 
-_NAMESPACE = "gradsmith_aten"
+TWINS = "gradsmith_aten"
 _LENGTHS = re.compile(r"\bint(\S* (?:length|\w+_lengths)\b)")
-_library: Any = torch.library.Library(_NAMESPACE, "DEF")  # type: ignore[no-untyped-call]
+_library: Any = torch.library.Library(TWINS, "DEF")  # type: ignore[no-untyped-call]
 _redispatch: Any = torch.overrides.redispatch_function
 
 
@@ -55,8 +55,8 @@ def _twin(name: str, alike: Callable[..., torch.Tensor]) -> Any:
         _library.impl(full_name, partial(_run, original, alike), "CompositeImplicitAutograd")
         for table in (CONVERTERS, COMPLEX_CONVERTERS):
             if converter := converter_for(original, table):
-                table[f"{_NAMESPACE}::{full_name}"] = converter
-    return getattr(getattr(torch.ops, _NAMESPACE), name)
+                table[f"{TWINS}::{full_name}"] = converter
+    return getattr(getattr(torch.ops, TWINS), name)
 
 
 _ALIKE: dict[str, Callable[..., torch.Tensor]] = {
