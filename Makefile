@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-models test-windows test-aarch64 lint fuzz fuzz-jit bench bench-programs check-install clean
+.PHONY: demo test test-slow test-models test-browser test-windows test-aarch64 lint fuzz fuzz-jit bench bench-programs check-install clean
 
 demo: .venv/.demo
 	$(BIN)/python examples/digits.py
@@ -15,6 +15,10 @@ test-slow: .venv/.test
 
 test-models: .venv/.test
 	$(BIN)/pytest -q -m models
+
+# It also needs Chromium: on PATH, or named by CHROMIUM.
+test-browser: .venv/.test
+	$(BIN)/pytest -q -m browser tests/examples/test_browser.py
 
 # On emulated hosts, which docs/hosts.md describes. SHORT=1 runs only what differs between hosts.
 test-windows test-aarch64: test-%: .venv/.test

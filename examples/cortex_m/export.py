@@ -1,4 +1,4 @@
-"""Export an untrained digits CNN, and its data, for a Cortex-M. The Makefile runs this."""
+"""Export an untrained digits CNN, and its data, for a target. The Makefile runs this."""
 
 import sys
 from pathlib import Path
