@@ -75,6 +75,32 @@ def test_train_resume_eval_and_predict(run):
     np.testing.assert_allclose(np.load("out.npy"), logits, atol=1e-5)
 
 
+def test_a_table_trains_as_its_arrays_do_and_predicts_by_name(run):
+    def write(name, names):
+        columns = dict(zip("abcd", X.T, strict=True)) | {"kind": Y, "id": range(len(Y))}
+        rows = zip(*(columns[each] for each in names), strict=True)
+        Path(name).write_text("".join(",".join(map(str, row)) + "\n" for row in [names, *rows]))
+
+    write("train.csv", ["a", "b", "kind", "c", "d"])
+    write("other.csv", ["id", "d", "c", "kind", "b", "a"])
+    run("train net.py data.npz --epochs 2 -o arrays.safetensors")
+    assert "name it with --target" in run("train net.py train.csv", status=1)
+    run("train net.py train.csv --target kind")
+    run("train net.py other.csv --epochs 2 --resume")
+    trained = load_file("checkpoint.safetensors")
+    assert_close(trained, load_file("arrays.safetensors"))
+    logits, weights = mlp_logits(trained, X), "--weights checkpoint.safetensors --json"
+    loss = run(f"eval net.py other.csv {weights}")["loss"]
+    assert loss == pytest.approx(cross_entropies(logits, Y).mean(), rel=1e-5)
+    for arguments, expected in [
+        (f"other.csv {weights}", logits),
+        ("train.csv --target kind --json", LOGITS),
+    ]:
+        found = run(f"predict net.py {arguments}")["predictions"]
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+    assert "only data file" in run("eval net.py train.csv data.npz", status=1)
+
+
 def test_a_script_saved_on_windows(run):
     text = Path("net.py").read_text().replace("    ", "\t").replace("\n", "\r\n")
     Path("net.py").write_bytes(b"\xef\xbb\xbf" + text.encode())

@@ -65,7 +65,7 @@ def train(
     precision: opt.PrecisionOption = opt.Precision.float32,
     validation: Annotated[
         list[Path] | None,
-        Option(help="A file of held-out arrays. Repeat it for each file."),
+        Option(help="A file of held-out data. Repeat it for each file."),
     ] = None,
     patience: Annotated[
         int | None, Option(min=1, help="Stop after so many epochs without a lower loss.")
@@ -92,9 +92,10 @@ def train(
         trainable=trainable or None, clip_norm=clip_norm, accumulate=accumulate,
         precision=str(precision), seed=seed,
     )  # fmt: skip
-    trainer, arrays = job.trainer, job.read(data)
+    trainer = job.trainer
     if resume:
         job.resume(output, lr=lr, weight_decay=weight_decay, clip_norm=clip_norm)
+    arrays = job.read(data)  # by the columns of the run that is resumed
     chosen: dict[str, Any] = {"lr": lr, "schedule": str(schedule), "warmup": warmup}
     given = {name: value for name, value in chosen.items() if is_given(context, name)}
     if given:
@@ -154,6 +155,10 @@ def predict(
     weights: opt.Weights = None,
     batch_size: opt.BatchSize = None,
     inputs: opt.Inputs = None,
+    targets: Annotated[
+        list[str] | None,
+        Option("--target", metavar="KEY", help="A table's column to leave out of the inputs."),
+    ] = None,
     force: opt.Force = False,
     as_json: opt.Json = False,
 ) -> None:
@@ -164,7 +169,7 @@ def predict(
     if output:
         check_suffix(output)
         _check_output(output, force, model, [*data, weights])
-    arrays = predictions(model, weights, data, inputs or (), batch_size)
+    arrays = predictions(model, weights, data, inputs or (), targets or (), batch_size)
     if output:
         write_arrays(output, arrays)
         shapes = {name: list(array.shape) for name, array in arrays.items()}

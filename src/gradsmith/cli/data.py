@@ -86,7 +86,10 @@ def _read_all(paths: Sequence[Path]) -> dict[str, Array]:
 
 
 def _read(path: Path) -> dict[str, Array]:
-    suffix = check_suffix(path)
+    if (suffix := path.suffix.lower()) not in SUFFIXES:
+        raise InvalidValueError(
+            f"{path} must end in .npy, .npz, .safetensors, .csv, .tsv or .parquet"
+        )
     if suffix == ".safetensors":
         return read_tensors(path)[0]
     with reading(path):

@@ -12,6 +12,7 @@ import numpy as np
 from gradsmith.cli.data import read_arguments
 from gradsmith.cli.models import class_axis, make_loss, read_model
 from gradsmith.cli.options import USUAL_LR
+from gradsmith.cli.tables import is_table, read_table
 from gradsmith.driver.pipeline import CompileOptions
 from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Array, Expr, IRModule, TensorType, Var
@@ -101,7 +102,7 @@ class Job:
     def _class_axis(self, module: IRModule, data: Sequence[Path]) -> int:
         backbone = read_backbone(module)
         shape, labels = backbone.predictions[0].shape, None
-        if data and len(shape) > 2:
+        if data and len(shape) > 2 and not is_table(data):
             targets = [Var("targets", TensorType((), "int64"))]  # only its name is read
             labels = read_arguments(data, backbone.inputs, targets, *self._keys)[1][0].shape
         return class_axis(shape, labels)
@@ -121,7 +122,10 @@ class Job:
         )
 
     def read(self, paths: Sequence[Path]) -> Arrays:
-        return read_arguments(paths, self.trainer.inputs, self.trainer.targets, *self._keys)
+        params = self.trainer.inputs, self.trainer.targets
+        if is_table(paths):  # the names of its columns go into the trainer's checkpoints
+            return read_table(paths[0], *params, *self._keys, self.trainer._run.columns.names)
+        return read_arguments(paths, *params, *self._keys)
 
     def batches(self, arrays: Arrays, size: int | None, drop_last: bool = False) -> ArrayBatches:
         params, values = (*self.trainer.inputs, *self.trainer.targets), [*arrays[0], *arrays[1]]
@@ -163,6 +167,7 @@ def predictions(
     weights: Path | None,
     data: Sequence[Path],
     keys: Sequence[str],
+    target_keys: Sequence[str],
     batch_size: int | None,
 ) -> dict[str, Array]:
     """The model's results for all rows of `data`, by name."""
@@ -172,9 +177,11 @@ def predictions(
     entries = with_noise_entries(weight_entries(backbone), routine)
     store = StateStore(entries, routine, CompileOptions(resolve_target("native")))
     store.take_weights(module)
-    if weights:
-        load_weights_file(store, weights, alpha_of(module))
-    arrays, _ = read_arguments(data, backbone.inputs, (), keys)
+    names = load_weights_file(store, weights, alpha_of(module)).columns if weights else {}
+    if is_table(data):
+        arrays, _ = read_table(data[0], backbone.inputs, (), keys, target_keys, dict(names))
+    else:
+        arrays, _ = read_arguments(data, backbone.inputs, (), keys)
     batches = ArrayBatches(backbone.inputs, arrays, batch_size, EVALUATION_ROWS)
     axes = [_axis_of_rows(backbone, each) for each in backbone.predictions]
     if batches.count != 1 and None in axes:

@@ -16,15 +16,17 @@ Model = Annotated[
 ]
 Data = Annotated[
     list[Path],
-    Argument(metavar="DATA", help="The .npz, .npy or .safetensors files that hold the arrays."),
+    Argument(
+        metavar="DATA", help="A .csv, .tsv or .parquet table, or .npz, .npy and .safetensors files."
+    ),
 ]
 Inputs = Annotated[
     list[str] | None,
-    Option("--input", metavar="KEY", help="The array for an input. Repeat it for each, in order."),
+    Option("--input", metavar="KEY", help="The array or columns for an input. Repeat it for each."),
 ]
 Targets = Annotated[
     list[str] | None,
-    Option("--target", metavar="KEY", help="The array for a target. Repeat it for each, in order."),
+    Option("--target", metavar="KEY", help="The array or column for a target. Repeat it for each."),
 ]
 Weights = Annotated[
     Path | None, Option(help="A checkpoint, a safetensors file or a library's state.")

@@ -14,7 +14,7 @@ from gradsmith.hosts import system
 ROOT = Path(__file__).parents[3]
 HOME = Path(os.environ.get("GRADSMITH_HOSTS_DIR") or Path(system.cache_home(), "gradsmith-hosts"))
 PYTHON = "{}.{}".format(*sys.version_info)  # so that bytecode can be compiled here, natively
-TEST_TOOLS = ["duckdb", "hypothesis", "mpmath", "onnx", "pandas", "scipy"]
+TEST_TOOLS = ["charset-normalizer", "duckdb", "hypothesis", "mpmath", "onnx", "pandas", "scipy"]
 
 
 class Host(NamedTuple):
