@@ -7,58 +7,18 @@ Settings alternate, and the median of the rounds' ratios counts.
 """
 
 import argparse
-import ctypes
 import statistics
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from systems import for_gradsmith
 from workloads import WORKLOADS
 
 import gradsmith as gs
-from gradsmith.codegen.functions import ModuleText
-from gradsmith.codegen.objects import emit_object
-from gradsmith.loops.nests import in_lanes, loop
-from gradsmith.loops.scalars import Buffer, Local, apply
-from gradsmith.loops.statements import Assign, CallFunction, LoopFunction, Pointer, Store
-from gradsmith.runtime.loader import load
 from gradsmith.runtime.platform.resources import available_cpus
+from gradsmith.runtime.probes import fma_peak
 from gradsmith.target import host_target
-
-UNROLL = 4  # some processors decode a short loop at half speed
-
-
-def fma_peak(threads: int, turns: int = 5_000_000) -> float:
-    """GFLOP/s of twelve independent chains of vector FMAs."""
-    target, data = host_target(), Buffer("data", "float32")
-    lanes = target.lanes(4)
-    sums = [Local(f"sum{n}", "float32", lanes) for n in range(13)]
-
-    def body(lane):
-        step = [Assign(each, apply("fma", sums[0], sums[0], each)) for each in sums[1:]]
-        return [
-            *(Assign(each, data[n * lanes + lane]) for n, each in enumerate(sums)),
-            *loop("turn", turns, lambda _: step * UNROLL),
-            *(Store(data, n * lanes + lane, each) for n, each in enumerate(sums)),
-        ]
-
-    chains = LoopFunction("chains", (data,), in_lanes(lanes, body))
-    module = ModuleText(target)
-    module.add(
-        LoopFunction("peak", (data,), [CallFunction(chains, (Pointer(data),))]), exported=True
-    )
-    library = load(emit_object(str(module), target), ["peak"])
-    peak = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library["peak"])
-    arrays = np.zeros((threads, 1024), np.float32)
-    times = []
-    with ThreadPoolExecutor(threads) as pool:
-        for _ in range(7):
-            start = time.perf_counter()
-            list(pool.map(peak, [each.ctypes.data for each in arrays]))
-            times.append(time.perf_counter() - start)
-    return 2e-9 * 12 * UNROLL * lanes * turns * threads / min(times)
 
 
 def step_time(trainer: gs.Trainer, batch: Sequence[np.ndarray], threads: int) -> float:
@@ -77,8 +37,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
     cores = available_cpus()
-    peak = fma_peak(cores)
-    print(f"FMA peak: {fma_peak(1):.0f} GFLOP/s on one thread, {peak:.0f} on {cores}")
+    peak = fma_peak(host_target(), cores) / 1e9
+    alone = fma_peak(host_target(), 1) / 1e9
+    print(f"FMA peak: {alone:.0f} GFLOP/s on one thread, {peak:.0f} on {cores}")
     print(f"{'workload':9}{'of peak':>9}{f'{cores} threads':>12}{'10x batch':>12}")
     for name in args.workloads.split(","):
         create, (batch, *_) = for_gradsmith(WORKLOADS[name])

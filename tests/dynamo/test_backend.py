@@ -38,6 +38,24 @@ def traces(monkeypatch):
     return made
 
 
+def test_rows_that_a_mask_leaves_out_are_skipped_in_both_passes(traces):
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Linear(8, 2048), nn.GELU(), nn.Linear(2048, 3))
+
+        def forward(self, x, mask):
+            return (self.net(x) * mask[..., None]).sum(1)
+
+    def script(model):
+        for share in (0.5, 0, 1):
+            model(torch.randn(3, 5, 8), torch.rand(3, 5) < share).sin().sum().backward()
+        return [each.grad for each in model.parameters()]
+
+    agree(Tagger(), script)
+    assert "live_rows" in str(traces[0]._backward.checks[0].attrs)
+
+
 def test_batch_norm_trains_with_several_forward_calls_before_a_backward(traces):
     def script(model):
         sum(model(torch.randn(n, 4)).sin().sum() for n in (5, 7, 9)).backward()

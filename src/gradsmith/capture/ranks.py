@@ -125,8 +125,8 @@ class Mesh:
             keeps_logits = options.memory_limit is None
             return shard_routine(whole, splits, self.config, rank, keeps_logits, _BATCH)
 
-        routine = run_passes(routine, replace(options, row_intensity=None), "gradients")
         own = replace(options, shard=partial(shard, self.world.rank))
+        routine = run_passes(routine, own, "gradients")
         program = Program(routine, own, self.ranks.host)
         first = shard(0, routine) if self.world.rank else program.routine
         shared = [*collectives_of([first.roots]), *first.checks, *first.writes.values()]

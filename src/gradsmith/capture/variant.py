@@ -26,7 +26,8 @@ from gradsmith.ir.dtypes import numpy_dtype
 from gradsmith.ir.graph import flatten
 from gradsmith.lower.tensors import strides_in_order
 from gradsmith.runtime.memory import Memory
-from gradsmith.runtime.program import Frame, KernelTime, Program
+from gradsmith.runtime.program import Frame, Program
+from gradsmith.runtime.timings import KernelTime
 
 _FORMATS = {"float64": "d", "int64": "q", "bool": "?7x"}  # each takes one 64-bit word
 _KEPT_FRAMES = 64

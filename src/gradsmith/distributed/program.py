@@ -16,7 +16,8 @@ from gradsmith.errors import Error, InvalidValueError, ShapeError, SkippedUpdate
 from gradsmith.ir import Array, Shape
 from gradsmith.ir.routine import Routine
 from gradsmith.runtime.memory import Memory
-from gradsmith.runtime.program import KernelTime, Program, as_arguments, sizes_of
+from gradsmith.runtime.program import Program, as_arguments, sizes_of
+from gradsmith.runtime.timings import KernelTime
 
 
 class MeshProgram(Program):

@@ -19,7 +19,8 @@ from gradsmith.ir.dims.polynomial import Interned
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.routine import Routine
-from gradsmith.lower.plan import FLAGS, KernelInfo, Skipped
+from gradsmith.lower.descriptions import KernelInfo
+from gradsmith.lower.plan import FLAGS, Skipped
 from gradsmith.names import listed
 from gradsmith.ops.definition import find_op
 from gradsmith.ops.primitive import Primitive

@@ -21,8 +21,9 @@ from gradsmith.ops.primitive import Primitive, rules_of
 from gradsmith.ops.primitives.counts import as_check
 from gradsmith.passes.autodiff.expand import differentiate, holds_gradient
 from gradsmith.passes.counts import order_counts
-from gradsmith.passes.dead_rows.packing import skip_dead_rows
+from gradsmith.passes.dead_rows.packing import LEAST_INTENSITY, skip_dead_rows
 from gradsmith.passes.guard_updates import guard_updates
+from gradsmith.passes.labels import label_kinds
 from gradsmith.passes.loops.optimize import optimize_loops
 from gradsmith.passes.loops.roll import roll_loops
 from gradsmith.passes.patterns.attention import recognise_attention
@@ -48,13 +49,14 @@ class CompileOptions:
     shard: Callable[[Routine], Routine] | None = None  # gives one rank's part
     splits_classes: bool = False  # then even a narrow head is fused, which needs one exchange
     dropped: tuple[int, ...] = ()  # more activations to recompute, as a plan search finds them
-    row_intensity: float | None = None  # from which dead rows are skipped, if ever
+    row_intensity: float = LEAST_INTENSITY  # from which dead rows are skipped
     hints: SizeHints = NO_HINTS
     profiled: bool = False
 
 
 def _recognise_patterns(routine: Routine, options: CompileOptions) -> Routine:
-    roots = everywhere(routine.roots, recognise_attention)
+    roots = label_kinds(routine.roots) if options.profiled else routine.roots
+    roots = everywhere(roots, recognise_attention)
     if options.splits_classes:  # in float32, where its label's term needs no exchange
         return routine.with_roots(recognise_cross_entropy(roots, least_classes=2))
     rounded = options.precision == "bfloat16"
@@ -63,7 +65,7 @@ def _recognise_patterns(routine: Routine, options: CompileOptions) -> Routine:
 
 def _skip_dead_rows(routine: Routine, options: CompileOptions) -> Routine:
     # On ranks, the rows would be chosen from the whole batch, which every rank would then compute.
-    if options.row_intensity is None or options.shard is not None:
+    if options.shard is not None:
         return routine
     return routine.with_roots(skip_dead_rows(routine.roots, options.row_intensity))
 

@@ -4,11 +4,25 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from gradsmith.driver.pipeline import CompileOptions, run_passes
-from gradsmith.ir import Expr, Graph, TensorType, Tuple, TupleItem, Var, const, postorder, rewrite
+from gradsmith.ir import (
+    Expr,
+    Graph,
+    Shape,
+    TensorType,
+    Tuple,
+    TupleItem,
+    Var,
+    const,
+    postorder,
+    rewrite,
+)
+from gradsmith.ir.counts import counts_in, definitions
+from gradsmith.ir.dims import product
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.routine import Routine
 from gradsmith.ir.types import tensor_types
 from gradsmith.ops import op
+from gradsmith.passes.counts import padded_to_bounds
 from gradsmith.passes.patterns.cross_entropy import keep_logits
 from gradsmith.passes.simplify import simplify
 from gradsmith.target import host_target
@@ -38,12 +52,15 @@ def partition(joint: Routine, count: int, seeds: Sequence[Var], lost: Collection
     early = {x for x in forward if x.args and isinstance(x.type, TensorType)} | set(lost)
     early |= {x for x in postorder(gradients) if isinstance(x, TupleItem) and x.args[0] in forward}
     backward = postorder(gradients, stop=early)
-    read = dict.fromkeys([*(arg for node in backward for arg in node.args), *gradients])
+    counts = list(definitions(joint.checks).values())
+    read = dict.fromkeys([*(arg for node in backward for arg in node.args), *gradients, *counts])
     saved: dict[object, tuple[Expr, Var]] = {}
     images: dict[Expr, Expr] = {}
     for node in (each for each in read if each in early):
         key = (node.args[0], node.index) if isinstance(node, TupleItem) else node
-        images[node] = saved.setdefault(key, (node, Var("saved", node.type)))[1]
+        stored = _at_bound(node)
+        var = saved.setdefault(key, (stored, Var("saved", stored.type)))[1]
+        images[node] = var if stored is node else _as_counted(var, node.shape)
     inputs = params[: len(params) - len(seeds)]
     kept = [var for var in inputs if var in read and var not in early]
     first = Graph(inputs, Tuple([*outputs, *(node for node, _ in saved.values())]))
@@ -51,16 +68,26 @@ def partition(joint: Routine, count: int, seeds: Sequence[Var], lost: Collection
         (params[0], *kept, *(var for _, var in saved.values()), *seeds),
         rewrite(Tuple(gradients), replace=images),
     )
+    redefined = tuple(node.with_args([images[node]]) for node in counts)
     return Partition(
         joint._replace(graph=first, forward=()),
-        joint._replace(graph=second, forward=(), checks=()),
+        joint._replace(graph=second, forward=(), checks=redefined),
         kept,
     )
 
 
+def _at_bound(x: Expr) -> Expr:
+    """`x`, or if its size depends on data, its elements at the start of a vector of fixed size."""
+    return padded_to_bounds(op.reshape(x, (x.tensor_type.size,))) if counts_in(x.type) else x
+
+
+def _as_counted(vector: Expr, shape: Shape) -> Expr:
+    return op.reshape(op.slice(vector, (0,), (product(shape),), (1,)), shape)
+
+
 def _optimized(joint: Routine) -> Routine:
     """After the driver's passes, but that no loss is taken from its own backward pass."""
-    options = CompileOptions(host_target(), row_intensity=None)  # saved values have fixed sizes
+    options = CompileOptions(host_target())
     joint = run_passes(joint, options, "expand")
     joint = joint.with_roots(keep_logits(simplify(joint.roots)))
     return run_passes(joint._replace(passes=joint.passes + 1), options)

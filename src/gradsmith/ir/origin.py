@@ -12,6 +12,7 @@ class Origin(NamedTuple):
     layer: str = ""  # the user's layer, such as "blocks.0.qkv"
     file: str = ""
     line: int = 0
+    kind: str = ""  # the op as the user wrote it, such as "conv2d"; only for a profile
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.file else ""

@@ -26,7 +26,7 @@ from gradsmith.ir.dims import (
     round_up,
     variables_of,
 )
-from gradsmith.ir.dims.bounds import at_bounds, upper_bound
+from gradsmith.ir.dims.bounds import upper_bound
 from gradsmith.ir.dims.polynomial import terms_of
 from gradsmith.ir.graph import flatten
 from gradsmith.ir.routine import Routine
@@ -37,6 +37,7 @@ from gradsmith.loops.scalars import Buffer, Computed, Scalar, index_value, nonne
 from gradsmith.loops.statements import Let, LoopFunction, Pointer, Return, Statement, Store, View
 from gradsmith.lower.backend import Backend
 from gradsmith.lower.counts import counts_used
+from gradsmith.lower.descriptions import Describer, KernelInfo
 from gradsmith.lower.kernel import (
     FAILURE,
     HOST,
@@ -77,13 +78,6 @@ class Skipped(NamedTuple):
     """
 
     names: tuple[str, ...]
-
-
-class KernelInfo(NamedTuple):
-    name: str
-    layers: tuple[str, ...]
-    flops: Dim
-    nbytes: Dim
 
 
 class _Generated(NamedTuple):
@@ -159,19 +153,25 @@ def plan(
         body.append(_run(generated, pointers, scalars, len(failures), header, backend))
         for buffer in stages.counts.keys() & members[0].writes:
             body.append(View(_COUNT, addresses[buffer]))
-            body.append(Let(stages.counts[buffer], Computed(_COUNT[0]).dim))
+            body.append(Let(count := stages.counts[buffer], Computed(_COUNT[0]).dim))
+            if profiled:  # for the next mark to read
+                body += [View(_COUNT, Pointer(SCRATCH)), Store(_COUNT, 0, index_value(count.dim))]
         if profiled:
             body.append(loops.HostCall(HOST, "mark", ()))
     if stages.flags:
         failures.append(Skipped(tuple(stages.flags)))
         body += _fail_if_flagged(len(stages.flags), len(failures))
+    backward = set[Expr]()
+    if profiled and routine.forward:
+        backward = set(postorder(routine.values.args)) - set(postorder(routine.forward))
+    describe = Describer(stages, backward, state, backend.parallel_cycles)
     return Plan(
         LoopFunction("entry", (STATE, FROZEN, SCRATCH, WORDS, HOST), body, returns_status=True),
         LoopFunction(
             "scratch_size", (WORDS,), [*start, *sizing, Return(total)], returns_status=True
         ),
         stages.constants,
-        [_describe(step, stages) for step in steps],
+        [describe(each.generated.kernel, each.buffers, each.stages) for each in steps],
         failures,
         sizing,
         total,
@@ -338,11 +338,3 @@ def _allot(
         for each, start in zip(allotments, starts, strict=True)
     }
     return sizing, addresses, base + greatest([0, *(ends[index] for index in highest)])
-
-
-def _describe(step: KernelCall, stages: Stages) -> KernelInfo:
-    origins = [stage.source.origin for stage in step.stages]
-    layers = dict.fromkeys(o.layer or o.name for o in origins if o.layer or o.name)
-    kernel = step.generated.kernel
-    nbytes = sum(stages.nbytes(buffer) for buffer in step.buffers)
-    return KernelInfo(kernel.name, tuple(layers), at_bounds(kernel.flops), at_bounds(nbytes))

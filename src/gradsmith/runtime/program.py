@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -35,7 +35,6 @@ from gradsmith.ir.routine import Routine
 from gradsmith.ir.types import tensor_types
 from gradsmith.ir.unify import Match, solve_dims
 from gradsmith.loops.printer import to_text
-from gradsmith.lower.kernel import WORKERS
 from gradsmith.lower.sizes import SizeHints
 from gradsmith.passes.counts import pad_results
 from gradsmith.runtime.arrays import Result, address_of, as_argument
@@ -43,8 +42,10 @@ from gradsmith.runtime.loader import load
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.platform.locks import Lock
 from gradsmith.runtime.platform.resources import available_bytes
+from gradsmith.runtime.probes import dots_are_right
 from gradsmith.runtime.threads.pool import current_pool
-from gradsmith.target import host_target, runs_here
+from gradsmith.runtime.timings import KernelTime, Mark, kernel_times
+from gradsmith.target import Target, host_target, runs_here
 
 _STAGED_BYTES = 8192  # up to here, copying an array costs less than asking for its address
 _KEPT_FRAMES = 8
@@ -54,21 +55,16 @@ _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 5)
 _SIZE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 
 
-class KernelTime(NamedTuple):
-    name: str
-    layers: tuple[str, ...]
-    start: float  # seconds from the start of the call
-    seconds: float
-    flops: int
-    bytes: int
-
-
 class _Loaded:
     def __init__(self, binary: Binary) -> None:
         self.binary = binary
         self.library = load(binary.code, ("entry", "scratch_size"))
         self.entry = _ENTRY(self.library["entry"])
         self.scratch_size = _SIZE(self.library["scratch_size"])
+
+
+def _has_bad_dots(target: Target) -> bool:
+    return target.dots_bfloat16 and runs_here(target) and not dots_are_right(target)
 
 
 def as_arguments(params: Sequence[Var], args: Sequence[Any]) -> list[Array]:
@@ -165,6 +161,8 @@ class Program:
         with self._compiling:
             key = self._options_for(self.sizes(shapes), current_pool().workers)
             key = replace(key, profiled=profiled)
+            if key.precision == "bfloat16" and _has_bad_dots(key.target):
+                key = replace(key, target=replace(key.target, dots_bfloat16=False))
             if key not in self._loaded:
                 if not runs_here(key.target):
                     triple, cpu = key.target.triple, key.target.cpu
@@ -190,11 +188,16 @@ class Program:
 
     def profile(self, memory: Memory, *args: Any) -> list[KernelTime]:
         """The time of each kernel, in a call that changes nothing."""
-        arrays, marks = as_arguments(self.arguments, args), []
+        arrays, marks = as_arguments(self.arguments, args), list[Mark]()
         loaded = self._load([array.shape for array in arrays], profiled=True)
-        mark = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: marks.append(time.perf_counter()))
+
+        @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+        def mark(_: int) -> None:
+            marks.append(Mark(time.perf_counter(), first_word.value))
+
         with memory.lock:
             frame = Frame(self, loaded, memory.rehearsal(), [a.shape for a in arrays], mark)
+            first_word = ctypes.c_int64.from_buffer(frame.memory.scratch.data)
             for _ in range(2):  # the first call faults the pages in
                 marks.clear()
                 frame.memory.state[:] = memory.state
@@ -202,14 +205,7 @@ class Program:
                 frame.accept([a.copy() if x in self.routine.reads else a for x, a in pairs])
                 with suppress(SkippedUpdateError):  # every kernel has run, and on a copy
                     frame.run()
-        sizes = frame.sizes | {WORKERS: frame.pool.workers}
-        return [
-            KernelTime(
-                kernel.name, kernel.layers, start - marks[0], stop - start,
-                int(substitute(kernel.flops, sizes)), int(substitute(kernel.nbytes, sizes)),
-            )
-            for kernel, start, stop in zip(loaded.binary.kernels, marks, marks[1:], strict=False)
-        ]  # fmt: skip
+        return kernel_times(loaded.binary.kernels, marks, frame.sizes, frame.pool.workers)
 
     def dumps(self) -> dict[str, str]:
         """The graph after each pass, then the loop IR, the LLVM IR and the assembly.

@@ -6,6 +6,7 @@ import torch
 import transformers as hf
 
 import gradsmith as gs
+from gradsmith.driver.pipeline import run_passes
 from gradsmith.ir import Tuple, postorder
 from gradsmith.ir.dims import Symbol, counts_of
 from gradsmith.ir.graph import is_call
@@ -40,12 +41,12 @@ def check(seed, compiled):
 
 
 def test_losses_and_gradients_are_those_of_all_rows():
-    assert sum(check(seed, compiled=False) for seed in range(24)) > 12
+    assert sum(check(seed, compiled=seed < 2) for seed in range(12)) > 6
 
 
 @pytest.mark.slow
 def test_many_models():
-    assert sum(check(seed, compiled=seed % 10 == 0) for seed in range(100, 300)) > 100
+    assert sum(check(seed, compiled=seed % 20 == 0) for seed in range(100, 200)) > 50
 
 
 def test_a_result_that_is_seen_keeps_all_its_rows():
@@ -71,7 +72,7 @@ def fine_tune(kind, config, make_labels):
 
     same_as_eager(script)
     program = steps[-1]._variants[0].program
-    return skip_dead_rows(program.routine.roots)
+    return run_passes(program.routine, program.options, "rows").roots
 
 
 SHAPE = {"hidden_size": 192, "intermediate_size": 768, "num_hidden_layers": 2}
@@ -93,3 +94,11 @@ def test_a_decoder_skips_its_padding():
     )
     root = fine_tune(hf.LlamaForCausalLM, config, lambda ids: ids.masked_fill(ids < 9, -100))
     assert products(root) == (14, 0)
+
+
+def test_a_profile_counts_only_the_work_on_live_rows():
+    first, second = torch.randn(8, 2048), torch.randn(2048, 3)
+    step = gs.jit(lambda x, mask: (x @ first @ second * mask[..., None]).sum())
+    profile = step.profile(torch.randn(4, 5, 8), torch.arange(20).reshape(4, 5) < 7)
+    flops = sum(each.flops for each in profile.kernels if each.name == "contraction")
+    assert flops == 2 * 7 * 2048 * (8 + 3)

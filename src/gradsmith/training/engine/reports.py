@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,21 +12,25 @@ from gradsmith.files import PathLike, make_folder, write_text
 from gradsmith.ir.dims import Atom, Dim, substitute, symbols_of
 from gradsmith.ir.routine import Role, StateVar
 from gradsmith.names import listed, suggestion
-from gradsmith.runtime.program import KernelTime
+from gradsmith.runtime.probes import fma_peak
+from gradsmith.runtime.timings import KernelTime
+from gradsmith.target import host_target
 from gradsmith.training.engine.engine import Engine
 from gradsmith.training.settings import as_count
 from gradsmith.training.step.routines import WEIGHTS
 
+_LISTED_KERNELS, _LISTED_KINDS = 20, 10
+
 
 @dataclass(frozen=True, repr=False)
 class Profile:
-    """The kernels of one step in the order that they ran. It prints as a table, slowest first."""
+    """The kernels of one step in the order that they ran. It prints a summary of them."""
 
     kernels: Sequence[KernelTime]
 
     @property
     def seconds(self) -> float:
-        return sum(kernel.seconds for kernel in self.kernels)
+        return _seconds(self.kernels)
 
     def rows(self) -> list[dict[str, Any]]:
         """Each kernel as plain data."""
@@ -33,6 +38,8 @@ class Profile:
             {
                 "kernel": kernel.name,
                 "layers": list(kernel.layers),
+                "kind": kernel.kind,
+                "phase": kernel.phase,
                 "seconds": float(kernel.seconds),
                 "flops": int(kernel.flops),
                 "bytes": int(kernel.bytes),
@@ -59,17 +66,49 @@ class Profile:
         write_text(path, json.dumps({"traceEvents": events}))
 
     def __repr__(self) -> str:
-        rows = self.rows()
-        flops, moved = (sum(row[key] for row in rows) for key in ("flops", "bytes"))
-        lines = [("kernel", "layers", "time (us)", "share", "GFLOP/s", "bytes")]
-        for row in sorted(rows, key=lambda row: -row["seconds"]):
-            names = row["kernel"], listed(row["layers"], 3) if row["layers"] else ""
-            lines.append(self._line(*names, row["seconds"], row["flops"], row["bytes"]))
-        return _table([*lines, self._line("total", "", self.seconds, flops, moved)], texts=2)
+        kernels, columns = self.kernels, ("time (us)", "share", "GFLOP/s", "bytes")
+        phases = [self._line(name, each) for name, each in _grouped(kernels, "phase").items()]
+        kinds = sorted(_grouped(kernels, "kind").items(), key=lambda pair: -_seconds(pair[1]))
+        if rest := [kernel for _, each in kinds[_LISTED_KINDS:] for kernel in each]:
+            kinds[_LISTED_KINDS:] = [("others", rest)]
+        slowest = sorted(kernels, key=lambda kernel: -kernel.seconds)
+        lines = [
+            (each.name, *self._line(listed(each.layers, 3) if each.layers else "", [each]))
+            for each in slowest[:_LISTED_KERNELS]
+        ]
+        if rest := slowest[_LISTED_KERNELS:]:
+            lines.append((f"{len(rest)} more", *self._line("", rest)))
+        tables = [
+            _table([("phase", *columns), *phases, self._line("total", kernels)], texts=1),
+            _table([("op", *columns), *(self._line(*pair) for pair in kinds)], texts=1),
+            _table([("kernel", "layers", *columns), *lines], texts=2),
+        ]
+        return "\n\n".join([self._headline(), *tables])
 
-    def _line(self, name: str, layers: str, seconds: float, flops: int, moved: int) -> Any:
+    def _headline(self) -> str:
+        threads = max((kernel.threads for kernel in self.kernels), default=1)
+        peak, flops = fma_peak(host_target(), threads), sum(each.flops for each in self.kernels)
+        return (
+            f"{self.seconds * 1e3:,.3f} ms in {len(self.kernels)} kernels, at "
+            f"{flops / (self.seconds or 1) / peak:.0%} of the FMA peak of {peak / 1e9:,.0f} GFLOP/s"
+        )
+
+    def _line(self, name: str, kernels: Sequence[KernelTime]) -> tuple[str, ...]:
+        seconds, flops = _seconds(kernels), sum(kernel.flops for kernel in kernels)
         share, rate = seconds / (self.seconds or 1), flops / seconds / 1e9 if seconds else 0
-        return name, layers, f"{seconds * 1e6:,.1f}", f"{share:.1%}", f"{rate:.1f}", f"{moved:,}"
+        moved = sum(kernel.bytes for kernel in kernels)
+        return name, f"{seconds * 1e6:,.1f}", f"{share:.1%}", f"{rate:.1f}", f"{moved:,}"
+
+
+def _seconds(kernels: Sequence[KernelTime]) -> float:
+    return sum(kernel.seconds for kernel in kernels)
+
+
+def _grouped(kernels: Sequence[KernelTime], field: str) -> dict[str, list[KernelTime]]:
+    groups = defaultdict(list)
+    for kernel in kernels:
+        groups[getattr(kernel, field)].append(kernel)
+    return groups
 
 
 def profile_step(engine: Engine, arguments: Sequence[Any], repeat: int) -> Profile:
