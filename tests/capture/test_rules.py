@@ -145,6 +145,24 @@ def test_a_function_under_torch_func():
     same_as_eager(training(lambda: nn.Linear(4, 3), loss))
 
 
+@slow
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_a_rule_in_a_long_loop(is_hooked):
+    def recurrent(m, h):
+        for _ in range(20):
+            h = m.cell(h) if is_hooked else Reverse.apply(Grow.apply(-m.cell(h).square()), -2.0)
+        return h
+
+    def make():
+        model = Steered(recurrent)
+        model.cell = nn.Linear(4, 4)
+        if is_hooked:
+            model.cell.register_full_backward_hook(lambda _, dx, dy: (dx[0] + clip(dy[0]),))
+        return model
+
+    same_as_eager(training(make))
+
+
 def twice(x, between):
     h = x.requires_grad_() * 2
     handle = h.register_hook(torch.neg)

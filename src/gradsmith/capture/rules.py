@@ -134,7 +134,8 @@ class ProgramRules(FunctionTracer):
                 hook(leaf.tensor)
 
     def _hooks_of(self, leaf: Traced, table: str) -> Hooks:
-        found, place = {}, leaf.port and self._snapshot.place_of(leaf.tensor)
+        found: Hooks = {}
+        place = leaf.port and self._snapshot.place_of(leaf.tensor)
         with torch._C.DisableTorchFunction():
             # A tensor with no hook at all has a cheaper guard.
             if place and (leaf.tensor._backward_hooks or leaf.tensor._post_accumulate_grad_hooks):

@@ -35,6 +35,7 @@ from gradsmith.passes.patterns.cross_entropy import (
 from gradsmith.passes.precision import use_bfloat16
 from gradsmith.passes.rematerialize import not_worth_keeping, rematerialize
 from gradsmith.passes.simplify import simplify
+from gradsmith.passes.sparse_updates import restrict_to_rows
 from gradsmith.target import Target
 
 Observer: TypeAlias = Callable[[str, Routine], None]
@@ -149,7 +150,7 @@ PASSES: dict[str, Callable[[Routine, CompileOptions], Routine]] = {
     "simplify": _simplify,
     "scans": _optimize_loops,
     # After simplifying, which is what turns a dense update of a table into a scatter.
-    "guard": lambda routine, options: guard_updates(routine),
+    "guard": lambda routine, options: guard_updates(restrict_to_rows(routine, nominal)),
     # Last, since simplifying would merge the copies again.
     "rematerialize": _rematerialize,
 }

@@ -1,6 +1,7 @@
 """Samplers, as formulas of the counter-based generator."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
@@ -12,6 +13,8 @@ from gradsmith.ops.nn.dropout import random_bits
 from gradsmith.ops.nn.gamma import log_gamma_draw
 
 _ATTEMPTS = 8  # each is rejected less than once in 20, so all are less than once in 10**10
+_COUNT_ATTEMPTS = 20  # likewise, for those that are rejected three times in ten
+_SMALL_MEAN, _SMALL_COUNTS = 10, 48  # below that mean, a higher count has a chance under 1e-17
 MOST_CATEGORIES = 1 << 24
 finfo: Any = ml_dtypes.finfo  # NumPy's does not know bfloat16
 
@@ -60,6 +63,60 @@ def log_gamma(concentration: Expr) -> Expr:
     accepted = op.gather_elements(op.log(centre) + log_cube, first, -1)
     draws = op.reshape(accepted, alpha.shape) - exponential(alpha.shape) / alpha
     return log_gamma_draw(draws, concentration)
+
+
+def poisson(rate: Expr) -> Expr:
+    """float64 counts. From a mean of 10, by Hörmann's transformed rejection (PTRS, 1993)."""
+    mean = op.expand_dims(rate, -1)
+    small = _by_inversion(-mean, mean / (_counts() + 1))
+    mean = op.maximum(mean, _SMALL_MEAN)
+    b = 0.931 + 2.53 * op.sqrt(mean)
+    hat = (0.02483 * b - 0.059, b, mean + 0.43, 1.1239 + 1.1328 / (b - 3.4))
+    large = _by_rejection(*hat, lambda k: k * op.log(mean) - mean - op.lgamma(k + 1))
+    return op.where(rate < _SMALL_MEAN, small, large)
+
+
+def binomial(trials: Expr, chance: Expr) -> Expr:
+    """float64 counts. From a mean of 10, by Hörmann's transformed rejection (BTRS, 1993)."""
+    rarer = op.minimum(chance, 1 - chance)
+    n, p = op.expand_dims(trials, -1), op.expand_dims(rarer, -1)
+    odds = p / (1 - p)
+    small = _by_inversion(n * op.log1p(-p), op.maximum(n - _counts(), 0) / (_counts() + 1) * odds)
+    spread, mode = op.sqrt(n * p * (1 - p)), op.floor((n + 1) * p)
+    b = 1.15 + 2.53 * spread
+
+    def log_weight(k: Expr) -> Expr:
+        inside = k * op.log(odds) - op.lgamma(k + 1) - op.lgamma(n - k + 1)
+        return op.where(k <= n, inside, -math.inf)
+
+    hat = (0.0248 * b + 0.01 * p - 0.0873, b, n * p + 0.5, (2.83 + 5.1 / b) * spread)
+    large = _by_rejection(*hat, lambda k: log_weight(k) - log_weight(mode))
+    rare = op.minimum(op.where(trials * rarer < _SMALL_MEAN, small, large), trials)
+    return op.where(chance > 0.5, trials - rare, rare)
+
+
+def _counts() -> Expr:
+    return op.iota(_SMALL_COUNTS).astype("float64")
+
+
+def _by_inversion(log_first: Expr, ratios: Expr) -> Expr:
+    """Counts from the chance of 0, and the ratio of each next chance along the last axis."""
+    logs = op.concat([log_first, op.log(ratios)], -1)
+    cumulative = op.running_sum(op.exp(op.running_sum(logs, -1)), -1)
+    return op.sum((cumulative < open_uniform(log_first.shape)).astype("float64"), -1)
+
+
+def _by_rejection(
+    a: Expr, b: Expr, centre: Expr, height: Expr, log_chance: Callable[[Expr], Expr]
+) -> Expr:
+    """The first accepted of several proposals, along the last axis, under Hörmann's hat."""
+    shape = (*b.shape[:-1], _COUNT_ATTEMPTS)
+    u = open_uniform(shape) - 0.5
+    edge = 0.5 - op.abs(u)
+    k = op.floor((2 * a / edge + b) * u + centre)
+    level = op.log(open_uniform(shape) * height / (a / (edge * edge) + b))
+    first = op.argmax(((k >= 0) & (level <= log_chance(k))).astype("int32"), -1, True)
+    return op.reshape(op.maximum(op.gather_elements(k, first, -1), 0), shape[:-1])
 
 
 def integers(shape: Shape, first: int, last: int) -> Expr:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from gradsmith.ir import Call, Expr, Shape, located, postorder
 from gradsmith.ir.dtypes import HALVES, compute_dtype, is_float, itemsize
-from gradsmith.ir.graph import is_call, substituted
+from gradsmith.ir.graph import holder, is_call, substituted
 from gradsmith.ir.routine import Role, Routine
 from gradsmith.ops import op
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
@@ -92,19 +92,17 @@ def _guarded(group: Sequence[Update]) -> dict[str, Expr]:
 
 
 def _guarded_rows(group: Sequence[Update]) -> dict[str, Expr] | None:
-    """The group if each of its updates assigns the same rows, which alone are then tested."""
-    if not all(is_call(x.new, assign_rows) and x.new.args[0] is x.old for x in group):
+    """The group if one `assign_rows` makes all of it. Only those rows are then tested."""
+    call, _ = holder(group[0].new)
+    if not is_call(call, assign_rows) or any(holder(x.new)[0] is not call for x in group):
         return None
-    rows, values = group[0].new.args[1], [x.new.args[2] for x in group]
-    if any(x.new.args[1] is not rows for x in group):
+    tables, values, rows, first = call.operands().values()
+    new = dict(zip(tables, values, strict=True))
+    if new.keys() != {x.old for x in group}:
         return None
-    read = {x.args: x for x in postorder(values, stop={rows}) if is_call(x, gather)}
-    parts = [
-        x._replace(old=read[x.old, rows] if (x.old, rows) in read else gather(x.old, [rows]), new=y)
-        for x, y in zip(group, values, strict=True)
-    ]
-    guarded = _guarded(parts)
-    return {x.name: assign_rows(x.old, [rows], guarded[x.name]) for x in group}
+    guarded = _guarded([x._replace(old=gather(x.old, [rows]), new=new[x.old]) for x in group])
+    results = assign_rows([x.old for x in group], [guarded[x.name] for x in group], rows, first)
+    return {x.name: result for x, result in zip(group, results, strict=True)}
 
 
 def _guarded_scatters(update: Update, uses: Mapping[Expr, int]) -> Expr | None:

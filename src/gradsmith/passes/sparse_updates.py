@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 from typing import TypeAlias
 
-from gradsmith.ir import Call, Constant, Dim, Expr, const, located, postorder
+from gradsmith.ir import Call, Constant, Dim, Expr, Shape, const, located, postorder
 from gradsmith.ir.dtypes import HALVES
 from gradsmith.ir.graph import is_call, substituted
 from gradsmith.ir.routine import Role, Routine
@@ -37,19 +37,23 @@ def restrict_to_rows(routine: Routine, nominal: Callable[[Dim], int]) -> Routine
         return routine
     strict, lenient = _elsewhere(sources, False), _elsewhere(sources, True)
     old, position = {name: x for x, name in routine.reads.items()}, dict(zip(order, count()))
+    groups: dict[tuple[str, Shape], dict[Expr, Expr]] = {}  # as the guard will have them
+    for name, new in routine.writes.items():
+        slot = routine.layout.slots[name]
+        # The guard would keep the old value of a weight where zero times infinity arose.
+        elsewhere = strict if slot.role is Role.UNGUARDED else lenient
+        if elsewhere.get(new) is old[name] and new.dtype not in HALVES and not _only_scatters(new):
+            groups.setdefault((slot.owner, new.shape), {})[old[name]] = new
     tables: dict[tuple[frozenset[Expr], int], _Rows] = {}
     answers: dict[Expr, Expr] = {}
-    for name, new in routine.writes.items():
-        # The guard would keep the old value of a weight where zero times infinity arose.
-        elsewhere = strict if routine.layout.slots[name].role is Role.UNGUARDED else lenient
-        if elsewhere.get(new) is not old[name] or is_call(new, scatter) or new.dtype in HALVES:
-            continue
-        key = indices, size = sources[new], int(new.shape[0])
+    for (_, shape), writes in groups.items():
+        values = list(writes.values())
+        key = indices, size = frozenset().union(*(sources[x] for x in values)), int(shape[0])
         if sum(nominal(each.tensor_type.size) for each in indices) < size:
-            with located(new.origin):
+            with located(values[0].origin):
                 if key not in tables:
                     tables[key] = _Rows(sorted(indices, key=position.__getitem__), size)
-                answers[new] = assign_rows(old[name], [tables[key].rows], tables[key].of(new))
+                answers.update(zip(values, tables[key].assigned(writes), strict=True))
     for node in (each for each in order if is_call(each, op.sum)):  # a gradient's norm
         (x,) = node.args
         is_total = x in sources and _is_zero(strict[x]) and len(node.attrs.axis) == x.ndim
@@ -62,6 +66,13 @@ def restrict_to_rows(routine: Routine, nominal: Callable[[Dim], int]) -> Routine
 def _adds_rows(node: Expr) -> bool:
     is_plain = is_call(node, scatter) and node.attrs.reduction == "add" and len(node.args) == 3
     return is_plain and isinstance(node.shape[0], int)
+
+
+def _only_scatters(x: Expr) -> bool:
+    """Whether `x` adds into a parameter, which needs no sums of repeated rows."""
+    while _adds_rows(x):
+        x = x.args[0]
+    return not x.args
 
 
 def _has_rows(x: Expr, user: Expr) -> bool:
@@ -143,6 +154,10 @@ class _Rows:
         if x not in self._images:
             self._images[x] = self._restricted(x)
         return self._images[x]
+
+    def assigned(self, writes: Mapping[Expr, Expr]) -> Expr:
+        """Each table among the keys, with the rows of its value."""
+        return assign_rows([*writes], [*map(self.of, writes.values())], self.rows, self._first)
 
     def once(self, x: Expr) -> Expr:
         """`x[rows]`, with zeros in the repeats."""

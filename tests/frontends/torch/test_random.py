@@ -43,6 +43,8 @@ OPS = {
     "bernoulli": (lambda x: torch.bernoulli(0.3 * x), stats.bernoulli(0.3)),
     "multinomial": (lambda x: torch.multinomial(weights(x), 1)[:, 0], CATEGORIES),
     "multinomial_many": (lambda x: weights(x)[0].multinomial(x.shape[0], True), CATEGORIES),
+    "poisson": (lambda x: torch.poisson(12 * x), stats.poisson(12)),
+    "binomial": (lambda x: torch.binomial(9 * x, 0.3 * x), stats.binom(9, 0.3)),
     "gumbel": (lambda x: F.gumbel_softmax(weights(x).log(), hard=True).argmax(1), CATEGORIES),
 }
 COMPILED_ONLY = {
@@ -179,6 +181,61 @@ def test_gamma_draws_move_at_a_fixed_quantile():
     np.testing.assert_allclose(slopes, (above - below) / (2e-6 * alpha), rtol=1e-4)
 
 
+@pytest.mark.slow
+def test_counts():
+    poisson = gs.jit(lambda rate: D.Poisson(rate).sample())
+    binomial = gs.jit(lambda count, chance: D.Binomial(count, chance).sample())
+    torch.manual_seed(0)
+    ones = torch.ones(10 * DRAWS)
+    for rate in (0.0, 0.3, 9.9, 10.0, 37.5, 1e6):
+        assert_follows(poisson(rate * ones), stats.poisson(rate))
+    for case in ((0, 0.5), (1, 0.3), (7, 1.0), (19, 0.5), (20, 0.5), (1000, 0.995), (5000, 0.7)):
+        assert_follows(binomial(*(each * ones for each in case)), stats.binom(*case))
+
+
+def shaped_draws(x, a, b):
+    a, b = a * x, b * x
+    return (
+        D.Gamma(a, b).rsample(),
+        D.Beta(a, b).rsample(),
+        D.Dirichlet(torch.stack([a, b, b], 1)).rsample()[:, 0],
+    )
+
+
+# The gradients by a and b of the means a / b, a / (a + b) and a / (a + 2 * b), at 0.7 and 2.
+MEAN_GRADIENTS = [[1 / 2, -0.7 / 4], [2 / 2.7**2, -0.7 / 2.7**2], [4 / 4.7**2, -1.4 / 4.7**2]]
+
+
+@pytest.mark.slow
+def test_gradients_reach_the_shape_of_a_distribution():
+    @gs.jit
+    def step(x, shape):
+        means = [y.mean() for y in shaped_draws(x, *shape)]
+        return torch.stack([torch.autograd.grad(y, shape, retain_graph=True)[0] for y in means])
+
+    torch.manual_seed(0)
+    found = step(torch.ones(10 * DRAWS), torch.tensor([0.7, 2.0], requires_grad=True))
+    np.testing.assert_allclose(found, MEAN_GRADIENTS, rtol=0.03)
+
+
+@pytest.mark.slow
+def test_an_imported_model_learns_the_shape_of_a_distribution():
+    model = Lambda(lambda x, w: sum(shaped_draws(x, w[0], w[1])).mean(), torch.tensor([0.7, 2.0]))
+    module = gs.from_torch(model.eval(), torch.ones(4))
+    trainer = gs.Trainer.create(module, None, gs.optimizer.SGD(1.0))
+    trainer.update(torch.ones(10 * DRAWS), ())
+    moved = [0.7, 2.0] - trainer.export_params()["w0"]
+    np.testing.assert_allclose(moved, np.sum(MEAN_GRADIENTS, 0), rtol=0.03)
+
+
+def test_a_bound_that_grows_from_call_to_call():
+    replay = {"size": 1}
+    step = gs.jit(lambda: torch.randint(0, replay["size"], (500,)))
+    for replay["size"] in range(1, 15):
+        assert step().unique().tolist() == list(range(replay["size"]))
+    assert len(step._variants) == 2
+
+
 def test_bad_arguments_fail_before_anything_changes():
     total = torch.zeros(())
 
@@ -202,7 +259,7 @@ def test_bad_arguments_fail_before_anything_changes():
     ("draw", "message"),
     [
         (lambda x: torch.multinomial(x, 4), "no more samples than categories"),
-        (lambda x: torch.poisson(x), "Poisson"),
+        (lambda x: torch.poisson(x, torch.default_generator), "own generator"),
     ],
 )
 def test_refusals(draw, message):

@@ -8,6 +8,7 @@ from gradsmith.backends.cpu.gemm.grouped import lower_grouped
 from gradsmith.backends.cpu.gemm.lowering import lower_contraction, with_epilogue
 from gradsmith.backends.cpu.loop.lowering import lower_loop
 from gradsmith.backends.cpu.loop_functions import lower_loop_call
+from gradsmith.backends.cpu.row_updates import lower_row_update
 from gradsmith.backends.cpu.rows import RowsSpec
 from gradsmith.backends.cpu.scatter import lower_scan, lower_scatter
 from gradsmith.backends.cpu.serial import lower_serial
@@ -16,6 +17,7 @@ from gradsmith.lower.nests.stages import lower_reduction
 from gradsmith.ops.collectives import COLLECTIVES
 from gradsmith.ops.definition import Kind, find_op
 from gradsmith.ops.nn.attention import attention_backward, attention_forward
+from gradsmith.ops.primitives.distinct import assign_rows
 from gradsmith.ops.primitives.grouped import grouped_outer, grouped_product
 
 CPU: Backend = Backend(
@@ -23,6 +25,7 @@ CPU: Backend = Backend(
         Kind.REDUCE: lower_reduction,
         Kind.CONTRACT: lower_contraction,
         Kind.SCATTER: lower_scatter,
+        assign_rows: lower_row_update,
         Kind.SCAN: lower_scan,
         Kind.SERIAL: lower_serial,
         Kind.CHECK: lower_check,

@@ -30,7 +30,6 @@ from gradsmith.lower.kernel import TASK, WORKERS, Kernel, KernelContext, KernelS
 from gradsmith.lower.nests.nest import spread
 from gradsmith.lower.nests.stages import StageBuilder
 from gradsmith.lower.tensors import Tensor, counters_for
-from gradsmith.ops.primitives.distinct import assign_rows
 from gradsmith.ops.primitives.guards import finite_scatter
 from gradsmith.ops.primitives.indexed import Scatter
 
@@ -39,8 +38,6 @@ def lower_scatter(call: Call, stages: StageBuilder) -> Tensor:
     rules, base = Scatter.of(call), call.args[0]
     _, *indices, updates = stages.readers(call)
     counters, at = counters_for("a", rules.selection())
-    if call.op is assign_rows:  # its updates are made from the rows that it overwrites
-        updates = stages.dense(call.args[-1]).read
     where, value = rules.place(at, indices), updates(at)
     read = {load.buffer for load in loads_of(value, *map(index_value, where))}
     tensor: Tensor | None = stages.tensors.get(base)
@@ -50,7 +47,7 @@ def lower_scatter(call: Call, stages: StageBuilder) -> Tensor:
     if product(rules.selection()) != 0 and call.tensor_type.size != 0:
         axis = next((n for n, size in enumerate(call.shape) if size != 1), 0)
         place = tensor.place(where)
-        update = value if call.op is assign_rows else apply(rules.reduction, place, value)
+        update = apply(rules.reduction, place, value)
         if call.op is finite_scatter:
             ok, was_finite = (apply("abs", x) < math.inf for x in (update, place))
             update = select(stages.reported(ok, was_finite, call.attrs.name), update, place)
@@ -60,7 +57,7 @@ def lower_scatter(call: Call, stages: StageBuilder) -> Tensor:
 
 
 class ScatterSpec(KernelSpec):
-    """Stores `update`, which may read the old value, in `place` over `counters`, in order.
+    """Stores `update`, which reads the old value, in `place` over `counters`, in order.
 
     Each task owns a range of the destination's first axis, of `size`, on which the place is at
     `position`. So tasks cannot collide, and every element gets its updates in the same order.

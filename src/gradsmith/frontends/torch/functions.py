@@ -11,7 +11,10 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx, _SingleLevelFunction, once_differentiable
+from torch.distributions.dirichlet import _Dirichlet
+from torch.distributions.gamma import Gamma
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import BackwardHook
 
 # From the gradient of each result to that of each input.
@@ -19,6 +22,7 @@ Backward: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor | None]]
 Hooks: TypeAlias = Mapping[int, Callable[[Tensor], Any]]
 
 _ONCE_DIFFERENTIABLE = once_differentiable(lambda ctx: None).__code__
+_GAMMA_RSAMPLE = Gamma.rsample
 USE_FULL_HOOK = "use register_full_backward_hook, or a tensor's register_hook"
 
 
@@ -61,6 +65,7 @@ class FunctionTracer(ABC):
         with (
             patch.object(_SingleLevelFunction, "apply", classmethod(apply), create=True),
             patch.object(BackwardHook, "_apply_on_tensors", hooked),
+            patch.object(Gamma, "rsample", _gamma_rsample),
         ):
             yield
 
@@ -73,6 +78,8 @@ class FunctionTracer(ABC):
         """`kind.apply(*args, **kwargs)`."""
         if kind.__name__ == "CheckpointFunction":
             self.refuse("it uses reentrant checkpoints", "pass use_reentrant=False")
+        if kind is _Dirichlet:  # whose draw has a gradient of our own
+            return torch._sample_dirichlet(*args)
         is_split = kind.setup_context is not _SingleLevelFunction.setup_context
         ctx = _Context()
         leading = () if is_split else (ctx,)
@@ -176,6 +183,18 @@ class _Node:
 
     def register_hook(self, hook: Any) -> None:
         self.hook = hook
+
+
+class _WithoutClamp(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func is Tensor.clamp_ else func(*args, **kwargs or {})
+
+
+def _gamma_rsample(self: Gamma, *args: Any, **kwargs: Any) -> Tensor:
+    """PyTorch's, which keeps a draw above zero by writing to it behind autograd's back."""
+    with _WithoutClamp():
+        value = _GAMMA_RSAMPLE(self, *args, **kwargs)
+    return value + (value.clamp(min=torch.finfo(value.dtype).tiny) - value).detach()
 
 
 def _is_among(x: Any, values: Sequence[Any]) -> bool:

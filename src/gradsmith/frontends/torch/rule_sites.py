@@ -153,7 +153,8 @@ class _Resolver:
         self._built[depth].append(node)
 
     def _with_rule(self, site: RuleSite, image: Expr) -> Expr:
-        values, inputs = [image], [image]
+        values: Sequence[Expr] = [image]
+        inputs = values
         if isinstance(image, Call) and not site.is_hook:
             values, inputs = CustomGradient.of(image).outputs, CustomGradient.of(image).inputs
         name, rule = self._labels.get(site, site.name), site.rule

@@ -13,6 +13,7 @@ from gradsmith.ir.graph import is_call
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.primitive import Primitive, ReduceRules
 from gradsmith.ops.primitives.arithmetic import astype
+from gradsmith.ops.primitives.distinct import assign_rows
 from gradsmith.ops.primitives.views import reshape
 
 _CHEAP = 8  # additions for each element: below this, computing again beats a trip through memory
@@ -143,8 +144,9 @@ def materialized_values(order: Sequence[Expr], results: Iterable[Expr]) -> set[E
         regroupings = demand.regroupings + _regroups(node)
         for position, arg in enumerate(node.args):
             theirs = demands[arg]
+            place = arg.shape if is_call(node, assign_rows) else position  # it reads them together
             theirs.accesses |= (
-                {(node, position, each) for each in demand.accesses} if moves else demand.accesses
+                {(node, place, each) for each in demand.accesses} if moves else demand.accesses
             )
             theirs.repeated |= demand.repeated or (node in maps and _rereads(node, arg))
             theirs.addressed |= demand.addressed

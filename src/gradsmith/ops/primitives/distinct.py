@@ -3,13 +3,14 @@
 import numpy as np
 
 from gradsmith.errors import ShapeError
-from gradsmith.ir import Array, Dim, TensorType
+from gradsmith.ir import Array, Dim, TensorType, TupleType
 from gradsmith.ir.dims import ceil_divide
-from gradsmith.loops.scalars import apply, cast, index_value, select
+from gradsmith.loops.scalars import Scalar, apply, cast, index_value, select
 from gradsmith.loops.writer import Elements, LoopWriter
-from gradsmith.ops.attributes import Int, Operand, Text
-from gradsmith.ops.primitive import Primitive, common_dtype
-from gradsmith.ops.primitives.indexed import Scatter
+from gradsmith.ops.attributes import Int, Operand, Operands
+from gradsmith.ops.definition import Kind
+from gradsmith.ops.primitive import Primitive, Rules, common_dtype
+from gradsmith.ops.primitives.indexed import clamped
 from gradsmith.ops.serial import Serial, bits_of
 
 _DIGIT_BITS = 11  # the counts of one digit then fit in L1
@@ -76,17 +77,36 @@ class FirstOccurrence(Serial):
 first_occurrence = Primitive("internal.first_occurrence", FirstOccurrence)
 
 
-class AssignRows(Scatter):
-    """`x` with `updates` in place of `x[*indices]`. Repeated indices must bring equal updates."""
+class AssignRows(Rules):
+    """`tables`, all of one shape, each with its `values` in the place of `table[rows]`.
 
-    reduction: Text = "assign"
+    `first` is the `first_occurrence` of `rows`, whose repeats are left out.
+    """
 
-    def reference(self, x: Array, *rest: Array) -> Array:
-        result = x.copy()
-        if x.size:
-            result[self.clamped_arrays(x, rest[:-1])] = rest[-1]
-        return result
+    kind = Kind.SCATTER
+    tables: Operands
+    values: Operands
+    rows: Operand
+    first: Operand
+
+    def infer(self) -> TupleType:
+        shape = self.tables[0].shape
+        for table, value in zip(self.tables, self.values, strict=True):
+            assert table.shape == shape and table.dtype == value.dtype
+            assert value.shape == (*self.rows.shape, *shape[1:])
+        return TupleType(table.type for table in self.tables)
+
+    def position(self, index: Scalar) -> Dim:
+        """The row that an element of `rows` addresses, just as `gather` finds it."""
+        return clamped(index, self.tables[0].shape[0])
+
+    def reference(self, *arrays: Array) -> list[Array]:
+        *both, rows, first = arrays
+        tables, values = [x.copy() for x in both[: len(self.tables)]], both[len(self.tables) :]
+        kept = first == np.arange(len(first))
+        for table, value in zip(tables, values, strict=True):
+            table[np.clip(rows[kept], 0, len(table) - 1)] = value[kept]
+        return tables
 
 
 assign_rows = Primitive("internal.assign_rows", AssignRows)
-assign_rows.gradient_rule = None  # it comes after the gradients

@@ -43,7 +43,7 @@ from gradsmith.ops.primitives.views import broadcast_to
 _UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
-def _clamped(value: Scalar, size: Dim) -> Dim:
+def clamped(value: Scalar, size: Dim) -> Dim:
     known = known_index(value)
     if known is not None and within(known, size) is TRUE:
         return known
@@ -77,7 +77,7 @@ class Indexed(Rules):
         """The index in `x` of element `at` of the selection."""
         split = len(at) - (self.x.ndim - len(indices))
         axes = zip(indices, self.indices, self.x.shape, strict=False)
-        found = (_clamped(read(broadcast_index(at[:split], i.shape)), n) for read, i, n in axes)
+        found = (clamped(read(broadcast_index(at[:split], i.shape)), n) for read, i, n in axes)
         return (*found, *at[split:])
 
     def clamped_arrays(self, x: Array, indices: Sequence[Array]) -> tuple[Array, ...]:

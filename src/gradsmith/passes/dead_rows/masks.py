@@ -35,6 +35,7 @@ class Masks:
         for node in order:
             is_light = not isinstance(node, Call) or kind_of(node) in _LIGHT
             is_light |= isinstance(node.type, TensorType) and not is_float(node.dtype)
+            is_light &= not is_call(node, op.grad.placeholder)  # its value is not yet known
             if is_light and node not in trained and self._plain.issuperset(node.args):
                 self._plain.add(node)
         self._canonical = Simplifier().visit

@@ -5,10 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
 from gradsmith.errors import InvalidValueError, UnsupportedError
 from gradsmith.frontends import sampling
-from gradsmith.frontends.torch.converters.registry import Site, as_tensor, converts, op, refuse
+from gradsmith.frontends.torch.converters.registry import (
+    Site,
+    as_tensor,
+    converts,
+    op,
+    refuse,
+    stretched,
+)
 from gradsmith.ir import Dim, Expr
 from gradsmith.ir.dtypes import compute_dtype, is_float
 from gradsmith.ops.nn.dropout import random_bits
@@ -17,6 +25,15 @@ from gradsmith.ops.tensor.ordering import after
 from gradsmith.ops.tensor.shapes import reshaped
 
 Sampler = Callable[..., Expr]
+
+# PyTorch has no rule for the shapes of these, so a trace with symbolic sizes would stop at them.
+_shape_rules = torch.library.Library("aten", "IMPL", "Meta")  # type: ignore[no-untyped-call]
+for _name, _rule in {
+    "_sample_dirichlet": lambda x, generator=None: torch.empty_like(x),
+    "binomial": lambda count, chance, generator=None: count * chance,
+}.items():
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{_name}", "Meta"):
+        _shape_rules.impl(_name, _rule)  # type: ignore[no-untyped-call]
 
 
 def samples(*names: str, real: bool = False) -> Callable[[Sampler], Sampler]:
@@ -214,8 +231,19 @@ def dirichlet(site: Site, concentration: Expr, generator: Any) -> Expr:
     return _within(shares, float(limits.tiny), 1 - float(limits.epsneg))
 
 
-@converts("poisson", "binomial")
-def counts(site: Site, *_: Any) -> Expr:
-    raise UnsupportedError(
-        "it draws Poisson or binomial counts", hint="draw them beforehand, and pass them in"
+@converts("poisson")
+def poisson(site: Site, rate: Expr, generator: Any) -> Expr:
+    _refuse_own(generator)
+    draws = sampling.poisson(as_tensor(_detached(rate), "float64"))
+    return _provided((rate >= 0) & (rate < math.inf), "poisson needs finite rates >= 0", draws)
+
+
+@converts("binomial")
+def binomial(site: Site, count: Expr, chance: Expr, generator: Any) -> Expr:
+    _refuse_own(generator)
+    count, chance = (
+        stretched(as_tensor(_detached(x), "float64"), site.shape) for x in (count, chance)
     )
+    valid = (count >= 0) & (count < math.inf) & (chance >= 0) & (chance <= 1)
+    message = "binomial needs finite counts >= 0 and probabilities from 0 to 1"
+    return _provided(valid, message, sampling.binomial(count, chance))
