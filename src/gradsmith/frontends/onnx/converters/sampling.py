@@ -1,6 +1,5 @@
 """Resize and GridSample: reading a tensor between its elements, in all of ONNX's conventions."""
 
-import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -9,7 +8,8 @@ from functools import reduce
 from typing import Any
 
 from gradsmith.errors import InvalidValueError, UndecidableError, UnsupportedError
-from gradsmith.frontends.onnx.converters.axes import moved, unstacked, widened
+from gradsmith.frontends.interpolation import cubic, is_inside, sampled, taps_around, triangle
+from gradsmith.frontends.onnx.converters.axes import widened
 from gradsmith.frontends.onnx.folding import Ratio, tensor_of
 from gradsmith.frontends.onnx.node import Node, converts, fixed
 from gradsmith.ir import Dim, Expr, const
@@ -18,42 +18,6 @@ from gradsmith.ops import op
 from gradsmith.ops.attributes import axis_list
 from gradsmith.ops.nn.common import along
 from gradsmith.ops.tensor.indexing import gather_along
-from gradsmith.ops.tensor.shapes import positions
-
-# The weight of an element at a distance from the point that is read.
-Kernel = Callable[[Expr], Any]
-_GRID_CUBIC = -0.75  # the coefficient that ONNX prescribes for GridSample
-
-
-def _cubic(a: float) -> Kernel:
-    """Keys' cubic convolution kernel."""
-
-    def kernel(distance: Expr) -> Any:
-        d = op.abs(distance)
-        near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
-        return op.where(d <= 1, near, op.where(d < 2, far, 0))
-
-    return kernel
-
-
-def _triangle(distance: Expr) -> Any:
-    # One-sided at whole distances, so that the gradient there is that of the cell to the right.
-    rising = op.where(distance <= 1, 1 - distance, 0)
-    return op.where(distance > 0, rising, op.where(distance > -1, 1 + distance, 0))
-
-
-def _taps(point: Expr, kernel: Kernel, reach: int, scale: float = 1.0) -> list[tuple[Any, Any]]:
-    """The index and the weight of each element within `reach` of `point`."""
-    base = op.floor(point)
-    return [
-        (base.astype("int64") + offset, kernel((base + offset - point) * scale))
-        for offset in range(1 - reach, reach + 1)
-    ]
-
-
-def _inside(index: Expr, size: Dim) -> Any:
-    return (index >= 0) & (index < size)
-
 
 _ROUNDINGS: dict[str, Callable[[Expr], Any]] = {
     "round_prefer_floor": lambda x: op.ceil(x - 0.5),
@@ -106,13 +70,13 @@ def _resize_axis(node: Node, x: Expr, axis: int, count: Dim, scale: float | None
     if mode == "nearest":
         y = read(_ROUNDINGS[node.choice("nearest_mode", *_ROUNDINGS)](points).astype("int64"))
     else:
-        kernel, reach = (_triangle, 1) if mode == "linear" else (_cubic(node["cubic_coeff_a"]), 2)
+        kernel, reach = (triangle, 1) if mode == "linear" else (cubic(node["cubic_coeff_a"]), 2)
         shrink = 1.0
         if node.get("antialias"):
             shrink = min(scale or fixed(count, "size") / fixed(size, "size"), 1.0) or 1.0
-        taps = _taps(points, kernel, math.ceil(reach / shrink), shrink)
+        taps = taps_around(points, kernel, math.ceil(reach / shrink), shrink)
         if node["exclude_outside"]:
-            taps = [(index, op.where(_inside(index, size), w, 0)) for index, w in taps]
+            taps = [(index, op.where(is_inside(index, size), w, 0)) for index, w in taps]
         total = reduce(operator.add, (weight for _, weight in taps))
         y = reduce(operator.add, (read(i) * spread((w / total).astype(x.dtype)) for i, w in taps))
     if transform != "tf_crop_and_resize":
@@ -180,13 +144,6 @@ def _on_floats(function: Callable[[Expr], Expr], x: Expr) -> Expr:
     return widened(function, x)
 
 
-def _reflected(point: Expr, low: float, high: Expr) -> Any:
-    """`point`, mirrored at `low` and `high` until it lies between them."""
-    length = high - low
-    phase = (point - low) % op.where(length > 0, length * 2, 1)
-    return op.where(length > 0, op.where(phase > length, length * 2 - phase, phase), 0) + low
-
-
 @converts("GridSample")
 def grid_sample(node: Node, x: Expr, grid: Expr) -> Any:
     mode = node.choice("mode", "linear", "bilinear", "nearest", "cubic", "bicubic")
@@ -194,37 +151,4 @@ def grid_sample(node: Node, x: Expr, grid: Expr) -> Any:
     padding = node.choice("padding_mode", "zeros", "border", "reflection")
     corners, rank = bool(node["align_corners"]), x.ndim - 2
     grid = node.sizes.fit(grid, (x.shape[0], *grid.shape[1 : rank + 1], rank))
-    grid = grid if grid.dtype == "float64" else grid.astype("float32")
-
-    def pulled_in(point: Expr, size: Expr) -> Any:
-        if padding == "reflection":
-            margin = 0 if corners else 0.5
-            point = _reflected(point, -margin, size - (1 - margin))
-        return point if padding == "zeros" else op.minimum(op.maximum(point, 0), size - 1)
-
-    def taps_of(coordinate: Expr, size: Dim) -> list[tuple[Any, Any]]:
-        real = tensor_of(size, grid.dtype)
-        point = (
-            (coordinate + 1) * 0.5 * (real - 1) if corners else ((coordinate + 1) * real - 1) * 0.5
-        )
-        if mode == "cubic":  # here each element is pulled in, and not the point
-            taps = _taps(point, _cubic(_GRID_CUBIC), 2)
-            return [(pulled_in(i.astype(grid.dtype), real).astype("int64"), w) for i, w in taps]
-        point = pulled_in(point, real)
-        if mode == "nearest":
-            return [(op.round(point).astype("int64"), const(1, grid.dtype))]
-        return _taps(point, _triangle, 1)
-
-    def sampled(x: Expr) -> Expr:
-        lengths, channels_last = x.shape[2:], moved(x, 1, -1)
-        coordinates = unstacked(grid, grid.ndim - 1, rank)[::-1]
-        batch, terms = positions(grid.shape[:-1], 0), []
-        for corner in itertools.product(*map(taps_of, coordinates, lengths)):
-            indices, weights = zip(*corner, strict=True)
-            inside = reduce(operator.and_, map(_inside, indices, lengths))
-            weight = reduce(operator.mul, weights).astype(x.dtype)
-            values = moved(op.gather(channels_last, [batch, *indices]), -1, 0)
-            terms.append(op.where(inside, values * weight, 0))
-        return moved(reduce(operator.add, terms), 0, 1)
-
-    return _on_floats(sampled, x)
+    return _on_floats(lambda wide: sampled(wide, grid, mode, padding, corners), x)

@@ -14,6 +14,14 @@ from gradsmith.ops.primitives.arithmetic import as_dtype_of
 _SUM, _MEAN, _MAX = range(3)
 
 
+@converts("embedding_bag.padding_idx")
+def padded_bag(site: Site, table: Expr, *rest: Any) -> tuple[Any, ...]:
+    """Only here does a negative padding count from the end. Elsewhere it means none."""
+    *others, padding = rest
+    is_negative = padding is not None and padding < 0
+    return embedding_bag(site, table, *others, padding + table.shape[0] if is_negative else padding)
+
+
 @converts("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only")
 def embedding_bag(
     site: Site,

@@ -8,6 +8,7 @@ import numpy as np
 from gradsmith.frontends.formulas import with_axis
 from gradsmith.frontends.torch.converters.registry import Site, as_tensor, converts, nn, op, refuse
 from gradsmith.ir import Dim, Expr, Tuple
+from gradsmith.ir.dims import product
 from gradsmith.ir.dtypes import compute_dtype
 from gradsmith.ops.tensor.shapes import reshaped
 
@@ -21,6 +22,15 @@ def _like(x: Expr, *others: Expr | None) -> list[Expr | None]:
 def _only(site: Site, y: Expr) -> Expr | list[Expr | None]:
     """`y`, with None for the statistics that some overloads save for their own backward pass."""
     return [y, *[None] * (len(site.types) - 1)] if isinstance(site.types, tuple | list) else y
+
+
+def _with_statistics(site: Site, y: Expr, x: Expr, axes: Any, epsilon: float) -> Any:
+    """`y`, and for the overloads that give them, the mean of `x` and its reciprocal deviation."""
+    if not isinstance(site.types, tuple | list):
+        return y
+    x = as_tensor(x, compute_dtype(x.dtype))
+    statistics = op.mean(x, axes), op.rsqrt(op.variance(x, axes) + epsilon)
+    return [y, *(reshaped(each, site.types[1].shape) for each in statistics)]
 
 
 def _along_rows(function: Any, site: Site, x: Expr, axis: int) -> Expr:
@@ -50,7 +60,9 @@ def layer_norm(
     site: Site, x: Expr, shape: Sequence[Dim], gamma: Any, beta: Any, epsilon: float, *_: Any
 ) -> Any:
     gamma, beta = _like(x, gamma, beta)
-    return _only(site, nn.layer_norm(x, gamma, beta, range(-len(shape), 0), epsilon))
+    axes = range(-len(shape), 0)
+    y = nn.layer_norm(x, gamma, beta, axes, epsilon)
+    return _with_statistics(site, y, op.stop_gradient(x), axes, epsilon)
 
 
 @converts("rms_norm")
@@ -70,7 +82,10 @@ def group_norm(
 @converts("native_group_norm")
 def native_group_norm(site: Site, x: Expr, gamma: Any, beta: Any, *rest: Any) -> Any:
     *_, groups, epsilon = rest
-    return _only(site, group_norm(site, x, groups, gamma, beta, epsilon))
+    rows = op.reshape(x, (x.shape[0], groups, product(x.shape[1:]) // groups))
+    return _with_statistics(
+        site, group_norm(site, x, groups, gamma, beta, epsilon), rows, 2, epsilon
+    )
 
 
 def _normalized(x: Expr, axes: Sequence[int], gamma: Any, beta: Any, epsilon: float) -> Expr:

@@ -1,6 +1,7 @@
 """Linear systems, Cholesky factors and determinants."""
 
 import math
+from functools import reduce
 from typing import Any
 
 from gradsmith.frontends.torch.converters.registry import Site, as_tensor, converts, op, refuse
@@ -30,6 +31,15 @@ def solve(site: Site, a: Expr, b: Expr, *, left: bool, solver: Any = op.solve) -
 @converts("linalg_inv", "inverse")
 def inverse(site: Site, a: Expr) -> Expr:
     return op.solve(a, _identity(a))
+
+
+@converts("linalg_matrix_power", "matrix_power")
+def power(site: Site, a: Expr, exponent: int) -> Expr:
+    base, factors = inverse(site, a) if exponent < 0 else a, []
+    for bit in range(abs(exponent).bit_length()):
+        factors += [base] if abs(exponent) >> bit & 1 else []
+        base = base @ base
+    return reduce(op.matmul, factors) if factors else site.filled(_identity(a))
 
 
 @converts("linalg_solve_ex")

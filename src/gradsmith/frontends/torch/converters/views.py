@@ -17,7 +17,8 @@ from gradsmith.ir import Dim, Expr
 from gradsmith.ir.dims import dim_max
 from gradsmith.ir.types import replaced
 from gradsmith.ops.primitives.slices import unslice
-from gradsmith.ops.tensor.shapes import reshaped
+from gradsmith.ops.primitives.views import inverse
+from gradsmith.ops.tensor.shapes import moved, permuted, reshaped
 from gradsmith.ops.tensor.slicing import padded
 
 
@@ -90,7 +91,7 @@ def slice_of(site: Site, x: Expr, axis: int, start: Any, end: Any, step: Dim) ->
     return span(x, axis, _slice_start(site, start, x.shape[axis]), site.shape[axis], int(step))
 
 
-@converts("narrow.default")
+@converts("narrow.default", "narrow_copy")
 def narrow(site: Site, x: Expr, axis: int, start: Dim, length: Dim) -> Expr:
     return span(x, axis, position(site, start, x.shape[axis]), length)
 
@@ -107,7 +108,7 @@ def split(site: Site, x: Expr, _: Any, axis: int) -> list[Expr]:
     return [span(x, axis, *bounds) for bounds in zip(starts, counts, strict=False)]
 
 
-@converts("unbind")
+@converts("unbind", "unbind_copy")
 def unbind(site: Site, x: Expr, axis: int) -> list[Expr]:
     return [select(site, x, axis, index) for index in range(len(site.types))]
 
@@ -161,6 +162,26 @@ def diagonal(site: Site, x: Expr, offset: int, first: int, second: int) -> Expr:
     steps = op.iota(site.shape[-1])
     found = op.gather(x, [steps + max(-offset, 0), steps + max(offset, 0)])
     return op.permute_dims(found, [*range(1, found.ndim), 0])
+
+
+@converts("diagonal_scatter")
+def diagonal_scatter(site: Site, x: Expr, part: Expr, offset: int, first: int, second: int) -> Expr:
+    axes = [first % x.ndim, second % x.ndim]
+    order, steps = [*axes, *(a for a in range(x.ndim) if a not in axes)], op.iota(part.shape[-1])
+    places = [steps + max(-offset, 0), steps + max(offset, 0)]
+    y = op.index_put(permuted(x, order), places, moved(as_tensor(part, x.dtype), -1, 0))
+    return permuted(y, inverse(order))
+
+
+@converts("take")
+def take(site: Site, x: Expr, indices: Expr) -> Expr:
+    return op.take(op.flatten(x), indices)
+
+
+@converts("put")
+def put(site: Site, x: Expr, indices: Expr, values: Expr, accumulate: bool) -> Expr:
+    flat = op.index_put(op.flatten(x), [op.flatten(indices)], op.flatten(values), accumulate)
+    return reshaped(flat, x.shape)
 
 
 @converts("unfold")

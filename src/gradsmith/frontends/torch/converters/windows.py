@@ -5,12 +5,14 @@ from functools import partial
 from typing import Any
 
 from gradsmith.frontends.formulas import convolved
+from gradsmith.frontends.interpolation import Kernel, cubic, sampled, triangle
 from gradsmith.frontends.torch.converters.registry import Site, as_tensor, converts, nn, op, refuse
-from gradsmith.ir import Dim, Expr, Shape
-from gradsmith.ir.dims import dim_max, product
+from gradsmith.ir import Dim, Expr, Shape, const
+from gradsmith.ir.dims import ceil_divide, dim_max, product
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ops.nn.common import along, flat_positions, widened
 from gradsmith.ops.nn.resize import resize2d
+from gradsmith.ops.tensor.indexing import gather_along
 from gradsmith.ops.tensor.shapes import moved, reshaped
 from gradsmith.ops.tensor.slicing import padded
 
@@ -72,6 +74,20 @@ def _windows(x: Expr, counts: Shape, *geometry: Any) -> Expr:
     return op.windows(padded(x, axes, before + after), axes, sizes, strides, gaps)
 
 
+def _places_in_bins(x: Expr, maxima: Expr, rank: int) -> Expr:
+    """Where each bin of an adaptive pool has its maximum first, as an offset in its channel."""
+    places: Expr = const(0, "int64")
+    rows, lengths, counts = x.shape[:-rank], x.shape[-rank:], maxima.shape[-rank:]
+    for axis, (length, count) in enumerate(zip(lengths, counts, strict=True)):
+        bins = along(op.iota(count), axis, 2 * rank)
+        offsets = along(op.iota(ceil_divide(length, count) + 1), rank + axis, 2 * rank)
+        last = (bins * length + (length - 1)) // count
+        places = places * length + op.minimum(bins * length // count + offsets, last)
+    values = gather_along(reshaped(x, (*rows, product(lengths))), places, len(rows))
+    hits = op.equal(values, along(maxima, 0, values.ndim)) | op.not_equal(values, values)
+    return op.min(op.where(hits, places, product(lengths)), range(-rank, 0))
+
+
 def _register_pools(rank: int) -> None:
     def pooled(kind: str, site: Site, x: Expr, *args: Any) -> Expr:
         return reshaped(getattr(nn, f"{kind}_pool{rank}d")(_batched(x, rank), *args), site.shape)
@@ -104,7 +120,8 @@ def _register_pools(rank: int) -> None:
 
     @converts(f"adaptive_max_pool{rank}d")
     def binned_largest(site: Site, x: Expr, size: Any) -> list[Expr | None]:
-        return [pooled("adaptive_max", site, x, size), None]
+        y = pooled("adaptive_max", site, x, size)
+        return [y, _places_in_bins(x, y, rank)]
 
 
 _register_pools(1)
@@ -124,6 +141,12 @@ def _unpooled(rank: int, site: Site, x: Expr, places: Expr, *_: Any) -> Expr:
 
 converts("max_unpool2d")(partial(_unpooled, 2))
 converts("max_unpool3d")(partial(_unpooled, 3))
+
+
+@converts("grid_sampler_3d")
+def sample_volume(site: Site, x: Expr, grid: Expr, mode: int, padding: int, corners: bool) -> Expr:
+    ways = ("linear", "nearest")[mode], ("zeros", "border", "reflection")[padding]
+    return sampled(widened(x), grid, *ways, corners)
 
 
 def _effective_scale(site: Site, scale: float, old: Dim, new: Dim, ratios: Sequence[int]) -> float:
@@ -168,18 +191,8 @@ converts("upsample_linear1d", "upsample_bilinear2d")(_blending("linear"))
 converts("upsample_bicubic2d")(_blending("cubic"))
 
 
-def _triangle(x: Expr) -> Expr:
-    return op.maximum(1 - x, 0)
-
-
-def _cubic(x: Expr) -> Expr:
-    """Keys' kernel with a = -0.5."""
-    outer = op.where(x < 2, ((-0.5 * x + 2.5) * x - 4) * x + 2, 0)
-    return op.where(x < 1, (1.5 * x - 2.5) * x * x + 1, outer)
-
-
 def _antialiased(
-    kernel: Callable[[Expr], Expr], site: Site, x: Expr, size: Any, corners: bool, *scales: Any
+    kernel: Kernel, site: Site, x: Expr, size: Any, corners: bool, *scales: Any
 ) -> Expr:
     """A product along each axis with `kernel`, which is widened to cover the pixels skipped."""
     refuse(not is_float(x.dtype), "of integers")
@@ -195,12 +208,12 @@ def _antialiased(
         elif scale:
             step = as_tensor(1 / scale, "float64")
         source, target = (op.iota(n).astype("float64") + 0.5 for n in (old, new))
-        weights = kernel(op.abs(along(source, 0, 2) - target * step) / op.maximum(step, 1))
+        weights = kernel((along(source, 0, 2) - target * step) / op.maximum(step, 1))
         total = op.sum(weights, 0)
         weights = as_tensor(weights / op.where(op.equal(total, 0), 1, total), x.dtype)
         x = moved(moved(x, axis, -1) @ weights, -1, axis)
     return x
 
 
-converts("_upsample_bilinear2d_aa")(partial(_antialiased, _triangle))
-converts("_upsample_bicubic2d_aa")(partial(_antialiased, _cubic))
+converts("_upsample_bilinear2d_aa")(partial(_antialiased, triangle))
+converts("_upsample_bicubic2d_aa")(partial(_antialiased, cubic(-0.5)))
