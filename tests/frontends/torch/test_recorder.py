@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import gradsmith as gs
-from tests.frontends.torch.agreement import Lambda, check
+from tests.frontends.torch.agreement import Lambda, check, run
 
 
 @pytest.fixture
@@ -111,3 +111,17 @@ def test_more_layers_need_no_more_inference(exports, monkeypatch):
     monkeypatch.setattr(mode, "dispatch", counted)
     count(2)  # PyTorch has caches of its own
     assert 0 < count(2) == count(6)
+
+
+def test_a_short_cut_at_one_row_is_seen_in_a_long_example():
+    def padded(x):  # whose short cut is wrong only for the last columns
+        return x if x.shape[0] == 1 else x * (x > 0)
+
+    example, dynamic = torch.ones(2, 100), {"x": {1: "length"}}
+    example[:, -1] = -1
+    module = gs.from_torch(Lambda(padded).eval(), example, dynamic)
+    with pytest.raises(gs.errors.ShapeError, match="batch != 1"):
+        run(module, example[:1])
+    example[:, -1] = 1
+    module = gs.from_torch(Lambda(lambda x: padded(x.abs())).eval(), example, dynamic)
+    assert (run(module, -example[:1])[0] == 1).all()

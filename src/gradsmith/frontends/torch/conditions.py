@@ -22,6 +22,7 @@ from gradsmith.ops.primitives.markers import require
 
 # Up to here, a size or one derived from it (such as `seq - 1`) may well be 1.
 _SMALL = 3
+_SHORT = 16  # what the example's other sizes are thinned to, since a long run shows no more
 
 
 class _AsItIs(Flattened):
@@ -34,12 +35,21 @@ def allow_small_sizes(
 ) -> None:
     """Let each condition pass at the small sizes where the trace is still the model."""
 
-    @cache
-    def agrees(names: tuple[Symbol, ...], size: int) -> bool:
-        inputs = example.tensors({str(name): size for name in names})
+    def agrees_on(inputs: tuple[torch.Tensor, ...]) -> bool:
         with borrowed(model, example, evaluating) as found:
             held = [tensor for _, tensor in found.tensors]
             return _same_results(trace, _AsItIs(model, example), inputs, held)
+
+    @cache
+    def agrees(names: tuple[Symbol, ...], size: int) -> bool:
+        inputs = example.tensors({str(name): size for name in names})
+        sizes = trace.sizes.example | dict.fromkeys(names, size)
+        short: dict[Atom, Dim] = {name: min(int(n), _SHORT) for name, n in sizes.items()}
+        is_alike = all(holds(x, short) == holds(x, sizes) for x in conditions.values())
+        # Thinning may leave a model nothing to work on, such as no label.
+        if short != sizes and is_alike and agrees_on(_thinned(inputs, example)):
+            return True
+        return agrees_on(inputs)
 
     conditions = trace.sizes.conditions
     for text, margin in list(conditions.items()):
@@ -62,6 +72,18 @@ def allow_small_sizes(
         for group, size in [*harmless, *(((name,), 0) for name in names if name.name == BATCH)]:
             distances = [d for name in group for d in (name.dim - size, size - name.dim)]
             conditions[text] = dim_max(conditions[text], reduce(dim_min, distances))
+
+
+def _thinned(inputs: tuple[torch.Tensor, ...], example: Example) -> tuple[torch.Tensor, ...]:
+    """Evenly, so that padding at either end stays in."""
+    thinned = []
+    for x, given in zip(inputs, example.inputs, strict=True):
+        for axis in given.axes:
+            count = min(x.shape[axis], _SHORT)
+            rows = torch.arange(count, device=x.device) * (x.shape[axis] - 1) // max(count - 1, 1)
+            x = x.index_select(axis, rows)
+        thinned.append(x.clone())
+    return tuple(thinned)
 
 
 def _same_results(
