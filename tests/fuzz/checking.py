@@ -91,9 +91,10 @@ def check(sample, targets):
     routine, rng, tally = sample.routine, np.random.default_rng(sample.seed), Counter()
     module = gs.IRModule.from_expr(function_of(sample))
     gs.assert_structural_equal(gs.parse(module.script()), module)
+    # Half of the programs skip dead rows however little that saves.
+    options = {"hints": sample.hints} | ({"row_intensity": 0} if sample.seed % 2 else {})
     compiled = {
-        name: Guarded(routine, CompileOptions(TARGETS[name], hints=sample.hints))
-        for name in targets
+        name: Guarded(routine, CompileOptions(TARGETS[name], **options)) for name in targets
     }
     for sizes in sample.sizes:
         shapes = {x: concrete(x.shape, sizes) for x in routine.graph.params}
