@@ -47,6 +47,12 @@ def split_in_pairs():
     return states(lambda h, t: cell(h, op.sum(parts[t], 1)), times=range(STEPS // 2))[-1]
 
 
+def logged(found):
+    """Every readout is used, but only one is differentiated. The others have infinite slopes."""
+    readouts = [op.sqrt(op.abs(h) * float(t == STEPS - 1)) for t, h in enumerate(found)]
+    return op.stop_gradient(op.stack(readouts)) + readouts[-1]
+
+
 ROLLED = {
     "plain": lambda: states(lambda h, t: cell(h))[-1],
     "a clock": lambda: states(lambda h, t: cell(h, 0.1 * t))[-1],
@@ -80,6 +86,7 @@ OTHERS = {
     "one step differs": lambda: states(lambda h, t: cell(h, U if t == 20 else X))[-1],
     "irregular slices": lambda: states(lambda h, t: cell(h, at(t * t % STEPS)))[-1],
     "leapfrog": leapfrog,
+    "a gradient of few readouts": lambda: logged(states(lambda h, t: cell(h))),
     "a gradient by a state": by_a_middle_state,
 }
 
@@ -97,6 +104,7 @@ def test_rolling_changes_no_value_and_no_gradient(name):
     values = {x: rng.normal(size=x.shape) * 0.6 for x in (X, W, U, XS, *LAYERS)}
     found, expected = (evaluate(expand_gradients(root), values) for root in (after, before))
     for actual, desired in zip(found, expected, strict=True):
+        assert np.isfinite(desired).all()
         np.testing.assert_allclose(actual, desired, rtol=1e-9, atol=1e-12 * np.abs(desired).max())
 
 

@@ -10,24 +10,41 @@ from typing import TypeAlias
 import numpy as np
 
 from gradsmith.ir import Call, Constant, Expr, TensorType, Tuple, TupleItem, Var, rewrite
-from gradsmith.ir.graph import is_call
+from gradsmith.ir.graph import differentiated_by, is_call, postorder
 from gradsmith.ir.types import replaced
 from gradsmith.ops import op
 from gradsmith.ops.composite import Composite, expand
 from gradsmith.ops.definition import Kind, kind_of
+from gradsmith.ops.gradient import vjp
 from gradsmith.ops.primitive import rules_of
 from gradsmith.ops.primitives.markers import Identity
 from gradsmith.ops.tensor.shapes import moved
+from gradsmith.passes.autodiff.adjoints import holds_floats
 from gradsmith.passes.loops.repeats import label_of
 
 Column: TypeAlias = tuple[Expr, ...]
 
 
+class GradientPaths:
+    """Which nodes of a graph its `grad` nodes are by, and which each of them passes through."""
+
+    def __init__(self, order: Sequence[Expr]) -> None:
+        self._wrt = differentiated_by(order)
+        ends = {x for x in order if is_call(x, op.stop_gradient) or not holds_floats(x.type)}
+        outputs = (x.operands()["outputs"] for x in order if is_call(x, vjp))
+        self._paths = [set(postorder(each, stop=ends)) for each in outputs]
+
+    def treat_alike(self, column: Column) -> bool:
+        """A loop gives every step a gradient, and one of zero would meet any infinite slope."""
+        all_or_none = (path.issuperset(column) or path.isdisjoint(column) for path in self._paths)
+        return self._wrt.isdisjoint(column) and all(all_or_none)
+
+
 class StepMatch:
     """The columns found so far, by role. `steps` has the number of the step that needs a node."""
 
-    def __init__(self, steps: Mapping[Expr, int], first: int, barred: Container[Expr]) -> None:
-        self._steps, self._first, self._barred = steps, first, barred
+    def __init__(self, steps: Mapping[Expr, int], first: int, gradients: GradientPaths) -> None:
+        self._steps, self._first, self._gradients = steps, first, gradients
         self.computed: dict[Column, list[Column]] = {}  # each with the columns of its operands
         self.fixed: set[Column] = set()
         self.xs: dict[Column, Expr] = {}  # each stacked, at no cost
@@ -54,7 +71,7 @@ class StepMatch:
                 fixed.add(column)
             elif self._lag(column) == 1 and isinstance(column[0].type, TensorType):
                 lagging.append(column)
-            elif any(node in self._barred for node in column):
+            elif not self._gradients.treat_alike(column):
                 return False
             elif (stack := _stacked(column)) is not None:
                 xs[column] = stack

@@ -41,7 +41,7 @@ def label_of(node: Expr) -> Any:
     """What the nodes that do the same thing in different steps have in common."""
     if isinstance(node, Call):
         return node.op, node.arity, node.attrs, node.type
-    return (node.index, node.type) if isinstance(node, TupleItem) else node
+    return (node.index, node.type) if isinstance(node, TupleItem) else id(node)
 
 
 def _longest_path(order: Sequence[Expr], spent: Container[Expr]) -> list[Expr]:
@@ -57,7 +57,7 @@ def _longest_path(order: Sequence[Expr], spent: Container[Expr]) -> list[Expr]:
 def longest_repeat(order: Sequence[Expr], spent: Container[Expr]) -> Repeat | None:
     """The stretch that whole periods cover the most of, apart from the `spent` nodes."""
     path, numbers = _longest_path(order, spent), dict[Any, int]()
-    labels = [numbers.setdefault(x if x in spent else label_of(x), len(numbers)) for x in path]
+    labels = [numbers.setdefault(id(x) if x in spent else label_of(x), len(numbers)) for x in path]
     if max(Counter(labels).values()) < FEWEST_STEPS:
         return None
     best, covered, sequence = None, 0, np.array(labels)

@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 
 from gradsmith.ir import Call, Expr, TensorType, Tuple, Var, located, postorder, rewrite
+from gradsmith.ir.counts import definitions
 from gradsmith.ir.garbage import young_collections_only
-from gradsmith.ir.graph import differentiated_by, is_call, users_of
+from gradsmith.ir.graph import is_call, users_of
 from gradsmith.ir.subgraph import close
 from gradsmith.ir.types import replaced, tensor_types
 from gradsmith.ops import op
@@ -18,7 +19,7 @@ from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.primitives.guards import check_decision
 from gradsmith.ops.tensor.shapes import moved
 from gradsmith.ops.tensor.slicing import Span, cut
-from gradsmith.passes.loops.columns import Column, StepMatch
+from gradsmith.passes.loops.columns import Column, GradientPaths, StepMatch
 from gradsmith.passes.loops.motion import usual
 from gradsmith.passes.loops.repeats import Repeat, label_of, longest_repeat
 
@@ -52,13 +53,16 @@ def roll_loops(root: Expr) -> Expr:
 
 
 def _rolled(order: Sequence[Expr], repeat: Repeat) -> Expr | None:
-    barred = differentiated_by(order)
+    gradients = GradientPaths(order)
     for ends in repeat.cuts():
         steps: dict[Expr, int] = {}
         for number, end in enumerate(ends):
             steps |= dict.fromkeys(postorder([end], stop=steps), number)
         for first, last in _PEELED:
-            columns, anchor = StepMatch(steps, first, barred), tuple(ends[first : len(ends) - last])
+            columns, anchor = (
+                StepMatch(steps, first, gradients),
+                tuple(ends[first : len(ends) - last]),
+            )
             if columns.add(anchor) and columns.carries:
                 users = users_of(order)
                 _add_readers(columns, order, users)
@@ -108,10 +112,12 @@ def _replaced(
         return None
     params = [x for each in (*columns.carries, *columns.xs) if isinstance(x := values[each], Var)]
     results = [values[each] for each in (*columns.carries.values(), *stacked)]
-    (body,), captures = close(params, [results], {values[each] for each in columns.computed})
-    kinds = {kind_of(node) for node in postorder([expand(Tuple(body.results))])}
-    if kinds.isdisjoint([Kind.CONTRACT, Kind.REDUCE, Kind.OPAQUE]) and len(inside) < _MANY_NODES:
+    outside = {values[each]: Var("fixed", each[0].type) for each in columns.fixed}
+    primitives = postorder([expand(rewrite(Tuple(results), replace=outside))])
+    is_light = {Kind.CONTRACT, Kind.REDUCE, Kind.OPAQUE}.isdisjoint(map(kind_of, primitives))
+    if (is_light and len(inside) < _MANY_NODES) or definitions(primitives):
         return None
+    (body,), captures = close(params, [results], {values[each] for each in columns.computed})
     with located(anchor[0].origin):
         starts, xs = [each[0] for each in columns.carries], list(columns.xs.values())
         outputs = list(op.scan(body, starts, xs, len(anchor), captures=captures))

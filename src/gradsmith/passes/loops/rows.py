@@ -5,20 +5,18 @@ from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from gradsmith.ir import Call, Dim, Expr, TensorType, TupleItem, Var, located
-from gradsmith.ir.dims import counts_of, product
+from gradsmith.ir.dims import counts_of
 from gradsmith.ir.graph import is_call
 from gradsmith.ir.subgraph import Subgraph
 from gradsmith.ir.types import replaced
 from gradsmith.ops import op
 from gradsmith.ops.control import Scan, scan
-from gradsmith.ops.primitive import Primitive, rules_of
-from gradsmith.ops.primitives.contraction import Contract
-from gradsmith.ops.primitives.reductions import Reduction
-from gradsmith.ops.primitives.slices import Lattice
+from gradsmith.ops.primitive import Primitive
+from gradsmith.ops.primitives.deferred import once_checked
+from gradsmith.passes.dead_rows.access import Other, accesses
 from gradsmith.passes.loops.editing import Loop
 from gradsmith.passes.loops.motion import usual
 from gradsmith.passes.loops.residuals import with_ys
-from gradsmith.passes.loops.stacking import is_aligned
 
 _ENOUGH_ROWS = 8  # to keep the threads of a common machine busy
 _SMALL = 256  # elements of a value that all rows share, such as a clock, and that is worth stacking
@@ -69,36 +67,26 @@ class RowSplit(NamedTuple):
 
 def _carried(call: Call) -> Iterator[tuple[int, int, int]]:
     """Each operand and axis of it whose positions are those of an axis of the result, with that."""
-    rules, axes = rules_of(call), range(call.ndim)
-    if is_aligned(call):
-        for n, x in enumerate(call.args):
-            yield from ((n, a, a + call.ndim - x.ndim) for a in range(x.ndim))
-    elif isinstance(rules, Contract):
-        *terms, result = rules.terms()
-        for n, term in enumerate(terms):
-            yield from ((n, a, result.index(c)) for a, c in enumerate(term) if c in result)
-    elif isinstance(rules, Reduction):
-        kept = [a for a in range(rules.x.ndim) if a not in rules.axis]
-        yield from ((0, a, a if rules.keepdims else n) for n, a in enumerate(kept))
-    elif isinstance(rules, Lattice):
-        yield from ((0, a, a) for a in axes if (rules.starts[a], rules.steps[a]) == (0, 1))
-    elif call.op is op.permute_dims:
-        yield from ((0, source, a) for a, source in enumerate(call.attrs.axes))
-    elif call.op is op.reshape:
-        before = call.args[0].shape
-        for a in range(len(before)):
-            yield from ((0, a, b) for b in axes if product(before[:a]) == product(call.shape[:b]))
-    elif call.op in (op.concat, op.running_sum):
-        yield from ((n, a, a) for n in range(len(call.args)) for a in axes if a != call.attrs.axis)
-    elif call.op in (op.windows, op.fold):
-        leading = range(min(call.ndim, call.args[0].ndim))
-        yield from ((0, a, a) for a in leading if a not in call.attrs.axes)
-    elif call.op is op.gather:
-        table, *indices = call.args
-        ndim = max(index.ndim for index in indices)
-        yield from ((0, a, a - len(indices) + ndim) for a in range(len(indices), table.ndim))
-        for n, x in enumerate(indices, 1):
-            yield from ((n, a, a + ndim - x.ndim) for a in range(x.ndim))
+    for axis in range(call.ndim):
+        if call.op in (op.windows, op.fold):
+            if axis < call.args[0].ndim and axis not in call.attrs.axes:
+                yield 0, axis, axis
+        elif call.op is op.gather:
+            table, *indices = call.args
+            leading = call.ndim - table.ndim + len(indices)
+            if axis >= leading:
+                yield 0, axis - leading + len(indices), axis
+            own = ((n, axis - leading + index.ndim) for n, index in enumerate(indices, 1))
+            yield from ((n, source, axis) for n, source in own if source >= 0 and axis < leading)
+        elif call.op is once_checked:
+            yield 0, axis, axis
+        elif call.shape[axis] != 1 and (found := accesses(call, (axis,))) is not None:
+            read = [(n, each) for n, each in enumerate(found) if each is not Other.WHOLE]
+            sources = [
+                (n, each[0]) for n, each in read if isinstance(each, tuple) and len(each) == 1
+            ]
+            if len(sources) == len(read):
+                yield from ((n, source, axis) for n, source in sources)
 
 
 class _Classes:
