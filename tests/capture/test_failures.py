@@ -49,7 +49,7 @@ REFUSED = {
     "iterator": lambda x: x * next(NUMBERS),
     "file": lambda x: open(__file__).close(),
     "generator": lambda x: torch.manual_seed(0),
-    "depends on the data": lambda x: x[x > 0],
+    "depends on the data": lambda x: x.unique(),
     "grad_fn": lambda x: (x.clone().requires_grad_() * 2).grad_fn.register_hook(print),
     "NumPy": lambda x: x.numpy().sum(),
     "linalg_eig": lambda x: torch.linalg.eig(x),

@@ -19,6 +19,9 @@ from gradsmith.capture.tensors import Tensors, Traced
 from gradsmith.errors import UnsupportedError
 from gradsmith.frontends.torch.frames import current_line
 from gradsmith.ir import Expr
+from gradsmith.ir.counts import counts_in
+from gradsmith.ops import op
+from gradsmith.passes.counts import padded_to_bounds
 
 Effect: TypeAlias = Callable[[Sequence[Any]], Any]
 
@@ -192,7 +195,24 @@ class Effects:
         is_fixed = all(isinstance(size, int) for size in (*fake.shape, *fake.stride()))
         order = memory_order(fake) if is_fixed and 0 not in fake.stride() else range(fake.ndim)
         key = (traced, traced.read())  # two tensors of one value must not share memory
+        if counts_in(traced.read().type):
+            return self._selection(traced.read(), key)
         return self._output(in_memory(traced.read(), order), tuple(order), key)
+
+    def _selection(self, value: Expr, key: Any) -> Template:
+        """A tensor whose size depends on data leaves the native call padded, beside its sizes."""
+        # With a spare place the axis is no multiple of the batch, which ranks would share out.
+        padded = self._output(padded_to_bounds(value, spare=1), tuple(range(value.ndim)), key)
+        sizes = [self._output(op.dim_value(size), None) for size in value.shape]
+
+        def trim(leaves: Sequence[Any]) -> Any:
+            tensor, shape = padded(leaves), tuple(size(leaves) for size in sizes)
+            if tensor.shape != shape:  # in place, so that all its templates give one tensor
+                part = tensor[tuple(map(slice, shape))]
+                tensor.set_(part.clone(memory_format=torch.contiguous_format))
+            return tensor
+
+        return trim
 
     def _output(self, value: Expr, order: tuple[int, ...] | None, key: Any = None) -> Template:
         if (key := key or value) not in self._leaves:

@@ -25,6 +25,7 @@ from gradsmith.capture.python.bytecode import Author, author_of, is_program
 from gradsmith.capture.python.observer import unobserved
 from gradsmith.capture.python.snapshot import HeapSnapshot
 from gradsmith.capture.tensors import Tensors
+from gradsmith.frontends.torch.experts import inferring_grouped_products
 
 _INTEGER_SAMPLERS = (torch.randint, torch.randint_like)
 
@@ -67,7 +68,7 @@ class Patches:
             (logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
             *((math, name, self.math[each]) for name, each in PYTHON_MATH.items()),
         ]
-        with self._autograd.rules.installed(), ExitStack() as stack:
+        with self._autograd.rules.installed(), inferring_grouped_products(), ExitStack() as stack:
             for owner, name, value in replacements:
                 stack.enter_context(patch.object(owner, name, value))
             yield

@@ -33,7 +33,7 @@ class Recording:
 
     def __init__(self, seed: Callable[[], int], refuted: Collection[Path]) -> None:
         self.sizes = TraceSizes()
-        self.evaluator = ExampleValues(self.sizes.example)
+        self.evaluator = ExampleValues(self.sizes.example, self.sizes.counts.tied)
         self.checks: list[Expr] = []
         self.path: Path = ()
         self.lines: list[str | None] = []  # of the decisions

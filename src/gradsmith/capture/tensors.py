@@ -27,6 +27,7 @@ from gradsmith.capture.recording import Recording
 from gradsmith.errors import Error
 from gradsmith.frontends.backbone import MissingOps
 from gradsmith.frontends.torch.aliasing import MutableTensor
+from gradsmith.frontends.torch.converters.selection import COUNTING
 from gradsmith.frontends.torch.decompose import Invocation
 from gradsmith.frontends.torch.inference import Inference, QuickMode
 from gradsmith.frontends.torch.tensors import constant, require_real
@@ -68,10 +69,15 @@ class Traced:
 
 
 class Tensors(QuickMode):
-    def __init__(self, recording: Recording, ports: Ports, context: Any) -> None:
+    def __init__(
+        self, recording: Recording, ports: Ports, context: Any, shapes: ShapeEnv | None = None
+    ) -> None:
+        """By default, no size may depend on data."""
         super().__init__()
         self.recording, self.ports, self.context = recording, ports, context
-        self.shapes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        self.shapes = shapes or ShapeEnv(
+            allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
+        )
         self.fakes = FakeTensorMode(shape_env=self.shapes, static_shapes=True)
         self._infer = Inference(self.fakes)
         self.leaves = Leaves()
@@ -174,6 +180,10 @@ class Tensors(QuickMode):
 
     def _traced_call(self, func: Any, args: Any, kwargs: Any, numbers: Any) -> Any:
         fakes = mapped(lambda x: self.of(x).fake, (args, kwargs), torch.Tensor)
+        if func.overloadpacket.__name__ in COUNTING:
+            # Below autograd, PyTorch cannot tell that a mask has changed since it was counted.
+            for fake in (each for each in leaves_of(fakes) if isinstance(each, FakeTensor)):
+                fake.nonzero_memo = None
         invocation, result = self._inferred(func, *fakes)
         is_question = not any(map(torch.is_tensor, leaves_of(result)))
         if is_question and not func._schema.is_mutable:  # about types, which the fakes have

@@ -22,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gradsmith.capture.arrays import TracedArray
 from gradsmith.capture.autograd import Autograd
+from gradsmith.capture.counts import DecidingShapes
 from gradsmith.capture.effects import Effects
 from gradsmith.capture.history import Caution, Key, Keys, Retrace, TraceHistory
 from gradsmith.capture.methods import Methods
@@ -67,7 +68,8 @@ class StepTrace:
             HeapSnapshot(self._choose, self._visited),
         )
         self.ports = Ports(self.recording, self.snapshot)
-        self.tensors = tensors = Tensors(self.recording, self.ports, self)
+        self._shapes = DecidingShapes(self.recording)
+        self.tensors = tensors = Tensors(self.recording, self.ports, self, self._shapes)
         self.autograd = Autograd(tensors, self.snapshot)
         self.effects = Effects(tensors, self.snapshot)
         parts = tensors, self.autograd, self.snapshot, self.effects
@@ -321,6 +323,7 @@ class StepTrace:
         self._write_in_rules()
         for guard in self.tensors.shapes.guards:
             self.recording.sizes.assume(str(guard.expr))
+        self._shapes.finish()
 
     def _write_in_rules(self) -> None:
         if not (sites := self.autograd.rules.sites).all:

@@ -85,8 +85,8 @@ def test_other_ways_to_a_bool(function):
     ("function", "message"),
     [
         (lambda x: x if x.sum().item() > 0 else -x, "values of a tensor"),
-        (lambda x: x if len(x[x > 0]) > 1 else -x, "values of a tensor"),
-        (lambda x: x[x > 0], "depends on the data"),
+        (lambda x: x if len(x.unique()) > 1 else -x, "values of a tensor"),
+        (lambda x: x.unique(), "depends on the data"),
         (lambda x: x * x.sum().item(), "depends on the data"),
         (lambda x: x if torch.rand([]) < 0.5 else -x, "random draw"),
         (lambda x: x @ torch.ones(5, 5), "cannot trace"),

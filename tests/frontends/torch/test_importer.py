@@ -201,14 +201,14 @@ def test_one_error_lists_every_missing_op():
     model = nn.Sequential(
         Lambda(torch.special.airy_ai),
         Lambda(lambda x: torch.special.airy_ai(x.igamma(x))),
-        Lambda(lambda x: x[x > 0].igammac(x[0, 0])),
+        Lambda(lambda x: x.unique().igammac(x[0, 0])),
     )
     with pytest.raises(UnsupportedError) as caught:
         gs.from_torch(model, rows(2))
     assert caught.value.message.splitlines()[1:] == [
         "  aten.special_airy_ai, in 0, 1",
         "  aten.igamma, in 1",
-        "  aten.index (a size depends on the data), in 2",
+        "  aten._unique2 (a size depends on the data), in 2",
         "  aten.igammac, in 2",
     ]
 

@@ -8,9 +8,11 @@ import json
 import sys
 from abc import abstractmethod
 from collections import defaultdict, deque
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from traceback import walk_stack
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import fx
@@ -18,13 +20,14 @@ from torch.overrides import TorchFunctionMode
 
 from gradsmith.errors import UnsupportedError
 from gradsmith.frontends.torch.frames import current_line, package_of
-from gradsmith.ir import Expr, const
+from gradsmith.frontends.torch.trees import leaves_of
+from gradsmith.ir import Dim, Expr, const
 from gradsmith.ops import op
 from gradsmith.ops.primitives.guards import check_decision
 
 _redispatch: Any = torch.overrides.redispatch_function
 _MARK = "gradsmith:"  # starts the message of an assertion of ours, which goes on in JSON
-USE_WHERE = "choose with torch.where, and multiply by a mask instead of selecting with it"
+USE_WHERE = "choose with torch.where"
 
 
 def _truth(func: Any, args: Any, kwargs: Any) -> torch.Tensor | None:
@@ -37,6 +40,14 @@ def _truth(func: Any, args: Any, kwargs: Any) -> torch.Tensor | None:
     if name == "__contains__" or (name == "equal" and args[0].shape == args[1].shape):
         return torch.eq(*args).all() if name == "equal" else torch.eq(*args).any()
     return None
+
+
+def _selects(func: Any, args: Any) -> bool:
+    """Whether the shape of the result of `func` depends on data."""
+    name = getattr(func, "__name__", "")
+    if name == "__getitem__":
+        return any(torch.is_tensor(x) and x.dtype == torch.bool for x in leaves_of(args[1]))
+    return name in ("nonzero", "argwhere", "masked_select") or (name, len(args)) == ("where", 1)
 
 
 class _Branches(TorchFunctionMode):
@@ -52,7 +63,13 @@ class _Branches(TorchFunctionMode):
         if getattr(func, "__module__", "") == "torch.nn.functional":  # some of these branch too
             with self:
                 return _redispatch(func, types, args, kwargs)
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if _selects(func, args):
+            self.selected([size for x in leaves_of(result) for size in x.shape], (_place(), func))
+        return result
+
+    @abstractmethod
+    def selected(self, sizes: list[Any], place: Hashable) -> None: ...
 
     @abstractmethod
     def decide(self, truth: torch.Tensor, place: Hashable, is_validation: bool) -> bool: ...
@@ -71,19 +88,29 @@ class Outcomes(_Branches):
 
     def __init__(self) -> None:
         super().__init__()
-        self.found: dict[Hashable, list[bool]] = defaultdict(list)
+        self.found: dict[Hashable, list[Any]] = defaultdict(list)
+
+    def selected(self, sizes: list[Any], place: Hashable) -> None:
+        self.found[place].append(sizes)
 
     def decide(self, truth: torch.Tensor, place: Hashable, is_validation: bool) -> bool:
-        self.found[place].append(is_validation or bool(truth))
-        return self.found[place][-1]
+        self.found[place].append(outcome := is_validation or bool(truth))
+        return outcome
 
 
 class Asserting(_Branches):
     """Takes a trace along the path of `outcomes`, and asserts in it that the path is right."""
 
-    def __init__(self, outcomes: Mapping[Hashable, list[bool]]) -> None:
+    def __init__(self, outcomes: Mapping[Hashable, list[Any]]) -> None:
         super().__init__()
         self._outcomes = {place: deque(found) for place, found in outcomes.items()}
+
+    def selected(self, sizes: list[Any], place: Hashable) -> None:
+        """Given the example's counts, PyTorch itself takes their path and asserts it."""
+        found = self._outcomes[place].popleft() if self._outcomes.get(place) else []
+        for size, count in zip(sizes, found, strict=False):
+            if isinstance(size, torch.SymInt) and size.node.hint is None:
+                size.node.shape_env.set_real_tensor_prop_unbacked_vals(size.node._expr, count)
 
     def decide(self, truth: torch.Tensor, place: Hashable, is_validation: bool) -> bool:
         if not (is_validation or self._outcomes.get(place)):
@@ -112,6 +139,28 @@ def checked(earlier: Expr | None, truth: Expr, node: fx.Node) -> Expr:
     truth = op.reshape(truth.astype("bool"), ())
     # Each check reads the one before it, so the first to fail is the one that is reported.
     return check_decision(truth if earlier is None else earlier & truth, 0, message, line)
+
+
+def assumed(earlier: Expr | None, text: str, margin: Dim, line: str | None) -> Expr:
+    """The condition that holds after a test of what the trace has assumed of a count."""
+    message = (
+        f"the imported model has only the path on which {text}, as it was for the example; "
+        "a count is the number of elements that a mask selects"
+    )
+    truth = op.dim_value(margin) >= 0
+    return check_decision(truth if earlier is None else earlier & truth, 0, message, line or "")
+
+
+@contextmanager
+def asserting_checks() -> Iterator[None]:
+    """Trace `torch._check_tensor_all`, which would read the tensor, as an assertion on it."""
+
+    def check(_: type, truth: torch.Tensor, message: Callable[[], str] | None = None) -> None:
+        note = [current_line() or "", "a check that the model makes of its tensors fails"]
+        torch._assert_async(truth.all(), _MARK + json.dumps(note))
+
+    with patch.object(torch, "_check_tensor_all_with", check):
+        yield
 
 
 def or_true(condition: Expr | None) -> Expr:

@@ -16,19 +16,26 @@ from torch.utils._python_dispatch import _disable_current_modes
 from gradsmith.errors import Error, InvalidTypeError, InvalidValueError
 from gradsmith.frontends.torch.autograd_ops import has_rules
 from gradsmith.frontends.torch.averages import CumulativeAverages
-from gradsmith.frontends.torch.branches import Asserting, Outcomes, refuse_coin_tosses
+from gradsmith.frontends.torch.branches import (
+    Asserting,
+    Outcomes,
+    asserting_checks,
+    refuse_coin_tosses,
+)
 from gradsmith.frontends.torch.dataflow import backed_up, undoing_writes
 from gradsmith.frontends.torch.draws import DrawError, refusing_draws
 from gradsmith.frontends.torch.examples import Example
+from gradsmith.frontends.torch.experts import grouping_experts
 from gradsmith.frontends.torch.failures import DataDependenceError, depends_on_data, untraceable
 from gradsmith.frontends.torch.frames import line_of
 from gradsmith.frontends.torch.gradients import BackwardRules, parameter_hooks, refuse_tensor_hooks
+from gradsmith.frontends.torch.lengths import LengthError
 from gradsmith.frontends.torch.snapshot import ModelSnapshot
 from gradsmith.frontends.torch.state import refuse_state
 from gradsmith.frontends.torch.surrogates import Surrogates
 
 PREFIX = "model."  # what `Flattened` adds to the names of weights and layers
-Path = Mapping[Hashable, list[bool]]  # the outcomes of branches on tensors, by their place
+Path = Mapping[Hashable, list[Any]]  # the outcomes of branches and selections, by their place
 
 
 class Flattened(torch.nn.Module):
@@ -45,6 +52,7 @@ class Flattened(torch.nn.Module):
         super().__init__()
         self.model, self.arguments, self.returned = model, example.arguments, returned
         self.hooks = parameter_hooks(model)
+        self.watching_sizes = example.size_use.watching
         self.branches = nullcontext if path is None else lambda: Asserting(path)
 
     def results(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -71,6 +79,9 @@ class Flattened(torch.nn.Module):
             with (
                 rules.watching(),
                 self.branches(),
+                self.watching_sizes(tensors),
+                asserting_checks(),
+                grouping_experts(),
                 _ExplicitGradients(),
                 _ImpossibleDraws(),
                 _BoundedDraws(),
@@ -237,9 +248,12 @@ def _path_of(model: torch.nn.Module, example: Example, evaluating: bool) -> Path
 def _located(
     model: torch.nn.Module, example: Example, evaluating: bool, path: Path | None = None
 ) -> tuple[ExportedProgram, bool]:
-    """`_exported`, again if that is what it takes to find the line of a draw."""
+    """`_exported`, again if that is what it takes to keep `len` symbolic or to find a draw."""
     try:
         return _exported(model, example, evaluating, path)
+    except LengthError:
+        example.size_use.calls_len = True
+        return _located(model, example, evaluating, path)
     except DrawError as error:
         if error.where:
             raise

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 from gradsmith.errors import InvalidTypeError, InvalidValueError, ShapeError
 from gradsmith.frontends.dynamic import BATCH, Dynamic, require_inputs
 from gradsmith.frontends.dynamic import checked_dynamic as checked_dynamic
+from gradsmith.frontends.torch.lengths import SizeUse
 from gradsmith.ops.attributes import wrap_axis
 
 
@@ -46,6 +47,7 @@ class Example:
         if not tensors:
             raise InvalidValueError("example_inputs holds no tensor")
         self.inputs = _inputs(tensors, dynamic)
+        self.size_use = SizeUse()
 
     @property
     def constants(self) -> list[Any]:

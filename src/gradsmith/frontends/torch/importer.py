@@ -139,11 +139,12 @@ def _traced(
     in_eval_mode = evaluating or not any(module.training for module in model.modules())
     trace = Trace(program_of(model, example, evaluating), PREFIX, in_eval_mode)
     types = trace.bind_sizes([each.axes for each in example.inputs])
-    for (name, _, axes), type_ in zip(example.inputs, types, strict=True):
+    for position, ((name, _, axes), type_) in enumerate(zip(example.inputs, types, strict=True)):
         for axis, dim in axes.items():
             if isinstance(type_.shape[axis], int):
                 raise UnsupportedError(
                     f"axis {axis} of {name} cannot be the symbolic {dim}: the model fixes its size",
+                    where=example.size_use.fixed_at.get((position, axis)),
                     hint=f"if another input has the axis {dim} too, name it there; to keep the "
                     f'example\'s size, pass dynamic={{"{name}": {{{axis}: None}}}}',
                 )

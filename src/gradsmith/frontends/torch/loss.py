@@ -16,6 +16,7 @@ from gradsmith.frontends.torch.frames import line_of
 from gradsmith.frontends.torch.importer import import_model
 from gradsmith.frontends.torch.snapshot import ModelSnapshot
 from gradsmith.ir import Dim, Expr, Graph, IRModule, TensorType, Var, const, rewrite
+from gradsmith.ir.counts import with_own_counts
 from gradsmith.ir.dims import Atom, substitute, symbols_of
 from gradsmith.ir.graph import is_call
 from gradsmith.ops import op
@@ -188,7 +189,7 @@ def _closed(module: IRModule, arity: int) -> Graph:
         fits = op.require(fits, **node.attrs)
         return node.args[0]
 
-    result = rewrite(result, lifted, replace=weights)
+    result = with_own_counts(rewrite(result, lifted, replace=weights))
     return Graph(
         variables[:arity], provided([] if fits is true else [check_decision(fits, 0)], result)
     )

@@ -10,19 +10,23 @@ from functools import reduce
 from typing import Any
 
 from gradsmith.errors import UnsupportedError
+from gradsmith.frontends.torch.counts import TraceCounts
 from gradsmith.ir import Dim, Expr, const, symbol
 from gradsmith.ir.dims import (
     Atom,
     Symbol,
     ceil_divide,
+    counts_of,
     dim_max,
     dim_min,
     product,
     provably_nonnegative,
     substitute,
 )
+from gradsmith.ir.dims.bounds import at_bounds
 from gradsmith.ops.primitives import arithmetic, functions
 from gradsmith.ops.primitives.views import dim_value
+from gradsmith.ops.tensor.shapes import reshaped
 
 _INTEGER: dict[str, Callable[[Dim, Dim], Dim]] = {
     "Add": operator.add, "Sub": operator.sub, "Mult": operator.mul, "FloorDiv": operator.floordiv,
@@ -45,6 +49,7 @@ _COMPARISONS: dict[str, Callable[[Dim, Dim], Dim]] = {
     "NotEq": lambda a, b: dim_max(a - b, b - a) - 1,
 }
 _SIGNS = {"GtE": ">=", "Gt": ">", "LtE": "<=", "Lt": "<", "Eq": "==", "NotEq": "!="}
+_UNLIMITED = 1 << 62  # a margin this wide is PyTorch's way of saying that a count has no bound
 _CONNECTIVES = {"And": "and", "BitAnd": "and", "Or": "or", "BitOr": "or"}
 
 
@@ -76,6 +81,7 @@ class TraceSizes:
         self.conditions: dict[str, Dim] = {}
         self.firm: set[str] = set()
         self.example: dict[Atom, Dim] = {}
+        self.counts = TraceCounts()
         self._symbols: dict[str, Dim] = {}
         self._equal: dict[Dim, Dim] = {}
         self._read: dict[Any, Dim] = {}
@@ -107,14 +113,34 @@ class TraceSizes:
         return False
 
     def at_example(self, dim: Dim) -> int:
-        return int(substitute(dim, self.example))
+        return int(substitute(at_bounds(dim), self.example))
+
+    def restart(self) -> None:
+        """Begin another conversion of the trace, which will give its counts the same names."""
+        self.counts = TraceCounts()
+        self._read.clear()
+
+    def respelled(self, x: Expr) -> Expr:
+        """`x`, with any count that PyTorch has since found to equal another size as that size."""
+        theirs = self.counts.theirs
+        sizes: dict[Atom, Dim] = {k: self.dim(theirs[k]) for k in counts_of(x.shape) if k in theirs}
+        return reshaped(x, [substitute(size, sizes) for size in x.shape])
+
+    def margin(self, condition: Any) -> Dim:
+        """A dimension that is at least 0 exactly where a condition in PyTorch's symbols holds."""
+        return self._condition(_tree(condition))[1]
 
     def assume(self, condition: Any, firm: bool = True) -> None:
         """Note a condition in PyTorch's symbols."""
         self.require(*self._condition(_tree(condition), certain=True), firm)
 
     def require(self, text: str, margin: Dim, firm: bool = True) -> None:
-        if not provably_nonnegative(margin):
+        if provably_nonnegative(margin):
+            return
+        if counts_of([margin]):
+            if not holds(at_bounds(margin) - _UNLIMITED, self.example):
+                self.counts.conditions[text] = margin
+        else:
             self.conditions[text] = margin
             if firm:
                 self.firm.add(text)
@@ -124,6 +150,8 @@ class TraceSizes:
             case ast.Constant(int(value)), _:
                 return value
             case ast.Name(name), _:
+                if name in self.counts.by_symbol:
+                    return self.counts.by_symbol[name]
                 if name not in self._symbols:
                     raise UnsupportedError("a size depends on the data")
                 return self._symbols[name]
@@ -182,6 +210,8 @@ class TraceSizes:
         if name == "Eq" and certain and (bound := self._unclamped(*operands)):
             return bound
         a, b = map(self._dim, operands)
+        if name == "Eq" and certain and self.counts.equate(a, b):
+            self._read.clear()
         return f"{a} {_SIGNS[name]} {b}", _COMPARISONS[name](a, b)
 
     def _unclamped(self, left: ast.expr, right: ast.expr) -> tuple[str, Dim] | None:

@@ -96,7 +96,7 @@ class Trace:
                 conditions += [f"{name} <= {bounds.upper}"] if bounds.upper < 2**62 else []
         # Equalities come first, since they simplify the rest.
         for condition in sorted(conditions, key=lambda text: " | " in text or " or " in text):
-            if not FROM_DATA.search(condition):  # the op that made such a size is refused
+            if not FROM_DATA.search(condition):  # the graph asserts these where they arise
                 self.sizes.assume(condition, firm=False)
 
     def convert(
@@ -124,6 +124,7 @@ class Trace:
                 )
             args.append(tensors.setdefault(sources[name], MutableTensor(sources[name])))
 
+        self.sizes.restart()
         missing = MissingOps()
         trains = partial(has_gradient, weights.trainable)
         walk = Walk(self.sizes, trains, missing, self.prefix, training, self.in_eval_mode)
@@ -159,7 +160,9 @@ class Trace:
                 raise UnsupportedError(
                     f"the model's forward changes the tensor {name}", hint="register it as a buffer"
                 )
-        parts = Tuple(map(Tuple, (outputs, updates.values(), walk.conditions[-1:])))
+        tied = self.sizes.counts.tied
+        tests = [test.with_args([tied(test.args[0])]) for test in walk.conditions[-1:]]
+        parts = Tuple(map(Tuple, (map(tied, outputs), map(tied, updates.values()), tests)))
         ruled, states, last = (each.args for each in walk.autograd.sites.resolve(parts).args)
         return Converted([*ruled], dict(zip(updates, states, strict=True)), next(iter(last), None))
 

@@ -5,10 +5,13 @@ from functools import partial
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from gradsmith.frontends.torch.branches import asserting_checks
 from gradsmith.frontends.torch.capture import Flattened, _ImpossibleDraws, borrowed, capture
 from gradsmith.frontends.torch.dataflow import undoing_writes
 from gradsmith.frontends.torch.draws import refusing_draws
 from gradsmith.frontends.torch.examples import Example
+from gradsmith.frontends.torch.experts import grouping_experts
+from gradsmith.frontends.torch.lengths import LengthError
 from gradsmith.frontends.torch.reads import note_unseen_reads, watched
 from gradsmith.frontends.torch.recorded import RecordedProgram
 from gradsmith.frontends.torch.recorder import record
@@ -20,7 +23,12 @@ def program_of(
     model: nn.Module, example: Example, evaluating: bool
 ) -> RecordedProgram | ExportedProgram:
     """The trace of `model`, in its own mode or as it is when `evaluating`."""
-    if (program := _recorded(model, example, evaluating)) is not None:
+    try:
+        program = _recorded(model, example, evaluating)
+    except LengthError:
+        example.size_use.calls_len = True
+        program = _recorded(model, example, evaluating)
+    if program is not None:
         return program
     note_unseen_reads()
     return capture(model, example, evaluating)
@@ -31,7 +39,8 @@ def _recorded(model: nn.Module, example: Example, evaluating: bool) -> RecordedP
     known, symbolic = set(map(id, weights)), [each.axes for each in example.inputs]
 
     def run(tensors: list[Tensor]) -> list[Tensor]:
-        with watched(), _ImpossibleDraws():
+        sizes = example.size_use.watching(tensors)
+        with sizes, asserting_checks(), grouping_experts(), watched(), _ImpossibleDraws():
             return flattened.results(tensors)
 
     with borrowed(model, example, evaluating) as found:
@@ -41,6 +50,8 @@ def _recorded(model: nn.Module, example: Example, evaluating: bool) -> RecordedP
         try:
             with refusing_draws():
                 program = record(flattened, run, example.tensors(), symbolic)
+        except LengthError:
+            raise
         except Exception:  # torch.export either follows it, or says what is wrong
             return None
         keeps_state = any(not (evaluating and key == "training") for _, key in found.changes())

@@ -18,9 +18,10 @@ from gradsmith.errors import Error, UnsupportedError
 from gradsmith.frontends.backbone import MissingOps
 from gradsmith.frontends.torch.aliasing import MutableTensor
 from gradsmith.frontends.torch.autograd_ops import NAMESPACE, AutogradConverter
-from gradsmith.frontends.torch.branches import checked
+from gradsmith.frontends.torch.branches import assumed, checked
 from gradsmith.frontends.torch.converters import Site, converter_for
 from gradsmith.frontends.torch.converters.complex import COMPLEX_CONVERTERS, Complex
+from gradsmith.frontends.torch.converters.selection import COUNTING
 from gradsmith.frontends.torch.decompose import Decomposition, Invocation, decompose
 from gradsmith.frontends.torch.failures import FROM_DATA
 from gradsmith.frontends.torch.frames import line_in
@@ -129,7 +130,15 @@ class Walk:
                         line = line_in(node.meta.get("stack_trace") or "")
                         self.missing.add(_name(node), origin.layer, reason, line)
                         values[node] = self._stand_in(node.meta.get("val"))
+                    if self.sizes.counts.conditions and not self.keyed:
+                        self._test_counts(line_in(node.meta.get("stack_trace") or ""))
         raise AssertionError("a graph ends with its output")
+
+    def _test_counts(self, line: str | None) -> None:
+        for text, margin in self.sizes.counts.conditions.items():
+            earlier = self.conditions[-1] if self.conditions else None
+            self.conditions.append(assumed(earlier, text, margin, line))
+        self.sizes.counts.conditions.clear()
 
     def _origin(self, node: fx.Node) -> Origin:
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
@@ -184,6 +193,8 @@ class Walk:
     ) -> Any:
         """The op on `args` and `kwargs`. Of several results, those not `used` may be None."""
         target = invocation.target
+        if target.overloadpacket.__name__ in COUNTING:
+            self._name_counts(invocation, args, kwargs)
         types = mapped(self._type, invocation.result, torch.Tensor)
         try:
             result = self._converted(invocation, types, args, kwargs)
@@ -226,6 +237,14 @@ class Walk:
         self._operands.add(value := tensor.use())
         return value
 
+    def _name_counts(self, invocation: Invocation, args: Any, kwargs: Any) -> None:
+        """Learn what the sizes that PyTorch has just made up stand for."""
+        counts, fakes = self.sizes.counts, leaves_of(invocation.result)
+        if any(counts.is_new(size) for fake in fakes for size in fake.shape):
+            results = leaves_of(self._converted(invocation, None, args, kwargs))
+            for fake, result in zip(fakes, results, strict=True):
+                counts.adopt(fake.shape, result.shape)
+
     def _converted(self, invocation: Invocation, types: Any, args: Any, kwargs: Any) -> Any:
         target, is_complex = invocation.target, any(map(_is_complex, leaves_of(invocation.result)))
         paired = _complex_operands(invocation, args, kwargs)
@@ -250,6 +269,8 @@ class Walk:
 
         site = Site(types, self.sizes, self.training, write, self.in_eval_mode, is_complex)
         operands, options = mapped(read, (positional, keywords), MutableTensor)
+        if self.sizes.counts.theirs:
+            operands, options = mapped(self.sizes.respelled, (operands, options), Expr)
         result = converter(site, *operands, **options)
         if self.keyed is not None and schema.draws:
             given = [x for x in leaves_of((operands, options)) if isinstance(x, Expr)]

@@ -15,6 +15,7 @@ from gradsmith.frontends.torch.converters import (
     random,
     recurrent,
     reductions,
+    selection,
     special,
     views,
     windows,
@@ -24,5 +25,5 @@ from gradsmith.frontends.torch.converters.registry import Site, converter_for
 __all__ = [
     "Site", "attention", "bags", "converter_for", "creation", "elementwise", "indexing", "layers",
     "linalg", "losses", "ordering", "products", "quantization", "random", "recurrent", "reductions",
-    "special", "views", "windows",
+    "selection", "special", "views", "windows",
 ]  # fmt: skip

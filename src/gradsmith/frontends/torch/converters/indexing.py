@@ -14,6 +14,7 @@ from gradsmith.frontends.torch.converters.registry import (
     refuse,
     stretched,
 )
+from gradsmith.frontends.torch.converters.selection import is_mask, put_by_mask, without_masks
 from gradsmith.ir import Expr
 from gradsmith.ir.dtypes import compute_dtype, is_float, limits
 from gradsmith.ir.types import broadcast_shapes
@@ -134,8 +135,6 @@ class _Selection:
     def __init__(self, x: Expr, indices: Sequence[Expr | None]) -> None:
         axes = [axis for axis, each in enumerate(indices) if each is not None]
         self.indices = [each for each in indices if each is not None]
-        masked = any(each.dtype in ("bool", "uint8") for each in self.indices)
-        refuse(masked, "with a mask, which gives a size that depends on the data")
         self.order = [*axes, *(axis for axis in range(x.ndim) if axis not in axes)]
         # The indices' axes come first, unless the indexed axes are neighbours: then in their place.
         rank = len(broadcast_shapes(*(each.shape for each in self.indices)))
@@ -146,6 +145,7 @@ class _Selection:
 
 @converts("index.Tensor", "_unsafe_index")
 def index(site: Site, x: Expr, indices: Sequence[Expr | None]) -> Expr:
+    x, indices = without_masks(site, x, indices)
     chosen = _Selection(x, indices)
     return permuted(op.index_tensor(permuted(x, chosen.order), chosen.indices), chosen.result_order)
 
@@ -155,14 +155,12 @@ def index_put(
     site: Site, x: Expr, indices: Sequence[Expr | None], values: Expr, accumulate: bool
 ) -> Expr:
     values, (*skipped, last) = as_tensor(values, x.dtype), indices
-    alone = all(each is None for each in skipped)
-    if alone and last is not None and last.dtype == "bool" and values.tensor_type.size == 1:
-        mask = reshaped(last, (*last.shape, *[1] * (x.ndim - len(skipped) - last.ndim)))
-        value = reshaped(values, ())
-        return op.where(mask, x + value if accumulate else value, x)
+    if all(each is None for each in skipped) and last is not None and is_mask(last):
+        return put_by_mask(x, len(skipped), last, values, accumulate)
+    x, indices = without_masks(site, x, indices)
     chosen = _Selection(x, indices)
     rank = len(chosen.result_order)
     values = reshaped(values, ((1,) * rank + values.shape)[-rank:] if rank else ())
     updates = permuted(values, inverse(chosen.result_order))
     result = op.index_put(permuted(x, chosen.order), chosen.indices, updates, accumulate)
-    return permuted(result, inverse(chosen.order))
+    return reshaped(permuted(result, inverse(chosen.order)), site.shape)
