@@ -109,7 +109,6 @@ def test_more_layers_need_no_more_inference(exports, monkeypatch):
         return len(calls)
 
     monkeypatch.setattr(mode, "dispatch", counted)
-    count(2)  # PyTorch has caches of its own
     assert 0 < count(2) == count(6)
 
 

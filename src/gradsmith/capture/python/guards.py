@@ -3,12 +3,12 @@
 The text holds only our own names. Keys and values of the user's are its constants.
 """
 
+import marshal
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import filterfalse
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +16,7 @@ import torch
 
 from gradsmith.capture.python.places import Access, Place, PlaceKind, is_plain
 from gradsmith.capture.python.snapshot import HeapSnapshot
+from gradsmith.driver.cache import cached
 
 # What a trace takes from the thread, and not from any object.
 _SETTINGS: dict[str, Callable[[], Any]] = {
@@ -24,6 +25,7 @@ _SETTINGS: dict[str, Callable[[], Any]] = {
     "autocast": lambda: torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
 }
 _SINGLETONS = (type(None), bool, torch.dtype, type(...))
+_MANY_LINES = 2000  # from here, Python's compiler is slower than the disk cache
 _CONTAINERS = (PlaceKind.SEQUENCE, PlaceKind.MAPPING, PlaceKind.SET)
 _UNREACHABLE = (LookupError, AttributeError, TypeError, ValueError, RuntimeError)
 
@@ -32,14 +34,6 @@ Bind: TypeAlias = Callable[[tuple[Any, ...]], Any]
 
 def _same_array(a: Any, b: Any) -> bool:
     return bool(a.dtype == b.dtype and a.shape == b.shape and a.tobytes() == b.tobytes())
-
-
-def _is_inside_idle_hooks(place: Place) -> bool:
-    """Whether `place` is the `__dict__` of an empty table of hooks, of which a layer has many."""
-    table = place.holder
-    if table is None or type(table.value) is not OrderedDict or table.entries or place.entries:
-        return False
-    return place.kind is PlaceKind.NAMESPACE and table.path.endswith("_hooks")
 
 
 def _is_leaf(place: Place) -> bool:
@@ -85,7 +79,7 @@ class Guards:
         self._lines: list[tuple[str, str]] = []  # each with the path that it is about
         for path, read in _SETTINGS.items():
             self.require(f"{self.constant(read)}() is {self.constant(read())}", path)
-        for place in filterfalse(_is_inside_idle_hooks, snapshot.places):
+        for place in snapshot.places:
             if not _is_leaf(place):
                 self._fetch(place)
                 self._check(place)
@@ -134,7 +128,10 @@ class Guards:
             f" except {self.constant(_UNREACHABLE)} as error:",
             f"  return {paths}[error.__traceback__.tb_lineno]",
         ]
-        exec(compile("\n".join(text), "<gradsmith guards>", "exec"), self._constants)
+        source = "\n".join(text)
+        key = b"guards" + source.encode() if len(text) >= _MANY_LINES else None
+        code = cached(key, lambda: marshal.dumps(compile(source, "<gradsmith guards>", "exec")))
+        exec(marshal.loads(code), self._constants)
         bind: Bind = self._constants["bind"]
         return bind
 

@@ -219,7 +219,7 @@ class HeapSnapshot:
 
     def _visit_attributes(self, place: Place) -> None:
         value, kind = place.value, type(place.value)
-        if kind in (dict, list, tuple):
+        if kind in (dict, list, tuple) or _is_idle_hooks(place):
             return
         is_torch = _is_of_torch(kind)
         if place.kind is PlaceKind.OBJECT:
@@ -406,6 +406,11 @@ def writable(place: Place) -> tuple[Any, bool]:
 @lru_cache(_KEPT_TYPES)
 def _is_of_torch(kind: type) -> bool:
     return any(author_of(each.__module__) is Author.TORCH for each in kind.__mro__)
+
+
+def _is_idle_hooks(place: Place) -> bool:
+    """Whether `place` is an empty table of hooks, of which a layer has many."""
+    return type(place.value) is OrderedDict and not place.value and place.path.endswith("_hooks")
 
 
 def _has_closure(value: Any) -> bool:

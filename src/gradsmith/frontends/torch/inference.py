@@ -83,6 +83,7 @@ class Inference:
 
     def __init__(self, mode: FakeTensorMode) -> None:
         self.mode = mode
+        mode.cache_enabled = False  # PyTorch's own, which would triple a first call's cost
         # It would note a line for each guard, and import much of Inductor to tell whose that is.
         vars(mode.shape_env)["_get_user_frame"] = lambda: None
         self._known: dict[Any, _Known] = {}
