@@ -19,6 +19,7 @@ from gradsmith.ir.dims.polynomial import Interned
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.routine import Routine
+from gradsmith.loops.scalars import Computed, IndexValue
 from gradsmith.lower.descriptions import KernelInfo
 from gradsmith.lower.plan import FLAGS, Skipped
 from gradsmith.names import listed
@@ -102,7 +103,7 @@ _RECORDS = {
     kind.__name__: kind
     for kinds in (
         (Binary, CheckInfo, KernelInfo, Requirement),
-        (Bounded, Extremum, Poly, Quotient, Symbol),
+        (Bounded, Computed, Extremum, IndexValue, Poly, Quotient, Symbol),
     )
     for kind in kinds
 }

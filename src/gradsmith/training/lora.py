@@ -13,6 +13,7 @@ from gradsmith.ir import Array, Call, Expr, Function, IRModule, TensorType, Var,
 from gradsmith.ir.dims import provably_equal
 from gradsmith.ir.dtypes import compute_dtype, is_float
 from gradsmith.ir.graph import flatten, postorder, rewrite, unflatten
+from gradsmith.ir.subgraph import bodies_of
 from gradsmith.names import matching, suggestion
 from gradsmith.ops import op
 from gradsmith.ops.attributes import integer
@@ -238,6 +239,8 @@ class _Adapter:
                 return rewrite(body_of(node), self._visit, replace={node.args[0]: node.args[0]})
         if corrected == 1 and (extra := self._product(node)) is not None:
             return node + as_dtype_of(extra, node.dtype)
+        if bodies_of(node):  # one sum serves all the steps of a loop
+            return node.with_args([self._summed(arg, None) for arg in node.args])
         return node.with_args([self._summed(arg, node.op.name) for arg in node.args])
 
     def _viewed(self, view: Call) -> _Correction | None:
@@ -300,12 +303,12 @@ class _Adapter:
         kept = ("groups", "data_layout", "kernel_layout", "out_layout")
         return call.op(narrow, op.reshape(second, sizes), **{name: attrs[name] for name in kept})
 
-    def _summed(self, value: Expr, use: str) -> Expr:
-        """`value` with its correction added in, which is worth it only for part of a weight."""
+    def _summed(self, value: Expr, use: str | None) -> Expr:
+        """`value` with its correction added in, which for one `use` is worth it only in part."""
         if value not in self._pending:
             return value
         weight, left, right = self._pending[value]
-        if provably_equal(value.tensor_type.size, weight.tensor_type.size):
+        if use and provably_equal(value.tensor_type.size, weight.tensor_type.size):
             raise UnsupportedError(
                 f"{weight} cannot have an adapter, because all of it is used in {use}",
                 hint="choose the weights of linear, matmul, embedding and convolution layers",

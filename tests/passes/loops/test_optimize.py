@@ -115,3 +115,19 @@ def test_a_loop_runs_over_sizes_that_depend_on_data():
         np.testing.assert_allclose(actual, desired, rtol=1e-4, atol=1e-5)
     with pytest.raises(gs.Error, match="cannot arise inside a loop"):
         op.cond(True, lambda: op.sum(op.masked_select(x, x > 0)), lambda: op.sum(x))
+
+
+def test_a_loop_can_be_accumulated_and_profiled():
+    trainer, (ids, labels) = trainer_of(accumulate=2), BATCHES[0]
+    for part in (slice(4), slice(4, None)):
+        trainer.update(ids[part], labels[part])
+    loss = trainer.evaluate(ids, labels)["loss"]
+    np.testing.assert_allclose(loss, torch_losses([BATCHES[0]] * 2)[1], rtol=1e-5)
+    assert [each.name for each in trainer_of().profile(ids, labels).kernels].count("loop") == 2
+
+
+def test_a_weight_inside_a_loop_takes_an_adapter():
+    trainer = trainer_of(gs.transform.LoRA(["u"], rank=2)(lstm()))
+    first, second = (trainer.update(*BATCHES[0]) for _ in range(2))
+    np.testing.assert_allclose(first, torch_losses(BATCHES[:1])[0], rtol=1e-5)
+    assert second < first
