@@ -124,3 +124,9 @@ def test_a_short_cut_at_one_row_is_seen_in_a_long_example():
     example[:, -1] = 1
     module = gs.from_torch(Lambda(lambda x: padded(x.abs())).eval(), example, dynamic)
     assert (run(module, -example[:1])[0] == 1).all()
+
+
+def test_a_convolution_keeps_every_batch_size(exports):
+    was = torch.backends.mkldnn.enabled
+    check(nn.Conv2d(2, 3, 3).eval(), lambda rows: (torch.rand(rows, 2, 5, 5),), sizes=(1, 20))
+    assert not exports and torch.backends.mkldnn.enabled == was

@@ -8,7 +8,7 @@ tensor that is no weight) raises `UnusualError`, and is left to torch.export.
 import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 from unittest.mock import patch
 
@@ -19,7 +19,6 @@ from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler, _over
 from torch._export.utils import _compiling_state_context
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd.function import _SingleLevelFunction
-from torch.export._trace import _ignore_backend_decomps
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.overrides import TorchFunctionMode
@@ -66,7 +65,7 @@ def record(
         patch.object(_SingleLevelFunction, "apply", recorder.give_up, create=True),
         # So that libraries and PyTorch itself take the paths that they take for torch.export.
         _compiling_state_context(),
-        _ignore_backend_decomps(),
+        _without_backends(),
         _override_builtin_ops(),
         torch._C._AutoDispatchBelowADInplaceOrView(),
         recorder,
@@ -74,6 +73,16 @@ def record(
     ):
         outputs = run(fakes)
     return recorder.finish(outputs)
+
+
+@contextmanager
+def _without_backends() -> Iterator[None]:
+    """Choosing among these for a convolution would put conditions on its sizes."""
+    backends: tuple[Any, ...] = torch.backends.mkldnn, torch.backends.nnpack
+    with ExitStack() as stack:
+        for each in backends:
+            stack.callback(each.set_flags, *each.set_flags(False))
+        yield
 
 
 class _Recorder(QuickMode):
@@ -231,6 +240,9 @@ class _Recorder(QuickMode):
     def finish(self, outputs: Sequence[torch.Tensor]) -> RecordedProgram:
         # A deferred assertion is a condition on sizes that is not among the guards.
         if self._gave_up or any(self._shapes.deferred_runtime_asserts.values()):
+            self.give_up()
+        # An export has ways to keep sizes symbolic through some of the ops that fix them.
+        if any(self._shapes.replace(symbol).is_number for symbol in self._axes):
             self.give_up()
         self.program.finish([self._nodes.get(id(x)) or self.give_up() for x in outputs])
         return self.program
