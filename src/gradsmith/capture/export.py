@@ -115,9 +115,9 @@ class ExportedStep:
             else:
                 role = Role.UNGUARDED if var in self._writes else Role.HYPERPARAMETER
                 self._add(var, StateVar(place.path, var.tensor_type, role), place.value, place)
-        if (var := trace.recording.seed) is not None and var in step.scalars:
-            self._add(var, StateVar(_SEED, var.tensor_type, Role.RANDOM), seed, None)
-            self._writes[var] = var + 1
+        if (key := trace.recording.seed) is not None and key in step.scalars:
+            self._add(key, StateVar(_SEED, key.tensor_type, Role.RANDOM), seed, None)
+            self._writes[key] = key + 1
 
     def _carry(self, ports: Mapping[Place, TensorPort], numbers: list[Place]) -> None:
         """Turn what one call leaves for the next into writes of the state."""

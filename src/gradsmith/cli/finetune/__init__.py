@@ -72,7 +72,7 @@ def finetune(
 
     recipe = Recipe(
         str(quantize), epochs, batch_size, accumulate, lr, rank, alpha, layers or None, max_length,
-        validation and str(validation.absolute()), holdout, seed,
+        str(validation.absolute()) if validation else None, holdout, seed,
     )  # fmt: skip
     check_folder(output, resume, force)
     if resume:

@@ -133,8 +133,8 @@ class StateStore:
     def _point(self, name: str, array: Array) -> None:
         """A mapped weight that is given the values that it has stays in its file."""
         if name not in self.unset:
-            old = self.memory.view(name)
-            if np.array_equal(*(x.reshape(-1).view(np.uint8) for x in (old, array))):
+            old, new = (x.reshape(-1).view(np.uint8) for x in (self.memory.view(name), array))
+            if np.array_equal(old, new):
                 return
             self.rewritten.add(name)
             self._digests.pop(name, None)

@@ -32,26 +32,38 @@ def folder_of(name: PathLike, revision: str | None = None) -> Path:
     if not folder.is_dir():
         if not isinstance(name, str) or folder.is_absolute() or name[:1] in ".~" or folder.exists():
             raise FileError(f"there is no folder {name}")
-        folder = _downloaded(name, revision, [CONFIG, GENERATION, WEIGHTS, INDEX])
-        if not all(each.exists() for each in _weight_files(folder)):
-            _downloaded(name, folder.name, [each.name for each in _weight_files(folder)])
+        folder = _downloaded(name, revision)
     if not (folder / CONFIG).is_file():
         raise FileError(f"{name} has no {CONFIG}", hint="name a model that save_pretrained wrote")
     return folder
 
 
-def _downloaded(name: str, revision: str | None, files: list[str]) -> Path:
-    import huggingface_hub
+def _downloaded(name: str, revision: str | None) -> Path:
+    from huggingface_hub import errors, hf_hub_download
 
     try:
-        return Path(
-            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files)
-        )
+        folder = Path(hf_hub_download(name, CONFIG, revision=revision)).parent
     except Exception as error:  # its HTTP library's errors have no common base with its own
         raise FileError(
             f"there is no folder {name}, and the Hugging Face Hub gave no such model: "
             + first_line(error)
         ) from error
+
+    def fetch(file: str) -> bool:
+        """The folder is named after its commit, at which a cached file needs no request."""
+        try:
+            hf_hub_download(name, file, revision=folder.name)
+        except errors.EntryNotFoundError:
+            return False
+        except Exception as error:
+            raise FileError(f"cannot download {file} of {name}: {first_line(error)}") from error
+        return True
+
+    fetch(GENERATION)
+    if not fetch(WEIGHTS) and fetch(INDEX):
+        for shard in _weight_files(folder):
+            fetch(shard.name)
+    return folder
 
 
 def first_line(error: Exception) -> str:

@@ -75,8 +75,8 @@ def _move_in(draft: Path, place: Path, engine: Engine) -> None:
 
 def _skeleton(description: Mapping[str, Any]) -> Any:
     """The model's modules, with no memory under their weights."""
-    kind = getattr(transformers, description["class"], None)
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+    kind: Any = getattr(transformers, description["class"], None)
+    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
         raise UnsupportedError(
             f"transformers has no class {description['class']}",
             hint="use copy_to(model), and then the model's own save_pretrained",
@@ -118,7 +118,8 @@ def _adapter(
     inside = [n for n in model.state_dict() if n.startswith(tuple(f"{x}." for x in whole))]
     values = export_weights(engine, WEIGHTS, {*inside, *(x.name for x in factors)})
 
-    arrays, targets, rank = {}, [], int(factors[0].type.shape[1])
+    arrays: dict[str, Array] = {}
+    targets, rank = [], int(factors[0].type.shape[1])
     for weight in [n.removesuffix(SUFFIXES[0]) for n in values if n.endswith(SUFFIXES[0])]:
         if weight not in inside:
             layer = weight.removesuffix(".weight")
