@@ -100,4 +100,5 @@ def test_jitted(name, experts):
         for shape in [(3, 6), (2, 9), (4, 5)]:
             yield step(batch(*shape)), model
 
-    assert same_as_eager(script) <= 2
+    # The loop over experts, and LLaVA's over images, are Python's own: each count is a trace.
+    assert same_as_eager(script) <= (3 if experts or name == "Llava" else 2)

@@ -116,6 +116,26 @@ def test_the_line_that_fixes_an_axis_is_named():
     assert caught.value.where.endswith(f":{forward.__code__.co_firstlineno + 2}")
 
 
+def test_rows_that_are_listed_and_joined_again_stay_symbolic():
+    def forward(x, w):
+        rows = list(x * w)
+        return torch.cat(rows) / len(rows), torch.cat(rows, -1), torch.stack(rows, dim=1)
+
+    model = Lambda(forward, torch.randn(4))
+    module = gs.from_torch(model, torch.randn(3, 2, 4))
+    for size in (1, 5):
+        assert_agrees(module, model, (torch.randn(size, 2, 4),))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: torch.stack([row * 2 for row in x]), lambda x: x * sum(1 for _ in x)]
+)
+def test_going_through_rows_one_by_one_fixes_them(function):
+    with pytest.raises(UnsupportedError, match="the model fixes its size") as caught:
+        gs.from_torch(Lambda(function), torch.ones(3, 2))
+    assert caught.value.where.endswith(f":{function.__code__.co_firstlineno}")
+
+
 @pytest.mark.parametrize("limits", [(0, 0), (-1, 1.5)])
 def test_histc(limits):
     model = Lambda(lambda x: torch.histc(x, 5, *limits))

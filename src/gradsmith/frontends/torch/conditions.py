@@ -5,7 +5,7 @@ although it is right there too. A last batch of one row must work, so we find ou
 """
 
 from collections.abc import Mapping
-from functools import cache, reduce
+from functools import cache, partial, reduce
 
 import torch
 
@@ -30,15 +30,25 @@ class _AsItIs(Flattened):
         return self.results(tensors)  # real tensors need none of what an export does
 
 
+def is_faithful(
+    trace: Trace,
+    model: torch.nn.Module,
+    example: Example,
+    evaluating: bool,
+    inputs: tuple[torch.Tensor, ...],
+) -> bool:
+    """Whether the trace and the model give the same results for `inputs`."""
+    with borrowed(model, example, evaluating) as found:
+        held = [tensor for _, tensor in found.tensors]
+        return _same_results(trace, _AsItIs(model, example), inputs, held)
+
+
 def allow_small_sizes(
     trace: Trace, model: torch.nn.Module, example: Example, evaluating: bool
 ) -> None:
     """Let each condition pass at the small sizes where the trace is still the model."""
 
-    def agrees_on(inputs: tuple[torch.Tensor, ...]) -> bool:
-        with borrowed(model, example, evaluating) as found:
-            held = [tensor for _, tensor in found.tensors]
-            return _same_results(trace, _AsItIs(model, example), inputs, held)
+    agrees_on = partial(is_faithful, trace, model, example, evaluating)
 
     @cache
     def agrees(names: tuple[Symbol, ...], size: int) -> bool:
@@ -99,6 +109,8 @@ def _same_results(
             traced = [y.clone() for y in trace.run(inputs)]
         with undoing_writes(held), watched():
             expected = [y.clone() for y in torch.func.functional_call(model, buffers, inputs)]
+        if len(traced) != len(expected):  # a list of a tensor's rows is traced as that tensor
+            traced, expected = ([torch.cat([y.flatten() for y in ys])] for ys in (traced, expected))
         # Flattened, because an axis that squeeze() drops only at size 1 is better kept.
         torch.testing.assert_close(
             [y.flatten() for y in traced], [y.flatten() for y in expected], rtol=1e-4, atol=1e-5

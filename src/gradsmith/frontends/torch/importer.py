@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from gradsmith.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from gradsmith.errors import Error, InvalidTypeError, InvalidValueError, UnsupportedError
 from gradsmith.frontends.backbone import BackboneBuilder
 from gradsmith.frontends.dynamic import BATCH, Dynamic, checked_dynamic
 from gradsmith.frontends.torch.branches import or_true
 from gradsmith.frontends.torch.cache import cached_import
 from gradsmith.frontends.torch.capture import PREFIX, sizes_may_be_one
-from gradsmith.frontends.torch.conditions import allow_small_sizes, required
+from gradsmith.frontends.torch.conditions import allow_small_sizes, is_faithful, required
 from gradsmith.frontends.torch.converters.registry import nn
 from gradsmith.frontends.torch.examples import Example
 from gradsmith.frontends.torch.failures import without_torch_logs
@@ -133,11 +133,24 @@ def _in_both_modes(
     return both._replace(condition=nn.by_mode(*map(or_true, conditions)))
 
 
+def _trace_of(model: torch.nn.Module, example: Example, evaluating: bool) -> Trace:
+    in_eval_mode = evaluating or not any(module.training for module in model.modules())
+    use = example.size_use
+    try:
+        trace = Trace(program_of(model, example, evaluating), PREFIX, in_eval_mode)
+        if not use.lists_rows or is_faithful(trace, model, example, evaluating, example.tensors()):
+            return trace
+    except Error:
+        if not use.lists_rows:
+            raise
+    use.may_list_rows = use.lists_rows = False
+    return _trace_of(model, example, evaluating)
+
+
 def _traced(
     model: torch.nn.Module, example: Example, evaluating: bool = False
 ) -> tuple[Trace, list[TensorType]]:
-    in_eval_mode = evaluating or not any(module.training for module in model.modules())
-    trace = Trace(program_of(model, example, evaluating), PREFIX, in_eval_mode)
+    trace = _trace_of(model, example, evaluating)
     types = trace.bind_sizes([each.axes for each in example.inputs])
     for position, ((name, _, axes), type_) in enumerate(zip(example.inputs, types, strict=True)):
         for axis, dim in axes.items():
