@@ -52,6 +52,10 @@ class Leaves:
         """Take `var` to stand for something that depends on the leaves of `values`."""
         self._sets[var] = self._set_of(Tuple(values))
 
+    def assume_tracked(self, var: Expr) -> None:
+        """Take `var`, a parameter of a loop's body, to depend on a leaf that is not yet known."""
+        self._sets[var] = 1
+
     def _set_of(self, root: Expr) -> int:
         sets = self._sets
         for node in postorder([root], stop=sets):

@@ -6,7 +6,7 @@ fake tensors give the types, and the converters of the importer give the graph.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -92,6 +92,10 @@ class Tensors(QuickMode):
 
     def is_known(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._traced
+
+    def forget_all_but(self, kept: Container[Traced]) -> None:
+        """Drop the other tensors that the trace has made, so that a later use is refused."""
+        self._traced = {key: x for key, x in self._traced.items() if x.port or x in kept}
 
     def of(self, tensor: torch.Tensor) -> Traced:
         if (traced := self._traced.get(id(tensor))) is not None:

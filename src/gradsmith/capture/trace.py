@@ -22,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gradsmith.capture.arrays import TracedArray
 from gradsmith.capture.autograd import Autograd
+from gradsmith.capture.control import ControlFlow
 from gradsmith.capture.counts import DecidingShapes
 from gradsmith.capture.effects import Effects
 from gradsmith.capture.history import Caution, Key, Keys, Retrace, TraceHistory
@@ -112,6 +113,7 @@ class StepTrace:
                 refusing_draws(strict=True),
                 keeping_settings(self.recording.refuse),
                 self._patches.installed(),
+                ControlFlow(self.tensors, self.autograd).installed(),
                 torch._C._AutoDispatchBelowADInplaceOrView(),
                 self.tensors,
                 as_program(),

@@ -10,6 +10,7 @@ from typing import Any
 from torch import fx
 
 from gradsmith.dynamo.graph import CompiledGraph
+from gradsmith.dynamo.recurrence import take_recurrent_layers
 from gradsmith.errors import InvalidValueError
 
 __all__ = ["backend"]
@@ -26,3 +27,6 @@ def backend(
     if options:
         raise InvalidValueError(f"the gradsmith backend has no option {next(iter(options))!r}")
     return CompiledGraph(module).__call__
+
+
+take_recurrent_layers(backend)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import PurePath
 from typing import Any, NoReturn
 
@@ -9,8 +10,10 @@ import torch
 from torch import fx
 from torch._ops import HigherOrderOperator
 
+from gradsmith.capture.control import ControlFlow
 from gradsmith.capture.recording import Path, Recording
 from gradsmith.errors import UnsupportedError
+from gradsmith.frontends.torch import control
 from gradsmith.ir import Origin
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
@@ -50,10 +53,12 @@ class GraphRecording(Recording):
 
 
 class Interpreter(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, recording: GraphRecording) -> None:
+    def __init__(
+        self, module: fx.GraphModule, recording: GraphRecording, flow: ControlFlow
+    ) -> None:
         super().__init__(module)
         self.extra_traceback = False  # or errors would quote the graph
-        self._recording = recording
+        self._recording, self._flow = recording, flow
 
     def run_node(self, n: fx.Node) -> Any:
         self._recording.line = line_of(n) or self._recording.line
@@ -68,6 +73,11 @@ class Interpreter(fx.Interpreter):
             return self._subgraph(*args)
         if target.__name__ == "autograd_function_apply":
             return self._function(*args, **kwargs)
+        if target.__name__ in control.NAMES:
+            given = (
+                partial(self._subgraph, x) if isinstance(x, fx.GraphModule) else x for x in args
+            )
+            return getattr(self._flow, target.__name__)(*given, **kwargs)
         if target.__name__ == "register_hook":
             tensor, hook, *captured = args
             tensor.register_hook(lambda gradient: self._subgraph(hook, gradient, *captured))
@@ -75,7 +85,7 @@ class Interpreter(fx.Interpreter):
         self._recording.refuse(f"{target.__name__} is not supported")
 
     def _subgraph(self, module: fx.GraphModule, *args: Any) -> Any:
-        return Interpreter(module, self._recording).run(*args)
+        return Interpreter(module, self._recording, self._flow).run(*args)
 
     def _function(
         self,

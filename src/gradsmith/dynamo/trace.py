@@ -13,6 +13,7 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from gradsmith.capture.autograd import Autograd
+from gradsmith.capture.control import ControlFlow
 from gradsmith.capture.effects import Effects
 from gradsmith.capture.methods import Methods
 from gradsmith.capture.numbers import Number
@@ -26,6 +27,7 @@ from gradsmith.dynamo.interpreter import GraphRecording, Interpreter, line_of
 from gradsmith.dynamo.native import Laid
 from gradsmith.dynamo.views import Size, ViewStep, ViewTracker
 from gradsmith.frontends.torch.aliasing import MutableTensor
+from gradsmith.frontends.torch.recurrence import whole_recurrent_layers
 from gradsmith.frontends.torch.rule_sites import Rule, RuleSites
 from gradsmith.ir import Expr, Shape, Tuple, postorder
 from gradsmith.ir.dims import symbol
@@ -116,11 +118,13 @@ class GraphTrace:
         with (
             torch.set_grad_enabled(self.grad_mode),
             Patches(tensors, autograd, self._snapshot, self._effects).installed(),
+            whole_recurrent_layers(),
             torch._C._AutoDispatchBelowADInplaceOrView(),
             tensors,
             Methods(tensors, autograd, self._effects.text),
         ):
-            returned = Interpreter(self._module, self.recording).run(*args[: len(nodes)])
+            interpreter = Interpreter(self._module, self.recording, ControlFlow(tensors, autograd))
+            returned = interpreter.run(*args[: len(nodes)])
             self.grad_mode = torch.is_grad_enabled()
             autograd.rules.trace_all()
         if autograd.final_grads():

@@ -262,9 +262,3 @@ def test_layers_stay_whole(nodes, whole):
     module = gs.from_onnx(model(text, 23, k=normal(4, 4, 1, 1), g=normal(4)))
     calls = (node for node in postorder([module.graph("backbone").result]) if type(node) is Call)
     assert {call.op.name for call in calls} - {"permute_dims"} == {whole}
-
-
-def test_a_recurrent_layer_needs_a_fixed_length():
-    text = "g (float[t, n, 4] x) => (float[] y) { y = RNN <hidden_size = 5> (x, w, r) }"
-    with pytest.raises(UnsupportedError, match=r"RNN \(with the symbolic length t\)"):
-        gs.from_onnx(model(text, w=normal(1, 5, 4), r=normal(1, 5, 5)))

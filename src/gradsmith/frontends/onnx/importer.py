@@ -57,7 +57,6 @@ class GraphScope:
     opsets: Mapping[str, int]
     values: dict[str, Value] = field(default_factory=dict)
     outer: GraphScope | None = None
-    guard: Callable[[Expr], Expr] | None = None
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # of the function call
     layer: str = ""
     defining: str = ""  # the standard op whose body this is; users know only that op
@@ -69,8 +68,7 @@ class GraphScope:
             return self.values.get(name)
         if self.outer is None:
             raise InvalidValueError(f"{name!r} is used, but nothing before that defines it")
-        value = self.outer[name]
-        return self.guard(value) if self.guard and isinstance(value, Expr) else value
+        return self.outer[name]
 
     def layer_of(self, node: NodeProto) -> str:
         if self.defining:
@@ -224,8 +222,8 @@ class Importer:
         attributes = {**schemas.defaults_of(schema), **given}
         if schemas.has_converter(schema):
             values = {name: schemas.attribute_value(each) for name, each in attributes.items()}
-            run = partial(self._run, scope)
-            view = Node(schema.since_version, values, node.output, self.sizes, self.weights, run)
+            services = self.sizes, self.weights, partial(self._run, scope), self._attempt
+            view = Node(schema.since_version, values, node.output, *services)
             try:
                 result = CONVERTERS[schema.name](view, *inputs)
             except UseFunctionBody:
@@ -279,7 +277,7 @@ class Importer:
         outer: GraphScope,
         graph: GraphProto,
         args: Sequence[Value],
-        guard: Callable[[Expr], Expr] | None = None,
+        closed: bool = False,
     ) -> list[Any]:
         if len(args) != len(graph.input):
             raise InvalidValueError(f"its body takes {len(graph.input)} inputs, not {len(args)}")
@@ -287,20 +285,36 @@ class Importer:
             raise UnsupportedError("on a sparse initializer")
         # A name in a body must not pick up a weight of the same name from another graph.
         taken = {each.name for each in self.model.graph.initializer} if graph.initializer else ()
-        stored = replace(outer, values={}, outer=outer, guard=None)
+        stored = replace(outer, values={}, outer=outer)
         for tensor in graph.initializer:
             own = tensor.name in self.named and tensor.name not in taken and not outer.in_function
             stored.values[tensor.name] = (
                 self.named[tensor.name] if own else self._read(tensor, False)
             )
         values = dict(zip((each.name for each in graph.input), args, strict=True))
-        scope = replace(outer, values=values, outer=stored, guard=guard, depth=outer.depth + 1)
+        scope = replace(outer, values=values, outer=stored, depth=outer.depth + 1)
+        updated = len(self.weights.updates)
         self._convert_all(graph.node, scope)
+        if closed and len(self.weights.updates) > updated:
+            raise UnsupportedError("around a batch norm that updates its statistics")
         results = [scope[each.name] for each in graph.output]
         for value in results:
             if isinstance(value, Unavailable):
                 raise UnsupportedError(value.reason) if value.reason else _Skip
         return results
+
+    def _attempt(self, convert: Callable[[], Any]) -> Any:
+        missing, self.missing = self.missing, MissingOps()
+        surveyed, self.surveyed = self.surveyed, set()
+        try:
+            with self.sizes.tentatively(), self.weights.tentatively():
+                result = convert()
+                self.missing.check()
+                return result
+        except (Error, _Skip):
+            return None
+        finally:
+            self.missing, self.surveyed = missing, surveyed
 
     def _note(self, node: NodeProto, scope: GraphScope, reason: str) -> None:
         if scope.defining:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from gradsmith.ir import Array, Call, Constant, Expr
+from gradsmith.ir.subgraph import bodies_of
 from gradsmith.ops import op
 from gradsmith.ops.definition import Kind, kind_of
 
@@ -34,7 +35,10 @@ def is_binary_mask(x: Expr, array: Array, users: Mapping[Expr, Sequence[Expr]]) 
     while pending:
         value = pending.pop()
         for user in users.get(value, ()):
-            if _rearranges(user, value):
+            if bodies := bodies_of(user).values():  # whose parameters are the last operands
+                pairs = (zip(user.args[::-1], b.params[::-1], strict=False) for b in bodies)
+                pending += [param for each in pairs for arg, param in each if arg is value]
+            elif _rearranges(user, value):
                 pending += {user} - seen
                 seen.add(user)
             elif isinstance(user, Call) and _learns(user, value, is_identity):

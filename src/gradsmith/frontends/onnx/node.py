@@ -9,7 +9,7 @@ import numpy as np
 from onnx import GraphProto
 
 from gradsmith.errors import InvalidValueError, UnsupportedError
-from gradsmith.frontends.onnx.folding import Ratio, is_symbolic
+from gradsmith.frontends.folding import Ratio, is_symbolic
 from gradsmith.frontends.onnx.sizes import OnnxSizes
 from gradsmith.frontends.onnx.weights import OnnxWeights
 from gradsmith.ir import Array, Dim, Expr, Poly
@@ -22,15 +22,28 @@ class Unavailable(NamedTuple):
     reason: str
 
 
+@dataclass(frozen=True, eq=False)
+class Growing:
+    """A sequence in the loop that appends to it: as the step found it, or `start` and `item`."""
+
+    start: "Growing | None" = None
+    item: Expr | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Collected:
+    """The sequence that a loop has made, as one tensor whose first axis counts the steps."""
+
+    steps: Expr
+
+
 # A tensor, a sequence of tensors, or None for an absent operand or an empty optional.
-Value: TypeAlias = Expr | list[Expr] | Unavailable | None
+Value: TypeAlias = Expr | list[Expr] | Growing | Collected | Unavailable | None
 
 
 class Runner(Protocol):
-    def __call__(
-        self, graph: GraphProto, args: Sequence[Value], guard: Callable[[Expr], Expr] | None = None
-    ) -> list[Any]:
-        """The outputs of a branch or a loop body. What it reads from outside passes `guard`."""
+    def __call__(self, graph: GraphProto, args: Sequence[Value], closed: bool = False) -> list[Any]:
+        """The outputs of a branch or a loop body. Nothing else may leave one that is `closed`."""
 
 
 class UseFunctionBody(Exception):
@@ -47,6 +60,8 @@ class Node:
     sizes: OnnxSizes
     weights: OnnxWeights
     run: Runner
+    # The result of a conversion, or None if it fails. A failure leaves no trace.
+    attempt: Callable[[Callable[[], Any]], Any]
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.attributes:

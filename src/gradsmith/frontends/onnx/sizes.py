@@ -1,6 +1,7 @@
 """Symbolic sizes: naming a model's dynamic axes, and what its ops assume about them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from onnx import ValueInfoProto
 
@@ -90,6 +91,16 @@ class OnnxSizes:
             place = str(current_origin()).replace("{}", "{ }")
             located = f"{place}: {message}" if place else message
             self._assumptions.setdefault(margin, Requirement(margin, located, tuple(values)))
+
+    @contextmanager
+    def tentatively(self) -> Iterator[None]:
+        """A block whose assumptions are dropped if it raises."""
+        before = dict(self._assumptions)
+        try:
+            yield
+        except Exception:
+            self._assumptions = before
+            raise
 
     def checked(self, x: Expr) -> Expr:
         """`x`, provided that everything assumed so far holds."""

@@ -1,14 +1,17 @@
 """What becomes of initializers: parameters, frozen weights, states or constants."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal, TypeAlias
 
 from gradsmith.errors import UnsupportedError
 from gradsmith.frontends.backbone import BackboneBuilder
-from gradsmith.frontends.onnx.folding import Folder
+from gradsmith.frontends.folding import Folder
 from gradsmith.frontends.onnx.masks import is_additive_mask, is_binary_mask
 from gradsmith.ir import Array, Call, Constant, Expr, TensorType, Var, Weight, postorder
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.graph import users_of
+from gradsmith.ir.subgraph import nested_nodes
 from gradsmith.ops import op
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 
@@ -53,8 +56,6 @@ class OnnxWeights:
         """Make `x` a state, if it is an initializer or one converted to another dtype."""
         while isinstance(x, Call) and x.op is op.astype:
             x = x.args[0]
-        if isinstance(x, Call) and x.op is op.where and x.args[1] in self._arrays:
-            raise UnsupportedError("in a branch that is chosen as the model runs")
         if isinstance(x, Var) and x in self._arrays:
             self._roles[x] = "state"
             if update is not None:
@@ -62,9 +63,19 @@ class OnnxWeights:
                     raise UnsupportedError(f"updating {x} a second time")
                 self.updates[x] = as_dtype_of(update, x.dtype)
 
+    @contextmanager
+    def tentatively(self) -> Iterator[None]:
+        """A block that settles nothing about the weights if it raises."""
+        before = dict(self._roles), dict(self.updates)
+        try:
+            yield
+        except Exception:
+            self._roles, self.updates = before
+            raise
+
     def declare(self, backbone: BackboneBuilder, results: Expr) -> dict[Expr, Var]:
         """Add the weights that `results` need to `backbone`, and return its variable for each."""
-        users = users_of(postorder([results, *self.updates]))
+        users = users_of(list(nested_nodes(postorder([results, *self.updates]))))
         declared: dict[Expr, Var] = {}
         for var, array in self._arrays.items():
             if var in users:

@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gradsmith.errors import Error, InvalidTypeError, InvalidValueError
+from gradsmith.frontends.torch import control
 from gradsmith.frontends.torch.autograd_ops import has_rules
 from gradsmith.frontends.torch.averages import CumulativeAverages
 from gradsmith.frontends.torch.branches import (
@@ -30,6 +31,9 @@ from gradsmith.frontends.torch.failures import DataDependenceError, depends_on_d
 from gradsmith.frontends.torch.frames import line_of
 from gradsmith.frontends.torch.gradients import BackwardRules, parameter_hooks, refuse_tensor_hooks
 from gradsmith.frontends.torch.lengths import LengthError
+from gradsmith.frontends.torch.outlining import InlineBodies, outline_bodies
+from gradsmith.frontends.torch.packing import PackedSequences
+from gradsmith.frontends.torch.recurrence import whole_recurrent_layers
 from gradsmith.frontends.torch.snapshot import ModelSnapshot
 from gradsmith.frontends.torch.state import refuse_state
 from gradsmith.frontends.torch.surrogates import Surrogates
@@ -188,6 +192,8 @@ def borrowed(
             torch.inference_mode(False),
             torch.enable_grad(),
             warnings.catch_warnings(action="ignore"),
+            whole_recurrent_layers(),
+            control.handled_by(InlineBodies()),
         ):
             yield found
     finally:
@@ -288,7 +294,11 @@ def _exported(
 
         flattened = Flattened(model, example, returned, path)
         try:
-            with backed_up(plain), refusing_draws(locate):
+            with (
+                backed_up(plain),
+                refusing_draws(locate),
+                PackedSequences(can_branch=False).installed(),
+            ):
                 program = torch.export.export(
                     flattened, example.tensors(), dynamic_shapes=(dynamic,), strict=False
                 )
@@ -296,4 +306,5 @@ def _exported(
             raise
         except Exception as error:
             raise untraceable(error) from None
+    outline_bodies(program.graph_module)
     return program, keeps_state

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils import _pytree as pytree
 
 from gradsmith.errors import Error, UnsupportedError
@@ -26,12 +26,14 @@ from gradsmith.frontends.torch.decompose import Decomposition, Invocation, decom
 from gradsmith.frontends.torch.failures import FROM_DATA
 from gradsmith.frontends.torch.frames import line_in
 from gradsmith.frontends.torch.sizes import TraceSizes
+from gradsmith.frontends.torch.subgraphs import CONTROL_FLOW
 from gradsmith.frontends.torch.tensors import constant, dtype_of
 from gradsmith.frontends.torch.trees import leaves_of, mapped
 from gradsmith.ir import Expr, Origin, TensorType, Tuple, Var, located
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.origin import current_origin
 from gradsmith.ir.types import same_shape, same_type
+from gradsmith.ops.branches import provided
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
 from gradsmith.ops.primitives.markers import stop_gradient
 from gradsmith.ops.primitives.views import reshape
@@ -168,6 +170,11 @@ class Walk:
             return self.run(args[1], args[2:], tracked=args[0])
         if name == "wrap_with_autocast" and not (args[2] and args[0] == "cpu"):
             return self.run(args[4], args[5:], tracked)
+        if isinstance(node.target, HigherOrderOperator) and name in CONTROL_FLOW:
+            if lost:
+                return _LOST
+            results = CONTROL_FLOW[name](self._body, *args)
+            return [MutableTensor(y if tracked else stop_gradient(y)) for y in results]
         if not isinstance(node.target, OpOverload):
             raise UnsupportedError("")
         if node.target.namespace == NAMESPACE:
@@ -182,6 +189,15 @@ class Walk:
             each.args[1] for each in node.users if each.target is operator.getitem and each.users
         ]
         return self.apply(Invocation.of(node), args, kwargs, used)
+
+    def _body(self, module: Any, args: Sequence[Any]) -> Any:
+        """The outputs of a loop's or a branch's graph, whose assertions count only if it runs."""
+        inner = replace(self, conditions=[])
+        return mapped(
+            lambda y: MutableTensor(provided(inner.conditions[-1:], y.read())),
+            inner.run(module, args),
+            MutableTensor,
+        )
 
     def _number(self, value: Any) -> Any:
         if isinstance(value, torch.SymFloat):

@@ -8,9 +8,9 @@ from functools import reduce
 from typing import Any
 
 from gradsmith.errors import InvalidValueError, UndecidableError, UnsupportedError
+from gradsmith.frontends.folding import Ratio, tensor_of
 from gradsmith.frontends.interpolation import cubic, is_inside, sampled, taps_around, triangle
 from gradsmith.frontends.onnx.converters.axes import widened
-from gradsmith.frontends.onnx.folding import Ratio, tensor_of
 from gradsmith.frontends.onnx.node import Node, converts, fixed
 from gradsmith.ir import Dim, Expr, const
 from gradsmith.ir.dtypes import is_float

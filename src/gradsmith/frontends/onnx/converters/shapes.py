@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from gradsmith.errors import InvalidValueError, ShapeError, UnsupportedError
+from gradsmith.frontends.folding import Ratio, is_symbolic, tensor_of
 from gradsmith.frontends.onnx.converters.axes import joined, pieces, widened
-from gradsmith.frontends.onnx.folding import Ratio, is_symbolic, tensor_of
 from gradsmith.frontends.onnx.node import Node, add_converters, converts
 from gradsmith.frontends.onnx.protos import array_of, dtype_of
 from gradsmith.frontends.onnx.resizing import resized_target

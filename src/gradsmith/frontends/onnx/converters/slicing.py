@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from gradsmith.frontends.folding import is_symbolic
 from gradsmith.frontends.formulas import span
-from gradsmith.frontends.onnx.folding import is_symbolic
 from gradsmith.frontends.onnx.node import Node, converts
 from gradsmith.ir import Dim, Expr, const
 from gradsmith.ir.dims import dim_max, dim_min

@@ -9,20 +9,27 @@ from itertools import islice, product
 from typing import Any
 
 from gradsmith.errors import UnsupportedError
-from gradsmith.frontends.onnx.rows.composites import whole_rule
+from gradsmith.frontends.onnx.rows.composites import batched_var, whole_rule
 from gradsmith.frontends.onnx.rows.layouts import Layout, RowRule, applied, relaid, row_rules
-from gradsmith.ir import Call, Expr, Poly, TensorType, Tuple, TupleItem, located, postorder
+from gradsmith.ir import Call, Dim, Expr, Poly, TensorType, Tuple, TupleItem, located, postorder
 from gradsmith.ir.graph import on_images
+from gradsmith.ir.subgraph import Subgraph
+from gradsmith.ops import op
 from gradsmith.ops.composite import body_of
+from gradsmith.ops.control import Scan
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.nn.modes import mode_rule_of
 
-# A composite with more combinations of layouts than this is opened if the first ones fail.
+# Of the combinations of its operands' layouts, a composite or a loop tries only the first.
 _MOST_TRIALS = 32
 
 
 class CoupledRowsError(UnsupportedError):
     """The rows of a batch cannot be shown to be independent."""
+
+
+def _shifted(layout: Layout, axes: int) -> Layout:
+    return layout and layout._replace(axis=layout.axis + axes)
 
 
 class Batching:
@@ -76,9 +83,10 @@ class Batching:
         shared = [each == [None] for each in options]
         if all(shared):
             yield RowRule([None] * len(shared), None, lambda _, args: node.with_args(args))
-        elif kind_of(node) is Kind.COMPOSITE:
+        elif kind_of(node) is Kind.COMPOSITE or node.op is op.scan:
+            find = self._loop_rule if node.op is op.scan else self._proof
             trials = islice(product(*options), _MOST_TRIALS)
-            yield from filter(None, (self._proof(node, each) for each in trials))
+            yield from filter(None, (find(node, each) for each in trials))
         elif isinstance(node.type, TensorType):
             first = shared.index(False)
             for rows in filter(None, options[first]):
@@ -92,6 +100,35 @@ class Batching:
         if key not in self._proofs:
             self._proofs[key] = whole_rule(call, operands, self._batch)
         return self._proofs[key]
+
+    def _loop_rule(self, call: Call, operands: Sequence[Layout]) -> RowRule | None:
+        """A scan's body is batched in turn, again for as long as more of its carry gets rows."""
+        scan = Scan.of(call)
+        params, count = scan.body.params, len(scan.carry)
+        scanned = range(count, count + len(scan.xs))
+        if any(operands[n] is not None and operands[n].axis == 0 for n in scanned):
+            return None
+        given = [_shifted(each, -1) if n in scanned else each for n, each in enumerate(operands)]
+        while True:
+            inner = Batching(self._batch, dict(zip(params, given, strict=True)))
+            try:
+                results = [inner.add(each) for each in scan.body.results]
+            except CoupledRowsError:
+                return None
+            found = [inner.layouts(each)[0] for each in results]
+            carry = [old or new for old, new in zip(given[:count], found, strict=False)]
+            if carry == given[:count]:
+                break
+            given[:count] = carry
+
+        def build(batch: Dim, args: Sequence[Expr]) -> Expr:
+            own = [batched_var(*pair, self._batch) for pair in zip(params, given, strict=True)]
+            inputs: dict[Expr, Expr] = dict(zip(params, own, strict=True))
+            body = Subgraph(own, inner.build(results, [*carry, *found[count:]], inputs))
+            return call.op(**call.operands(args), **{**call.attrs, "body": body})
+
+        stacked = (_shifted(each, 1) for each in found[count:])
+        return RowRule([*carry, *operands[count:]], (*carry, *stacked), build)
 
     def build(
         self, roots: Sequence[Expr], wanted: Sequence[Layout], inputs: Mapping[Expr, Expr]
