@@ -48,6 +48,19 @@ def test_a_step_on_the_rows_that_have_labels():
     assert same_as_eager(script) <= 4
 
 
+def test_a_loop_over_a_selection_is_traced_for_each_count():
+    def script(jit):
+        @jit
+        def step(x):
+            torch._check_tensor_all(x < 9)
+            return [x[place[0]] * 2 for place in (x > 0).nonzero()]
+
+        for x in ([1.0, -2, 3], [4.0, -1, 2], [1.0, 2, 3], [-1.0, -1, -1]):
+            yield step(torch.tensor(x))
+
+    assert same_as_eager(script) == 3
+
+
 def test_a_mask_that_changes_is_counted_again():
     def script(jit):
         @jit

@@ -42,9 +42,12 @@ class DecidingShapes(ShapeEnv):
 
     def _decided(self, node: Any) -> Any:
         recording, sizes = self._recording, self._recording.sizes
-        if node.pytype is not bool:
-            value = sizes.real(node.expr) if node.pytype is float else recording.size(node.expr)
-            return recording.decide(value)
+        if node.pytype is float:
+            return recording.decide(sizes.real(node.expr))
+        if node.pytype is int:
+            size = recording.decide(recording.size(node.expr))
+            self.guard_or_defer_runtime_assert(sympy.Eq(node.expr, size), "a size in Python")
+            return size
         margin = sizes.margin(node.expr)
         if provably_nonnegative(margin) or provably_nonnegative(-margin - 1):
             holds = provably_nonnegative(margin)

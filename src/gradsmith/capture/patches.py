@@ -37,6 +37,11 @@ def _unparsed(function: Any, *args: Any, **kwargs: Any) -> Any:
     return torch.overrides.handle_torch_function(function, (), *args, **kwargs)
 
 
+def _checked(original: Any, kind: type, condition: Any, message: Any) -> Any:
+    """`torch._check` and its kin take nothing but a plain or a symbolic bool."""
+    return original(kind, bool(condition) if type(condition) is Number else condition, message)
+
+
 class Patches:
     def __init__(
         self, tensors: Tensors, autograd: Autograd, snapshot: HeapSnapshot, effects: Effects
@@ -61,6 +66,7 @@ class Patches:
         replacements = [
             (torch, "from_numpy", self._here(torch.from_numpy, self._from_numpy)),
             *((torch, f.__name__, self._here(f, _unparsed)) for f in _INTEGER_SAMPLERS),
+            (torch, "_check_with", self._here(torch._check_with, _checked)),
             (FakeTensor, "__repr__", self._here(FakeTensor.__repr__, self._repr)),
             (torch.SymInt, "__repr__", self._here(torch.SymInt.__repr__, self._size_repr)),
             (torch.SymFloat, "__repr__", self._here(torch.SymFloat.__repr__, self._size_repr)),
