@@ -67,6 +67,7 @@ FUNCTIONS = {
     ),
     "fake quantization": lambda x: (
         torch.fake_quantize_per_tensor_affine(x, 0.3, 1, -4, 3),
+        torch.fake_quantize_per_tensor_affine(x, x.detach().std(), torch.tensor(1).int(), -4, 3),
         torch.fake_quantize_per_channel_affine(x, weights(4) + 1.1, torch.arange(4).int(), 1, 0, 7),
     ),
 }  # fmt: skip

@@ -46,7 +46,9 @@ def _run(original: Any, alike: Callable[..., torch.Tensor], *args: Any) -> Any:
 def _twin(name: str, alike: Callable[..., torch.Tensor]) -> Any:
     """`alike` gives a tensor of the result's type, which requires a gradient if that would."""
     packet = getattr(torch.ops.aten, name)
-    for original in (getattr(packet, overload) for overload in packet.overloads()):
+    overloads = [getattr(packet, overload) for overload in packet.overloads()]
+    # A call takes the first overload that fits, and a tensor fits for a number too.
+    for original in sorted(overloads, key=lambda each: -str(each._schema).count("Tensor ")):
         if original._schema.is_mutable:
             continue
         schema = str(original._schema).removeprefix("aten::").replace("Tensor self", "Tensor input")

@@ -16,9 +16,10 @@ from gradsmith.training.loss.regression import (
     MaskedMSELoss,
     MSELoss,
 )
+from gradsmith.training.loss.sequences import CTCLoss
 
 __all__ = [
-    "BCEWithLogitsLoss", "CategoricalCrossEntropyLoss", "CrossEntropyLoss", "HuberLoss",
+    "BCEWithLogitsLoss", "CTCLoss", "CategoricalCrossEntropyLoss", "CrossEntropyLoss", "HuberLoss",
     "KLDivLoss", "L1Loss", "Loss", "MSELoss", "MarginRankingLoss", "MaskedCrossEntropyLoss",
     "MaskedMSELoss", "SoftTargetCrossEntropy", "build", "register",
 ]  # fmt: skip

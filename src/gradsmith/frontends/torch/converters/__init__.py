@@ -4,6 +4,7 @@ from gradsmith.frontends.torch.converters import (
     attention,
     bags,
     creation,
+    ctc,
     elementwise,
     indexing,
     layers,
@@ -23,7 +24,7 @@ from gradsmith.frontends.torch.converters import (
 from gradsmith.frontends.torch.converters.registry import Site, converter_for
 
 __all__ = [
-    "Site", "attention", "bags", "converter_for", "creation", "elementwise", "indexing", "layers",
-    "linalg", "losses", "ordering", "products", "quantization", "random", "recurrent", "reductions",
-    "selection", "special", "views", "windows",
+    "Site", "attention", "bags", "converter_for", "creation", "ctc", "elementwise", "indexing",
+    "layers", "linalg", "losses", "ordering", "products", "quantization", "random", "recurrent",
+    "reductions", "selection", "special", "views", "windows",
 ]  # fmt: skip
