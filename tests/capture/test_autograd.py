@@ -95,3 +95,32 @@ def test_a_gradient_that_the_optimizer_has_consumed_is_none():
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     gs.jit(lambda x: descend(optimizer, model(x).sum()))(torch.ones(2, 4))
     assert [p.grad for p in model.parameters()] == [None, None]
+
+
+def test_a_gradient_that_is_read_before_it_is_cleared_is_kept():
+    def script(jit):
+        model = mlp(4, 3)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        @jit
+        def step(x):
+            model(x).sum().backward()
+            return model[0].weight.grad.norm(), descend(optimizer, model(x).square().sum())
+
+        for _ in range(3):
+            yield step(torch.randn(5, 4))
+
+    same_as_eager(script)
+
+
+def test_a_differentiable_write_to_a_detached_view_is_refused():
+    weight = torch.ones(3, requires_grad=True)
+
+    def step(x, copied):
+        y = (x + 1).detach().clone() if copied else (x + 1).detach()
+        y[0] = weight
+        return torch.autograd.grad((y.sum() + weight.sum()), weight)[0]
+
+    with pytest.raises(gs.Error, match=r"detach\(\)\.clone\(\)"):
+        gs.jit(step)(torch.ones(2, 3), False)
+    assert gs.jit(step)(torch.ones(2, 3), True).tolist() == [2, 2, 2]

@@ -46,6 +46,7 @@ class Autograd:
         self._assigned: set[Traced] = set()
         self._retained: list[Traced] = []
         self._cleared: set[Traced] = set()
+        self._looked_at: set[Traced] = set()  # before they were cleared
         self._consumed: dict[Traced, bool] = {}  # whether the function had cleared it first
 
     def requires_grad(self, tensor: torch.Tensor) -> bool:
@@ -77,6 +78,12 @@ class Autograd:
             self._grads[traced] = found
         return self._grads[traced]
 
+    def read_grad(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """`get_grad` for the function itself, which may see what the last call has left."""
+        if (traced := self._tensors.of(tensor)) not in self._cleared:
+            self._looked_at.add(traced)
+        return self.get_grad(tensor)
+
     def set_grad(self, tensor: torch.Tensor, value: torch.Tensor | None = None) -> None:
         if value is not None and (value.shape != tensor.shape or value.dtype != tensor.dtype):
             raise RuntimeError("the gradient assigned is not of the tensor's shape and dtype")
@@ -93,7 +100,9 @@ class Autograd:
     def consume(self, tensors: Iterable[torch.Tensor]) -> None:
         """Note an optimizer's step."""
         for traced in map(self._tensors.of, tensors):
-            self._consumed.setdefault(traced, traced in self._cleared)
+            self._consumed.setdefault(
+                traced, traced in self._cleared and traced not in self._looked_at
+            )
 
     def final_grads(self) -> dict[Traced, torch.Tensor | None]:
         """What to leave in `.grad`. One that the next call would only discard is not stored."""

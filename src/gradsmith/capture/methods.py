@@ -77,8 +77,8 @@ class Methods(TorchFunctionMode):
         self._tensors, self._autograd, self._text = tensors, autograd, text
         self._refuse = tensors.recording.refuse
         self._getters: dict[str, Callable[..., Any]] = {
-            "grad": autograd.get_grad,
-            "_grad": autograd.get_grad,
+            "grad": autograd.read_grad,
+            "_grad": autograd.read_grad,
             "requires_grad": autograd.requires_grad,
             "is_leaf": autograd.is_leaf,
             "grad_fn": lambda x: None if autograd.is_leaf(x) else _History(self._refuse),

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from gradsmith.errors import UnsupportedError
 from gradsmith.ir import Call, Expr, TensorType, Var, const, postorder, rewrite
 from gradsmith.ir.dtypes import is_float
+from gradsmith.ir.graph import is_call
 from gradsmith.ir.types import same_shape
 from gradsmith.ops.gradient import watch
 from gradsmith.ops.primitives.arithmetic import where
@@ -63,8 +64,13 @@ class MutableTensor:
         """Replace the elements by `value`, undoing each step of the view to reach the storage."""
         view = self.read()
         while view is not self._base:
-            if isinstance(view, Call) and view.op is stop_gradient and has_gradient(self._base):
+            if is_call(view, stop_gradient) and has_gradient(self._base):
                 raise UnsupportedError("it changes a differentiable tensor behind autograd's back")
+            if is_call(view, stop_gradient) and has_gradient(value):
+                raise UnsupportedError(
+                    "it writes a differentiable value into a detached view",
+                    hint="use detach().clone()",
+                )
             value = _put_back(view, value)
             view = view.args[0]
         self._storage.value = value
