@@ -148,3 +148,37 @@ def test_an_imported_loop_over_a_cell_is_rolled():
     assert scans_in(rolled) and len(postorder([rolled])) < 120
     trainer = gs.Trainer.create(module, gs.loss.MSELoss(), gs.optimizer.SGD(0.1))
     np.testing.assert_allclose(trainer.predict(x.numpy()), model(x).detach(), atol=1e-6)
+
+
+@pytest.mark.slow
+def test_steps_with_a_gradient_rule_of_their_own_are_rolled():
+    class Spike(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, voltage):
+            ctx.save_for_backward(voltage)
+            return (voltage > 0).float()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient / (1 + ctx.saved_tensors[0].abs()) ** 2
+
+    made = []
+
+    def script(jit):
+        layer = nn.Linear(3, 3)
+        optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+
+        @jit
+        def step(x):
+            voltage, count = x[:, 0], 0
+            for t in range(20):
+                voltage = 0.9 * voltage + layer(x[:, t])
+                spikes = Spike.apply(voltage)
+                voltage, count = voltage - spikes, count + spikes
+            return descend(optimizer, count.mean())
+
+        made.append(step)
+        yield step(torch.randn(4, 20, 3)), layer
+
+    same_as_eager(script)
+    assert "R.scan(" in made[1].dump()["roll"]

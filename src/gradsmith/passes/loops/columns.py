@@ -10,10 +10,11 @@ from typing import TypeAlias
 import numpy as np
 
 from gradsmith.ir import Call, Constant, Expr, TensorType, Tuple, TupleItem, Var, rewrite
-from gradsmith.ir.graph import differentiated_by, is_call, postorder
+from gradsmith.ir.graph import holder, is_call, postorder
 from gradsmith.ir.types import replaced
 from gradsmith.ops import op
 from gradsmith.ops.composite import Composite, expand
+from gradsmith.ops.custom_gradient import custom, placeholder
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.gradient import vjp
 from gradsmith.ops.primitive import rules_of
@@ -23,13 +24,19 @@ from gradsmith.passes.autodiff.adjoints import holds_floats
 from gradsmith.passes.loops.repeats import label_of
 
 Column: TypeAlias = tuple[Expr, ...]
+_MOVABLE = (op.stop_gradient, op.check_index, op.require, op.scan, custom, placeholder)
 
 
 class GradientPaths:
     """Which nodes of a graph its `grad` nodes are by, and which each of them passes through."""
 
     def __init__(self, order: Sequence[Expr]) -> None:
-        self._wrt = differentiated_by(order)
+        self._wrt: set[Expr] = set()  # but for those whose gradients nothing reads
+        for node in order:
+            for call in (arg for arg in node.args if is_call(arg, vjp)):
+                wrt = call.operands()["wrt"]
+                read = [wrt[node.index]] if isinstance(node, TupleItem) else wrt
+                self._wrt.update(holder(value)[0] for value in read)
         ends = {x for x in order if is_call(x, op.stop_gradient) or not holds_floats(x.type)}
         outputs = (x.operands()["outputs"] for x in order if is_call(x, vjp))
         self._paths = [set(postorder(each, stop=ends)) for each in outputs]
@@ -84,6 +91,12 @@ class StepMatch:
         ahead = {x[:-1]: x for role in (self.computed, self.xs, computed, xs) for x in role}
         if any(x[1:] not in ahead or x[0].type != x[1].type for x in lagging):
             return False
+        # A rule finds its placeholders by identity, so each needs one node in the body.
+        marks = [x for each in (*self.computed, *computed) for x in each if is_call(x, placeholder)]
+        if len(set(marks)) < len(marks) or any(
+            is_call(x[-1], placeholder) for x in (*fixed, *lagging)
+        ):
+            return False
         self.computed |= computed
         self.fixed |= fixed
         self.xs |= xs
@@ -109,7 +122,7 @@ def _are_alike(column: Column) -> bool:
     if isinstance(first, Call) and not isinstance(first.op, Composite):
         # Markers mean something by where they stand, and opaque ops may too.
         is_marker = isinstance(rules_of(first), Identity) or kind_of(first) is Kind.OPAQUE
-        if is_marker and first.op not in (op.stop_gradient, op.check_index, op.require, op.scan):
+        if is_marker and first.op not in _MOVABLE:
             return False
     return all(label_of(node) == label for node in column)
 

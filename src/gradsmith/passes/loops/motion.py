@@ -29,7 +29,7 @@ from gradsmith.passes.loops.stacking import (
 )
 from gradsmith.passes.simplify import simplify
 
-_FEW_ROWS = 256  # a product with more runs at full speed by itself, and stacking only takes memory
+FEW_ROWS = 256  # a product with more runs at full speed by itself, and stacking only takes memory
 _USUAL_SIZE = 60  # of a symbolic dimension
 
 
@@ -126,7 +126,7 @@ class _Steps:
             return False
         weight = Contract.of(node).terms()[varies.index(False)]
         rows = (size for c, size in Contract.of(node).sizes().items() if c not in weight)
-        return usual(product(rows)) <= _FEW_ROWS
+        return usual(product(rows)) <= FEW_ROWS
 
     def once(self, node: Expr) -> Expr:
         return rebuilt(node, self._fixed_images)

@@ -9,6 +9,7 @@ from itertools import groupby
 
 from gradsmith.ir import Call, Expr, TensorType, Tuple, Var, located, postorder, rewrite
 from gradsmith.ir.counts import definitions
+from gradsmith.ir.dims import product
 from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.graph import is_call, users_of
 from gradsmith.ir.subgraph import close
@@ -20,14 +21,14 @@ from gradsmith.ops.primitives.guards import check_decision
 from gradsmith.ops.tensor.shapes import moved
 from gradsmith.ops.tensor.slicing import Span, cut
 from gradsmith.passes.loops.columns import Column, GradientPaths, StepMatch
-from gradsmith.passes.loops.motion import usual
+from gradsmith.passes.loops.motion import FEW_ROWS, usual
 from gradsmith.passes.loops.repeats import Repeat, label_of, longest_repeat
 
 _MOST_FAILURES = 4  # each costs a walk over the graph
 _PEELED = ((0, 0), (1, 0), (0, 1), (1, 1), (2, 1), (2, 2), (3, 3))  # first and last steps differ
-# Steps on tensors of more elements gain no speed from a loop, and can be recomputed more finely
-# without one. They are rolled only when they are so many that compiling them would take long.
-_LARGE, _MANY_STEPS = 1 << 18, 64
+# Steps on tensors with many rows and elements gain no speed from a loop, and can be recomputed more
+# finely without one. They are rolled only when they are so many that compiling them takes long.
+_LARGE, _MANY_STEPS = 1 << 15, 128
 _MANY_NODES = 1024  # fewer elementwise ops are better fused with each other than run in a loop
 
 _Users = Mapping[Expr, list[Expr]]
@@ -41,8 +42,8 @@ def roll_loops(root: Expr) -> Expr:
         order = postorder([root])
         if (repeat := longest_repeat(order, spent)) is None:
             break
-        largest = max(usual(x.size) for node in repeat.nodes for x in tensor_types(node.type))
-        if largest > _LARGE and len(repeat.nodes) < _MANY_STEPS * repeat.period:
+        types = {x for node in repeat.nodes for x in tensor_types(node.type)}
+        if any(map(_is_large, types)) and len(repeat.nodes) < _MANY_STEPS * repeat.period:
             break
         if (rolled := _rolled(order, repeat)) is None:
             spent.update(repeat.nodes)
@@ -50,6 +51,10 @@ def roll_loops(root: Expr) -> Expr:
         else:
             root = rolled
     return root
+
+
+def _is_large(type_: TensorType) -> bool:
+    return usual(type_.size) >= _LARGE and usual(product(type_.shape[:-1])) > FEW_ROWS
 
 
 def _rolled(order: Sequence[Expr], repeat: Repeat) -> Expr | None:

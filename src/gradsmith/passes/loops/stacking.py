@@ -14,7 +14,7 @@ from gradsmith.ops.primitives.reductions import Reduction
 from gradsmith.ops.tensor.ordering import after
 from gradsmith.ops.tensor.shapes import reshaped
 
-_VIEWS = (op.permute_dims, op.reshape, op.broadcast_to)
+_VIEWS = (op.permute_dims, op.reshape, op.broadcast_to, op.windows)
 
 
 def cost_of(node: Expr) -> int | None:
@@ -81,6 +81,6 @@ def stack_call(call: Call, args: Sequence[Expr], varies: Sequence[bool], length:
             changed[name] = (first, *attrs[name])
     if call.op is op.permute_dims:
         changed["axes"] = (0, *(axis + 1 for axis in attrs.axes))
-    elif "axis" in attrs:
-        changed["axis"] = tuple(axis + 1 for axis in attrs.axis)
+    else:
+        changed |= {k: tuple(axis + 1 for axis in attrs[k]) for k in ("axis", "axes") if k in attrs}
     return call.op(args[0], **changed)

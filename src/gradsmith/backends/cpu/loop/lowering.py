@@ -10,6 +10,7 @@ from gradsmith.backends.cpu.gemm.prepacking import PackSpec, prepacked
 from gradsmith.backends.cpu.loop.kernel import FIRST_ROW, ROWS, STEP, LoopBody, LoopSpec
 from gradsmith.ir import Call, Dim, Expr, Shape, postorder
 from gradsmith.ir.dims import counts_of, product, split_linear, variables_of
+from gradsmith.ir.graph import is_call
 from gradsmith.ir.subgraph import Subgraph
 from gradsmith.loops.scalars import Buffer, Load, Rewriter, loads_of, number
 from gradsmith.lower.backend import Backend
@@ -20,8 +21,11 @@ from gradsmith.lower.schedule.fusion import fuse
 from gradsmith.lower.schedule.order import dependencies, schedule
 from gradsmith.lower.sizes import nominal
 from gradsmith.lower.tensors import Tensor, counters_for, strides_in_order
+from gradsmith.ops import op
 from gradsmith.ops.control import Scan, scan
+from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.passes.loops.rows import split_for_threads
+from gradsmith.passes.loops.stacking import is_aligned
 
 _PRODUCTS_PER_FETCH = 16  # multiply-adds in the time that memory takes to deliver an element
 
@@ -52,11 +56,12 @@ def lower_loop(
     operand_axes = split.operands(call) if split else [None] * len(call.args)
     result_axes = split.results(call) if split else [None] * len(body.results)
 
-    outputs = []
+    outputs, orders = [], _axis_orders(rules.body, count)
     for index, (value, axis) in enumerate(zip(call, result_axes, strict=True)):
         # With the rows outermost in a step, a thread's share of it is one dense block.
         leading = [*([] if index < count else [0]), *([] if axis is None else [axis])]
-        order = [*leading, *(each for each in range(value.ndim) if each not in leading)]
+        natural = [each + (index >= count) for each in orders[index]]
+        order = [*leading, *(each for each in natural if each not in leading)]
         outputs.append(tensor := stages.allocate(value.shape, value.dtype, order))
         if index < count:
             stages.map(value.shape, stages.reader(call.args[index]), into=tensor)
@@ -100,6 +105,26 @@ def lower_loop(
         LoopSpec(planned, places, written, updated, rules.length, rules.reverse, rows, counts)
     )
     return outputs
+
+
+def _axis_orders(body: Subgraph, carried: int) -> list[Sequence[int]]:
+    """For each result, its axes as the product that it comes from lays them out, outermost first.
+
+    So a convolution's channels stay last from step to step.
+    """
+    known: dict[Expr, Sequence[int]] = {}
+    for _ in range(2):  # the second time, from the carries too
+        for node in body.order:
+            if kind_of(node) is Kind.CONTRACT:
+                known[node] = range(node.ndim)
+            elif is_call(node, op.permute_dims) and node.args[0] in known:
+                known[node] = [node.attrs.axes.index(axis) for axis in known[node.args[0]]]
+            elif isinstance(node, Call) and (is_aligned(node) or node.op in (op.slice, op.unslice)):
+                sources = [x for x in node.args if x in known and x.ndim == node.ndim]
+                known |= {node: known[x] for x in sources[:1]}
+        pairs = zip(body.params[:carried], body.results, strict=False)
+        known |= {param: known[following] for param, following in pairs if following in known}
+    return [known.get(result, range(result.ndim)) for result in body.results]
 
 
 def _strided(stages: StageBuilder, node: Expr) -> tuple[Tensor, Dim]:
