@@ -87,6 +87,10 @@ class Recipe:
             )
             return op.take(table, ids % TABLE_ROWS, 0) * op.tanh(x)
 
+        def convolved():
+            filters = op.reshape(op.strided_slice(table, [0, 1], [0, 0], [3, 1]), (1, 1, 3))
+            return op.tanh(op.squeeze(op.nn.conv1d(op.expand_dims(x, 1), filters, padding=1), 1))
+
         def branch():
             return control.cond(op.sum(b) > seeds[0] - 0.5, block, lambda x: block(x, 1), x)
 
@@ -114,6 +118,7 @@ class Recipe:
             lambda: op.tanh(op.stop_gradient(x) + y),
             lambda: y,
             gates,
+            convolved,
             looked_up,
         ]
         return rng.choice(moves + [branch, repeat, inner] * (depth < 2))()

@@ -121,7 +121,8 @@ def _axis_orders(body: Subgraph, carried: int) -> list[Sequence[int]]:
                 known[node] = [node.attrs.axes.index(axis) for axis in known[node.args[0]]]
             elif isinstance(node, Call) and (is_aligned(node) or node.op in (op.slice, op.unslice)):
                 sources = [x for x in node.args if x in known and x.ndim == node.ndim]
-                known |= {node: known[x] for x in sources[:1]}
+                if sources:
+                    known[node] = known[sources[0]]
         pairs = zip(body.params[:carried], body.results, strict=False)
         known |= {param: known[following] for param, following in pairs if following in known}
     return [known.get(result, range(result.ndim)) for result in body.results]
