@@ -30,7 +30,7 @@ from gradsmith.errors import (
     UnsupportedError,
 )
 from gradsmith.files import PathLike, as_path
-from gradsmith.frontends.torch.examples import checked_dynamic
+from gradsmith.frontends.dynamic import checked_dynamic
 from gradsmith.ir.garbage import young_collections_only
 from gradsmith.names import suggestion
 from gradsmith.passes.precision import check_precision

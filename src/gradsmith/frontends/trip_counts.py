@@ -33,10 +33,10 @@ def counted_steps(condition: Expr, carried: Mapping[Expr, Carried]) -> Dim | Non
     bounds = []
     for low, high in _orderings(condition):
         for side, limit, sign in ((low, high, 1), (high, low, -1)):
-            counter, offset = _shifted(side)
+            counter, offset = base_and_offset(side)
             if counter not in carried:
                 continue
-            base, step = _shifted(carried[counter].following)
+            base, step = base_and_offset(carried[counter].following)
             start, end = _number(carried[counter].first), _number(rewrite(limit, replace=fixed))
             if base is counter and step * sign > 0 and start is not None and end is not None:
                 bounds += _steps(start, offset, end, step)
@@ -71,14 +71,14 @@ def _orderings(condition: Expr) -> Iterator[tuple[Expr, Expr]]:
             yield low, high
 
 
-def _shifted(x: Expr) -> tuple[Expr, Any]:
+def base_and_offset(x: Expr) -> tuple[Expr, Any]:
     """`x` as a node plus a number."""
     x = _plain(x)
     if is_call(x, op.add) or is_call(x, op.subtract):
         sign = 1 if x.op is op.add else -1
         for base, amount in (x.args, x.args[::-1])[: 1 + (sign > 0)]:
             if isinstance(number := _number(amount), int | float):
-                base, offset = _shifted(base)
+                base, offset = base_and_offset(base)
                 return base, offset + sign * number
     return x, 0
 

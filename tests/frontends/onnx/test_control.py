@@ -40,6 +40,7 @@ def test_a_recurrent_layer_takes_any_lengths(kind, gates):
         interpreted(module, x, lengths + 1)
 
 
+@pytest.mark.slow
 def test_an_lstm_for_one_row_trains_at_any_batch_and_length():
     torch.manual_seed(0)
     net = Net(lambda m, x: m.cells(x)[0], cells=nn.LSTM(3, 4, batch_first=True))
@@ -63,7 +64,8 @@ LOOPS = {
         m = Squeeze(t)  empty = SequenceEmpty()
         y, all = Loop(m, yes, h0, empty) <body = f (int64 i, bool c, float[n, 3] h, seq(float[]) s)
             => (bool d, float[n, 3] next, seq(float[]) longer) {{
-            v = Gather <axis = 1> (x, i)  {STEP}  d = Identity(c)
+            j = Add(i, unit)  from = Unsqueeze(i, zero)  to = Unsqueeze(j, zero)
+            cut = Slice(x, from, to, one)  v = Squeeze(cut, one)  {STEP}  d = Identity(c)
             longer = SequenceInsert(s, next) }}>
         z = ConcatFromSequence <axis = 1> (all)""",
 }
@@ -73,7 +75,7 @@ LOOPS = {
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_loop_over_a_symbolic_length(name, rows):
     text = f"g (float[n, t, 3] x) => (float[] y, float[] z) {{ {LOOPS[name]} }}"
-    weights = {"w": normal(3, 3), "one": [1], "yes": True}
+    weights = {"w": normal(3, 3), "zero": [0], "one": [1], "unit": 1, "yes": True}
     module = gs.from_onnx(model(text.replace("[n,", f"[{rows},"), **weights))
     assert op_names(module).count("scan") == 1
     for x in (normal(2, 1, 3), normal(3, 12, 3)):

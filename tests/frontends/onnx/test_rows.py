@@ -81,6 +81,7 @@ def test_layers_stay_whole():
     assert names >= {"nn.conv1d", "nn.layer_norm", "nn.softmax"}
 
 
+@pytest.mark.slow
 def test_attention_with_the_batch_inside_its_heads_trains():
     torch.manual_seed(0)
     net = nn.Sequential(nn.TransformerEncoderLayer(6, 2, 8, 0.0, batch_first=True))

@@ -10,7 +10,6 @@ from torch.utils import _pytree as pytree
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError, ShapeError
 from gradsmith.frontends.dynamic import BATCH, Dynamic, require_inputs
-from gradsmith.frontends.dynamic import checked_dynamic as checked_dynamic
 from gradsmith.frontends.torch.lengths import SizeUse
 from gradsmith.ops.attributes import wrap_axis
 

@@ -5,11 +5,13 @@ from typing import Any
 from gradsmith.frontends.folding import is_symbolic
 from gradsmith.frontends.formulas import span
 from gradsmith.frontends.onnx.node import Node, converts
+from gradsmith.frontends.trip_counts import base_and_offset
 from gradsmith.ir import Dim, Expr, const
 from gradsmith.ir.dims import dim_max, dim_min
-from gradsmith.ir.dtypes import is_float
+from gradsmith.ir.dtypes import is_float, is_integer
 from gradsmith.ops import op
 from gradsmith.ops.attributes import axis_list
+from gradsmith.ops.tensor.indexing import gather_along
 from gradsmith.ops.tensor.slicing import padded
 
 _ENDLESS = (1 << 31) - 2  # exporters write "to the end" as the largest int32 or int64
@@ -38,6 +40,14 @@ def slice_(
     axes: Expr | None = None,
     steps: Expr | None = None,
 ) -> Any:
+    if starts.shape == (1,) and node.weights.resolve(starts) is None:
+        (base, first), (other, last) = base_and_offset(starts), base_and_offset(ends)
+        is_window = base is other and is_integer(base.dtype) and last > first
+        if is_window and node.ints(steps, "steps") in (None, [1]):
+            # A window that moves, as in a loop. Its size is fixed, so it must fit in the axis.
+            (axis,) = axis_list(node.ints(axes, "axes") or [0], x)
+            places = op.check_index(op.iota(last - first) + starts.astype("int64"), x.shape[axis])
+            return gather_along(x, places, axis)
     begin, finish = node.dims(starts, "starts"), node.dims(ends, "ends")
     listed = axis_list(node.ints(axes, "axes") or range(len(begin)), x)
     strides = node.ints(steps, "steps") or [1] * len(begin)
