@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-models test-browser test-windows test-aarch64 lint fuzz fuzz-jit bench bench-programs check-install clean
+.PHONY: demo test test-slow test-models test-browser test-windows test-aarch64 lint fuzz fuzz-loops fuzz-jit bench bench-programs check-install clean
 
 demo: .venv/.demo
 	$(BIN)/python examples/digits.py
@@ -35,6 +35,9 @@ PROGRAMS ?= 20000
 SEED ?= 0
 fuzz: .venv/.test
 	$(BIN)/python -m tests.fuzz --programs $(PROGRAMS) --seed $(SEED) --rotate
+
+fuzz-loops: .venv/.test
+	$(BIN)/python -m tests.fuzz.control --programs $(PROGRAMS) --seed $(SEED)
 
 SCRIPTS ?= 1000
 fuzz-jit: .venv/.test
