@@ -33,12 +33,14 @@ class Net(nn.Module):
         super().__init__()
         self.first, self.second, self.act = nn.Linear(3, 3), nn.Linear(3, 3), nn.LeakyReLU(0.1)
         self.options, self.kind = {"gain": [1.5]}, "wide"
+        self.unread_hash, self.read_hash = hash(object()), 1
         self.register_buffer("table", torch.tensor([1.0, 2.0, 4.0]), persistent=False)
         self.register_buffer("saved", torch.rand(3))
 
     def forward(self, x, bonus=0.0):
         y = shifted(self.second(self.act(self.first(x))) * SCALE) ** self.power + bonus
-        y = y * self.options["gain"][0] * self.table + self.saved + helpers.offset()
+        y = y * self.options["gain"][0] * self.table + self.saved * self.read_hash
+        y = y + helpers.offset()
         return y * float(os.environ.get("NET_FACTOR", 1)) + getattr(helpers, self.kind + "_bias")
 """
 HELPERS = "OFFSET = 0.5\nwide_bias = 0.25\n\ndef offset():\n    return OFFSET\n"
@@ -87,6 +89,7 @@ def project(tmp_path, monkeypatch):
 def test_an_equal_model_is_found_and_brings_its_own_weights(project):
     assert project.misses_now()
     project.write()
+    project.model.unread_hash += 1
     project.example = {"x": torch.rand(4, 3)}
     assert not project.misses_now()
 
@@ -103,6 +106,7 @@ CHANGES = {
     "a class attribute": lambda p: setattr(p.code.Net, "power", 3),
     "the configuration": lambda p: p.model.options["gain"].insert(0, 2.5),
     "a layer's setting": lambda p: setattr(p.model.act, "negative_slope", 0.5),
+    "a hash that it reads": lambda p: setattr(p.model, "read_hash", 2),
     "a layer": lambda p: setattr(p.model, "act", nn.Tanh()),
     "a constant buffer": lambda p: p.model.table.mul_(2),
     "a tie": lambda p: setattr(p.model.second, "weight", p.model.first.weight),

@@ -8,15 +8,16 @@ import types
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 
+from gradsmith.frontends.torch.memo import once_for_each_type
+
 MISSING: Any = object()
-_KEPT_TYPES = 4096
 
 _PLAIN = (
     type(None), bool, str, bytes, numbers.Number, np.generic, range, PurePath, torch.dtype,
@@ -112,7 +113,7 @@ def kind_of(value: Any) -> PlaceKind:
     return PlaceKind.OBJECT if has_parts or isinstance(value, types.CellType) else PlaceKind.OPAQUE
 
 
-@lru_cache(_KEPT_TYPES)
+@once_for_each_type
 def _kind_of_type(type_: type) -> PlaceKind | None:
     kinds: tuple[tuple[Any, PlaceKind], ...] = (
         (torch.Tensor, PlaceKind.TENSOR),
@@ -143,7 +144,7 @@ def fixed_attributes(value: Any) -> tuple[str, ...]:
     return ("func", "args", "keywords") if isinstance(value, partial) else ()
 
 
-@lru_cache(_KEPT_TYPES)
+@once_for_each_type
 def slots_of(kind: type) -> list[str]:
     if kind is types.CellType:
         return ["cell_contents"]

@@ -11,7 +11,7 @@ import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,9 +31,9 @@ from gradsmith.capture.python.places import (
     refill,
     store,
 )
+from gradsmith.frontends.torch.memo import once_for_each_type
 
 _LONG = 64  # plain elements from which a container is compared whole, and none is followed
-_KEPT_TYPES = 4096
 _HOLDERS = (torch.nn.Module, torch.optim.Optimizer)  # what lies in these is never the batch
 _TABLE_TYPES = (dict, OrderedDict)
 _TABLES = ("_modules", "_parameters", "_buffers")  # which a path leaves out, as the user does
@@ -403,7 +403,7 @@ def writable(place: Place) -> tuple[Any, bool]:
     return place.value, place.kind is PlaceKind.OBJECT
 
 
-@lru_cache(_KEPT_TYPES)
+@once_for_each_type
 def _is_of_torch(kind: type) -> bool:
     return any(author_of(each.__module__) is Author.TORCH for each in kind.__mro__)
 

@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gradsmith.frontends.torch.memo import once_for_each_type
 from gradsmith.frontends.torch.reads import Reads, is_machinery, module_of
 from gradsmith.frontends.torch.snapshot import INSTALLED, LARGEST_COPY, is_users, slots_of
 
@@ -41,7 +42,6 @@ _BOOKKEEPING = {
     "__builtins__", "__loader__", "__spec__", "__warningregistry__", "__dataclass_transform__",
 }  # fmt: skip
 _IMMUTABLE, _HEAP = 1 << 8, 1 << 9  # among the flags of a type
-_KEPT = 4096
 
 
 class OpaqueError(Exception):
@@ -56,6 +56,7 @@ class Digest:
         self._weights = set(map(id, weights))
         self._numbers: dict[int, tuple[int, Any]] = {}  # each object is kept, and so its id
         self._spaces: list[Any] = []  # classes and modules, which wait for the names in use
+        self._salted: list[tuple[str, int]] = []  # attributes that hold a hash, which wait too
         self._hash = hashlib.sha256()
         self._add(*roots, _settings())
 
@@ -68,6 +69,7 @@ class Digest:
         more = copy.copy(self)
         more.modules, more._hash = set(reads.globals), self._hash.copy()
         more._numbers, more._spaces = dict(self._numbers), list(self._spaces)
+        more._salted = list(self._salted)
         more._add_reads(reads)
         return more
 
@@ -83,6 +85,7 @@ class Digest:
             self._add(name, _source(module), _globals(vars(module), sorted(loaded)))
         for space in self._spaces:  # which grows
             self._add(*self._entries(space, reads.names))
+        self._add([each for each in self._salted if each[0] in reads.names])
 
     def _entries(self, space: Any, names: Collection[str]) -> list[Any]:
         """Of a class or a module: whatever may have been named, and an outline of the rest."""
@@ -106,11 +109,14 @@ class Digest:
         return found
 
     def _add(self, *roots: Any) -> None:
-        numbers, said, pending = self._numbers, [], list(roots)
+        numbers, pending = self._numbers, list(roots)
+        said: list[Any] = []
         while pending:
             value = pending.pop()
             kind = type(value)
-            if kind in _PLAIN:
+            if kind is int and value in numbers:  # the id of an object, as a wrapper may keep
+                said.append(["id", numbers[value][0]])
+            elif kind in _PLAIN:
                 said.append(value)
             elif kind is not tuple and id(value) in numbers:
                 said.append([numbers[id(value)][0]])
@@ -143,9 +149,15 @@ class Digest:
             return [value.__name__]
         parts = self._tensor(value) if issubclass(kind, torch.Tensor) else _native_parts(value)
         with suppress(AttributeError):
-            parts.append(object.__getattribute__(value, "__dict__"))
+            parts.append(self._attributes(object.__getattribute__(value, "__dict__")))
         parts += ([getattr(value, name)] if hasattr(value, name) else [] for name in slots_of(kind))
         return [*parts, kind]
+
+    def _attributes(self, table: dict[str, Any]) -> dict[str, Any]:
+        """Python's hashes differ in each process, so one that is kept counts only if it is read."""
+        salted = {k: x for k, x in table.items() if type(x) is int and str(k).endswith("_hash")}
+        self._salted += salted.items()
+        return {k: x for k, x in table.items() if k not in salted} if salted else table
 
     def _tensor(self, x: torch.Tensor) -> list[Any]:
         if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.layout != torch.strided:
@@ -242,7 +254,7 @@ def _native_parts(value: Any) -> list[Any]:
     return [recipe]
 
 
-@functools.lru_cache(_KEPT)
+@once_for_each_type
 def _native_base(kind: type) -> Any:
     def is_python(each: type) -> bool:
         makes_own = isinstance(vars(each).get("__new__"), types.BuiltinFunctionType)
@@ -252,7 +264,6 @@ def _native_base(kind: type) -> Any:
     return next(each for each in kind.__mro__ if not is_python(each) and each.__name__ != "Generic")
 
 
-@functools.lru_cache(_KEPT)
 def _code(code: types.CodeType) -> bytes:
     def spelled(x: Any) -> Any:
         if isinstance(x, tuple | frozenset):

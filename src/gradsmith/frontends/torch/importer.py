@@ -124,7 +124,8 @@ def _in_both_modes(
 ) -> Converted:
     """`implied` is what the ops of `trained` would compute for inference."""
     both = trained._replace(updates=_updates_by_mode(trained.updates, predicted.updates))
-    if structural_equal(*(Function(params, each.checked_outputs) for each in (implied, predicted))):
+    first, second = (Function(params, each.checked_outputs) for each in (implied, predicted))
+    if structural_equal(first, second):
         return both
     both = both._replace(outputs=_by_mode(trained.outputs, predicted.outputs))
     conditions = trained.condition, predicted.condition

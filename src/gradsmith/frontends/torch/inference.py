@@ -40,6 +40,9 @@ class QuickMode(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._made: tuple[Any, FrameType | None] = None, None  # by the last factory, and its caller
 
+    def __init_subclass__(cls) -> None:
+        """A subclass defines `dispatch`, and needs nothing wrapped."""
+
     @abstractmethod
     def dispatch(self, func: Any, args: Any, kwargs: Any) -> Any: ...
 

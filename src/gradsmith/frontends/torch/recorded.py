@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-import sympy
 import torch
 from torch import fx
 from torch.export.graph_signature import (
@@ -24,8 +23,8 @@ _MODE_ARGUMENTS = ("train", "training", "use_input_stats", "dropout", "dropout_p
 
 def size_of(formula: Any, symbols: Sequence[Any], axes: Sequence[tuple[torch.Tensor, int]]) -> Any:
     """The value of `formula`, each of whose `symbols` is the size of an axis of a tensor."""
-    sizes = [sympy.Integer(tensor.shape[axis]) for tensor, axis in axes]
-    value = formula.xreplace(dict(zip(symbols, sizes, strict=True)))
+    sizes = [tensor.shape[axis] for tensor, axis in axes]
+    value = formula.subs(dict(zip(symbols, sizes, strict=True)))
     return int(value) if formula.is_integer else float(value)
 
 
@@ -34,10 +33,10 @@ class _Interpreter(fx.Interpreter):
         if getattr(node.target, "overloadpacket", None) is not torch.ops.aten.squeeze:
             return super().run_node(node)
         # It drops just the axes that it drops once converted: no symbolic one.
-        source: Any = node.args[0]
-        shape = source.meta["val"].shape
-        axes = squeezed_axes(len(shape), *node.args[1:])
-        return self.env[source].squeeze([axis for axis in axes if str(shape[axis]) == "1"])
+        args: Any = node.args
+        shape = args[0].meta["val"].shape
+        axes = squeezed_axes(len(shape), *args[1:])
+        return self.env[args[0]].squeeze([axis for axis in axes if str(shape[axis]) == "1"])
 
 
 class _Interpreted(torch.nn.Module):

@@ -162,7 +162,8 @@ class _Recorder(QuickMode):
 
     def following_layers(self) -> Any:
         paths, thread = {id(each): path for path, each in self._modules}, threading.get_ident()
-        original, layers = torch.nn.Module._call_impl, self._layers
+        original: Any = torch.nn.Module._call_impl
+        layers = self._layers
 
         def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() != thread:
@@ -191,11 +192,11 @@ class _Recorder(QuickMode):
         # A node's type is that of its fake, so no op may change one.
         if func.namespace != "aten" or torch.Tag.inplace_view in func.tags or "out" in kwargs:
             self.give_up()
-        operands = mapped(self._operand, (args, kwargs))
+        operands, options = mapped(self._operand, (args, kwargs))
         invocation, result = self._infer(func, args, kwargs)
         if result is not None and not any(map(torch.is_tensor, leaves_of(result))):
             return result  # an answer about types
-        node = self._node(func, func.overloadpacket.__name__, *operands, result)
+        node = self._node(func, func.overloadpacket.__name__, operands, options, result)
         node.meta["invocation"] = invocation
         node.meta["nn_module_stack"] = {"": (self._layers[-1], None)}
         if line := current_line():

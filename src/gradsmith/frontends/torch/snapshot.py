@@ -6,7 +6,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from numbers import Number
 from operator import is_
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -16,12 +16,12 @@ import numpy as np
 import torch
 
 from gradsmith.frontends.torch.draws import GENERATORS, GLOBAL_GENERATORS, set_state, state_of
+from gradsmith.frontends.torch.memo import once_for_each_type
 
 ABSENT: Any = object()
 _PLAIN = (Number, str, bytes, type(None), torch.dtype, torch.device)
 LARGEST_COPY = 1 << 26  # bytes. A larger array is a data set, and too costly to copy.
 INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_KEPT_TYPES = 4096
 _RECORDS = ("types", "argparse", "collections")  # the standard modules whose objects hold data
 _CACHED_FUNCTION = type(cache(len))
 _MACHINERY = {"gradsmith", "sympy", *sys.stdlib_module_names}
@@ -119,7 +119,7 @@ class ModelSnapshot:
         return [*self._holders, *filled]
 
 
-@lru_cache(_KEPT_TYPES)
+@once_for_each_type
 def _is_plain(kind: type) -> bool:
     return issubclass(kind, _PLAIN)
 
@@ -219,7 +219,7 @@ def _holds_data(kind: type) -> bool:
     return package in _RECORDS or package not in _MACHINERY
 
 
-@lru_cache(_KEPT_TYPES)
+@once_for_each_type
 def slots_of(kind: type) -> list[str]:
     members = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
     return [name for each in members for name, x in each if isinstance(x, MemberDescriptorType)]

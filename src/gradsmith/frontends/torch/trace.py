@@ -16,6 +16,7 @@ from gradsmith.frontends.backbone import MissingOps
 from gradsmith.frontends.torch.aliasing import MutableTensor, has_gradient
 from gradsmith.frontends.torch.converters.views import squeezed_axes
 from gradsmith.frontends.torch.failures import FROM_DATA
+from gradsmith.frontends.torch.recorded import RecordedProgram
 from gradsmith.frontends.torch.sizes import TraceSizes
 from gradsmith.frontends.torch.tensors import dtype_of, require_real
 from gradsmith.frontends.torch.walk import Walk
@@ -44,7 +45,10 @@ class Trace:
     """`program`, whose weights and layers have `prefix` before the user's names for them."""
 
     def __init__(
-        self, program: ExportedProgram, prefix: str = "", in_eval_mode: bool = False
+        self,
+        program: ExportedProgram | RecordedProgram,
+        prefix: str = "",
+        in_eval_mode: bool = False,
     ) -> None:
         self.in_eval_mode = in_eval_mode
         self.program, self.prefix, self.sizes = program, prefix, TraceSizes()
@@ -88,7 +92,8 @@ class Trace:
         mode: Any = detect_fake_mode(list(self.inputs.values()))
         guards = mode.shape_env.guards if mode and mode.shape_env else []
         conditions = [str(mode.shape_env.replace(guard.expr)) for guard in guards]
-        if not self.prefix:  # a program from a file has lost its guards, but for their text
+        # A program from a file has lost its guards, but for their text.
+        if not self.prefix and isinstance(self.program, ExportedProgram):
             conditions += [_SIZE_IN_SOURCE.sub(size, text) for text in self.program._guards_code]
             for name, bounds in self.program.range_constraints.items():
                 # PyTorch runs a program at sizes 0 and 1 when the least size is 2.
@@ -180,7 +185,7 @@ class Trace:
         return self.program.graph_module(*args)
 
 
-def _pin_squeezes(root: fx.GraphModule) -> None:
+def _pin_squeezes(root: torch.nn.Module) -> None:
     """Make each squeeze drop just the axes that it drops once converted: no symbolic one."""
     for module in root.modules():
         if not isinstance(module, fx.GraphModule):
