@@ -125,9 +125,8 @@ class Tensors(QuickMode):
 
     def made(self, value: Expr, like: torch.Tensor, dtype: Any = None) -> torch.Tensor:
         """A new tensor that holds `value`, and has the shape and layout of the fake `like`."""
-        fake: torch.Tensor
         with unobserved(), torch._C.DisableTorchFunction(), _disable_current_modes():
-            _, fake = self._infer(aten.empty_like.default, (like,), {"dtype": dtype})
+            fake: torch.Tensor = self._infer(aten.empty_like.default, (like,), {"dtype": dtype})[1]
         self._traced[id(fake)] = Traced(fake, fake, MutableTensor(value))
         return fake
 
@@ -168,8 +167,10 @@ class Tensors(QuickMode):
             made = self.made(value := self._converting(func, lambda: constant(args[0])), like)
             self.lifted.append((args[0].untyped_storage(), self.of(made), value))
             return made
-        if name == "is_set_to" and not self.of(args[0]).plain.shares_with(self.of(args[1]).plain):
-            return False  # whatever storage their fakes have
+        if name == "is_set_to":  # which fakes always deny
+            a, b = map(self.of, args)
+            layouts = [(x.shape, x.stride(), x.storage_offset()) for x in (a.fake, b.fake)]
+            return a.plain.shares_with(b.plain) and layouts[0] == layouts[1]
         given = leaves_of((args, kwargs)) if self.numbers else []
         numbers = {x: self.numbers[x] for x in given if _is_among(x, self.numbers)}
         self.unseen.difference_update(numbers)

@@ -18,7 +18,7 @@ def test_equal_calls_give_separate_tensors():
         b.t_()
         c.add_(1)
         d.index_put_((torch.tensor([0]),), c[:1])
-        return a, b * 2, c * 2, d, c.is_set_to(d)
+        return a, b * 2, c * 2, d, c.is_set_to(d), c.is_set_to(c.view(c.shape))
 
     assert_same_as_eager(function)
 

@@ -87,7 +87,7 @@ class Flattened(torch.nn.Module):
                 asserting_checks(),
                 grouping_experts(),
                 _ExplicitGradients(),
-                _ImpossibleDraws(),
+                ImpossibleDraws(),
                 _BoundedDraws(),
                 CumulativeAverages(),
                 Surrogates(),
@@ -128,7 +128,7 @@ class _ExplicitGradients(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-class _ImpossibleDraws(TorchFunctionMode):
+class ImpossibleDraws(TorchFunctionMode):
     """Decides `if torch.rand([]) < 0.0`, which is how BART, OPT and Whisper skip no layers."""
 
     draw: Any = None
@@ -238,7 +238,7 @@ def _path_of(model: torch.nn.Module, example: Example, evaluating: bool) -> Path
     ):
         outcomes, inputs = Outcomes(), example.tensors()
         try:
-            with outcomes, _ImpossibleDraws():
+            with outcomes, ImpossibleDraws():
                 Flattened(model, example).results(inputs)
         except Error:
             raise

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from gradsmith.frontends.torch.branches import asserting_checks
-from gradsmith.frontends.torch.capture import Flattened, _ImpossibleDraws, borrowed, capture
+from gradsmith.frontends.torch.capture import Flattened, ImpossibleDraws, borrowed, capture
 from gradsmith.frontends.torch.dataflow import undoing_writes
 from gradsmith.frontends.torch.draws import refusing_draws
 from gradsmith.frontends.torch.examples import Example
@@ -40,7 +40,7 @@ def _recorded(model: nn.Module, example: Example, evaluating: bool) -> RecordedP
 
     def run(tensors: list[Tensor]) -> list[Tensor]:
         sizes = example.size_use.watching(tensors)
-        with sizes, asserting_checks(), grouping_experts(), watched(), _ImpossibleDraws():
+        with sizes, asserting_checks(), grouping_experts(), watched(), ImpossibleDraws():
             return flattened.results(tensors)
 
     with borrowed(model, example, evaluating) as found:
