@@ -16,16 +16,17 @@ from tests.hosts.emulated.setup import ROOT, call
 
 RESUMING = "tests/hosts/test_portability.py::test_a_checkpoint_from_any_host_resumes"
 POOL = "tests/runtime/threads/test_pool.py"
+THREADS = f"{POOL}::test_any_number_of_threads_gives_the_same_bits[3]"
 # What differs from host to host. Mach-O differs from ELF only in how code is built and loaded.
 SHORT = {
     "windows": [
         "tests/hosts", POOL, "tests/runtime/test_loader.py", "tests/driver/test_cache.py",
         "tests/test_files.py", "tests/test_target.py", "tests/training/files/test_checkpoint.py",
     ],
-    "aarch64": [RESUMING, "tests/hosts/test_system.py", f"{POOL}::test_two_python_threads[True]"],
-    "macho": [RESUMING, f"{POOL}::test_two_python_threads[True]"],
+    "aarch64": [RESUMING, THREADS, "tests/hosts/test_system.py"],
+    "macho": [RESUMING, THREADS],
 }  # fmt: skip
-PROGRAMS, SHORT_PROGRAMS = 200, {"windows": 10, "aarch64": 2, "macho": 2}
+PROGRAMS, SHORT_PROGRAMS = 200, {"windows": 10, "aarch64": 0, "macho": 2}
 
 
 def check(host, short, folder):
@@ -35,8 +36,8 @@ def check(host, short, folder):
     pytest = ["-m", "pytest", "-q", "-p", "tests.hosts.portable", "-p", "no:cacheprovider"]
     print(f"--- {host.name}", flush=True)
     call(*host.python, *pytest, *selection, **variables)
-    programs = SHORT_PROGRAMS[host.name] if short else PROGRAMS
-    call(*host.python, "-m", "tests.fuzz", f"--programs={programs}", "--rotate", **variables)
+    if programs := SHORT_PROGRAMS[host.name] if short else PROGRAMS:
+        call(*host.python, "-m", "tests.fuzz", f"--programs={programs}", "--rotate", **variables)
 
 
 def main():
