@@ -15,9 +15,8 @@ from gradsmith.hosts.cores import Core
 _IS_MAC = sys.platform == "darwin"
 _MADV_PAGEOUT = 21  # Linux 5.4, which the mmap module does not name
 _DEVICES = Path("/sys/devices")
-_SLOW_CAPACITY = (
-    0.6  # of the fastest core's: ARM's little cores are below it, its middle ones above
-)
+# Of the fastest core's. ARM's little cores are below it, and its middle ones above.
+_SLOW_CAPACITY = 0.6
 _POOL_FUNCTIONS = {
     "lock": "pthread_mutex_lock",
     "unlock": "pthread_mutex_unlock",
