@@ -49,7 +49,8 @@ def assert_peft_gives_our_logits(model, adapter, tolerance):
         gs.transform.LoRA(layers, 8, 16)(backbone), None, gs.optimizer.SGD(0)
     )
     trainer.load_params(adapter / "checkpoint.safetensors")
-    tuned = peft.PeftModel.from_pretrained(loaded(model), adapter)
+    # In float32, PyTorch's own rounding over 30 layers would take most of the tolerance.
+    tuned = peft.PeftModel.from_pretrained(loaded(model), adapter).double()
     expected = tuned(input_ids=torch.from_numpy(ids)).logits.detach()
     np.testing.assert_allclose(trainer.predict({"input_ids": ids}), expected, atol=tolerance)
     with tuned.disable_adapter():

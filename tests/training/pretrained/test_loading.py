@@ -149,6 +149,32 @@ def test_old_names_mixed_dtypes_and_a_new_head(tmp_path):
     assert_same_logits(trainer, model, batch)
 
 
+@pytest.mark.slow
+def test_an_encoder_and_a_decoder_each_have_a_length(tmp_path):
+    torch.manual_seed(0)
+    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(**sizes, vocab_size=1056, decoder_start_token_id=0)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path)
+    trainer = gs.Trainer.create(gs.from_pretrained(tmp_path, tokens()), None, gs.optimizer.SGD(0))
+    batch = tokens(3, 7) | {"labels": tokens(3, 4)["labels"]}
+    expected = loaded(tmp_path, transformers.AutoModelForSeq2SeqLM)(**batch).loss.item()
+    assert trainer.evaluate([batch])["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.slow
+def test_experts_that_are_stacked_on_loading_are_saved_apart_again(tmp_path):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 1056}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "num_local_experts": 3}
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes))
+    model.bfloat16().save_pretrained(tmp_path / "base")
+    module = gs.from_pretrained(tmp_path / "base", tokens(), quantize="int8")
+    assert "model.layers.0.mlp.experts.down_proj.codes" in module.weights
+    trainer = gs.Trainer.create(module, None, gs.optimizer.SGD(0))
+    trainer.save_pretrained(tmp_path / "saved")
+    assert_same_logits(trainer, loaded(tmp_path / "saved"), tokens(seed=1))
+
+
 def test_mistakes_are_named(base, tmp_path):
     folder = shutil.copytree(base[0], tmp_path / "copy")
     with pytest.raises(gs.Error, match="no setting num_lables"):

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 import gradsmith as gs
 from gradsmith.runtime.threads.pool import current_pool
 from gradsmith.transform import LoRA, Quantize
+from tests.export.devices import train_here, train_there
 
 
 class Tied(nn.Module):
@@ -103,6 +104,33 @@ def test_adapters_go_on_before_or_after_and_parameters_load_back(imported):
     assert all(np.array_equal(x, params[name]) for name, x in second.export_params().items())
     second.load_params({"down": -2 * module.weights["down"].array})
     np.testing.assert_array_equal(second.export_params()["down"], -2 * params["down"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_repeated_layers_expand_no_more_than_the_weight_that_a_loop_packs(is_shared):
+    torch.manual_seed(0)
+    layers = [nn.Linear(768, 768)] * 24 if is_shared else [nn.Linear(768, 768) for _ in range(24)]
+    model = nn.Sequential(*(each for layer in layers for each in (layer, nn.Tanh()))).eval()
+    x, y = torch.randn(2, 768), torch.arange(2)
+    trainer = trainer_of(Quantize("int4")(gs.from_torch(model, x)))
+    trainer.copy_to(model)
+    assert trainer.update(x, y) == pytest.approx(F.cross_entropy(model(x), y).item(), rel=1e-5)
+    packed = is_shared * 768 * 768 * 4
+    assert trainer._memory.scratch.nbytes < packed + 700_000 + current_pool().workers * 400_000
+
+
+@pytest.mark.slow
+def test_a_quantized_base_trains_alike_in_c(imported, tmp_path):
+    _, module, ids = imported
+    trainer = trainer_of(LoRA("up")(Quantize("int4")(module)))
+    trainer.export_library(tmp_path)
+    batches = [(ids.numpy(), ids.flip(0).numpy())] * 3
+    here = train_here(trainer, batches)
+    there = train_there(tmp_path, "native", trainer, batches, here.output)
+    assert here.losses[-1] < here.losses[0]
+    np.testing.assert_allclose(there.losses, here.losses, rtol=1e-6)
+    np.testing.assert_allclose(there.output, here.output, atol=1e-5)
 
 
 def test_a_quantized_module_is_saved_as_it_is(imported, tmp_path):
