@@ -54,6 +54,7 @@ def test_products_in_a_body_are_rounded_under_mixed_precision():
     assert 1e-6 < abs(loss - torch_losses(BATCHES[:1])[0]) < 1e-2
 
 
+@pytest.mark.slow
 def test_under_a_limit_loops_keep_only_their_carries():
     arrays, free = batch(24, 100), trainer_of()
     with pytest.raises(MemoryError) as caught:
@@ -87,6 +88,7 @@ def test_a_branch_keeps_its_work():
     assert count(taken, op.contract) == count(taken, op.exp) == 1
 
 
+@pytest.mark.slow
 def test_attention_in_a_body_is_recognised():
     x = tensor(2, 2, 40, 8)
 
@@ -117,6 +119,7 @@ def test_a_loop_runs_over_sizes_that_depend_on_data():
         op.cond(True, lambda: op.sum(op.masked_select(x, x > 0)), lambda: op.sum(x))
 
 
+@pytest.mark.slow
 def test_a_loop_can_be_accumulated_and_profiled():
     trainer, (ids, labels) = trainer_of(accumulate=2), BATCHES[0]
     for part in (slice(4), slice(4, None)):
@@ -126,6 +129,7 @@ def test_a_loop_can_be_accumulated_and_profiled():
     assert [each.name for each in trainer_of().profile(ids, labels).kernels].count("loop") == 2
 
 
+@pytest.mark.slow
 def test_a_weight_inside_a_loop_takes_an_adapter():
     trainer = trainer_of(gs.transform.LoRA(["u"], rank=2)(lstm()))
     first, second = (trainer.update(*BATCHES[0]) for _ in range(2))

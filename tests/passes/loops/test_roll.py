@@ -129,6 +129,7 @@ def test_a_jitted_solver_is_one_loop_each_way():
     assert made[1].dump()["scans"].count("R.scan(") == 2
 
 
+@pytest.mark.slow
 def test_an_imported_loop_over_a_cell_is_rolled():
     class Tagger(nn.Module):
         def __init__(self):

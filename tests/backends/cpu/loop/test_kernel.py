@@ -36,6 +36,7 @@ def test_any_share_of_the_rows_gives_the_same_bits(width):
         assert len(found) == 1
 
 
+@pytest.mark.slow
 def test_an_exported_library_trains_a_recurrent_model(tmp_path):
     trainer, batches = trainer_of(lstm()), [batch(13, 9), batch(2, 20)]
     trainer.export_library(tmp_path / "out", max_dims={"n": 16, "t": 20})
