@@ -64,6 +64,7 @@ class _Watch:
         self.codes: dict[tuple[int, int], tuple[CodeType, dict[str, Any]]] = {}
         self._reads = reads
         self._aside: FrameType | None = None
+        self._pure: set[tuple[Any, ...]] = set()  # native functions that have been looked at
 
     def event(self, frame: FrameType, event: str, function: Any) -> None:
         if self._aside is not None:
@@ -81,9 +82,16 @@ class _Watch:
             else:
                 self.codes[key] = frame.f_code, frame.f_globals
         elif event == "c_call":
-            self._native_call(frame, function)
+            form = function.__name__, function.__module__, type(function.__self__)
+            if form in self._pure:
+                return
+            if self._is_pure(function):
+                self._pure.add(form)
+            elif not _is_for_tracer(frame):
+                self._reads.is_complete = False
 
-    def _native_call(self, frame: FrameType, function: Any) -> None:
+    def _is_pure(self, function: Any) -> bool:
+        """Whether the key can cover what a native function gives. It notes PyTorch's settings."""
         owner = function.__self__
         if owner is torch._C and function.__name__.startswith(("_get_", "get_")):
             self._reads.settings.add(function.__name__)
@@ -92,8 +100,7 @@ class _Watch:
             kinds = (owner if isinstance(owner, type) else type(owner)).__mro__
             defining = (x for x in kinds if type(vars(x).get(function.__name__)) in _NATIVE_METHODS)
             module = next(defining, type).__module__
-        if module.partition(".")[0] not in _PURE and not _is_for_tracer(frame):
-            self._reads.is_complete = False
+        return str(module).partition(".")[0] in _PURE
 
 
 def _is_for_tracer(frame: FrameType | None) -> bool:
