@@ -51,7 +51,7 @@ class ControlFlow:
         given: list[Any] = []
         first, second = (self._tracer(each, [], operands, given) for each in (if_true, if_false))
         with self._converting("torch.cond"):
-            values = control.cond(*self._values([predicate]), first, second, [])
+            values = control.cond(self._values([predicate])[0], first, second, [])
             if pytree.tree_structure(given[0]) != pytree.tree_structure(given[1]):
                 self._recording.refuse("the branches of torch.cond return different structures")
         return self._like(given[0], iter(values))

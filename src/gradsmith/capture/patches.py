@@ -26,6 +26,7 @@ from gradsmith.capture.python.observer import unobserved
 from gradsmith.capture.python.snapshot import HeapSnapshot
 from gradsmith.capture.tensors import Tensors
 from gradsmith.frontends.torch.experts import inferring_grouped_products
+from gradsmith.frontends.torch.patching import for_this_thread
 
 _INTEGER_SAMPLERS = (torch.randint, torch.randint_like)
 
@@ -64,12 +65,12 @@ class Patches:
     @contextmanager
     def installed(self) -> Iterator[None]:
         replacements = [
-            (torch, "from_numpy", self._here(torch.from_numpy, self._from_numpy)),
-            *((torch, f.__name__, self._here(f, _unparsed)) for f in _INTEGER_SAMPLERS),
-            (torch, "_check_with", self._here(torch._check_with, _checked)),
-            (FakeTensor, "__repr__", self._here(FakeTensor.__repr__, self._repr)),
-            (torch.SymInt, "__repr__", self._here(torch.SymInt.__repr__, self._size_repr)),
-            (torch.SymFloat, "__repr__", self._here(torch.SymFloat.__repr__, self._size_repr)),
+            (torch, "from_numpy", for_this_thread(torch.from_numpy, self._from_numpy)),
+            *((torch, f.__name__, for_this_thread(f, _unparsed)) for f in _INTEGER_SAMPLERS),
+            (torch, "_check_with", for_this_thread(torch._check_with, _checked)),
+            (FakeTensor, "__repr__", for_this_thread(FakeTensor.__repr__, self._repr)),
+            (torch.SymInt, "__repr__", for_this_thread(torch.SymInt.__repr__, self._size_repr)),
+            (torch.SymFloat, "__repr__", for_this_thread(torch.SymFloat.__repr__, self._size_repr)),
             # It logs a traceback of every error that it is about to raise.
             (logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
             *((math, name, self.math[each]) for name, each in PYTHON_MATH.items()),
@@ -78,15 +79,6 @@ class Patches:
             for owner, name, value in replacements:
                 stack.enter_context(patch.object(owner, name, value))
             yield
-
-    def _here(self, original: Any, own: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(original)
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() != self._thread:
-                return original(*args, **kwargs)
-            return own(original, *args, **kwargs)
-
-        return patched
 
     def _shim(self, builtin: Any, own: Any) -> Callable[..., Any]:
         """Other threads that run in the line's module find the shim too."""

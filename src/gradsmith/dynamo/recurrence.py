@@ -12,7 +12,7 @@ from gradsmith.frontends.torch.recurrence import whole_recurrent_layers
 
 @contextmanager
 def _tracing_recurrent_layers() -> Iterator[None]:
-    with config.patch(allow_rnn=True), whole_recurrent_layers():  # type: ignore[attr-defined]
+    with config.patch(allow_rnn=True), whole_recurrent_layers():
         yield
 
 

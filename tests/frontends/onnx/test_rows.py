@@ -133,6 +133,14 @@ def test_dynamic_renames_the_batch_or_keeps_an_input_at_one_row():
     assert input_shapes(module, 2) == [("rows", "4"), ("1", "4")]
 
 
+def test_dynamic_finds_the_rows_on_another_axis():
+    net = Net(lambda m, x, h: m.cells(x, h)[0].view(4, 1, 3), cells=nn.GRU(6, 3, 2))
+    proto = exported(net, torch.randn(4, 1, 6), torch.randn(2, 1, 3))
+    module = gs.from_onnx(proto, {"x0": {1: "batch"}, "x1": {1: "batch"}})
+    x, h = torch.randn(4, 5, 6), torch.randn(2, 5, 3)
+    assert_same(interpreted(module, x, h), [net.cells(x, h)[0].detach().numpy()])
+
+
 def test_dynamic_lets_rows_mix_as_onnx_defines():
     text = "g (float[1, 2, 2] x) => (float[] y) { f = Reshape(x, s) y = Softmax <axis = 0> (f) }"
     module, x = gs.from_onnx(model(text, s=[1, -1]), {"x": {0: "batch"}}), torch.randn(3, 2, 2)

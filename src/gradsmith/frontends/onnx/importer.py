@@ -153,7 +153,9 @@ class Importer:
         declared = self.weights.declare(backbone, everything)
         if self.axes.single:
             batch = symbol(self.axes.batch) if self.axes.batch else self.sizes.unused(BATCH)
-            single = [x for x in inputs if x.name_hint in self.axes.single]
+            single = {
+                x: self.axes.single[n] for x in inputs if (n := x.name_hint) in self.axes.single
+            }
             widened, values = batched(single, outputs, list(updates.values()), batch)
             inputs, everything = [widened.get(x, x) for x in inputs], Tuple(values)
         checked: dict[Expr, Expr] = {

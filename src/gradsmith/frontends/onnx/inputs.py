@@ -1,21 +1,22 @@
 """A model's inputs, and which of their fixed axes become symbolic."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from onnx import GraphProto, ValueInfoProto
 
 from gradsmith.errors import InvalidValueError
-from gradsmith.frontends.dynamic import checked_dynamic, require_inputs
+from gradsmith.frontends.dynamic import BATCH, checked_dynamic, require_inputs
 from gradsmith.ops.attributes import wrap_axis
 
 
 class InputAxes(NamedTuple):
-    """`named` has the user's names, by input and axis. The inputs in `single` have one row, and
-    are to get a batch, which the user may have called `batch`."""
+    """`named` has the user's names, by input and axis. `single` has the axis on which an input has
+    one row and is to get a batch, which the user may have called `batch`."""
 
     named: dict[str, dict[int, str]]
-    single: Sequence[str] = ()
+    single: Mapping[str, int] = MappingProxyType({})
     batch: str | None = None
 
     def names(self) -> list[str]:
@@ -36,7 +37,7 @@ def readings(graph: GraphProto, dynamic: Any) -> list[InputAxes]:
     shapes = {each.name: each.type.tensor_type.shape.dim for each in inputs_of(graph)}
     require_inputs(dynamic, shapes)
     named: dict[str, dict[int, str]] = {name: {} for name in shapes}
-    leading = {name: dims[0].dim_value for name, dims in shapes.items() if dims}  # 0 if symbolic
+    rows = {name: 0 for name, dims in shapes.items() if dims}  # the axis that counts them
     for name, axes in dynamic.items():
         for given, label in axes.items():
             axis = wrap_axis(given, len(shapes[name]))
@@ -46,21 +47,21 @@ def readings(graph: GraphProto, dynamic: Any) -> list[InputAxes]:
                 raise InvalidValueError(
                     f"the file gives axis {axis} of {name} no size to fix it at"
                 )
-            elif axis == 0:
-                del leading[name]
+            elif axis == rows.get(name) == 0:
+                del rows[name]
+            if label == BATCH:
+                rows[name] = axis
     plain = InputAxes(named)
-    single = [name for name, size in leading.items() if size == 1]
-    labels = {named[name][0] for name in single if 0 in named[name]}
+    counts = {name: shapes[name][axis].dim_value for name, axis in rows.items()}  # 0 if symbolic
+    single = {name: axis for name, axis in rows.items() if counts[name] == 1}
+    labels = {named[name][axis] for name, axis in single.items() if axis in named[name]}
     rest = {
-        name: {axis: label for axis, label in axes.items() if axis or name not in single}
+        name: {axis: label for axis, label in axes.items() if axis != single.get(name)}
         for name, axes in named.items()
     }
-    has_batch = any(size <= 0 or 0 in rest[name] for name, size in leading.items())
-    others = {
-        *InputAxes(rest).names(),
-        *(dim.dim_param for dims in shapes.values() for dim in dims),
-    }
-    is_tied = len(labels) > 1 or not labels.isdisjoint(others)
-    if has_batch or is_tied or not single or not (labels or single[0] == next(iter(leading))):
+    has_batch = any(counts[name] <= 0 or axis in rest[name] for name, axis in rows.items())
+    in_file = (dim.dim_param for dims in shapes.values() for dim in dims)
+    is_tied = len(labels) > 1 or not labels.isdisjoint([*InputAxes(rest).names(), *in_file])
+    if has_batch or is_tied or not (labels or next(iter(rows), None) in single):
         return [plain]
     return [InputAxes(rest, single, next(iter(labels), None)), plain]

@@ -74,4 +74,4 @@ def while_loop(condition: Tracer, advance: Tracer, first: Sequence[Expr]) -> lis
         [const(0, "int64"), *first],
         max_steps=UNCOUNTED_STEPS if bound is None else bound,
     )
-    return final
+    return list(final)

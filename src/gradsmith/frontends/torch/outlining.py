@@ -59,8 +59,8 @@ class InlineBodies:
             body, result = _traced(combine, first[0], [*first, *slices], additional_inputs)
             return _joined("scan", [body], first, xs, result)
         carry, ys = first, []
-        for slices in zip(*xs, strict=True):
-            carry, y = combine(*pytree.tree_leaves(carry), *slices, *additional_inputs)
+        for row in zip(*xs, strict=True):
+            carry, y = combine(*pytree.tree_leaves(carry), *row, *additional_inputs)
             ys.append(y)
         return carry, pytree.tree_map(lambda *y: None if y[0] is None else torch.stack(y), *ys)
 

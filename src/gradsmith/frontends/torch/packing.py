@@ -81,7 +81,7 @@ class PackedSequences:
         torch._assert_async(is_sorted.all(), "sort by falling length, or pass enforce_sorted=False")
         live = _positions(x)[:, None] < lengths
         batch_sizes = live.sum(1)[live.any(1)]
-        torch._check(batch_sizes.shape[0] <= x.shape[0])
+        torch._check(batch_sizes.shape[0] <= x.shape[0])  # type: ignore[no-untyped-call]
         self._packings[id(batch_sizes)] = _Packing(batch_sizes, lengths.clone(), live)
         return x[live], batch_sizes
 

@@ -25,8 +25,12 @@ _ENDLESS = (1 << 31) - 2  # exporters write "no limit" as the largest int32 or i
 
 def _best_form(node: Node, rolled: Callable[[], Any], unrolled: Callable[[int], Any]) -> Any:
     """The first form that works. If none does, the error is that of the loop."""
-    forms = partial(unrolled, _FEW_STEPS), rolled, partial(unrolled, MOST_UNROLLED)
-    return next(filter(None, map(node.attempt, forms)), None) or rolled()
+    return (
+        node.attempt(partial(unrolled, _FEW_STEPS))
+        or node.attempt(rolled)
+        or node.attempt(partial(unrolled, MOST_UNROLLED))
+        or rolled()
+    )
 
 
 def _histories(rows: Sequence[Sequence[Expr]], count: int) -> list[list[Expr]]:
@@ -186,7 +190,7 @@ def _until_done(
 ) -> tuple[list[Expr], list[Expr]]:
     """The carried and the collected tensors of a loop whose number of steps depends on data."""
 
-    def goes_on(state: Any) -> Expr:
+    def goes_on(state: Any) -> Any:
         number, going, _ = state
         return going if limit is None else going & (number < reshaped(limit, ()))
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from gradsmith.errors import Error
 from gradsmith.frontends.onnx.rows.layouts import Layout, RowRule, Rows, row_rules
 from gradsmith.ir import Call, Expr, Poly, Tuple, Var, postorder
-from gradsmith.ir.dims import symbols_of
+from gradsmith.ir.dims import Atom, Dim, symbols_of
 from gradsmith.ir.nodes import resize
 from gradsmith.ir.types import TensorType, substitute_type
 from gradsmith.ops import op
@@ -49,7 +49,7 @@ def _layout(node: Expr, operands: list[Layout], batch: Poly) -> Layout:
     if not isinstance(node, Call) or not isinstance(node.type, TensorType):
         raise _Coupled
     (symbol,) = symbols_of([batch])
-    one = {symbol: 1}
+    one: dict[Atom, Dim] = {symbol: 1}
     if any(
         value != node.attrs.substitute(one)[n] for n, value in node.attrs.items() if n != "shape"
     ):

@@ -1,6 +1,6 @@
 """Which of a model's inputs and outputs get a batch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from gradsmith.frontends.onnx.rows.batching import Batching, CoupledRowsError
 from gradsmith.frontends.onnx.rows.layouts import Rows
@@ -8,13 +8,14 @@ from gradsmith.ir import Expr, Poly, TensorType, Var
 
 
 def batched(
-    inputs: Sequence[Var], outputs: Sequence[Expr], updates: Sequence[Expr], batch: Poly
+    inputs: Mapping[Var, int], outputs: Sequence[Expr], updates: Sequence[Expr], batch: Poly
 ) -> tuple[dict[Expr, Var], list[Expr]]:
-    """A variable of `batch` rows for each of `inputs`, and `outputs` and `updates` on those.
+    """A variable with `batch` rows on the given axis of each input, and the results on those.
 
     An output must have an axis for the rows alone, or a loss would take them for one long row.
     """
-    batching = Batching(batch, dict.fromkeys(inputs, Rows(0)))
+    layouts: dict[Expr, Rows] = {x: Rows(axis) for x, axis in inputs.items()}
+    batching = Batching(batch, layouts)
     roots = [batching.add(each) for each in (*outputs, *updates)]
     wanted = []
     for y in roots[: len(outputs)]:
@@ -28,6 +29,6 @@ def batched(
     if any(batching.layouts(each) != [None] for each in roots[len(outputs) :]):
         raise CoupledRowsError("a state depends on the rows")
     widened: dict[Expr, Var] = {
-        x: Var(x.name_hint, TensorType((batch, *x.shape[1:]), x.dtype)) for x in inputs
+        x: Var(x.name_hint, TensorType(layouts[x].batched(x.shape, batch), x.dtype)) for x in inputs
     }
     return widened, batching.build(roots, [*wanted, *[None] * len(updates)], {**widened})
