@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import gradsmith as gs
+from gradsmith.dynamo import backend
 from tests.frontends.torch.agreement import assert_agrees, run, tensors_in
 
 
@@ -84,3 +85,9 @@ def test_a_jitted_step_whose_longest_row_varies():
 def test_a_jitted_step_that_is_given_a_packed_sequence_and_reads_its_data():
     batches = [[pack_padded_sequence(*batch(*n), True, False)] for n in ((2, 4, 1), (4, 4, 3))]
     assert_jitted_steps_agree(nn.RNN(3, 4), lambda cells, x: cells(x)[0].data, batches)
+
+
+@pytest.mark.slow
+def test_the_backend_leaves_packed_sequences_to_eager_mode():
+    model, arguments = Tagger(), batch(2, 4, 1)
+    torch.testing.assert_close(torch.compile(model, backend=backend)(*arguments), model(*arguments))
