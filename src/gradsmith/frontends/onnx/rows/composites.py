@@ -6,7 +6,7 @@ It can then stay whole, with its own gradient and its kernel.
 from collections.abc import Sequence
 
 from gradsmith.errors import Error
-from gradsmith.frontends.onnx.rows.layouts import Layout, RowRule, Rows, row_rules
+from gradsmith.frontends.onnx.rows.layouts import Layout, RowAxis, RowRule, row_rules
 from gradsmith.ir import Call, Expr, Poly, Tuple, Var, postorder
 from gradsmith.ir.dims import Atom, Dim, symbols_of
 from gradsmith.ir.nodes import resize
@@ -64,7 +64,7 @@ def _layout(node: Expr, operands: list[Layout], batch: Poly) -> Layout:
         rules = row_rules(row, first, operands[first], shared)
         found = [r.result for r in rules if r.build is None and list(r.operands) == operands]
     else:  # copies of one tensor
-        found = [*map(Rows, range(node.ndim))] if node.op is op.broadcast_to else []
+        found = [*map(RowAxis, range(node.ndim))] if node.op is op.broadcast_to else []
     for layout in found:
         if layout.batched(row.shape, batch) == node.shape:
             return layout

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from gradsmith.frontends.onnx.rows.batching import Batching, CoupledRowsError
-from gradsmith.frontends.onnx.rows.layouts import Rows
+from gradsmith.frontends.onnx.rows.layouts import RowAxis
 from gradsmith.ir import Expr, Poly, TensorType, Var
 
 
@@ -14,7 +14,7 @@ def batched(
 
     An output must have an axis for the rows alone, or a loss would take them for one long row.
     """
-    layouts: dict[Expr, Rows] = {x: Rows(axis) for x, axis in inputs.items()}
+    layouts: dict[Expr, RowAxis] = {x: RowAxis(axis) for x, axis in inputs.items()}
     batching = Batching(batch, layouts)
     roots = [batching.add(each) for each in (*outputs, *updates)]
     wanted = []

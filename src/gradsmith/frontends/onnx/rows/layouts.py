@@ -22,7 +22,7 @@ from gradsmith.ops.primitives.slices import Lattice
 from gradsmith.ops.tensor.shapes import reshaped
 
 
-class Rows(NamedTuple):
+class RowAxis(NamedTuple):
     """The batched `axis` is three axes merged, of the sizes `outer`, the batch and the rest."""
 
     axis: int
@@ -70,7 +70,9 @@ def relaid(x: Expr, shape: Shape, have: Layout, want: Layout, batch: Dim) -> Exp
     return reshaped(x, want.batched(shape, batch))
 
 
-def row_rules(call: Call, position: int, rows: Rows, shared: Sequence[bool]) -> Iterator[RowRule]:
+def row_rules(
+    call: Call, position: int, rows: RowAxis, shared: Sequence[bool]
+) -> Iterator[RowRule]:
     """The rules of a primitive under which the operand at `position` has the layout `rows`.
 
     `shared` tells of each operand whether all rows share it.
@@ -79,7 +81,7 @@ def row_rules(call: Call, position: int, rows: Rows, shared: Sequence[bool]) -> 
         return (RowRule([rows], each) for each in _reshaped(rows, call.args[0].shape, call.shape))
 
     def laid(axis: int | None) -> Layout:
-        return None if axis is None else Rows(axis, rows.outer)
+        return None if axis is None else RowAxis(axis, rows.outer)
 
     rules = [RowRule([*map(laid, axes)], laid(axis)) for axes, axis in _free_axes(call, shared)]
     if isinstance(indexed := rules_of(call), Indexed):
@@ -94,14 +96,14 @@ def row_rules(call: Call, position: int, rows: Rows, shared: Sequence[bool]) -> 
     )
 
 
-def _reshaped(rows: Rows, source: Shape, target: Shape) -> list[Rows]:
+def _reshaped(rows: RowAxis, source: Shape, target: Shape) -> list[RowAxis]:
     """The layouts that leave the batch where it is in row-major order: an axis of its own if
     there is one, and otherwise the front of an axis sooner than the end of the one before."""
     before, found = rows.around(source)[0], []
     for axis, size in enumerate(target):
         outer = exact_quotient(before, product(target[:axis]))
         if outer is not None and exact_quotient(size, outer) is not None:
-            found.append(Rows(axis, outer))
+            found.append(RowAxis(axis, outer))
     return [each for each in found if target[each.axis] == 1] or found[::-1]
 
 
@@ -174,27 +176,27 @@ def _unindexed_axes(call: Call, rules: Indexed, shared: Sequence[bool]) -> list[
 
 
 def _own_entries(
-    call: Call, rules: Indexed, position: int, rows: Rows, shared: Sequence[bool]
+    call: Call, rules: Indexed, position: int, rows: RowAxis, shared: Sequence[bool]
 ) -> Iterator[RowRule]:
     """Each row indexes its own part of the table, as `x[arange(batch), i]` does."""
     count, leading, table = len(rules.indices), _leading(rules), rules.x.shape
     if count == 1 and shared[1]:  # fixed positions along the rows' axis choose among the rows
         return
     is_scatter = kind_of(call) is Kind.SCATTER
-    units = [Rows(axis) for axis, size in enumerate(table[:count]) if size == 1]
+    units = [RowAxis(axis) for axis, size in enumerate(table[:count]) if size == 1]
     for owner in (each for each in ([rows] if position == 0 else units) if each.axis < count):
         for axis in (axis for axis, size in enumerate(leading) if size == 1):
             axes = _aligned(rules.indices, shared[1:], leading, axis)
-            operands = [owner, *(None if own is None else Rows(own) for own in axes)]
+            operands = [owner, *(None if own is None else RowAxis(own) for own in axes)]
             build = partial(_indexed_by_row, call, owner, axis, len(leading))
             if is_scatter:
-                yield RowRule([*operands, Rows(axis)], owner, build)
+                yield RowRule([*operands, RowAxis(axis)], owner, build)
             else:
-                yield RowRule(operands, Rows(axis), build)
+                yield RowRule(operands, RowAxis(axis), build)
 
 
 def _indexed_by_row(
-    call: Call, owner: Rows, axis: int, rank: int, batch: Dim, args: Sequence[Expr]
+    call: Call, owner: RowAxis, axis: int, rank: int, batch: Dim, args: Sequence[Expr]
 ) -> Expr:
     table, at = call.args[0].shape, 1 + owner.axis
     index = op.minimum(op.maximum(args[at].astype("int64"), 0), table[owner.axis] - 1)
