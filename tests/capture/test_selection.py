@@ -9,6 +9,7 @@ from tests.capture.twins import batches, descend, mlp, same_as_eager
 from tests.frontends.torch.test_selection import SELECTIONS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SELECTIONS)
 def test_selections_of_some_none_and_all(name):
     def script(jit):

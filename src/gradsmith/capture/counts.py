@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
 from gradsmith.capture.python.observer import unobserved
@@ -17,7 +17,7 @@ class DecidingShapes(ShapeEnv):
 
     def __init__(self, recording: Recording) -> None:
         super().__init__(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=True)
-        self._recording = recording
+        self._step = recording
 
     def _ignore_fresh_unbacked_symbols_tls(self) -> bool:
         return True  # or the next decomposition would be asked to account for them
@@ -29,19 +29,17 @@ class DecidingShapes(ShapeEnv):
             with unobserved():
                 return sympy.sympify(self._decided(sym_node))
 
-    def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
+    def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         """Two counts that are found equal have one spelling from then on."""
-        holds, sizes = (
-            super().guard_or_defer_runtime_assert(orig_expr, *args, **kwargs),
-            self._recording.sizes,
-        )
+        holds = super().guard_or_defer_runtime_assert(orig_expr, *args, **kwargs)
+        sizes = self._step.sizes
         is_equality = holds and isinstance(orig_expr, sympy.Eq)
         if is_equality and all(str(side) in sizes.counts.by_symbol for side in orig_expr.args):
             sizes.assume(str(orig_expr))
         return holds
 
     def _decided(self, node: Any) -> Any:
-        recording, sizes = self._recording, self._recording.sizes
+        recording, sizes = self._step, self._step.sizes
         if node.pytype is float:
             return recording.decide(sizes.real(node.expr))
         if node.pytype is int:
@@ -58,7 +56,7 @@ class DecidingShapes(ShapeEnv):
 
     def finish(self) -> None:
         """Add the counts to the recording's checks, with all that PyTorch has assumed of them."""
-        recording, counts = self._recording, self._recording.sizes.counts
+        recording, counts = self._step, self._step.sizes.counts
         for assertions in self.deferred_runtime_asserts.values():
             for assertion in assertions:
                 recording.sizes.assume(str(assertion.expr))

@@ -5,7 +5,7 @@ their types and attributes, so that is an edge which the graph's own walks do no
 """
 
 import itertools
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 
 from gradsmith.errors import ShapeError
 from gradsmith.ir import hooks
@@ -49,14 +49,15 @@ def in_order_of_need(
     roots: Iterable[Expr],
     more: Callable[[Expr], Iterable[Expr]] = lambda node: (),
     known: Container[Atom] = (),
+    stop: Collection[Expr] = (),
 ) -> list[Expr]:
     """A postorder in which a node also follows the definitions of its counts, and `more` of it.
 
-    Counts that are `known` need no definition.
+    Counts that are `known` need no definition, and the walk leaves out the nodes in `stop`.
     """
     roots = list(roots)
-    sources = definitions(postorder(roots))
-    done: dict[Expr, None] = {}
+    sources = definitions(postorder(roots, stop))
+    done = dict.fromkeys(stop)
     waiting: set[str] = set()
 
     def visit(root: Expr) -> None:
@@ -76,7 +77,7 @@ def in_order_of_need(
 
     for root in roots:
         visit(root)
-    return list(done)
+    return list(done)[len(stop) :]
 
 
 def with_definitions(value: Expr, sources: Mapping[str, Expr]) -> Expr:

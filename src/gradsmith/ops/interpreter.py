@@ -25,7 +25,7 @@ def evaluate(
     root, sizes = expand(root), dict(sizes or {})
     order = postorder([root], stop=known)
     if any(map(defined_by, order)):
-        order = [node for node in in_order_of_need([root], known=sizes) if node not in known]
+        order = in_order_of_need([root], known=sizes, stop=known)
     for node in order:
         args = [known[arg] for arg in node.args]
         if isinstance(node, Constant):

@@ -1,6 +1,7 @@
 """Putting counts, and the conditions on them, in the order in which a call must find them out."""
 
 from collections.abc import Iterator
+from itertools import filterfalse
 
 from gradsmith.errors import InvalidValueError
 from gradsmith.ir import Call, Dim, Expr, Tuple, located, postorder
@@ -9,7 +10,9 @@ from gradsmith.ir.dims import counts_of, provably_nonnegative
 from gradsmith.ir.dims.bounds import upper_bound
 from gradsmith.ir.graph import Graph, flatten, is_call, unflatten
 from gradsmith.ir.routine import Routine
+from gradsmith.ir.subgraph import nested_nodes
 from gradsmith.ops import op
+from gradsmith.ops.collectives import COLLECTIVES
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.primitive import Primitive, rules_of
 from gradsmith.ops.primitives.counts import (
@@ -34,27 +37,37 @@ def order_counts(routine: Routine) -> Routine:
     tests: dict[Dim, Expr] = {x.attrs.margin: x for x in noted if is_call(x, check_size)}
 
     def tests_before(node: Expr) -> Iterator[Expr]:
-        if isinstance(node, Call) and isinstance(node.op, Primitive):
-            for each in rules_of(node).requirements():
+        for call in nested_nodes([node]):
+            if not isinstance(call, Call) or not isinstance(call.op, Primitive):
+                continue
+            for each in rules_of(call).requirements():
                 if counts_of([each.margin]) and not provably_nonnegative(each.margin):
                     if each.margin not in tests:
-                        with located(node.origin):
+                        with located(call.origin):
                             tests[each.margin] = as_check(each)
                     yield tests[each.margin]
 
-    own = [x for x in routine.checks if x not in set(noted)]
+    own = list(filterfalse(set(noted).__contains__, routine.checks))
     roots = [*own, *routine.values.args, *noted]
     first, checks = definitions(postorder(roots)), []
     for node in in_order_of_need(roots, tests_before):
         if (name := defined_by(node)) is not None and first[name] is not node:
             with located(node.origin):
-                if DefineCount.of(node).count is not DefineCount.of(first[name]).count:
+                if _bound_of(node) != _bound_of(first[name]):
                     raise InvalidValueError(defined_twice(name))
                 differs = op.not_equal(node, first[name]).astype("int64")
                 checks.append(check_domain(differs, defined_twice(name)))
         elif name is not None or kind_of(node) is Kind.CHECK:
             checks.append(node)
+    if any(isinstance(node, Call) and node.op in COLLECTIVES for node in postorder(own)):
+        # The ranks' vote follows every exchange, and some of those wait for the counts.
+        checks.sort(key=lambda x: not (is_call(x, define_count) or is_call(x, check_size)))
     return routine._replace(checks=tuple(dict.fromkeys([*checks, *own])))
+
+
+def _bound_of(definition: Expr) -> Dim:
+    assert isinstance(definition, Call)
+    return DefineCount.of(definition).bound
 
 
 def pad_results(routine: Routine) -> Routine:

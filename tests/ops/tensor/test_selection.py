@@ -120,6 +120,21 @@ def test_bad_counts_are_errors(runner):
         run(x, np.ones(3, bool), floats(2, 5))
 
 
+def test_a_count_is_a_loops_length_and_a_size_in_its_body():
+    chosen = op.masked_select(X, MASK)
+
+    def body(total, row):
+        return total + row * op.slice(chosen, (1, 0), (1, 5), (1, 1)), None
+
+    total, _ = op.scan(body, op.zeros((1, 5), "float32"), chosen)
+    run, x = function_of(compiled, [X, MASK], total), floats(4, 5)
+    np.testing.assert_allclose(
+        run(x, np.array([1, 0, 1, 1], bool)), [x[[0, 2, 3]].sum(0) * x[2]], 1e-5
+    )
+    with pytest.raises(ShapeError, match="do not fit"):
+        run(x, np.array([1, 0, 0, 0], bool))
+
+
 SCRIPT = """
 @I.ir_module
 class Module:

@@ -39,7 +39,8 @@ def _in_any_dtype(rule: Callable[..., Any]) -> Callable[..., Any]:
     def infer(a: torch.Tensor, b: torch.Tensor, **options: Any) -> Any:
         if options.get("scale_a") is not None or a.dtype != b.dtype or b.ndim != 3:
             return rule(a, b, **options)
-        torch._check(a.shape[-1] == b.shape[-2], lambda: "the contracted sizes must be equal")
+        if a.shape[-1] != b.shape[-2]:
+            raise RuntimeError(f"grouped_mm cannot multiply the shapes {a.shape} and {b.shape}")
         return a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=options.get("out_dtype") or a.dtype)
 
     return lambda *args, **options: (infer if len(args) == 2 else rule)(*args, **options)

@@ -39,7 +39,9 @@ def _range(dim: Dim) -> tuple[Dim, Dim]:
     low: Dim = 0
     high: Dim = 0
     for monomial, coefficient in terms_of(dim):
-        ends = reduce(_times, map(_range_of_atom, monomial), (1, 1))
+        ends: tuple[Dim, Dim] = (1, 1)
+        for atom in monomial:
+            ends = _times(ends, _range_of_atom(atom))
         least, most = ends if coefficient > 0 else ends[::-1]
         low, high = low + coefficient * least, high + coefficient * most
     return low, high

@@ -54,8 +54,8 @@ def _order_background(
     waits = [s for s in stages if s.ordering.waits and not s.ordering.commits]
     for check in (stage for stage in stages if stage.ordering.can_fail):
         # The test of a count comes before the work that uses the count, exchanges included.
-        later = _followers(check, waits, needs) if has_counts else set()
-        needs[check] += [wait for wait in waits if wait not in later]
+        behind = _followers(check, waits, needs) if has_counts else set()
+        needs[check] += [wait for wait in waits if wait not in behind]
 
 
 def _followers(first: Stage, roots: list[Stage], needs: Needs) -> set[Stage]:

@@ -5,6 +5,12 @@ import pytest
 
 import gradsmith as gs
 from gradsmith import op
+from gradsmith.driver.pipeline import CompileOptions
+from gradsmith.ir import Graph
+from gradsmith.ir.routine import Routine
+from gradsmith.runtime.memory import Memory
+from gradsmith.runtime.program import Program
+from gradsmith.target import host_target
 from tests.ops.running import both_runners, compiled, function_of, tensor
 
 ENDS = tensor(4, dtype="int64", name="ends")
@@ -34,6 +40,15 @@ def test_products_with_epilogues(depth, width, transposed):
             new.transpose(axes)[group] -= x[rows].T @ dy[rows]
         for actual, desired in zip(run(x, w, dy, np.array(ends)), (y, dx, new), strict=True):
             np.testing.assert_allclose(actual, desired, atol=5e-4)
+
+
+def test_mixed_precision_rounds_the_factors_and_not_the_ends():
+    x, w = tensor("m", 3), tensor(4, 3, 2, name="w")
+    routine = Routine(Graph((x, w, ENDS), op.grouped_matmul(x, w, ENDS)))
+    run = Program(routine, CompileOptions(host_target(), "bfloat16"))
+    weights = np.arange(4, dtype=np.float32)[:, None, None] * np.ones((3, 2), np.float32)
+    y = run(Memory(), np.full((300, 3), 1.001, np.float32), weights, np.array([0, 257, 299, 300]))
+    assert y[:, 0].tolist() == [3] * 257 + [6] * 42 + [9]
 
 
 @both_runners

@@ -111,7 +111,7 @@ def converts(*names: str, table: Table = CONVERTERS) -> Callable[[Converter], Co
 
 def converter_for(target: Any, table: Table = CONVERTERS) -> Callable[..., Any] | None:
     if getattr(target, "namespace", None) != "aten":  # a library's own op goes by its full name
-        return table.get(target.name()) if isinstance(target, OpOverload) else None
+        return table.get(target._name) if isinstance(target, OpOverload) else None
     name, _, overload = target.__name__.partition(".")
     name = name if name.startswith("__") else name.removesuffix("_")
     return table.get(f"{name}.{overload}", table.get(name))
