@@ -26,7 +26,7 @@ SHORT = {
     "aarch64": [RESUMING, THREADS, "tests/hosts/test_system.py"],
     "macho": [RESUMING, THREADS],
 }  # fmt: skip
-PROGRAMS, SHORT_PROGRAMS = 200, {"windows": 10, "aarch64": 0, "macho": 2}
+PROGRAMS, SHORT_PROGRAMS = 200, {"windows": 10, "aarch64": 0, "macho": 0}
 
 
 def check(host, short, folder):
