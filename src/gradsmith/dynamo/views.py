@@ -47,7 +47,7 @@ class ViewStep(NamedTuple):
             return pytree.tree_leaves(self.op(base, *args, **kwargs))[self.position]
 
 
-class ViewTracker(Tensors):  # type: ignore[no-untyped-call]
+class ViewTracker(Tensors):
     """A tracer that notes how each view was taken."""
 
     def __init__(self, recording: Recording, ports: Ports, context: Any) -> None:

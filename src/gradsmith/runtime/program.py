@@ -191,10 +191,10 @@ class Program:
         arrays, marks = as_arguments(self.arguments, args), list[Mark]()
         loaded = self._load([array.shape for array in arrays], profiled=True)
 
-        @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-        def mark(_: int) -> None:
+        def note(_: int) -> None:
             marks.append(Mark(time.perf_counter(), first_word.value))
 
+        mark = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(note)
         with memory.lock:
             frame = Frame(self, loaded, memory.rehearsal(), [a.shape for a in arrays], mark)
             first_word = ctypes.c_int64.from_buffer(frame.memory.scratch.data)

@@ -37,7 +37,10 @@ def kernel_times(
             known[count] = stop.word
         dims = kernel.flops, kernel.nbytes, kernel.tasks, kernel.spare_cycles
         flops, nbytes, tasks, spare = (int(substitute(each, known)) for each in dims)
-        span = start.seconds - marks[0].seconds, stop.seconds - start.seconds
-        work = flops, nbytes, kernel.kind, kernel.phase, tasks if spare >= 0 else min(tasks, 1)
-        times.append(KernelTime(kernel.name, kernel.layers, *span, *work, workers))
+        time = KernelTime(
+            kernel.name, kernel.layers, start.seconds - marks[0].seconds,
+            stop.seconds - start.seconds, flops, nbytes, kernel.kind, kernel.phase,
+            tasks if spare >= 0 else min(tasks, 1), workers,
+        )  # fmt: skip
+        times.append(time)
     return times

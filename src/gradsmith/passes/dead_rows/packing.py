@@ -56,8 +56,7 @@ def skip_dead_rows(root: Expr, least_intensity: float = LEAST_INTENSITY) -> Expr
 
 
 def _sized(dim: Dim) -> int:
-    sizes = dict.fromkeys((x for x in variables_of(dim) if isinstance(x, Symbol)), _ANY_SIZE)
-    found = substitute(dim, {**sizes})
+    found = substitute(dim, {x: _ANY_SIZE for x in variables_of(dim) if isinstance(x, Symbol)})
     return found if isinstance(found, int) else _ANY_SIZE
 
 

@@ -19,7 +19,8 @@ def padded_bag(site: Site, table: Expr, *rest: Any) -> tuple[Any, ...]:
     """Only here does a negative padding count from the end. Elsewhere it means none."""
     *others, padding = rest
     is_negative = padding is not None and padding < 0
-    return embedding_bag(site, table, *others, padding + table.shape[0] if is_negative else padding)
+    others.append(padding + table.shape[0] if is_negative else padding)
+    return embedding_bag(site, table, *others)
 
 
 @converts("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only")
