@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-models test-browser test-windows test-aarch64 lint fuzz fuzz-loops fuzz-jit bench bench-programs check-install clean
+.PHONY: demo test test-slow test-models test-families test-opinfo test-browser test-windows test-aarch64 lint fuzz fuzz-loops fuzz-jit bench bench-programs check-install clean
 
 demo: .venv/.demo
 	$(BIN)/python examples/digits.py
@@ -15,6 +15,13 @@ test-slow: .venv/.test
 
 test-models: .venv/.test
 	$(BIN)/pytest -q -m models
+
+test-families: .venv/.test
+	$(BIN)/pytest -q -n auto -m families
+
+# OPINFO="--ops fft --resume wrong" narrows it; see --help.
+test-opinfo: .venv/.test
+	$(BIN)/python -m tests.frontends.torch.opinfo $(OPINFO)
 
 # It also needs Chromium: on PATH, or named by CHROMIUM.
 test-browser: .venv/.test

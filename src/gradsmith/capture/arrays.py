@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from gradsmith.frontends.torch.failures import USE_BACKEND
 from gradsmith.frontends.torch.tensors import dtype_of
 from gradsmith.ir.dtypes import numpy_dtype
 
@@ -34,7 +35,7 @@ class TracedArray:
     def _computed(self, *_: Any, **__: Any) -> NoReturn:
         self._refuse(
             "it computes with NumPy on an array that differs from call to call",
-            "make it a tensor first, with torch.as_tensor, or use NumPy outside the step",
+            f"make it a tensor first, with torch.as_tensor; for NumPy or SciPy, {USE_BACKEND}",
         )
 
     def __getattr__(self, name: str) -> Any:

@@ -21,6 +21,7 @@ from gradsmith.capture.python.observer import unobserved
 from gradsmith.capture.rules import ON_ACCUMULATION, ON_GRADIENT
 from gradsmith.capture.tensors import Tensors
 from gradsmith.frontends.torch.aliasing import MutableTensor
+from gradsmith.frontends.torch.failures import USE_BACKEND
 from gradsmith.frontends.torch.functions import USE_FULL_HOOK
 from gradsmith.frontends.torch.surrogates import SURROGATES
 from gradsmith.frontends.torch.trees import leaves_of, mapped
@@ -47,7 +48,6 @@ _RAW = {
     "__deepcopy__",
     "__reduce_ex__",
     "__dlpack__",
-    "__array__",
     "apply_",
     "map_",
     "share_memory_",
@@ -133,6 +133,8 @@ class Methods(TorchFunctionMode):
             return self._own[func](*args, **kwargs)
         if name == "__deepcopy__" and not self._autograd.requires_grad(args[0]):
             return args[0].clone()
+        if name == "__array__":
+            self._refuse("it hands a tensor to NumPy or SciPy", USE_BACKEND)
         if name in _RAW:
             self._refuse(f"it reads a tensor's memory, by {name}", "use clone() and tensor ops")
         if name.startswith(_FOREACH):

@@ -41,6 +41,7 @@ from gradsmith.capture.stand_ins import APPENDING, REPORTERS, SEALED, Poison, Si
 from gradsmith.capture.tensors import Tensors
 from gradsmith.frontends.torch.aliasing import MutableTensor
 from gradsmith.frontends.torch.draws import GENERATORS, DrawError, refusing_draws
+from gradsmith.frontends.torch.failures import USE_BACKEND
 from gradsmith.frontends.torch.frames import current_line
 from gradsmith.ir import Expr, Tuple, Var
 from gradsmith.ir.dims import symbol
@@ -282,7 +283,9 @@ class StepTrace:
 
         def fixed(x: Any) -> Any:
             if torch.is_tensor(x):
-                self.recording.refuse(f"it gives a tensor to {place.path}", "remove its cache")
+                self.recording.refuse(
+                    f"it gives a tensor to {place.path}", f"remove its cache, or {USE_BACKEND}"
+                )
             self.snapshot.pin(x)
             return x.decided() if type(x) is Number else int(x) if type(x) is torch.SymInt else x
 

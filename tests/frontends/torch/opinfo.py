@@ -113,7 +113,9 @@ class Sample:
         walk = Walk(TraceSizes(), lambda value: False, MissingOps())
         results = walk.run(module, [MutableTensor(x) for x in params])
         walk.missing.check()
-        results = Tuple([provided(walk.conditions[-1:], y.read()) for y in results])
+        results = Tuple(
+            [provided(walk.conditions[-1:], walk.sizes.counts.tied(y.read())) for y in results]
+        )
         return params, list(set_mode(results, True, gs.op.random.fold_in(0, 0)).args)
 
 

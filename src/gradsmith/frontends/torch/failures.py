@@ -11,6 +11,10 @@ from gradsmith.frontends.torch.frames import line_of
 
 FROM_DATA = re.compile(r"\bz?uf?\d")  # PyTorch's names for numbers read from tensors
 _ON_DATA = ("GuardOnDataDependentSymNode", "DataDependentOutputException")
+USE_BACKEND = (
+    'train torch.compile(model, backend="gradsmith"), which leaves such calls to Python and '
+    "compiles the rest"
+)
 
 
 class DataDependenceError(UnsupportedError):
@@ -23,6 +27,12 @@ def depends_on_data(error: Exception) -> bool:
 
 def untraceable(error: Exception) -> UnsupportedError:
     reason = next(iter(str(error).strip().splitlines()), "")
+    if ".numpy()" in reason:
+        return UnsupportedError(
+            "the model hands a tensor to NumPy or SciPy, which a compiled step cannot call",
+            where=line_of(error),
+            hint=USE_BACKEND,
+        )
     if depends_on_data(error) or FROM_DATA.search(reason):
         return DataDependenceError(
             "the model cannot be traced: its Python uses a number or a size that depends on the "

@@ -21,6 +21,9 @@ from gradsmith.frontends.torch.gradients import (
     refuse_module_hooks,
     refuse_tensor_hooks,
 )
+from gradsmith.frontends.torch.lengths import FixedAxisError
+from gradsmith.frontends.torch.ranges.folding import fold_loops
+from gradsmith.frontends.torch.ranges.tracing import TRACED_TURNS, UnevenLoopError
 from gradsmith.frontends.torch.recorded import RecordedProgram
 from gradsmith.frontends.torch.trace import Converted, Trace
 from gradsmith.frontends.torch.tracing import program_of
@@ -134,11 +137,23 @@ def _in_both_modes(
     return both._replace(condition=nn.by_mode(*map(or_true, conditions)))
 
 
+def _fold_loops(trace: Trace, model: torch.nn.Module, example: Example, evaluating: bool) -> None:
+    """Python after a loop has seen the turns that were traced, and must not have counted them."""
+    if not (turns := fold_loops(trace.program)):
+        return
+    sizes = {name: x.shape[axis] for _, x, axes in example.inputs for axis, name in axes.items()}
+    longer = {name: 2 * size for name, size in sizes.items()} if TRACED_TURNS in turns else None
+    if not is_faithful(trace, model, example, evaluating, example.tensors(longer)):
+        raise UnevenLoopError("the model then gives other results")
+
+
 def _trace_of(model: torch.nn.Module, example: Example, evaluating: bool) -> Trace:
     in_eval_mode = evaluating or not any(module.training for module in model.modules())
     use = example.size_use
     try:
         trace = Trace(program_of(model, example, evaluating), PREFIX, in_eval_mode)
+        if use.has_loops:
+            _fold_loops(trace, model, example, evaluating)
         if not use.lists_rows or is_faithful(trace, model, example, evaluating, example.tensors()):
             return trace
     except Error:
@@ -151,12 +166,31 @@ def _trace_of(model: torch.nn.Module, example: Example, evaluating: bool) -> Tra
 def _traced(
     model: torch.nn.Module, example: Example, evaluating: bool = False
 ) -> tuple[Trace, list[TensorType]]:
+    use = example.size_use
+    try:
+        return _typed(model, example, evaluating)
+    except FixedAxisError as fixed:
+        if use.has_loops:
+            raise
+        use.has_loops = True  # which is one way to fix a size
+        try:
+            return _typed(model, example, evaluating)
+        except UnevenLoopError as error:
+            fixed.message += f", in a loop that is no scan because {error.message}"
+        except Error:
+            pass
+        raise fixed from None
+
+
+def _typed(
+    model: torch.nn.Module, example: Example, evaluating: bool
+) -> tuple[Trace, list[TensorType]]:
     trace = _trace_of(model, example, evaluating)
     types = trace.bind_sizes([each.axes for each in example.inputs])
     for position, ((name, _, axes), type_) in enumerate(zip(example.inputs, types, strict=True)):
         for axis, dim in axes.items():
             if isinstance(type_.shape[axis], int):
-                raise UnsupportedError(
+                raise FixedAxisError(
                     f"axis {axis} of {name} cannot be the symbolic {dim}: the model fixes its size",
                     where=example.size_use.fixed_at.get((position, axis)),
                     hint=f"if another input has the axis {dim} too, name it there; to keep the "

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradsmith.errors import UnsupportedError
 from gradsmith.frontends.torch.frames import current_line, package_of
+from gradsmith.frontends.torch.ranges.tracing import SymbolicRanges
 
 _TRACERS = ("torch", "gradsmith")  # which take `Rows` for the one item that it is
 _JOINS = (torch.cat, torch.concat, torch.concatenate, torch.stack)
@@ -20,6 +21,10 @@ _JOINS = (torch.cat, torch.concat, torch.concatenate, torch.stack)
 
 class LengthError(UnsupportedError):
     """The model's Python counts the rows of a tensor with a symbolic size, or lists them."""
+
+
+class FixedAxisError(UnsupportedError):
+    """The trace of a model holds for only one size of an axis that was to be symbolic."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +76,7 @@ class SizeUse:
         self.calls_len = False
         # A trace that has made `Rows` is wrong if the model goes through them one by one.
         self.may_list_rows, self.lists_rows = True, False
+        self.has_loops = False  # whether to trace a loop over a symbolic `range` as one
         # The line that has fixed an axis, by the position of its input and the axis.
         self.fixed_at: dict[tuple[int, int], str | None] = {}
 
@@ -94,7 +100,8 @@ class SizeUse:
             return plain(x)
 
         lengths = patch.object(builtins, "len", symbolic) if self.calls_len else nullcontext()
-        with self._noting_fixed_axes(inputs), lengths, _Lengths(self):
+        ranges = SymbolicRanges().installed() if self.has_loops else nullcontext()
+        with self._noting_fixed_axes(inputs), lengths, _Lengths(self), ranges:
             yield
 
     def _noting_fixed_axes(self, inputs: Sequence[torch.Tensor]) -> AbstractContextManager[Any]:

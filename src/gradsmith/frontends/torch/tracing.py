@@ -17,6 +17,7 @@ from gradsmith.frontends.torch.recorded import RecordedProgram
 from gradsmith.frontends.torch.recorder import record
 from gradsmith.frontends.torch.snapshot import ModelSnapshot
 from gradsmith.frontends.torch.state import refuse_state
+from gradsmith.frontends.torch.surrogates import Surrogates
 
 
 def program_of(
@@ -40,7 +41,14 @@ def _recorded(model: nn.Module, example: Example, evaluating: bool) -> RecordedP
 
     def run(tensors: list[Tensor]) -> list[Tensor]:
         sizes = example.size_use.watching(tensors)
-        with sizes, asserting_checks(), grouping_experts(), watched(), ImpossibleDraws():
+        with (
+            sizes,
+            asserting_checks(),
+            grouping_experts(),
+            watched(),
+            ImpossibleDraws(),
+            Surrogates(),
+        ):
             return flattened.results(tensors)
 
     with borrowed(model, example, evaluating) as found:

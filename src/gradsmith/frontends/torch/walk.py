@@ -25,6 +25,8 @@ from gradsmith.frontends.torch.converters.selection import COUNTING
 from gradsmith.frontends.torch.decompose import Decomposition, Invocation, decompose
 from gradsmith.frontends.torch.failures import FROM_DATA
 from gradsmith.frontends.torch.frames import line_in
+from gradsmith.frontends.torch.ranges.converting import last_turn, scanned
+from gradsmith.frontends.torch.ranges.folding import last_of, python_loop
 from gradsmith.frontends.torch.sizes import TraceSizes
 from gradsmith.frontends.torch.subgraphs import CONTROL_FLOW
 from gradsmith.frontends.torch.tensors import constant, dtype_of
@@ -175,6 +177,10 @@ class Walk:
                 return _LOST
             results = CONTROL_FLOW[name](self._body, *args)
             return [MutableTensor(y if tracked else stop_gradient(y)) for y in results]
+        if node.target is python_loop:
+            return _LOST if lost else self._loop(tracked, *args)
+        if node.target is last_of:
+            return _LOST if lost else last_turn(self.sizes, *args)
         if not isinstance(node.target, OpOverload):
             raise UnsupportedError("")
         if node.target.namespace == NAMESPACE:
@@ -198,6 +204,16 @@ class Walk:
             inner.run(module, args),
             MutableTensor,
         )
+
+    def _loop(self, tracked: bool, module: Any, *operands: Any) -> list[MutableTensor]:
+        def turn(args: list[Any]) -> Any:
+            inner = replace(self, conditions=[])
+            results = inner.run(module, args, tracked)
+            if inner.conditions or any(y is _LOST for y in results):
+                raise UnsupportedError("it branches on a tensor" if inner.conditions else "")
+            return results
+
+        return scanned(turn, lambda x, value: x.write(value, self.has_gradient), *operands)
 
     def _number(self, value: Any) -> Any:
         if isinstance(value, torch.SymFloat):
