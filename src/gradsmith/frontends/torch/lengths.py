@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import torch
@@ -105,8 +105,8 @@ class SizeUse:
             yield
 
     def _noting_fixed_axes(self, inputs: Sequence[torch.Tensor]) -> AbstractContextManager[Any]:
-        sizes = {
-            (position, axis): size.node
+        sizes: dict[tuple[int, int], Any] = {
+            (position, axis): cast(Any, size).node
             for position, tensor in enumerate(inputs)
             for axis, size in enumerate(tensor.shape)
             if isinstance(size, torch.SymInt)
