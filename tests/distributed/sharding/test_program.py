@@ -15,10 +15,11 @@ from gradsmith.ir.graph import flatten
 from gradsmith.ir.routine import Routine
 from gradsmith.ops.interpreter import evaluate
 from tests.distributed.sharding.lockstep import run_in_lockstep
-from tests.ops import cases_nn, cases_primitives
+from tests.ops import cases_nn, cases_numerics, cases_primitives, cases_sorting
 from tests.ops.table import concrete
 
-CASES = [*cases_primitives.CASES, *cases_nn.CASES]
+SERIAL = [case for case in cases_numerics.CASES if case.op in (gs.op.fft, gs.op.solve)]
+CASES = [*cases_primitives.CASES, *cases_nn.CASES, *cases_sorting.CASES, *SERIAL]
 BOUNDS = np.array([0, 4, 4, 7])  # the middle rank has no rows
 DATA, MODEL = gs.ParallelConfig(data_parallel=3), gs.ParallelConfig(model_parallel=2)
 

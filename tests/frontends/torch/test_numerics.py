@@ -3,6 +3,7 @@
 `make test-opinfo` has many more forms of each op, at fixed sizes.
 """
 
+import copy
 import math
 
 import numpy as np
@@ -120,6 +121,14 @@ def test_layers_with_statistics(name):
     model = Lambda(lambda x, w, layer: layer(x * w), torch.rand(6), LAYERS[name]())
     batch = rows(4)
     assert_agrees(gs.from_torch(model, batch, {"x": {0: None}}), model, batch)
+
+
+def test_a_cumulative_batch_norm_under_jit():
+    jitted = copy.deepcopy(layer := nn.BatchNorm1d(4, momentum=None))
+    step = gs.jit(lambda x: jitted(x))
+    for _ in range(3):
+        torch.testing.assert_close(step(*(batch := rows(3))), layer(*batch))
+    torch.testing.assert_close(jitted.state_dict(), layer.state_dict())
 
 
 EDGES = [-math.inf, -40.5, -3, -2.5, -1e-3, -0.0, 0, 1e-30, 0.5, 1, 2, 9.99, 31, 1e30, math.inf]

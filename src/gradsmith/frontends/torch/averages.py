@@ -29,7 +29,7 @@ class CumulativeAverages(TorchFunctionMode):
             return func(*args, **kwargs or {})
         count, self._count = self._count, None
         x, *running = args[:3]
-        seen = [torch.zeros_like(each) for each in running]
+        seen: Any = [torch.zeros_like(each) for each in running]
         y = func(x, *seen, *args[3:], **kwargs or {})
         for old, new in zip(running, seen, strict=True):
             old.add_((new - old).detach() / count)

@@ -32,7 +32,7 @@ def _like_losses(log_probs: torch.Tensor, *rest: Any) -> torch.Tensor:
 
 def _like_signal(spectra: torch.Tensor, size: int, *rest: Any) -> torch.Tensor:
     defaults: Any = None, None, None, True, False, None, None, False
-    hop, _, _, center, _, _, length, is_complex = (*rest, *defaults[len(rest) :])
+    hop, _, _, center, _, _, length, is_complex = rest + defaults[len(rest) :]
     if length is None:
         length = (hop or size // 4) * (spectra.shape[-1] - 1) + (size % 2 if center else size)
     first = (spectra if is_complex else spectra.real)[..., 0, :1]

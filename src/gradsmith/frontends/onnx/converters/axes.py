@@ -11,7 +11,6 @@ from gradsmith.ir.dtypes import compute_dtype
 from gradsmith.ir.types import replaced
 from gradsmith.ops import op
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
-from gradsmith.ops.tensor.shapes import permuted
 
 
 def pieces(x: Expr, axis: int, counts: Sequence[Dim]) -> list[Expr]:
@@ -39,12 +38,6 @@ def joined(sizes: OnnxSizes, tensors: Sequence[Expr], axis: int) -> Expr:
 
 def stacked(sizes: OnnxSizes, tensors: Sequence[Expr], axis: int) -> Expr:
     return joined(sizes, [op.expand_dims(x, axis) for x in tensors], axis)
-
-
-def moved(x: Expr, source: int, target: int) -> Expr:
-    order = list(range(x.ndim))
-    order.insert(target % x.ndim, order.pop(source))
-    return permuted(x, order)
 
 
 def widened(function: Callable[[Expr], Any], x: Expr) -> Expr:

@@ -4,11 +4,11 @@ from typing import Any
 
 from gradsmith.errors import InvalidValueError, UnsupportedError
 from gradsmith.frontends.formulas import span
-from gradsmith.frontends.onnx.converters.axes import moved
 from gradsmith.frontends.onnx.node import Node, converts
 from gradsmith.ir import Dim, Expr
 from gradsmith.ops import op
 from gradsmith.ops.attributes import wrap_axis
+from gradsmith.ops.tensor.shapes import moved
 from gradsmith.ops.tensor.slicing import padded
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from gradsmith.errors import UnsupportedError
 from gradsmith.frontends.formulas import norm
-from gradsmith.frontends.onnx.converters.axes import moved, widened
+from gradsmith.frontends.onnx.converters.axes import widened
 from gradsmith.frontends.onnx.idioms import log_softmax
 from gradsmith.frontends.onnx.node import (
     Node,
@@ -22,7 +22,7 @@ from gradsmith.ir.dtypes import compute_dtype, is_float
 from gradsmith.ops import op
 from gradsmith.ops.nn.common import along
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
-from gradsmith.ops.tensor.shapes import positions
+from gradsmith.ops.tensor.shapes import moved, positions
 from gradsmith.ops.tensor.slicing import padded
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from gradsmith.errors import UnsupportedError
 from gradsmith.frontends.bodies import TracedBody
-from gradsmith.frontends.onnx.converters.axes import moved, stacked, unstacked
+from gradsmith.frontends.onnx.converters.axes import stacked, unstacked
 from gradsmith.frontends.onnx.converters.sequences import MOST_UNROLLED, steps_to_unroll
 from gradsmith.frontends.onnx.node import Collected, Growing, Node, Value, converts, fixed
 from gradsmith.frontends.trip_counts import UNCOUNTED_STEPS, Carried, counted_steps
@@ -16,7 +16,7 @@ from gradsmith.ir.types import same_type
 from gradsmith.ops import op
 from gradsmith.ops.attributes import wrap_axis
 from gradsmith.ops.primitives.domains import check_domain
-from gradsmith.ops.tensor.shapes import reshaped
+from gradsmith.ops.tensor.shapes import moved, reshaped
 
 # A loop over the axes of a shape is no longer than this. Unrolled, its results can decide shapes.
 _FEW_STEPS = 8

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from gradsmith.errors import InvalidValueError, UnsupportedError
-from gradsmith.frontends.onnx.converters.axes import moved, pieces, stacked, unstacked
+from gradsmith.frontends.onnx.converters.axes import pieces, stacked, unstacked
 from gradsmith.frontends.onnx.converters.elementwise import ACTIVATIONS
 from gradsmith.frontends.onnx.node import Node, converts_each
 from gradsmith.ir import Expr, const
@@ -20,6 +20,7 @@ from gradsmith.ops.nn.recurrent import (
     recurrent_layer,
 )
 from gradsmith.ops.primitives.arithmetic import as_dtype_of
+from gradsmith.ops.tensor.shapes import moved
 
 # Each activation's function, and the defaults of the alpha and the beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[[Expr, Any, Any], Any], tuple[float, ...]]] = {

@@ -4,7 +4,7 @@ from typing import Any
 
 from gradsmith.errors import InvalidValueError, OutOfRangeError, UnsupportedError
 from gradsmith.frontends.folding import tensor_of
-from gradsmith.frontends.onnx.converters.axes import joined, moved, stacked, unstacked
+from gradsmith.frontends.onnx.converters.axes import joined, stacked, unstacked
 from gradsmith.frontends.onnx.converters.shapes import split_into
 from gradsmith.frontends.onnx.node import (
     Collected,
@@ -18,6 +18,7 @@ from gradsmith.frontends.onnx.node import (
 from gradsmith.ir import Dim, Expr, const
 from gradsmith.ir.types import replaced
 from gradsmith.ops import op
+from gradsmith.ops.tensor.shapes import moved
 
 MOST_UNROLLED = 4096  # each step is a copy of the body in the graph, so compiling takes ever longer
 

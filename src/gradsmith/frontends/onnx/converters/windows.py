@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 from gradsmith.errors import InvalidValueError, ShapeError, UnsupportedError
 from gradsmith.frontends.formulas import convolved, norm
-from gradsmith.frontends.onnx.converters.axes import moved, widened
+from gradsmith.frontends.onnx.converters.axes import widened
 from gradsmith.frontends.onnx.node import Node, add_converters, converts
 from gradsmith.ir import Dim, Expr
 from gradsmith.ir.dims import ceil_divide, dim_max, product, provably_nonnegative
 from gradsmith.ops import op
 from gradsmith.ops.nn.common import along, flat_positions
+from gradsmith.ops.tensor.shapes import moved
 from gradsmith.ops.tensor.slicing import padded
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")

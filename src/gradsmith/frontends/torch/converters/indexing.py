@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gradsmith.frontends.formulas import span
+from gradsmith.frontends.formulas import span, with_axis
 from gradsmith.frontends.torch.converters.elementwise import promoted
 from gradsmith.frontends.torch.converters.registry import (
     Site,
@@ -47,14 +47,9 @@ def is_in(site: Site, x: Expr, choices: Expr, *, assume_unique: bool, invert: bo
     return op.all(op.not_equal(*pairs), -1) if invert else op.any(op.equal(*pairs), -1)
 
 
-def _with_axis(x: Expr) -> Expr:
-    """To PyTorch, a scalar has an axis 0."""
-    return reshaped(x, x.shape or (1,))
-
-
 @converts("index_select")
 def index_select(site: Site, x: Expr, axis: int, indices: Expr) -> Expr:
-    x = _with_axis(x)
+    x = with_axis(x)
     return reshaped(op.take(x, _from_start(indices, x, axis), axis), site.shape)
 
 
@@ -62,7 +57,7 @@ def index_select(site: Site, x: Expr, axis: int, indices: Expr) -> Expr:
 def gather(site: Site, x: Expr, axis: int, indices: Expr, **_: Any) -> Expr:
     if indices.tensor_type.size == 0:  # it may then have any rank
         return site.filled(0)
-    x, indices = _with_axis(x), _with_axis(indices)
+    x, indices = with_axis(x), with_axis(indices)
     return reshaped(op.gather_elements(x, _from_start(indices, x, axis), axis), site.shape)
 
 
@@ -96,7 +91,7 @@ def scatter(
 ) -> Expr:
     if indices.tensor_type.size == 0:
         return x
-    x, indices, values = _with_axis(x), _with_axis(indices), as_tensor(values, x.dtype)
+    x, indices, values = with_axis(x), with_axis(indices), as_tensor(values, x.dtype)
     for each in range(values.ndim):  # the source may be larger than the indices
         values = span(values, each, 0, indices.shape[each])
     places = _from_start(indices, x, axis)
@@ -117,7 +112,7 @@ def scatter_add(site: Site, x: Expr, axis: int, indices: Expr, values: Expr) -> 
 def index_reduce(
     site: Site, x: Expr, axis: int, indices: Expr, values: Expr, reduce: str, *, include_self: bool
 ) -> Expr:
-    x, values = (moved(_with_axis(each), axis, 0) for each in (x, values))
+    x, values = (moved(with_axis(each), axis, 0) for each in (x, values))
     places = reshaped(_from_start(indices, x, 0), (indices.tensor_type.size, 1))
 
     def put(base: Expr, updates: Expr, reduction: str) -> Expr:

@@ -20,8 +20,8 @@ def _spread(value: Any, x: Expr, axis: int | None) -> Expr:
 @converts("fake_quantize_per_channel_affine")
 def per_channel(site: Site, x: Expr, scale: Any, zero: Any, axis: int | None, *ends: int) -> Expr:
     refuse(axis is not None and is_float(zero.dtype), "with zero points that are floats")
-    grid = (op.stop_gradient(_spread(each, x, axis)) for each in (scale, zero))
-    return nn.fake_quantize(site.widened(x), *grid, *ends)
+    scale, zero = (op.stop_gradient(_spread(each, x, axis)) for each in (scale, zero))
+    return nn.fake_quantize(site.widened(x), scale, zero, *ends)
 
 
 @converts("fake_quantize_per_tensor_affine")
@@ -64,7 +64,7 @@ def observed(site: Site, x: Expr, observes: Expr, quantizes: Expr, *rest: Any) -
     least, most, scale, zero, rate, low, high, axis, by_channel, symmetric = rest
     axis = axis % x.ndim if by_channel else None
     refuse(
-        by_channel and least.shape != (x.shape[axis],),
+        axis is not None and least.shape != (x.shape[axis],),
         "before the observer has its shape: run the model once first",
     )
     observes, quantizes = (op.not_equal(reshaped(on, ()), 0) for on in (observes, quantizes))
@@ -73,10 +73,11 @@ def observed(site: Site, x: Expr, observes: Expr, quantizes: Expr, *rest: Any) -
         seen = as_tensor(reshaped(extreme(op.stop_gradient(x), others), old.shape), old.dtype)
         moved = op.where(op.isinf(old), seen, old + (seen - old) * rate)
         ends.append(op.where(observes, moved, old))
-    grid = [
+    fitted = _grid(ends[0], ends[1], low, high, symmetric)
+    scale, zero = (
         op.where(quantizes, reshaped(as_tensor(new, old.dtype), old.shape), old)
-        for new, old in zip(_grid(*ends, low, high, symmetric), (scale, zero), strict=True)
-    ]
-    for position, value in enumerate([*ends, *grid], 3):
+        for new, old in zip(fitted, (scale, zero), strict=True)
+    )
+    for position, value in enumerate([*ends, scale, zero], 3):
         site.write(position, value)
-    return op.where(quantizes, per_channel(site, x, *grid, axis, low, high), site.widened(x))
+    return op.where(quantizes, per_channel(site, x, scale, zero, axis, low, high), site.widened(x))

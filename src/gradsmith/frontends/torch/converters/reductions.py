@@ -86,7 +86,7 @@ def norm(
     if order == 0:
         return op.sum(op.not_equal(x, 0).astype(x.dtype), axes, keep)
     if order < 0:
-        return op.sum(op.abs(x) ** float(order), axes, keep) ** (1 / order)
+        return op.power(op.sum(op.abs(x) ** float(order), axes, keep), 1 / order)
     return formulas.norm(x, order, axes, keep)
 
 

@@ -111,7 +111,7 @@ def _register_pools(rank: int) -> None:
         ceil_mode, count_padding, *divisor = rest
         if any(divisor):
             values = _windows(widened(x), site.shape[-rank:], size, strides or size, padding, [1])
-            return op.sum(values, range(-rank, 0)) / divisor[0]
+            return op.divide(op.sum(values, range(-rank, 0)), divisor[0])
         return pooled("avg", site, x, size, strides or size, padding, 1, ceil_mode, count_padding)
 
     @converts(f"adaptive_avg_pool{rank}d", f"_adaptive_avg_pool{rank}d")
@@ -196,9 +196,9 @@ def _antialiased(
 ) -> Expr:
     """A product along each axis with `kernel`, which is widened to cover the pixels skipped."""
     refuse(not is_float(x.dtype), "of integers")
-    scales = scales[0] if isinstance(scales[0], list) else (*scales, None)[:2]
+    factors = scales[0] if isinstance(scales[0], list) else (*scales, None)[:2]
     x = widened(x)
-    for axis, scale in zip((2, 3), scales, strict=True):
+    for axis, scale in zip((2, 3), factors, strict=True):
         old, new = x.shape[axis], site.shape[axis]
         if old == new:
             continue

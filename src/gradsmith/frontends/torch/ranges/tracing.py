@@ -61,7 +61,7 @@ class _Turn:
     __radd__ = __add__
 
     def __sub__(self, other: Any) -> "_Turn":
-        return self + -other
+        return self.__add__(-other)
 
     def _exceeds(self, bound: Any) -> bool:
         return True if type(bound) is int and self.least > bound else self._used()
