@@ -73,6 +73,8 @@ class Patches:
             (torch.SymFloat, "__repr__", for_this_thread(torch.SymFloat.__repr__, self._size_repr)),
             # It logs a traceback of every error that it is about to raise.
             (logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
+            # It logs each guard on a size, which would pass for the step's own logging.
+            (logging.getLogger("torch.__trace"), "disabled", True),
             *((math, name, self.math[each]) for name, each in PYTHON_MATH.items()),
         ]
         with self._autograd.rules.installed(), inferring_grouped_products(), ExitStack() as stack:

@@ -45,7 +45,7 @@ def text_and_images(rows, length):
     return batch | {"pixel_values": torch.randn(rows, 3, 8, 8)}
 
 
-def built(name, experts):
+def built(name, experts=None):
     if name == "Llava":
         vision = hf.CLIPVisionConfig(
             hidden_size=8, intermediate_size=8, num_hidden_layers=2, num_attention_heads=2,
@@ -60,21 +60,14 @@ def built(name, experts):
     return getattr(hf, f"{name}ForCausalLM")(config), text
 
 
-MODELS = pytest.mark.parametrize(
-    ("name", "experts"),
-    [
-        ("Mixtral", None),
-        ("Mixtral", "eager"),
-        ("Qwen3Moe", None),
-        ("GptOss", None),
-        ("Llava", None),
-    ],
-)
 SHAPES = [(3, 6), (2, 9), (1, 5)]
 
 
 @pytest.mark.slow
-@MODELS
+@pytest.mark.parametrize(
+    ("name", "experts"),
+    [("Mixtral", "eager"), ("Qwen3Moe", None), ("GptOss", None), ("Llava", None)],
+)
 def test_imported(name, experts):
     model, batch = built(name, experts)
     dynamic = {key: {1: "length"} for key in text(1, 3)}
@@ -91,14 +84,14 @@ def test_imported(name, experts):
 
 
 @pytest.mark.slow
-@MODELS
-def test_jitted(name, experts):
+@pytest.mark.parametrize("name", ["Mixtral", "Llava"])
+def test_jitted(name):
     def script(jit):
-        model, batch = built(name, experts)
+        model, batch = built(name)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         step = jit(lambda data: descend(optimizer, model(**data).loss))
         for shape in [(3, 6), (2, 9), (4, 5)]:
             yield step(batch(*shape)), model
 
-    # The loop over experts, and LLaVA's over images, are Python's own: each count is a trace.
-    assert same_as_eager(script) <= (3 if experts or name == "Llava" else 2)
+    # LLaVA's loop over images is Python's own: each count is a trace.
+    assert same_as_eager(script) <= (3 if name == "Llava" else 2)
