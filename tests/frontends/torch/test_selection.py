@@ -109,7 +109,7 @@ def test_values_for_a_mask_must_be_as_many_as_it_selects():
 def test_the_line_that_fixes_an_axis_is_named():
     def forward(x):
         y = x * len(x)
-        return torch.stack([y[row] for row in range(len(x))])
+        return y * torch.tensor([[1.0], [2], [3]])
 
     with pytest.raises(UnsupportedError, match="the model fixes its size") as caught:
         gs.from_torch(Lambda(forward), torch.ones(3, 2))

@@ -68,7 +68,8 @@ check_size = Primitive("internal.check_size", CheckSize)
 def as_check(requirement: Requirement) -> Expr:
     """A requirement on counts, which the entry of a call is too early to test."""
     # A failure has room for two numbers. Those before them are shown as formulas.
-    *earlier, first, second = [*requirement.values, *[0] * (2 - len(requirement.values))]
+    shown: list[Dim] = [*requirement.values, *[0] * (2 - len(requirement.values))]
+    *earlier, first, second = shown
     message = requirement._replace(values=()).explain(earlier)
     return check_size(dim_value(first), requirement.margin, message, second)
 
