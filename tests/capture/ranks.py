@@ -89,6 +89,22 @@ def a_penalty_on_gradients_with_time_first():
     assert_alike(found, script(lambda f: f, lambda x: x))
 
 
+def selections_are_those_of_the_whole_batch():
+    def script(decorate, part):
+        torch.manual_seed(0)
+        model = mlp(4, 8, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        @decorate
+        def step(x):
+            chosen = x[x[:, 0] > 0]
+            return descend(optimizer, model(chosen).square().mean()), chosen
+
+        return contents([[step(part(torch.randn(rows, 4))) for rows in (8, 9)], model])
+
+    assert_alike(script(jit, lambda x: own(x, 2)), script(lambda f: f, lambda x: x))
+
+
 def noise_is_that_of_one_process():
     def draw(x):
         return F.dropout(x)
@@ -115,6 +131,7 @@ def ranks_that_disagree_are_refused():
 if __name__ == "__main__":
     uneven_rows_branches_and_failures()
     a_penalty_on_gradients_with_time_first()
+    selections_are_those_of_the_whole_batch()
     noise_is_that_of_one_process()
     ranks_that_disagree_are_refused()
     print(f"rank {RANK} is done")
