@@ -38,6 +38,7 @@ from gradsmith.passes.mode import set_mode
 from tests.ops.running import compiled, function_of, interpreted
 
 TOLERANCE = 1e-4  # of an element, and of the largest of its tensor
+ROUNDINGS = 4  # how many times PyTorch's own error against float64 ours may be
 FAULTS = ("wrong", "crashed")
 
 
@@ -119,7 +120,8 @@ class Sample:
         return params, list(set_mode(results, True, gs.op.random.fold_in(0, 0)).args)
 
 
-def compare(name, actual, expected, where=True):
+def compare(name, actual, expected, where=True, rounded=None):
+    """If PyTorch's `rounded` result is far from the exact one, the sample is ill conditioned."""
     expected = view_of(expected.resolve_neg().clone())
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         raise WrongError(f"{name} is {actual.dtype}{actual.shape}")
@@ -127,7 +129,9 @@ def compare(name, actual, expected, where=True):
     if expected.dtype.kind not in "biu":
         actual, expected = actual.astype(np.float64), expected.astype(np.float64)
         scale = np.abs(expected[np.isfinite(expected)]).max(initial=0.1)
-        agrees = np.isclose(actual, expected, TOLERANCE, TOLERANCE * scale, equal_nan=True)
+        lost = 0 if rounded is None else np.abs(view_of(rounded.clone()) - expected)
+        allowed = TOLERANCE * scale + ROUNDINGS * np.max(np.nan_to_num(lost, posinf=0), initial=0)
+        agrees = np.isclose(actual, expected, TOLERANCE, allowed, equal_nan=True)
     if (differs := ~agrees & where).any():
         raise WrongError(f"{name} has {actual[differs][:3]} for {expected[differs][:3]}")
 
@@ -155,10 +159,10 @@ def check(sample, runner):
 
     def compare_all(values, gradients):
         for n, y in enumerate(values):
-            compare(f"result {n}", actual[n], y.to(expected[n].dtype), where=not is_open)
+            compare(f"result {n}", actual[n], y.to(expected[n].dtype), not is_open, expected[n])
         for (n, dx), found in zip(gradients.items(), actual[len(values) :], strict=False):
             dx = dx.to(slopes[n].dtype)
-            compare(f"the gradient of input {n}", found, dx, where=dx.isfinite().numpy())
+            compare(f"the gradient of input {n}", found, dx, dx.isfinite().numpy(), slopes[n])
 
     try:
         compare_all(expected, slopes)

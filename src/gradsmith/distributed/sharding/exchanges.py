@@ -135,7 +135,7 @@ def _inspected(check: Call) -> tuple[Expr, Expr]:
     if check.op is op.check_finite:
         return x, op.sum(op.where(op.abs(x) < float("inf"), 0, x).astype("float64"))
     if check.op in (check_gradients, check_domain):
-        return x, x.astype("float64")
+        return x, op.sum(x.astype("float64"))
     if check.op is check_decision:
         return x, op.sum(op.logical_not(x).astype("float64"))
     assert check.op is op.check_index, check.op
