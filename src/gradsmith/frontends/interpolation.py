@@ -51,8 +51,13 @@ def is_inside(index: Expr, size: Dim) -> Any:
 def _reflected(point: Expr, low: float, high: Expr) -> Any:
     """`point`, mirrored at `low` and `high` until it lies between them."""
     length = high - low
-    phase = (point - low) % op.where(length > 0, length * 2, 1)
-    return op.where(length > 0, op.where(phase > length, length * 2 - phase, phase), 0) + low
+    # In PyTorch's order of operations, so that a point near an element falls in the same cell.
+    distance, span = (
+        op.where(point < low, low - point, point - low),
+        op.where(length > 0, length, 1),
+    )
+    rest, is_mirrored = distance % span, op.floor(distance / span) % 2 > 0
+    return op.where(length > 0, op.where(is_mirrored, length - rest, rest), 0) + low
 
 
 def sampled(x: Expr, grid: Expr, mode: str, padding: str, corners: bool) -> Expr:
@@ -66,7 +71,9 @@ def sampled(x: Expr, grid: Expr, mode: str, padding: str, corners: bool) -> Expr
         if padding == "reflection":
             margin = 0 if corners else 0.5
             point = _reflected(point, -margin, size - (1 - margin))
-        return point if padding == "zeros" else op.minimum(op.maximum(point, 0), size - 1)
+        if padding == "zeros":
+            return point
+        return op.where(point <= 0, 0, op.where(point >= size - 1, size - 1, point))
 
     def taps_of(coordinate: Expr, size: Dim) -> list[tuple[Any, Any]]:
         real = scalar(size, grid.dtype)

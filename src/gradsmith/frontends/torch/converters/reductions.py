@@ -86,7 +86,9 @@ def norm(
     if order == 0:
         return op.sum(op.not_equal(x, 0).astype(x.dtype), axes, keep)
     if order < 0:
-        return op.power(op.sum(op.abs(x) ** float(order), axes, keep), 1 / order)
+        is_zero = op.equal(x, 0)  # one such element makes the norm 0, with no gradient
+        total = op.sum(op.where(is_zero, 1, op.abs(x)) ** float(order), axes, keep)
+        return op.where(op.any(is_zero, axes, keep), 0, total ** (1 / order))
     return formulas.norm(x, order, axes, keep)
 
 
