@@ -14,6 +14,7 @@ from gradsmith.training.files.modules import save_module
 from tests.distributed.jobs import Rank, masked_batches
 from tests.distributed.models import MODELS, backbone
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
 TRAINED = {
@@ -69,12 +70,7 @@ def assert_same(found, expected, tolerance=1e-8):
         np.testing.assert_allclose(found[name], expected[name], 0, tolerance, err_msg=name)
 
 
-def on(mesh, *args):
-    """A case that launches `mesh`. More than two ranks share the cores of a small machine."""
-    return pytest.param(mesh, *args, marks=[pytest.mark.slow] if np.prod(mesh) > 2 else [])
-
-
-@pytest.mark.parametrize(("mesh", "name"), [on(m, n) for m in TRAINED for n in TRAINED[m]], ids=str)
+@pytest.mark.parametrize(("mesh", "name"), [(m, n) for m in TRAINED for n in TRAINED[m]], ids=str)
 def test_ten_steps_match_the_single_process(jobs, mesh, name):
     expected, tolerance = jobs.alone("train", name), 1e-4 if name == "head" else 1e-8
     for results in jobs.on(mesh)[0]:
@@ -83,7 +79,7 @@ def test_ten_steps_match_the_single_process(jobs, mesh, name):
         assert_same(found["weights"], expected["weights"], tolerance)
 
 
-@pytest.mark.parametrize("mesh", list(map(on, TRAINED)), ids=str)
+@pytest.mark.parametrize("mesh", list(TRAINED), ids=str)
 def test_every_loss_matches_the_single_process(jobs, mesh):
     for results in jobs.on(mesh)[0]:
         for name, expected in jobs.alone("losses").items():
@@ -123,7 +119,7 @@ def test_a_narrow_smoothed_head_needs_one_exchange_too(jobs):
     assert len(lines) == 4
 
 
-@pytest.mark.parametrize("mesh", [(2, 1), (1, 2), on((2, 2))], ids=str)
+@pytest.mark.parametrize("mesh", [(2, 1), (1, 2), (2, 2)], ids=str)
 def test_a_fault_on_one_rank_raises_on_all_and_changes_nothing(jobs, mesh):
     expected = {
         "label": ("OutOfRangeError", "label 11 is out of range for size 11"),
@@ -181,7 +177,6 @@ def test_ranks_predict_with_the_fresh_noise_of_the_single_process(jobs):
     assert len(np.unique(found)) == found.size
 
 
-@pytest.mark.slow
 def test_fit_divides_the_data_and_only_rank_0_shows_progress(jobs):
     ranks, shown = jobs.on((2, 2))
     for results in ranks:
@@ -190,7 +185,6 @@ def test_fit_divides_the_data_and_only_rank_0_shows_progress(jobs):
     assert shown.count("epoch 2/2") == 1
 
 
-@pytest.mark.slow
 def test_a_checkpoint_resumes_on_other_meshes(jobs):
     jobs.on((2, 2)), jobs.alone("fit")
     expected = jobs.alone("fit", "1x1")["weights"]

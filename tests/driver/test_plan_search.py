@@ -31,7 +31,9 @@ def least(model, arrays, **options):
     [
         (transformer(2, dropout=0.2), {}),
         (convnet(5), {}),
-        (transformer(2), {"precision": "bfloat16", "clip_norm": 1.0}),
+        pytest.param(
+            transformer(2), {"precision": "bfloat16", "clip_norm": 1.0}, marks=pytest.mark.slow
+        ),
     ],
     ids=["transformer", "convnet", "bfloat16"],
 )
@@ -47,6 +49,7 @@ def test_the_least_is_enough_and_changes_no_bit(model, options):
         trainer_of(model, memory_limit=limit - 1, **options).update(*arrays)
 
 
+@pytest.mark.slow
 def test_each_size_recomputes_only_what_it_must(monkeypatch):
     model = transformer(2, dropout=0.2)
     limit = least(model, batch(model, 64))
@@ -71,6 +74,7 @@ def test_each_size_recomputes_only_what_it_must(monkeypatch):
     assert np.isfinite(trainer_of(model, memory_limit=limit).update(*batch(model, 4)))
 
 
+@pytest.mark.slow
 def test_twelve_layers_fit_in_a_third_of_their_activations():
     trainer = trainer_of(model := transformer(12))
     program, arrays = trainer._engine.train, batch(model, 256)

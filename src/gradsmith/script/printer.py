@@ -166,12 +166,13 @@ class _FunctionPrinter:
 
     def body(self, name: str, body: Subgraph) -> list[str]:
         """A nested function, for the call that follows it."""
-        identifier = self.identifiers.fresh(name)
+        identifier, outer = self.identifiers.fresh(name), self.variables
+        self.variables = {}  # a body is closed, and two of them may share their parameters
         params = [f"{self.variable(param)}: {self.type(param.type)}" for param in body.params]
         function = Function(body.params, Tuple(body.results))
         lines = self.block(Block(tuple(function.bindings)))
         lines.append(f"return {self.expression(function.result)}")
-        self.bodies[id(body)] = identifier
+        self.bodies[id(body)], self.variables = identifier, outer
         return [*listed(f"def {identifier}(", params, "):"), *indented(lines)]
 
     def variable(self, var: Var) -> str:

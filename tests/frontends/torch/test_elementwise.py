@@ -37,6 +37,7 @@ def test_values_and_slopes_are_pytorchs(function, w):
     np.testing.assert_allclose(slopes, torch.autograd.grad(expected.sum(), w)[0], 1e-5)
 
 
-def test_slopes_at_ties_as_in_pytorch_2_14(monkeypatch):
+def test_slopes_at_ties_as_in_pytorch_2_14(monkeypatch, tmp_path):
+    monkeypatch.setenv("GRADSMITH_CACHE_DIR", str(tmp_path))  # as another version would miss
     monkeypatch.setattr(elementwise, "slope_at_tie", lambda name, tensor: 0.5 if tensor else 0)
     assert values_and_slopes(ties, torch.zeros(7))[1].tolist() == [0, 0, 0, 0.5, 0.5, 0.5, 0.5]

@@ -16,6 +16,8 @@ TAKE_BACKWARD = function_of(
     'dy: R.Tensor(("m", "i")), x: R.Tensor(("m", "n")), indices: R.Tensor(("i",), "int32")',
 )
 WITHOUT_PLAIN_LOOPS = {"bounded_range", "flatnonzero", "nonzero", "masked_select", "grouped_matmul"}
+EXCHANGES = {"all_reduce", "all_gather", "reduce_scatter"}
+LOOPS = {"scan", "cond", "while_loop", "nn.ctc_loss"}  # they stay ops, with bodies of ops
 ONE_ROW_FOR_EACH_OP = list({case.op: case for case in CASES}.values())
 
 
@@ -35,7 +37,7 @@ def test_every_op_becomes_loops_that_print_parse_and_compute_it(case):
             legalized(case.module["main"])
         return
     module = legalized(case.module["main"])
-    kept = {case.op.name} & {"all_reduce", "all_gather", "reduce_scatter", "nn.ctc_loss"}
+    kept = {case.op.name} & (EXCHANGES | LOOPS)
     assert ops_called(module) - {"call_tir", "run_loops"} == kept
     _, (_, sizes, args), _ = case.samples()
     results = leaves(compiled(module, "main")(*args))
