@@ -54,7 +54,7 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/compare.py
 
 bench-programs: .venv/.bench
-	$(BIN)/python benchmarks/compare_programs.py --programs tabular,sac,gan,pinn,ode,diffusion,mobilenet,bert,lora
+	$(BIN)/python benchmarks/compare_programs.py
 
 check-install:
 	scripts/check_install.sh
