@@ -46,6 +46,7 @@ class Autograd:
         self._assigned: set[Traced] = set()
         self._retained: list[Traced] = []
         self._cleared: set[Traced] = set()
+        self._absent: set[Traced] = set()  # the guards see that each call starts without these
         self._looked_at: set[Traced] = set()  # before they were cleared
         self._consumed: dict[Traced, bool] = {}  # whether the function had cleared it first
 
@@ -76,6 +77,8 @@ class Autograd:
             with torch._C.DisableTorchFunction():
                 found = None if place is None else self._snapshot.attribute(place, "grad").seen
             self._grads[traced] = found
+            if place is not None and found is None:
+                self._absent.add(traced)
         return self._grads[traced]
 
     def read_grad(self, tensor: torch.Tensor) -> torch.Tensor | None:
@@ -107,7 +110,8 @@ class Autograd:
     def final_grads(self) -> dict[Traced, torch.Tensor | None]:
         """What to leave in `.grad`. One that the next call would only discard is not stored."""
         kept = (each for each in self._grads if each in self._assigned and each.port is not None)
-        return {each: None if self._consumed.get(each) else self._grads[each] for each in kept}
+        left = {each: None if self._consumed.get(each) else self._grads[each] for each in kept}
+        return {each: x for each, x in left.items() if x is not None or each not in self._absent}
 
     def backward(
         self,

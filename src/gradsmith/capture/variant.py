@@ -169,7 +169,7 @@ class _Call:
         self._lengths = [[int(substitute(t.nbytes, sizes)) for t in group] for group in ports]
         starts = list(accumulate(map(len, ports), initial=native.first_argument))
         self._spans = [slice(*pair) for pair in pairwise(starts)]
-        self._addresses: list[Any] = [None, None]
+        self._addresses: list[Any] = [None, None, None]
         self._starts: list[int] = []
         self._ends: list[int] = []
         self.numbers = [n for n, (_, order) in enumerate(outputs) if order is None]
@@ -191,14 +191,17 @@ class _Call:
         """Take these addresses, unless something that is written overlaps anything else."""
         words, known = self.native.words, self._addresses
         if written != known[0] or fixed != known[1]:
-            known[:] = None, None
+            known[:] = None, None, None
             spans = sorted((a, a + n) for a, n in zip(written, self._lengths[0], strict=True) if n)
             self._starts, self._ends = [a for a, _ in spans], [b for _, b in spans]
             if any(a[1] > b[0] for a, b in pairwise(spans)) or self._overlap(fixed, 1):
                 return False
-            words[self._spans[0]], words[self._spans[1]] = known[:] = written, fixed
-        words[self._spans[2]] = passed
-        return not self._overlap(passed, 2)
+            words[self._spans[0]], words[self._spans[1]] = known[:2] = written, fixed
+        if passed != known[2]:
+            if self._overlap(passed, 2):
+                return False
+            words[self._spans[2]] = known[2] = passed
+        return True
 
     def _overlap(self, addresses: Any, group: int) -> bool:
         starts, ends = self._starts, self._ends

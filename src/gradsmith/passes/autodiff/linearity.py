@@ -9,7 +9,6 @@ from gradsmith.ops.composite import expand
 from gradsmith.ops.custom_gradient import CustomGradient
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.primitives.arithmetic import is_constant
-from gradsmith.ops.primitives.views import unstretched
 from gradsmith.passes.autodiff.expand import expand_gradients
 from gradsmith.passes.simplify import simplify
 
@@ -30,7 +29,9 @@ def is_linear(call: Call) -> bool:
 
 
 def _is_zero(x: Expr) -> bool:
-    return is_constant(unstretched(x), 0)
+    while isinstance(x, Call) and x.op in (op.broadcast_to, op.reshape, op.permute_dims):
+        x = x.args[0]
+    return is_constant(x, 0)
 
 
 def _keeps_linear(node: Expr, linear: Collection[Expr]) -> bool:
