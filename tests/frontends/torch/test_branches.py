@@ -9,6 +9,7 @@ from torch import nn
 
 import gradsmith as gs
 from gradsmith.errors import DecisionError
+from gradsmith.frontends.torch.branches import Outcomes
 from tests.frontends.torch.agreement import Lambda
 
 
@@ -51,6 +52,16 @@ def test_checks_survive_the_script_and_come_before_any_write(capfd):
     trainer.copy_to(model := copy.deepcopy(model).eval())
     batch = x, scale, torch.full((4,), 2)  # which only training refuses
     np.testing.assert_allclose(trainer.predict(*batch), model(*batch).item(), rtol=1e-5)
+
+
+def test_a_branch_keeps_its_place_as_python_specializes_the_code():
+    def decide(x):
+        return bool(x)
+
+    with Outcomes() as outcomes:
+        for _ in range(100):
+            decide(torch.ones(()))
+    assert len(outcomes.found) == 1
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 
 from gradsmith.errors import UnsupportedError
-from gradsmith.frontends.torch.frames import current_line, package_of
+from gradsmith.frontends.torch.frames import current_line, package_of, site_of
 from gradsmith.frontends.torch.trees import leaves_of
 from gradsmith.ir import Dim, Expr, const
 from gradsmith.ops import op
@@ -79,7 +79,7 @@ def _place() -> Hashable:
     for frame, _ in walk_stack(sys._getframe()):
         is_relay = frame.f_code.co_name in ("__torch_function__", "handle_torch_function")
         if package_of(frame) != "gradsmith" and not is_relay:
-            return frame.f_code, frame.f_lasti
+            return site_of(frame)
     return None
 
 

@@ -1,11 +1,13 @@
 """Finding the user's line among the frames of the libraries that run a model."""
 
+import dis
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import islice
 from traceback import walk_stack, walk_tb
 from types import FrameType
 from typing import Any
@@ -21,6 +23,15 @@ def package_of(frame: FrameType) -> str:
 @lru_cache(_KEPT_MODULES)
 def _package(module: str) -> str:
     return "collections" if module.startswith("namedtuple_") else module.partition(".")[0]
+
+
+def site_of(frame: FrameType) -> Hashable:
+    """The operation that `frame` is running, the same on every run."""
+    code, offset = frame.f_code, frame.f_lasti
+    if code.co_code[offset] in dis.hasjrel:  # the jumps of one condition share a span
+        return code, offset
+    # A call's offset moves once the interpreter has specialized it, but its span does not.
+    return code, next(islice(code.co_positions(), offset // 2, None))
 
 
 def _first_in_model(frames: Iterator[tuple[FrameType, int]]) -> str | None:

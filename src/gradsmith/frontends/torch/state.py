@@ -18,7 +18,7 @@ import torch
 
 from gradsmith.errors import InvalidValueError, UnsupportedError
 from gradsmith.frontends.torch.dataflow import Dataflow
-from gradsmith.frontends.torch.frames import line_of, line_that_makes, package_of
+from gradsmith.frontends.torch.frames import line_of, line_that_makes, package_of, site_of
 from gradsmith.frontends.torch.snapshot import ModelPlace, ModelSnapshot
 from gradsmith.frontends.torch.unknown import Unknown
 
@@ -167,7 +167,7 @@ class _Calls:
 
         def branch(answer: bool) -> bool:
             frame = next(f for f, _ in walk_stack(sys._getframe()) if package_of(f) != "gradsmith")
-            site = frame.f_code, frame.f_lasti
+            site = site_of(frame)
             met.append(site)
             return answer != (site in path and met.count(site) == 1)  # once, so that loops end
 
