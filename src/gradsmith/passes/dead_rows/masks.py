@@ -10,9 +10,10 @@ from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.graph import is_call
 from gradsmith.ops import op
 from gradsmith.ops.definition import Kind, kind_of
+from gradsmith.ops.nn.common import never_empty
 from gradsmith.ops.primitives.slices import Lattice
 from gradsmith.ops.primitives.views import unstretched
-from gradsmith.ops.tensor.shapes import permuted, reshaped
+from gradsmith.ops.tensor.shapes import reshaped
 from gradsmith.passes.dead_rows.access import Axes
 from gradsmith.passes.patterns.attention import HIDING
 from gradsmith.passes.simplify import Simplifier
@@ -50,8 +51,7 @@ class Masks:
         # With the axes before them, so that masks of positions agree with those of tokens.
         axes = [axis for axis in axes or range(varying[-1] + 1) if shape[axis] != 1]
         sizes = [size if axis in axes else 1 for axis, size in enumerate(shape)]
-        order = [*axes, *(axis for axis in range(len(shape)) if axis not in axes)]
-        flat = op.reshape(permuted(op.broadcast_to(mask, sizes), order), (product(sizes),))
+        flat = op.reshape(op.broadcast_to(mask, sizes), (product(sizes),))
         return Demand(tuple(axes), (self._canonical(flat),))
 
     def of_operand(self, call: Call, position: int) -> Demand | None:
@@ -95,15 +95,10 @@ class Masks:
             seen = op.iota(k.shape[1]) <= op.expand_dims(op.iota(q.shape[1]), 1) + diagonal
             bias = op.where(seen, bias, -math.inf)
         # In a row that is all as low, every key has weight. A NaN hides nothing.
-        best = op.max(_with_one_more(bias, 3, -math.inf), 3, True)
+        best = op.max(never_empty(bias), 3, True)
         hidden = (bias < best + HIDING) | op.equal(bias, -math.inf)
         visible = op.sum(op.logical_not(hidden).astype("int32"), (1, 2)) > 0
         return self._demand(op.reshape(visible, (*visible.shape, 1, 1)), k.shape, (0, 1))
-
-
-def _with_one_more(x: Expr, axis: int, value: float) -> Expr:
-    shape = [size + (each == axis) for each, size in enumerate(x.shape)]
-    return op.unslice(x, [0] * x.ndim, shape, [1] * x.ndim, value)
 
 
 def _unsliced(mask: Expr, rules: Lattice, axes: Collection[int]) -> Expr:

@@ -63,7 +63,7 @@ def _sized(dim: Dim) -> int:
 def _row_work(node: Expr) -> int:
     """At most the flops of a product for each of its rows, if it has a matrix for all of them."""
     if is_call(node, op.contract) or is_call(node, op.nn.linear_logsumexp):
-        return 2 * min(_sized(arg.tensor_type.size) for arg in node.args[1:2])
+        return 2 * _sized(node.args[1].tensor_type.size)
     return 0
 
 
