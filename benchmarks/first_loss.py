@@ -4,10 +4,12 @@ python benchmarks/first_loss.py [--ways from_pretrained,from_torch,jit] [--layer
 
 Each figure is a fresh process. A cold one has an empty cache, which a warm one finds filled.
 The clock starts after `import torch, transformers, peft`. It covers importing gradsmith, tracing,
-compiling and one step on two rows of 256 tokens. Only `from_pretrained` also reads the weights.
+compiling and one step on two rows of `--tokens`. Only `from_pretrained` also reads the weights.
 """
 
 import argparse
+import compileall
+import importlib.util
 import os
 import subprocess
 import sys
@@ -81,18 +83,18 @@ def by_jit(folder: str, batch: Batch) -> Callable[[], float]:
 WAYS = {"from_pretrained": by_from_pretrained, "from_torch": by_from_torch, "jit": by_jit}
 
 
-def measure(way: str, folder: str) -> None:
+def measure(way: str, folder: str, tokens: str) -> None:
     torch.manual_seed(0)
-    ids = torch.randint(VOCABULARY, (2, 256))
+    ids = torch.randint(VOCABULARY, (2, int(tokens)))
     first_loss = WAYS[way](folder, {"input_ids": ids, "labels": ids.clone()})
     start = time.perf_counter()
     loss = first_loss()
     print(time.perf_counter() - start, loss)
 
 
-def cold_and_warm(way: str, folder: str) -> list[list[float]]:
+def cold_and_warm(way: str, folder: str, tokens: str) -> list[list[float]]:
     """The seconds and the loss of each."""
-    command = [sys.executable, __file__, "--child", way, folder]
+    command = [sys.executable, __file__, "--child", way, folder, tokens]
     with tempfile.TemporaryDirectory() as cache:
         env = os.environ | {"GRADSMITH_CACHE_DIR": cache}
         runs = [subprocess.check_output(command, env=env) for _ in range(2)]
@@ -103,19 +105,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ways", default=",".join(WAYS))
     parser.add_argument("--layers", default="30,90")
-    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--tokens", default="64")
+    parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
     hf.logging.disable_progress_bar()
     if args.child:
         return measure(*args.child)
 
+    # Installing does this, but not for a checkout.
+    compileall.compile_dir(os.path.dirname(importlib.util.find_spec("gradsmith").origin), quiet=1)
     print(f"{'way':17}{'layers':>6}{'cold s':>9}{'warm s':>9}{'loss':>9}  cold, against the first")
     first: dict[str, float] = {}
     for layers in map(int, args.layers.split(",")):
         with tempfile.TemporaryDirectory() as folder:
             llama(layers).save_pretrained(folder)
             for way in args.ways.split(","):
-                (cold, loss), (warm, again) = cold_and_warm(way, folder)
+                (cold, loss), (warm, again) = cold_and_warm(way, folder, args.tokens)
                 if again != loss:
                     raise SystemExit(f"{way}: the loss is {loss} cold, but {again} warm")
                 ratio = cold / first.setdefault(way, cold)

@@ -25,6 +25,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: python -m pip install --editable ".[onnx,tables]" hypothesis mpmath pandas pytest pytest-xdist scipy
+      - run: python -m pip install --editable ".[onnx,tables]" hypothesis mpmath pandas pytest pytest-xdist scipy tensorboardX
       - run: python -m pytest -q -n auto -p tests.hosts.portable
       - run: python -m tests.fuzz --programs 200 --rotate

@@ -11,7 +11,10 @@ import sys
 import textwrap
 import time
 import traceback
+from unittest.mock import patch
 
+from gradsmith.capture import cache
+from gradsmith.capture.python import guard_code
 from tests.capture.twins import same_as_eager
 
 # PyTorch keeps some optimizers' scalars in float32, whatever the weights are.
@@ -177,7 +180,12 @@ def check(seed):
     """Raise if the script of this seed differs from eager. Returns how often it was compiled."""
     module = {"__name__": "script"}
     exec(compile(sample(random.Random(seed)), f"<script {seed}>", "exec"), module)
-    return same_as_eager(module["script"], TOLERANCE)
+    if seed % 2:
+        return same_as_eager(module["script"], TOLERANCE)
+    # As if it were large: its guards are loops, and a second run finds its traces on disk.
+    with patch.object(cache, "LEAST_NODES", 0), patch.object(guard_code, "_MANY_LINES", 0):
+        same_as_eager(module["script"], TOLERANCE)
+        return same_as_eager(module["script"], TOLERANCE)
 
 
 def main():

@@ -1,11 +1,11 @@
-"""The guards check a namespace's simple entries together, and long ones are kept on disk."""
+"""The guards check a namespace's simple entries together, and long ones run as loops."""
 
 import pytest
 import torch
 from torch import nn
 
 import gradsmith as gs
-from gradsmith.capture.python import guards
+from gradsmith.capture.python import guard_code
 
 
 class Layer(nn.Module):
@@ -28,15 +28,16 @@ class Layer(nn.Module):
         lambda layer: layer.register_forward_hook(lambda _, x, y: -y),
     ],
 )
-def test_each_entry_is_guarded_by_code_from_the_disk_too(change, monkeypatch):
-    monkeypatch.setattr(guards, "_MANY_LINES", 0)
-    x = torch.arange(3.0)
-    for layer in (Layer(), Layer()):
-        step = gs.jit(lambda layer, x: layer(x))
-        before = step(layer, x)
-        change(layer)
-        assert torch.equal(step(layer, x), layer(x))
-        assert not torch.equal(before, layer(x))
+@pytest.mark.parametrize("looped", [False, True])
+def test_each_entry_is_guarded(change, looped, monkeypatch):
+    monkeypatch.setattr(guard_code, "_MANY_LINES", 0 if looped else 1 << 30)
+    layer, x = Layer(), torch.arange(3.0)
+    step = gs.jit(lambda layer, x: layer(x))
+    before = step(layer, x)
+    assert torch.equal(step(layer, x), before) and len(step._variants) == 1
+    change(layer)
+    assert torch.equal(step(layer, x), layer(x))
+    assert not torch.equal(before, layer(x))
 
 
 def test_an_equal_entry_needs_no_new_trace():

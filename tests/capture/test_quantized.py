@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import gradsmith as gs
+from gradsmith.capture import quantized
 from gradsmith.training.quantize.encoder import FORMATS, encode
 from tests.ops.cases_quantized import from_nibbles
 
@@ -29,14 +30,24 @@ def step_of(model):
     return step
 
 
-def test_a_step_follows_its_frozen_weights_and_leaves_them_as_they_are(tmp_path):
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_a_step_follows_its_frozen_weights_and_leaves_them_as_they_are(
+    tmp_path, is_mapped, monkeypatch
+):
+    monkeypatch.setattr(quantized, "_BLOCK", 24)
     model, x = new_model(), torch.randn(5, 32)
+    if is_mapped:
+        torch.save(model[2].weight.data, tmp_path / "weight.pt")
+        model[2].weight.data = torch.load(tmp_path / "weight.pt", mmap=True)
     weight, step = model[2].weight, gs.jit(step_of(model), quantize="int4")
 
-    def one_element():
-        weight[7, 9] = 3
-
-    for change in (lambda: None, one_element, lambda: weight.data.add_(0.05)):
+    for change in (
+        lambda: None,
+        lambda: weight.data[7, 9].fill_(3),  # which PyTorch does not count
+        lambda: weight.data[30, 40].fill_(-2),
+        lambda: weight.data[:12].copy_(weight[:12].flip(0)),
+        lambda: weight.add_(0.05),
+    ):
         change()
         before, twin = weight.clone(), copy.deepcopy(model)
         codes, scales = encode("weight", weight.numpy(), FORMATS["int4"])

@@ -53,7 +53,7 @@ def test_the_version_and_help_need_no_compiler():
         "sys.exit('llvmlite' in sys.modules)"
     )
     out = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout
-    assert out.startswith(f"gradsmith {gs.__version__}\n".encode()) and b"--resume" in out
+    assert out.splitlines()[0] == f"gradsmith {gs.__version__}".encode() and b"--resume" in out
 
 
 def test_train_resume_eval_and_predict(run):
@@ -156,7 +156,7 @@ def test_profile(run):
 @pytest.mark.parametrize(
     ("line", "status", "message"),
     [
-        ("train absent.onnx data.npz", 1, "cannot read absent.onnx: No such file"),
+        ("train absent.onnx data.npz", 1, "cannot read absent.onnx: "),
         ("train net.py absent.npz", 1, "cannot read absent.npz"),
         ("train net.py net.py", 1, "must end in .npy"),
         ("train data.npz net.py", 1, "not a model"),

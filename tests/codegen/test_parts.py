@@ -17,7 +17,7 @@ class Model:
 
 def trained(monkeypatch, cpus):
     """The losses and the weights after some steps, and the number of objects that ran them."""
-    monkeypatch.setattr(parts, "LEAST_LINES", 1)
+    monkeypatch.setattr(parts, "LEAST_LINES", 1 if cpus > 1 else 1 << 30)
     monkeypatch.setattr(parts, "_MOST_PARTS", cpus)
     monkeypatch.setattr(parts.system, "allowed_cpus", lambda: set(range(8)))
     counts, split = [1], parts.split
@@ -37,6 +37,6 @@ def test_a_step_in_parts_gives_the_same_bits(monkeypatch):
     monkeypatch.setenv("GRADSMITH_CACHE_MB", "0")
     *whole, one = trained(monkeypatch, 1)
     *divided, several = trained(monkeypatch, 3)
-    assert (one, several) == (1, 3)
+    assert (one, several) == (1, 4)
     assert divided == whole
     assert whole[0][2] < whole[0][0]

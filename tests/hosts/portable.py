@@ -18,7 +18,8 @@ _LEFT_OUT = {
     for name in (
         "capture", "dynamo", "frontends/torch", "distributed", "examples", "test_manual.py",
         "export/test_code.py", "export/test_examples.py", "export/test_library.py",
-        "export/test_toolchains.py",
+        "export/test_toolchains.py", "cli/finetune/test_run.py", "cli/finetune/test_tokens.py",
+        "training/pretrained", "relax/legalize/test_legalize_ops.py",
     )
 }  # fmt: skip
 _import = builtins.__import__

@@ -4,24 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import filterfalse
+from typing import Any, NamedTuple
 
 import torch
 from torch._C._dynamo.guards import TensorGuards
 
 from gradsmith.capture.ports import TensorPort, as_tensor
-from gradsmith.capture.python.guards import Bind, Guards
+from gradsmith.capture.python.guard_code import GuardCode
+from gradsmith.capture.python.guards import Guards
 from gradsmith.capture.python.places import Place, PlaceKind
 from gradsmith.capture.routine import CapturedStep
 from gradsmith.capture.trace import StepTrace
 
 
-def binding_of(trace: StepTrace, step: CapturedStep, held: Sequence[TensorPort]) -> Bind:
-    """The function that checks a call's arguments, and gives a tuple for each of these:
+class Bound(NamedTuple):
+    """What the guards fetch for a call. They give it as a plain tuple, which is quicker to make."""
 
-    the addresses of the written, the fixed and the passed ports; the shapes of the passed ones;
-    the numbers; the objects that the effects need; the written tensors; the passed tensors, some of
-    which are copies that must outlive the native call; and the tensors of `held`.
-    """
+    written: tuple[int, ...]  # the addresses of these three groups of ports
+    fixed: tuple[int, ...]
+    passed: tuple[int, ...]
+    shapes: tuple[Any, ...]  # of the passed ports
+    numbers: tuple[Any, ...]
+    objects: tuple[Any, ...]  # that the effects need
+    changed: tuple[torch.Tensor, ...]
+    inputs: tuple[torch.Tensor, ...]  # some are copies, which must outlive the native call
+    held: tuple[torch.Tensor, ...]
+
+
+def binding_of(trace: StepTrace, step: CapturedStep, held: Sequence[TensorPort]) -> GuardCode:
+    """The function that checks a call's arguments, and gives the fields of `Bound`."""
     guards, (written, fixed, passed) = Guards(trace.snapshot), step.ports
     tensors = _guard_tensors(guards, trace, passed)
     _guard_numbers(guards, trace)
@@ -53,14 +64,8 @@ def _guard_tensors(guards: Guards, trace: StepTrace, passed: list[TensorPort]) -
     plain = [
         x for x in tensors if x not in copied and examples[x] is x.value and _is_plain(x.value)
     ]
-    # One native call usually vouches for all of these. If not, the tests below find which differs.
-    together = TensorGuards(
-        *(examples[place] for place in plain), dynamic_dims_sizes=None, dynamic_dims_strides=None
-    )
-    listed = ", ".join(tensors[place] for place in plain)
-    with guards.unless(f"{guards.constant(together.check)}({listed})"):
-        for place in plain:
-            guards.require(_type_tests(guards, tensors[place], examples[place]), place.path)
+    types, listed = guards.constant(_TensorTypes(plain)), ", ".join(map(tensors.__getitem__, plain))
+    guards.require_none(f"not {types}.fit({listed}) and {types}.differing({listed})", "a tensor")
     for place in filterfalse(set(plain).__contains__, tensors):
         port = ports[place] if place in copied else None
         guards.require(_type_tests(guards, tensors[place], examples[place], port), place.path)
@@ -72,6 +77,28 @@ def _guard_tensors(guards: Guards, trace: StepTrace, passed: list[TensorPort]) -
             same = f"{tensors[other]}.data_ptr() == {tensors[place]}.data_ptr()"
             guards.require(same, other.path)
     return tensors
+
+
+class _TensorTypes:
+    """One native call vouches for tensors like those that last passed the tests in Python."""
+
+    def __init__(self, places: Sequence[Place]) -> None:
+        self._expected = [(place.path, _type_of(place.value)) for place in places]
+
+    def fit(self, *tensors: torch.Tensor) -> bool:
+        return False
+
+    def differing(self, *tensors: torch.Tensor) -> str | None:
+        for x, (path, expected) in zip(tensors, self._expected, strict=True):
+            if not _is_plain(x) or _type_of(x) != expected:
+                return path
+        native = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        vars(self)["fit"] = native.check
+        return None
+
+
+def _type_of(x: torch.Tensor) -> tuple[Any, ...]:
+    return x.dtype, x.is_cpu, tuple(x.shape), x.stride(), x.requires_grad
 
 
 def _is_plain(x: torch.Tensor) -> bool:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import pickle
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
+from operator import methodcaller
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -14,7 +16,7 @@ from gradsmith.capture.numbers import Number
 from gradsmith.capture.ports import in_memory, memory_order
 from gradsmith.capture.python.places import Place, PlaceKind, refill, store
 from gradsmith.capture.python.snapshot import Change, HeapSnapshot, writable
-from gradsmith.capture.python.templates import Template, leaf, template_of
+from gradsmith.capture.python.templates import Template, applied, constant, leaf, template_of
 from gradsmith.capture.tensors import Tensors, Traced
 from gradsmith.errors import UnsupportedError
 from gradsmith.frontends.torch.frames import current_line
@@ -64,13 +66,8 @@ class Effects:
 
     def defer(self, function: Any, *args: Any, **kwargs: Any) -> None:
         """Have `function` called after each call of the step, with the values of that call."""
-        call = self._template((function, args, kwargs), "an argument", stored=False)
-
-        def run(leaves: Sequence[Any]) -> None:
-            function, args, kwargs = call(leaves)
-            function(*args, **kwargs)
-
-        self.calls.append(run)
+        parts = (self._template(x, "an argument", stored=False) for x in (function, args, kwargs))
+        self.calls.append(applied(_call, *parts))
 
     def method(self, place: Place, name: str) -> Callable[..., None]:
         """A function that defers a call of a method of the object at `place`."""
@@ -84,10 +81,8 @@ class Effects:
     def extend_lists(self) -> None:
         """Take the appended items as they are at the end, since the function may fill them late."""
         for place, items in self._appended.items():
-            self._extend(self._at(place), self._template(items, place.path, stored=True))
-
-    def _extend(self, target: Template, items: Template) -> None:
-        self.changes.append(lambda leaves: target(leaves).extend(items(leaves)))
+            target, new = self._at(place), self._template(items, place.path, stored=True)
+            self.changes.append(applied(_extend, target, new))
 
     def change(self, change: Change) -> None:
         place, key, value = change
@@ -95,16 +90,16 @@ class Effects:
         target = self._at(place if holder is place.value or place.holder is None else place.holder)
         new = self._template(value, place.path, stored=True)
         if key is None and place.kind in (PlaceKind.SEQUENCE, PlaceKind.SET):
-            self.changes.append(lambda leaves: refill(target(leaves), new(leaves)))
+            self.changes.append(applied(refill, target, new))
             return
         name = self._template(key, place.path, stored=True)
-        self.changes.append(lambda x: store(target(x), by_attribute, name(x), new(x)))
+        self.changes.append(applied(store, target, constant(by_attribute), name, new))
 
     def set_attribute(self, traced: Traced, name: str, value: Any) -> None:
         assert traced.port is not None
         place = self._snapshot.place_of(traced.tensor) or traced.port.place
         target, new = self._at(place), self._template(value, f"{place.path}.{name}", stored=True)
-        self.changes.append(lambda leaves: setattr(target(leaves), name, new(leaves)))
+        self.changes.append(applied(setattr, target, constant(name), new))
 
     def text(self, value: Any, show: Callable[[Any], str]) -> str:
         """A token, which any text that the step prints, stores or returns has replaced."""
@@ -153,8 +148,7 @@ class Effects:
         if isinstance(value, torch.SymInt | torch.SymFloat):
             return self._output(self._tensors.recording.size(value), None)
         if type(value) is TracedArray:
-            tensor = self._tensor(value.tensor, what, stored=False)
-            return lambda leaves: tensor(leaves).numpy()
+            return applied(methodcaller("numpy"), self._tensor(value.tensor, what, stored=False))
         if (
             type(value) is str
             and self._texts
@@ -174,13 +168,7 @@ class Effects:
         self._shown.update(numbers)
         found = [self._texts[number] for number in numbers]
         values = self._template([each.value for each in found], "a text", stored=False)
-        shows = [each.show for each in found]
-
-        def build(leaves: Sequence[Any]) -> str:
-            parts = zip(shows, values(leaves), between, strict=True)
-            return first + "".join(show(value) + after for show, value, after in parts)
-
-        return build
+        return applied(partial(_filled_in, first, [each.show for each in found], between), values)
 
     def _tensor(self, tensor: torch.Tensor, what: str, stored: bool) -> Template:
         traced = self._tensors.of(tensor)
@@ -204,15 +192,7 @@ class Effects:
         # With a spare place the axis is no multiple of the batch, which ranks would share out.
         padded = self._output(padded_to_bounds(value, spare=1), tuple(range(value.ndim)), key)
         sizes = [self._output(op.dim_value(size), None) for size in value.shape]
-
-        def trim(leaves: Sequence[Any]) -> Any:
-            tensor, shape = padded(leaves), tuple(size(leaves) for size in sizes)
-            if tensor.shape != shape:  # in place, so that all its templates give one tensor
-                part = tensor[tuple(map(slice, shape))]
-                tensor.set_(part.clone(memory_format=torch.contiguous_format))
-            return tensor
-
-        return trim
+        return applied(_trimmed, padded, *sizes)
 
     def _output(self, value: Expr, order: tuple[int, ...] | None, key: Any = None) -> Template:
         if (key := key or value) not in self._leaves:
@@ -230,6 +210,26 @@ class Effects:
 class _At:
     def __init__(self, place: Place) -> None:
         self.place = place
+
+
+def _trimmed(tensor: torch.Tensor, *shape: int) -> torch.Tensor:
+    if tensor.shape != shape:  # in place, so that all its templates give one tensor
+        part = tensor[tuple(map(slice, shape))].clone(memory_format=torch.contiguous_format)
+        tensor.set_(part)  # type: ignore[call-overload]
+    return tensor
+
+
+def _filled_in(first: str, shows: Sequence[Any], between: Sequence[str], values: Any) -> str:
+    parts = zip(shows, values, between, strict=True)
+    return first + "".join(show(value) + after for show, value, after in parts)
+
+
+def _extend(target: Any, items: Any) -> None:
+    target.extend(items)
+
+
+def _call(function: Any, args: Any, kwargs: Any) -> None:
+    function(*args, **kwargs)
 
 
 def _call_method(target: Any, name: str, args: Any, kwargs: Any) -> None:

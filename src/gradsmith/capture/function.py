@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 import torch
 
+from gradsmith.capture.cache import TraceCache
 from gradsmith.capture.history import CAUTIONS, Caution, Retrace, TraceHistory
 from gradsmith.capture.quantized import Copies, QuantizedVariant
 from gradsmith.capture.recording import Path
 from gradsmith.capture.routine import routine_of
 from gradsmith.capture.trace import StepTrace
-from gradsmith.capture.variant import Variant, draw_seed
+from gradsmith.capture.variant import Variant, draw_seed, interface_of
 from gradsmith.distributed.config import as_mesh
 from gradsmith.distributed.mpi import is_alone
 from gradsmith.driver.pipeline import CompileOptions
@@ -239,6 +240,7 @@ class Jitted(Generic[_P, _R]):
             self._note_miss(None if refuted else reason)
             return self._with_new_variant(action, arguments, form, seed, refuted)
 
+    @young_collections_only()
     def _with_new_variant(
         self, action: Any, arguments: Any, form: Any, seed: _Seed, refuted: dict[Path, str | None]
     ) -> Any:
@@ -280,16 +282,31 @@ class Jitted(Generic[_P, _R]):
             hint=obstacle.hint if obstacle else "pass it as a tensor, or keep it out of the step",
         )
 
-    @young_collections_only()
     def _traced(self, arguments: Any, form: Any, seed: _Seed, refuted: Any) -> Variant:
         traced = partial(self._trace, arguments, form, refuted)
         if self._mesh is not None:
             return self._mesh.variant(traced, form, self._memory)
-        trace = traced(StepTrace, seed)
         if self._copies is not None:
+            trace = traced(StepTrace, seed)
             return QuantizedVariant(trace, self._copies, self._options, form, self._memory)
-        step = routine_of(trace)
-        return Variant(trace, step, Program(step.routine, self._options), form, self._memory)
+        cache = TraceCache(arguments, (form, self._dynamic, [*refuted]), self._history)
+        if (variant := self._stored(cache, arguments, form)) is not None:
+            return variant
+        step = routine_of(trace := traced(StepTrace, seed))
+        cache.store(trace, step.routine, interface := interface_of(trace, step))
+        return Variant(interface, Program(step.routine, self._options), form, self._memory)
+
+    def _stored(self, cache: TraceCache, arguments: Any, form: Any) -> Variant | None:
+        if (stored := cache.load()) is None:
+            return None
+        program = Program(stored.routine, self._options)
+        variant, history = Variant(stored.interface, program, form, self._memory), stored.history
+        if not variant.passes_guards(arguments):
+            history.forget_created()
+            return None
+        history.created += self._history.created
+        vars(self._history).update(vars(history))  # in place, since bound methods share it
+        return variant
 
     def _trace(
         self, arguments: Any, form: Any, refuted: Any, kind: Callable[..., _T], seed: Any

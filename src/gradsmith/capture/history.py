@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from enum import Flag, auto
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 Key: TypeAlias = tuple[str, int]  # a path, and which of the places with that path
 
@@ -30,6 +30,12 @@ CAUTIONS = (
 )
 
 
+class CreatedState(NamedTuple):
+    optimizer: Any
+    group: dict[str, Any]
+    param: Any
+
+
 @dataclass
 class TraceHistory:
     numbers: dict[Key, Any] = field(default_factory=dict)  # as they last were
@@ -39,11 +45,17 @@ class TraceHistory:
     written: set[Key] = field(default_factory=set)  # arguments that are changed in place
     appended: set[Key] = field(default_factory=set)  # lists that only grow
     # The optimizer state made for the present call, which is removed again if that fails.
-    created: list[tuple[Any, Any]] = field(default_factory=list)
+    created: list[CreatedState] = field(default_factory=list)
 
     def forget_created(self) -> None:
-        for state, param in self.created:
-            state.pop(param, None)
+        for each in self.created:
+            each.optimizer.state.pop(each.param, None)
+
+    def spelled(self) -> str:
+        """Text that is the same in another process if the history is."""
+        axes = {key: sorted(each) for key, each in self.symbolic.items()}
+        sets = map(sorted, (self.varying, self.written, self.appended))
+        return ascii((self.numbers, self.shapes, axes, *sets))
 
     def varies(self, key: Key, value: Any) -> bool:
         if self.numbers.setdefault(key, value) != value:

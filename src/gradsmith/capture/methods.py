@@ -5,6 +5,7 @@ from __future__ import annotations
 import types
 from collections.abc import Callable
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -105,7 +106,7 @@ class Methods(TorchFunctionMode):
             tensor.item: tensors.item,
             tensor.tolist: self._to_list,
             tensor.numpy: lambda x, force=False: TracedArray(x.detach(), self._refuse),
-            tensor.__format__: lambda x, spec: text(x, lambda value: format(value, spec)),
+            tensor.__format__: lambda x, spec: text(x, methodcaller("__format__", spec)),
             tensor.__repr__: lambda x, **_: text(x, repr),
         }
 

@@ -230,7 +230,7 @@ class Number:
         return self.apply(op.round, float, self._binary("mul", self, scale)) / scale
 
     def __format__(self, spec: str) -> str:
-        return self.context.text(self, lambda value: format(value, spec))
+        return self.context.text(self, operator.methodcaller("__format__", spec))
 
     def __repr__(self) -> str:
         return self.context.text(self, repr)

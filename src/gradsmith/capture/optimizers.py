@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from gradsmith.capture.autograd import Autograd
 from gradsmith.capture.effects import Effects
-from gradsmith.capture.history import TraceHistory
+from gradsmith.capture.history import CreatedState, TraceHistory
 from gradsmith.capture.python.bytecode import Author, author_of
 from gradsmith.capture.python.observer import Observer
 from gradsmith.capture.python.places import MISSING, Place
@@ -144,14 +144,14 @@ class Optimizers:
                 if self._autograd.get_grad(param) is None:
                     continue
                 with torch._C.DisableTorchFunction(), _disable_current_modes():
-                    state = _initial_state(optimizer, group.entries, param)
+                    state = initial_state(optimizer, group.entries, param)
                 if state:
                     optimizer.state[param] = state
-                    self._history.created.append((optimizer.state, param))
+                    self._history.created.append(CreatedState(optimizer, group.value, param))
                     snapshot.adopt(states, param)
 
 
-def _initial_state(optimizer: Any, group: dict[str, Any], param: torch.Tensor) -> dict[str, Any]:
+def initial_state(optimizer: Any, group: dict[str, Any], param: torch.Tensor) -> dict[str, Any]:
     """The state that the first step would make for `param`. The optimizer is left as it was."""
     outputs: list[list[Any]] = [[] for _ in inspect.signature(optimizer._init_group).parameters]
     states, grad = optimizer.state, param.grad

@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 
+from gradsmith.capture.binding import Bound
 from gradsmith.capture.ports import TensorPort
 from gradsmith.capture.routine import CapturedStep, routine_of
 from gradsmith.capture.trace import StepTrace
-from gradsmith.capture.variant import Variant
+from gradsmith.capture.variant import Variant, interface_of
 from gradsmith.driver.pipeline import CompileOptions
 from gradsmith.errors import InvalidValueError
 from gradsmith.frontends.torch.tensors import view_of
 from gradsmith.hosts import system
-from gradsmith.ir import Expr, Graph, Var, rewrite
-from gradsmith.ops.primitives.quantized import GROUP
+from gradsmith.ir import Array, Expr, Graph, Var, rewrite
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.program import Program
 from gradsmith.training.quantize.choice import usual_formats
 from gradsmith.training.quantize.encoder import Encoding, empty_parts, encode
 from gradsmith.training.quantize.weights import in_parts
 
-# PyTorch counts every write but one through `.data`, as PEFT's merging is. For those, this many
-# runs of elements are compared at each call. Reading more would keep the original in memory.
-_SAMPLED_RUNS = 4
+_BLOCK = 256  # words on each side of a square that is summed both ways while it is in the cache
 
 
 def frozen_ports(step: CapturedStep, encoding: Encoding) -> dict[TensorPort, Encoding]:
@@ -45,12 +44,18 @@ def frozen_ports(step: CapturedStep, encoding: Encoding) -> dict[TensorPort, Enc
     return {ports[var]: each for var, each in found.items()}
 
 
-class _Source(NamedTuple):
-    """What is known of a tensor's contents, without reading them all."""
+def _checksum(weight: Array) -> bytes:
+    """It reads every element, since PyTorch does not count a write through `.data` or NumPy.
 
-    address: int
-    version: int
-    sample: bytes
+    A hash of them all would take as long as a step, so it hashes sums of rows and of columns.
+    """
+    data, square = weight.reshape(-1).view(np.uint8), 8 * _BLOCK * _BLOCK
+    whole = data.size // square * square
+    digest = hashlib.sha256(data[whole:].data)
+    for block in data[:whole].view(np.uint64).reshape(-1, _BLOCK, _BLOCK):
+        digest.update(block.sum(0).data)
+        digest.update(block.sum(1).data)
+    return digest.digest()
 
 
 class QuantizedCopy:
@@ -58,20 +63,24 @@ class QuantizedCopy:
 
     def __init__(self, port: TensorPort, encoding: Encoding) -> None:
         self._name, self._order, self.encoding = port.place.path, port.order, encoding
-        starts = np.linspace(0, port.tensor.numel() - GROUP, _SAMPLED_RUNS, dtype=np.int64)
-        self._sampled = (starts[:, None] + np.arange(GROUP)).ravel()
-        self._source: _Source | None = None
+        self._source: tuple[int, bytes | None] | None = None
         self._tensor: torch.Tensor | None = None  # held, so that no other gets its address
+        self._is_mapped = False
 
     def follow(self, tensor: torch.Tensor) -> tuple[int, ...]:
         """The addresses of the parts, which are made again if `tensor` has changed."""
         weight = view_of(tensor).transpose(self._order)
         version = 0 if tensor.is_inference() else tensor._version
-        source = _Source(tensor.data_ptr(), version, weight.reshape(-1)[self._sampled].tobytes())
-        if source != self._source:
-            self.parts = encode(self._name, weight, self.encoding)
-            self._source, self._tensor = source, tensor.detach()
-            system.page_out(source.address, weight.nbytes)
+        span = tensor.data_ptr(), weight.nbytes
+        if self._tensor is None or self._tensor.data_ptr() != span[0]:
+            self._tensor, self._source = tensor.detach(), None
+            self._is_mapped = system.is_private_mapping(*span)
+        # Reading a weight that is still its file's would keep the original in memory.
+        is_as_stored = self._is_mapped and not system.has_written_pages(*span)
+        if (source := (version, None if is_as_stored else _checksum(weight))) != self._source:
+            self.parts, self._source = encode(self._name, weight, self.encoding), source
+            if is_as_stored:
+                system.page_out(*span)
         return tuple(part.ctypes.data for part in self.parts)
 
 
@@ -117,10 +126,11 @@ class QuantizedVariant(Variant):
         found = copies.of(step)
         self._copies = list(found.values())
         step = _over_parts(step, {port: copy.encoding for port, copy in found.items()})
-        super().__init__(trace, step, Program(step.routine, options), form, memory, list(found))
+        interface = interface_of(trace, step, list(found))
+        super().__init__(interface, Program(step.routine, options), form, memory)
 
     def _placed(self, bound: Any, shapes: Any) -> Any:
-        written, fixed, *rest, tensors = bound
-        pairs = zip(self._copies, tensors, strict=True)
+        bound = Bound(*bound)
+        pairs = zip(self._copies, bound.held, strict=True)
         parts = tuple(address for copy, tensor in pairs for address in copy.follow(tensor))
-        return super()._placed((written, fixed[: -len(parts)] + parts, *rest, tensors), shapes)
+        return super()._placed(bound._replace(fixed=bound.fixed[: -len(parts)] + parts), shapes)

@@ -15,12 +15,13 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
+from gradsmith.capture.binding import Bound
 from gradsmith.capture.history import Caution, Key
 from gradsmith.capture.ports import TensorPort
 from gradsmith.capture.python.places import Place
 from gradsmith.capture.routine import CapturedStep, routine_of
 from gradsmith.capture.trace import StepTrace
-from gradsmith.capture.variant import Variant, draw_seed
+from gradsmith.capture.variant import Variant, draw_seed, interface_of
 from gradsmith.distributed.config import ParallelConfig
 from gradsmith.distributed.mpi import World, digest, join, raised_everywhere
 from gradsmith.distributed.sharding.exchanges import collectives_of
@@ -205,7 +206,8 @@ class _MeshVariant(Variant):
                 "gs.jit cannot share out this step: no argument has rows",
                 hint="pass each rank's part of the batch as a tensor",
             )
-        super().__init__(trace, step, mesh.program(step.routine), form, memory, (*written, *fixed))
+        interface = interface_of(trace, step, (*written, *fixed))
+        super().__init__(interface, mesh.program(step.routine), form, memory)
         self._world, self._purpose = mesh.world, f"take step {next(_serials)}"
         self._held = [(port.place.path, _is_weight(port)) for port in (*written, *fixed)]
         self._whole = [_BATCH not in symbols_of(var.shape) for var in self._passed]
@@ -215,17 +217,17 @@ class _MeshVariant(Variant):
     def bind(self, arguments: Any) -> Any:
         world, bound = self._world, self._guards(arguments)
         try:
-            sizes = {} if type(bound) is str else sizes_of(self._passed, bound[3])
+            sizes = {} if type(bound) is str else sizes_of(self._passed, Bound(*bound).shapes)
         except ShapeError:
             bound = "the sizes of its arguments"
         if type(bound) is str:
             world.vote(self._purpose, _MISFIT)
             return bound
-        *_, shapes, numbers, _, _, passed, held = bound
-        rows = int(sizes.pop(_BATCH))
+        bound, rows = Bound(*bound), int(sizes.pop(_BATCH))
+        shapes, held = bound.shapes, bound.held
         alike = {f"the size {name}": size for name, size in sizes.items()}
-        alike |= zip(self._names, numbers, strict=True)
-        inputs = zip(self._passed, passed, self._whole, strict=True)
+        alike |= zip(self._names, bound.numbers, strict=True)
+        inputs = zip(self._passed, bound.inputs, self._whole, strict=True)
         alike |= {var.name_hint: _checksum(x) for var, x, is_whole in inputs if is_whole}
         votes = world.vote(self._purpose, 2 * rows + any(map(_is_unverified, held)), digest(alike))
         if any(first == _MISFIT for first, _ in votes):
@@ -260,7 +262,7 @@ class _MeshVariant(Variant):
         try:
             return super().run(prepared, lambda: shared)
         finally:
-            for tensor in prepared[1][-1]:
+            for tensor in prepared[1].held:
                 _agreed[tensor] = _version(tensor)
 
     def _failure(self, error: Error) -> Error:

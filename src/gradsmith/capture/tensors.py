@@ -84,6 +84,7 @@ class Tensors(QuickMode):
         self.numbers: dict[Any, Number] = {}  # by the sentinels that stand for them in a call
         self.unseen: set[Any] = set()  # those of them that no op has had yet
         self.lifted: list[tuple[Any, Traced, Expr]] = []  # constants, each after its storage
+        self.namespaces: set[str] = set()  # of the ops that it has been given
         self._traced: dict[int, Traced] = {}
         self._walk = Walk(recording.sizes, self.leaves.reach, MissingOps(), keyed=self._keyed)
 
@@ -159,6 +160,7 @@ class Tensors(QuickMode):
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
         func = aten.zeros.default if func is aten._efficientzerotensor.default else func
         name = func.overloadpacket.__name__
+        self.namespaces.add(func.namespace)
         if name in _TO_PYTHON:
             return self._to_python(name, *args, **kwargs)
         if name == "lift_fresh" and not self.is_known(args[0]):

@@ -8,7 +8,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,8 @@ from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defi
 
 from gradsmith.capture.binding import binding_of
 from gradsmith.capture.ports import TensorPort
+from gradsmith.capture.python.guard_code import GuardCode
+from gradsmith.capture.python.templates import Template
 from gradsmith.capture.recording import Path
 from gradsmith.capture.routine import CapturedStep
 from gradsmith.capture.trace import StepTrace
@@ -39,30 +41,54 @@ def draw_seed() -> int:
         return int(torch.empty((), dtype=torch.int64).random_())
 
 
+class Interface(NamedTuple):
+    """All that a variant needs of its trace, besides the routine. It can be pickled."""
+
+    guards: GuardCode
+    path: Path
+    lines: list[str | None]  # of the decisions
+    conditions: list[Dim]  # on sizes: each is at least zero
+    result: Template
+    effects: list[Template]
+    orders: list[tuple[int, ...] | None]  # of each output's axes, or None for a number
+    draws: bool
+    scalars: list[str]  # their dtypes
+    ports: list[int]  # how many there are in each group
+
+
+def interface_of(
+    trace: StepTrace, step: CapturedStep, held: Sequence[TensorPort] = ()
+) -> Interface:
+    recording, effects = trace.recording, trace.effects
+    return Interface(
+        binding_of(trace, step, held),
+        recording.path,
+        recording.lines,
+        list(recording.sizes.conditions.values()),
+        trace.result,
+        [*effects.changes, *effects.calls],
+        [output.order for output in effects.outputs],
+        recording.seed in step.scalars,
+        [var.dtype for var in step.scalars],
+        [len(group) for group in step.ports],
+    )
+
+
 class Variant:
     """`bind(arguments)` gives what `run` takes or, if they do not fit, the reason as text."""
 
-    def __init__(
-        self,
-        trace: StepTrace,
-        step: CapturedStep,
-        program: Program,
-        form: Any,
-        memory: Memory,
-        held: Sequence[TensorPort] = (),
-    ) -> None:
-        self.form, self.program, self._memory, effects = form, program, memory, trace.effects
-        self._path, self._lines = trace.recording.path, trace.recording.lines
-        self._conditions = list(trace.recording.sizes.conditions.values())
-        self._result, self._effects = trace.result, [*effects.changes, *effects.calls]
-        results = zip(flatten(program.routine.graph.result), effects.outputs, strict=True)
-        self._outputs = [(value.tensor_type, output.order) for value, output in results]
-        self._draws = trace.recording.seed in step.scalars
-        self._scalars = _Words([var.dtype for var in step.scalars])
+    def __init__(self, interface: Interface, program: Program, form: Any, memory: Memory) -> None:
+        self.form, self.program, self._memory = form, program, memory
+        self._path, self._lines = interface.path, interface.lines
+        self._conditions, self._draws = interface.conditions, interface.draws
+        self._result, self._effects = interface.result, interface.effects
+        results = zip(flatten(program.routine.graph.result), interface.orders, strict=True)
+        self._outputs = [(value.tensor_type, order) for value, order in results]
+        self._scalars = _Words(interface.scalars)
         self._numbers = _Words([type_.dtype for type_, order in self._outputs if order is None])
         types = (var.tensor_type for var in program.arguments)
-        self._types = [[next(types) for _ in group] for group in step.ports]
-        self._guards = binding_of(trace, step, held)
+        self._types = [[next(types) for _ in range(count)] for count in interface.ports]
+        self._guards = interface.guards.function()
         self._frames: dict[Any, _Call | None] = {}
 
     def is_among(self, refuted: Collection[Path]) -> bool:
@@ -70,6 +96,9 @@ class Variant:
 
     def refuted_by(self, error: DecisionError) -> dict[Path, str | None]:
         return {self._path[: error.number + 1]: self._lines[error.number]}
+
+    def passes_guards(self, arguments: Any) -> bool:
+        return type(self._guards(arguments)) is not str
 
     def bind(self, arguments: Any) -> Any:
         bound = self._guards(arguments)

@@ -12,6 +12,7 @@ from gradsmith.codegen.instructions import instruction
 from gradsmith.codegen.text import TYPES, FunctionText, Value, literal, sequence, suffix, vector_of
 from gradsmith.ir.dims import (
     Atom,
+    Bounded,
     Counter,
     Dim,
     Extremum,
@@ -34,6 +35,8 @@ from gradsmith.loops.scalars import (
 )
 from gradsmith.target import Target
 
+_SIZES = (Symbol, Bounded, Extremum, Quotient)  # atoms that change only by being named again
+
 
 class Emitted(Scalar):
     """`Emitted(value, dtype)`: a value already computed, for expansions to build on."""
@@ -55,7 +58,8 @@ class Expressions:
         self.text, self.target, self.routines = text, target, routines
         self.index_type = f"i{target.pointer_bits}"
         self.names: dict[Atom | Buffer, Value] = {}
-        self.sizes: dict[Atom, Value] = {}  # every launch of a step needs the same few
+        # Every launch of a step needs the same few.
+        self.sizes: dict[Atom | tuple[Dim, str], Value] = {}
         self.lane: Counter | None = None
         self.mask: Value | None = None
         self.slots: dict[Local, str] = {}
@@ -92,9 +96,13 @@ class Expressions:
 
     def index(self, index: Dim, type_: str = "") -> Value:
         type_ = type_ or self.index_type
+        if (total := self.sizes.get((index, type_))) is not None:
+            return total
         total, *rest = self._terms(index, type_) or [literal(0, type_)]
         for term in rest:
             total = self.text.binary("add", total, term)
+        if total.level == 0 and all(isinstance(x, _SIZES) for x in variables_of(index)):
+            self.sizes[index, type_] = total
         return total
 
     def _atom(self, atom: Atom) -> Value:
@@ -103,8 +111,7 @@ class Expressions:
         if atom in self.sizes:
             return self.sizes[atom]
         value = self._computed_atom(atom)
-        parts = (atom, *atom.leaves)
-        if value.level == 0 and all(isinstance(x, Symbol | Extremum | Quotient) for x in parts):
+        if value.level == 0 and all(isinstance(x, _SIZES) for x in (atom, *atom.leaves)):
             self.sizes[atom] = value
         return value
 

@@ -38,23 +38,30 @@ def _initialize() -> None:
     llvm.initialize_native_asmparser()
 
 
-def target_machine(target: Target, for_linker: bool = False) -> Any:
+def target_machine(target: Target, for_linker: bool = False, optimized: bool = True) -> Any:
     """Its objects suit LLVM's loader or else the system's linker, which differ only on Windows."""
     _initialize()
     is_elf = target.system == "windows" and not for_linker
     return llvm.Target.from_triple(target.triple + "-elf" * is_elf).create_target_machine(
         cpu=target.cpu,
         features=target.features,
-        opt=2,
+        opt=2 if optimized else 0,
         reloc="pic" if target.hosted else "static",
         codemodel="default",
         abiname=target.abi,
     )
 
 
-def _emit(text: str, target: Target, write: Callable[[Any, Any], _T], for_linker: bool) -> _T:
+def _emit(
+    text: str,
+    target: Target,
+    write: Callable[[Any, Any], _T],
+    for_linker: bool,
+    optimized: bool = True,
+) -> _T:
+    machine = target_machine(target, for_linker, optimized)
     # A context of its own, because LLVM frees types and constants only with their context.
-    with llvm.create_context() as context, target_machine(target, for_linker) as machine:
+    with llvm.create_context() as context, machine:
         layout = f'target datalayout = "{machine.target_data}"\n'
         if target.system == "windows" and not for_linker:
             text += "".join(f'\nmodule asm "{line}"' for line in _STACK_PROBE.splitlines())
@@ -91,9 +98,9 @@ def emit_object(text: str, target: Target, for_linker: bool = False) -> bytes:
     return bytes(_emit(text, target, llvm.TargetMachine.emit_object, for_linker))
 
 
-def emit_object_concurrently(text: str, target: Target) -> bytes:
+def emit_object_concurrently(text: str, target: Target, optimized: bool) -> bytes:
     """`emit_object`, which other threads need not wait for."""
-    return _emit(text, target, _object_without_lock, for_linker=False)
+    return _emit(text, target, _object_without_lock, for_linker=False, optimized=optimized)
 
 
 def emit_assembly(text: str, target: Target) -> str:

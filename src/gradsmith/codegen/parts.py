@@ -1,8 +1,9 @@
 """Compiling a large module on several cores, as parts that are loaded together.
 
 Kernels are never inlined, so each gives the same code in any part. What they share, such as a
-micro-kernel or a constant, is copied into every part that needs it. The step reaches the kernels of
-other parts through pointers, since objects may be loaded any distance apart.
+micro-kernel or a constant, is copied into every part that needs it. The step is a part by itself,
+for LLVM's quick register allocator: the usual one takes ten times as long over so many values. It
+reaches the kernels through pointers, since objects may be loaded any distance apart.
 """
 
 import itertools
@@ -17,7 +18,6 @@ from gradsmith.target import Target
 
 LEAST_LINES = 4000  # for each part: about 0.3 s of work, of which copies take a tenth
 _MOST_PARTS = 8
-_COLD_SHARE = 0.4  # what a line that is not optimized costs, against one that is
 
 _DEFINITION = re.compile(r"^define [^@]*(@[\w.]+).*?^}$|^(@[\w.]+) = [^\n]*", re.M | re.S)
 _SYMBOL = re.compile(r"@[\w.]+")
@@ -27,13 +27,13 @@ _LENGTH = struct.Struct("<Q")
 
 def emit_parts(text: str, target: Target) -> bytes:
     """The code of a module, for `objects_in`."""
-    count = min(len(system.allowed_cpus()), _MOST_PARTS, text.count("\n") // LEAST_LINES)
-    if count < 2:
+    if (worthwhile := text.count("\n") // LEAST_LINES) < 2:
         return emit_object(text, target)
-    first, *others = split(text, count)
-    with ThreadPoolExecutor(count - 1) as threads:
-        pending = [threads.submit(emit_object_concurrently, each, target) for each in others]
-        objects = [emit_object_concurrently(first, target), *(each.result() for each in pending)]
+    count = min(len(system.allowed_cpus()), _MOST_PARTS, worthwhile)
+    step, *kernels = split(text, count)
+    with ThreadPoolExecutor(count) as threads:
+        pending = [threads.submit(emit_object_concurrently, x, target, True) for x in kernels]
+        objects = [emit_object_concurrently(step, target, False), *(x.result() for x in pending)]
     return _ARCHIVE + b"".join(_LENGTH.pack(len(each)) + each for each in objects)
 
 
@@ -49,7 +49,7 @@ def objects_in(code: bytes) -> Iterator[bytes]:
 
 
 def split(text: str, count: int) -> list[str]:
-    """At most `count` modules of about equal cost. The first has what `text` exports."""
+    """A module of what `text` exports, then at most `count` of kernels, of about equal cost."""
     definitions = {found[1] or found[2]: found[0] for found in _DEFINITION.finditer(text)}
     common = _DEFINITION.sub("", text)  # the target, the intrinsics and the attributes
     uses = {
@@ -60,28 +60,25 @@ def split(text: str, count: int) -> list[str]:
     exported = [name for name in functions if not definitions[name].startswith("define internal")]
     steps = [*exported, *(x for name in exported for x in uses[name] if x in functions)]
 
-    def cost(names: Iterable[str]) -> float:
-        bodies = (definitions[name] for name in names)
-        return sum(x.count("\n") * (_COLD_SHARE if " #1 {" in x else 1) for x in bodies)
+    def cost(names: Iterable[str]) -> int:
+        return sum(definitions[name].count("\n") for name in names)
 
     called = {x for name in steps for x in uses[name]} - {*steps, "@launch"}
     kernels = {name: _needed([name], uses) for name in functions if name in called}
-    parts: list[set[str]] = [set(steps), *(set() for _ in range(count - 1))]
-    loads, moved = [cost(steps), *[0.0] * (count - 1)], {}
+    parts: list[set[str]] = [set(steps), *(set() for _ in range(count))]
+    loads, moved = dict.fromkeys(range(1, count + 1), 0), {}
     for name in sorted(kernels, key=lambda name: -cost(kernels[name])):
-        after = [load + cost(kernels[name] - part) for load, part in zip(loads, parts, strict=True)]
-        best = after.index(min(after))
+        after = {n: load + cost(kernels[name] - parts[n]) for n, load in loads.items()}
+        best = moved[name] = min(after, key=after.__getitem__)
         loads[best] = after[best]
         parts[best] |= kernels[name]
-        if best:
-            moved[name] = best
     parts[0] |= _needed({x for name in steps for x in uses[name]} - {*steps, *moved}, uses)
 
     def written(name: str) -> str:
         return _through_pointers(definitions[name], moved) if name in steps else definitions[name]
 
     texts = [[common, *(written(name) for name in definitions if name in part)] for part in parts]
-    for name in moved:  # under a second name, since the first part may have a copy too
+    for name in moved:  # under a second name, since other parts may have copies
         texts[0] += (
             f"declare void {name}.far()",
             f"{name}.address = private constant ptr {name}.far",

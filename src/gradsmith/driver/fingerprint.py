@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from gradsmith.driver.pipeline import CompileOptions
+from gradsmith.driver.pipeline import PASSES, CompileOptions, run_passes
 from gradsmith.ir import Call, Constant, Expr, Poly, Tuple, TupleItem, Var, postorder
 from gradsmith.ir.dims import key_of
 from gradsmith.ir.origin import current_origin
@@ -13,7 +13,7 @@ from gradsmith.ir.subgraph import bodies_of
 from gradsmith.ir.types import ShapeType
 from gradsmith.loops.tensor_function import TensorFunction
 from gradsmith.ops.composite import Composite, body_of
-from gradsmith.ops.definition import op_of
+from gradsmith.ops.definition import has_replaced_rules, op_of
 
 
 class Fingerprint(NamedTuple):
@@ -38,6 +38,10 @@ def fingerprint(routine: Routine, options: CompileOptions, *more: Any) -> Finger
         roots = walk.number(routine.roots)
     except _ForeignError:
         return Fingerprint(None, ())
+    is_differentiated = routine.passes > list(PASSES).index("gradients")
+    if not is_differentiated and (walk.has_rules or has_replaced_rules()):
+        # A user's rule is known only by the graph that it gives.
+        return fingerprint(run_passes(routine, options, "gradients"), options, *more)
     plain = routine._asdict() | {
         "graph": (params, roots, walk.lines),
         "reads": [routine.reads.get(param) for param in routine.graph.params],
@@ -66,6 +70,7 @@ class _Walk:
     def __init__(self) -> None:
         self.lines: list[Any] = []
         self.numbers: dict[Expr, int] = {}
+        self.has_rules = False  # among the user's composites
         self.origins = {current_origin(): 0}
         self.calls: dict[Any, tuple[int, Any]] = {}  # layers repeat, so each is spelled once
 
@@ -83,6 +88,7 @@ class _Walk:
             if not definition.builtin:
                 if not isinstance(definition, Composite):
                     raise _ForeignError
+                self.has_rules |= definition.gradient_rule is not None
                 return "body", self.number(body_of(node))
             if bodies := bodies_of(node):
                 inner = [self.number(Tuple([*x.params, Tuple(x.results)])) for x in bodies.values()]

@@ -51,6 +51,12 @@ class System(Protocol):
     def prefer_huge_pages(self, pages: mmap, start: int, nbytes: int) -> None:
         """Ask for huge pages in a range, which the system is free to refuse."""
 
+    def is_private_mapping(self, address: int, nbytes: int) -> bool:
+        """Whether the memory is known to show a file, with a page copied when it is written."""
+
+    def has_written_pages(self, address: int, nbytes: int) -> bool:
+        """Whether any page of such a mapping may have been written."""
+
     def page_out(self, address: int, nbytes: int) -> None:
         """Say that a range will not be read soon. It keeps its contents, and may leave memory."""
 

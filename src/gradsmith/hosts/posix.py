@@ -154,6 +154,25 @@ def page_out(address: int, nbytes: int) -> None:
         _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(whole), _MADV_PAGEOUT)
 
 
+def is_private_mapping(address: int, nbytes: int) -> bool:
+    with suppress(OSError), open("/proc/self/maps", "rb") as file:
+        for span, access, _, _, inode, *_ in map(bytes.split, file):
+            start, end = (int(each, 16) for each in span.split(b"-"))
+            if start <= address and address + nbytes <= end:
+                return access.endswith(b"p") and inode != b"0"
+    return False
+
+
+def has_written_pages(address: int, nbytes: int) -> bool:
+    first, last = address // mmap.PAGESIZE, (address + nbytes - 1) // mmap.PAGESIZE
+    with suppress(OSError), open("/proc/self/pagemap", "rb") as file:
+        file.seek(8 * first)
+        tops = file.read(8 * (last + 1 - first))[7::8]
+        # The top bits of a page's word say that it is present, swapped out, and a file's.
+        return len(tops) <= last - first or any(x & 0xC0 and not x & 0x20 for x in set(tops))
+    return True
+
+
 # Files
 
 

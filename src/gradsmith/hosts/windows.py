@@ -143,6 +143,14 @@ def prefer_huge_pages(pages: mmap.mmap, start: int, nbytes: int) -> None:
     """Large pages need a privilege that users do not have."""
 
 
+def is_private_mapping(address: int, nbytes: int) -> bool:
+    return False
+
+
+def has_written_pages(address: int, nbytes: int) -> bool:
+    return True
+
+
 def page_out(address: int, nbytes: int) -> None:
     """Windows trims a working set by itself."""
 

@@ -1,6 +1,7 @@
 """Walking and rewriting expression graphs, in linear time and without recursion."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from operator import is_
 from typing import NamedTuple, TypeGuard
 
 from gradsmith.ir import hooks
@@ -76,7 +77,8 @@ def rewrite(
     images.update({node: pinned(images[node]) for node in wrt if node in images})
     for node in order:
         args = tuple(map(images.__getitem__, node.args))
-        is_changed = fresh or args != node.args or (args and isinstance(args[0], Tuple))
+        is_changed = fresh or not all(map(is_, args, node.args))
+        is_changed = is_changed or (bool(args) and isinstance(args[0], Tuple))
         if not (is_changed or rule or sizes):
             images[node] = node
             continue
@@ -97,7 +99,7 @@ def rewrite(
 def on_images(node: Expr, images: Mapping[Expr, Expr]) -> Expr:
     """`node` with each argument replaced by its image."""
     args = tuple(map(images.__getitem__, node.args))
-    if args == node.args:
+    if all(map(is_, args, node.args)):
         return node
     with located(node.origin):
         return node.with_args(args)
@@ -115,9 +117,10 @@ def substituted(order: Sequence[Expr], answers: Mapping[Expr, Expr]) -> Expr:
     images: dict[Expr, Expr] = {}
     wrt = differentiated_by(order)
     for node in order:
-        answer = answers.get(node, node)
-        answer = pinned(answer) if answer is not node and node in wrt else answer
-        images[node] = rebuilt(answer, images)
+        if (answer := answers.get(node, node)) is not node:
+            images[node] = rebuilt(pinned(answer) if node in wrt else answer, images)
+        elif node not in images:
+            images[node] = on_images(node, images) if node.args else node
     return images[order[-1]]
 
 

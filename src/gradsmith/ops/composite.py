@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, wraps
 from typing import Any, ParamSpec, TypeVar, overload
 
 from gradsmith.errors import InvalidTypeError
@@ -47,6 +47,7 @@ class Composite(Op[P]):
         """Decorate `rule(dy, y, **parameters)`, which returns a gradient or None for each operand
         parameter. Write one only where it is steadier or cheaper than the body's."""
 
+        @wraps(rule)
         def by_call(call: Call, dy: Expr) -> Sequence[Expr | None]:
             operands = call.operands([self._widened(arg) for arg in call.args])
             gradients = rule(self._widened(dy), self._widened(call), **operands, **call.attrs)

@@ -90,6 +90,16 @@ def public_ops() -> dict[str, Op]:
     return {name: op for name, op in named if op.builtin and not name.startswith("internal.")}
 
 
+def has_replaced_rules() -> bool:
+    """Whether the user has given any built-in op another gradient."""
+    rules = (op.gradient_rule for op in _registry.values() if op.builtin and op.gradient_rule)
+    return not all(map(_is_ours, rules))
+
+
+def _is_ours(definition: Any) -> bool:
+    return str(getattr(definition, "__module__", None)).startswith("gradsmith.")
+
+
 def find_op(op_or_name: Op | str) -> Op:
     """The op of that name, which may start with "relax." as it does in Relax."""
     if isinstance(op_or_name, Op):
@@ -112,7 +122,7 @@ class Op(Generic[P]):
         parameters: Sequence[Parameter],
         definition: Any,
     ) -> None:
-        self.builtin = str(definition.__module__).startswith("gradsmith.")
+        self.builtin = _is_ours(definition)
         # An op named "nn" would hide `op.nn.relu` from the compiler too.
         if any(op.builtin and f"{key}.".startswith(f"{name}.") for key, op in _registry.items()):
             raise InvalidValueError(f"the name {name!r} belongs to a built-in op; choose another")

@@ -14,7 +14,10 @@ from gradsmith.hosts import system
 ROOT = Path(__file__).parents[3]
 HOME = Path(os.environ.get("GRADSMITH_HOSTS_DIR") or Path(system.cache_home(), "gradsmith-hosts"))
 PYTHON = "{}.{}".format(*sys.version_info)  # so that bytecode can be compiled here, natively
-TEST_TOOLS = ["charset-normalizer", "duckdb", "hypothesis", "mpmath", "onnx", "pandas", "scipy"]
+TEST_TOOLS = [
+    "charset-normalizer", "duckdb", "hypothesis", "mpmath", "onnx", "pandas", "scipy",
+    "tensorboardX",
+]  # fmt: skip
 
 
 class Host(NamedTuple):
@@ -31,7 +34,14 @@ def require(program):
 def call(*command, **variables):
     require(command[0])
     environment = os.environ | {name: str(value) for name, value in variables.items()}
-    subprocess.run(command, env=environment, check=True, stdin=subprocess.DEVNULL, cwd=ROOT)
+    # Through a pipe, since Python under Wine does not start if its output is a file.
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, env=environment, cwd=ROOT, **streams) as process:
+        while text := process.stdout.read1():
+            sys.stdout.buffer.write(text)
+            sys.stdout.flush()
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
 
 
 def made_once(name, make, *inputs):

@@ -3,6 +3,7 @@ import io
 import signal
 import sys
 
+import matplotlib
 import numpy as np
 import pytest
 import torch
@@ -79,6 +80,7 @@ def test_validation_patience_and_the_plot(fresh, tmp_path, capsys):
     assert len(lines) == history.epochs
     assert lines[0].startswith("epoch 1/50  loss ") and lines[0].endswith(" left")
     assert trainer.fit(X, Y).epochs == 1
+    matplotlib.use("agg")
     history.plot(tmp_path / "loss.png")
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
 

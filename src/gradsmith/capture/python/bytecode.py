@@ -27,7 +27,7 @@ def author_of(module: str | None) -> Author:
     package = str(module).partition(".")[0]
     if package in ("torch", "gradsmith"):
         return Author.TORCH
-    if package in _NUMERIC_LIBRARIES:
+    if package in _NUMERIC_LIBRARIES or package.startswith("namedtuple_"):
         return Author.PYTHON
     # A user's own module may have the name of one in the standard library.
     file = getattr(sys.modules.get(package), "__file__", None) or sys.base_prefix

@@ -3,33 +3,32 @@
 The text holds only our own names. Keys and values of the user's are its constants.
 """
 
-import marshal
 import operator
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 
+from gradsmith.capture.python.guard_code import GuardCode, Line, compiled
 from gradsmith.capture.python.places import Access, Place, PlaceKind, is_plain
 from gradsmith.capture.python.snapshot import HeapSnapshot
-from gradsmith.driver.cache import cached
+
+
+def _autocast() -> Any:
+    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+
 
 # What a trace takes from the thread, and not from any object.
 _SETTINGS: dict[str, Callable[[], Any]] = {
     "the gradient mode": torch.is_grad_enabled,
     "the default dtype": torch.get_default_dtype,
-    "autocast": lambda: torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+    "autocast": _autocast,
 }
 _SINGLETONS = (type(None), bool, torch.dtype, type(...))
-_MANY_LINES = 2000  # from here, Python's compiler is slower than the disk cache
 _CONTAINERS = (PlaceKind.SEQUENCE, PlaceKind.MAPPING, PlaceKind.SET)
-_UNREACHABLE = (LookupError, AttributeError, TypeError, ValueError, RuntimeError)
-
-Bind: TypeAlias = Callable[[tuple[Any, ...]], Any]
 
 
 def _same_array(a: Any, b: Any) -> bool:
@@ -45,18 +44,23 @@ def _is_leaf(place: Place) -> bool:
     return place.kind in (PlaceKind.PLAIN, PlaceKind.OPAQUE)
 
 
-def _differing(leaves: Sequence[tuple[Any, PlaceKind, Any, str]], table: Any) -> str | None:
-    """The path of the first of `leaves` that `table` does not have as it was."""
-    for key, kind, old, path in leaves:
+def _differing(
+    leaves: Sequence[tuple[Any, PlaceKind, str]], held: list[Any], table: Any
+) -> str | None:
+    """The path of the first of `leaves` that differs in `table`. The first have values in `held`.
+
+    An equal value takes the old one's place, so that the next call need only compare identities.
+    """
+    for position, (key, kind, path) in enumerate(leaves):
         new = table[key]
         if kind in _CONTAINERS:
-            is_same = not len(new)
-        elif new is old or kind is PlaceKind.OPAQUE or type(new) is not type(old):
-            is_same = new is old
-        else:
-            is_same = new == old if old == old else new != new
-        if not is_same:
-            return path
+            if len(new):
+                return path
+        elif new is not (old := held[position]):
+            is_like = kind is PlaceKind.PLAIN and type(new) is type(old)
+            if not (is_like and (new == old if old == old else new != new)):
+                return path
+            held[position] = new
     return None
 
 
@@ -72,11 +76,12 @@ class Guards:
         self._numbers = {place: number for number, place in enumerate(snapshot.places)}
         self._constants: dict[str, Any] = {
             "same_array": _same_array,
+            "differing": _differing,
             "values": dict.values,
             "is_": operator.is_,
         }
         self._names: dict[int, str] = {}  # of the constants
-        self._lines: list[tuple[str, str]] = []  # each with the path that it is about
+        self._lines: list[Line] = []
         for path, read in _SETTINGS.items():
             self.require(f"{self.constant(read)}() is {self.constant(read())}", path)
         for place in snapshot.places:
@@ -98,42 +103,22 @@ class Guards:
         return name
 
     def require(self, condition: str, path: str) -> None:
-        self._lines.append((f"if not ({condition}): return {self.constant(path)}", path))
+        self._lines.append(Line(f"if not ({condition}): return {self.constant(path)}", path))
 
-    @contextmanager
-    def unless(self, condition: str) -> Iterator[None]:
-        """The checks of the block are made only where `condition` fails."""
-        outer, self._lines = self._lines, []
-        yield
-        if self._lines:
-            outer.append((f"if not {condition}:", self._lines[0][1]))
-            outer += [(f" {line}", path) for line, path in self._lines]
-        self._lines = outer
+    def require_none(self, finding: str, path: str) -> None:
+        """`finding` is an expression for the path of what differs, or else is false."""
+        self._lines.append(Line(f"if path := ({finding}): return path", path))
 
     def assign(self, expression: str, path: str) -> str:
         """The name of a new variable."""
         name = f"w{len(self._lines)}"
-        self._lines.append((f"{name} = {expression}", path))
+        self._lines.append(Line(f"{name} = {expression}", path))
         return name
 
-    def compile(self, results: Sequence[Sequence[str]]) -> Bind:
+    def compile(self, results: Sequence[Sequence[str]]) -> GuardCode:
         """`bind(arguments)`: a tuple for each of `results`, or the path of what differs."""
         tuples = "".join(f"({''.join(f'{each}, ' for each in group)}), " for group in results)
-        lines = [*self._lines, (f"return ({tuples})", "a tensor")]
-        paths = self.constant(["", "", "", *(path for _, path in lines)])  # by line number
-        text = [
-            "def bind(arguments):",
-            " try:",
-            *(f"  {line}" for line, _ in lines),
-            f" except {self.constant(_UNREACHABLE)} as error:",
-            f"  return {paths}[error.__traceback__.tb_lineno]",
-        ]
-        source = "\n".join(text)
-        key = b"guards" + source.encode() if len(text) >= _MANY_LINES else None
-        code = cached(key, lambda: marshal.dumps(compile(source, "<gradsmith guards>", "exec")))
-        exec(marshal.loads(code), self._constants)
-        bind: Bind = self._constants["bind"]
-        return bind
+        return compiled([*self._lines, Line(f"return ({tuples})", "a tensor")], self._constants)
 
     def _fetch(self, place: Place) -> None:
         if place.access is Access.ROOT:
@@ -152,7 +137,7 @@ class Guards:
             source = f"getattr({holder}, {self.constant(place.key)})"
         else:
             return  # unpacked by its holder
-        self._lines.append((f"{self.variable(place)} = {source}", place.path))
+        self._lines.append(Line(f"{self.variable(place)} = {source}", place.path))
 
     def _check(self, place: Place) -> None:
         name, value, kind, k = self.variable(place), place.value, place.kind, self.constant
@@ -199,13 +184,14 @@ class Guards:
         if empty := [each for each in leaves if each.kind in _CONTAINERS]:
             tests.append(f"any(map(len, {fetched(empty)}))")
         held = [each for each in leaves if each.kind not in _CONTAINERS]
+        values = k([each.value for each in held])
         if len(held) == 1:
-            tests.append(f"{self.variable(held[0])} is not {k(held[0].value)}")
+            tests.append(f"{self.variable(held[0])} is not {values}[0]")
         elif held:
-            tests.append(f"not all(map(is_, {fetched(held)}, {k([x.value for x in held])}))")
-        described = [(x.key, x.kind, x.value, x.path) for x in leaves]
-        found = f"(path := {k(partial(_differing, described))}({name}))"
-        self._lines.append((f"if ({' or '.join(tests)}) and {found}: return path", space.path))
+            tests.append(f"not all(map(is_, {fetched(held)}, {values}))")
+        described = k([(x.key, x.kind, x.path) for x in (*held, *empty)])
+        finding = f"({' or '.join(tests)}) and differing({described}, {values}, {name})"
+        self.require_none(finding, space.path)
 
     def _check_container(self, place: Place, conditions: list[str]) -> None:
         name, entries, k = self.variable(place), place.entries, self.constant
@@ -235,4 +221,4 @@ class Guards:
 
     def _unpack(self, place: Place, parts: Sequence[Place | None], source: str) -> None:
         names = "".join(f"{self.variable(part) if part else '_'}, " for part in parts)
-        self._lines.append((f"{names}= {source}", place.path))
+        self._lines.append(Line(f"{names}= {source}", place.path))

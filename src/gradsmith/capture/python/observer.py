@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from gradsmith.capture.python.bytecode import Author, author_of, is_program, lines_of
 from gradsmith.capture.python.snapshot import HeapSnapshot
+from gradsmith.frontends.torch.reads import Watch
 
 # These run once or only report, whoever calls them.
 _UNWATCHED = ("importlib", "warnings", "_frozen_importlib", "linecache", "traceback", "inspect")
@@ -35,6 +36,10 @@ _HARMLESS = ("fspath", "getpid", "cpu_count")
 _REFLECTION = {"vars", "dir", "__dict__", "attrgetter", "methodcaller", "__getstate__", "format"}
 _RUNNING_TEXT = {"eval", "exec", "globals", "input"}
 _GLOBAL_HOOKS = "_global_"  # how PyTorch names the hooks that apply to all modules or optimizers
+
+
+def _encoded_variable(key: Any) -> Any:
+    return os.environ._data.get(key)  # type: ignore[attr-defined]  # far quicker than `get`
 
 
 class _Code(NamedTuple):
@@ -57,6 +62,7 @@ class Observer:
         snapshot: HeapSnapshot,
         shims: Mapping[str, Any],
         refuse: Callable[[str, str], NoReturn],
+        watch: Watch,
     ) -> None:
         environment: Any = type(os.environ)
         self.on_call: dict[CodeType, Callable[[FrameType], None]] = {
@@ -67,6 +73,7 @@ class Observer:
         }
         self.on_return: dict[CodeType, Callable[[FrameType], None]] = {}
         self._snapshot, self._shims, self._refuse = snapshot, shims, refuse
+        self._watch = watch
         self._codes: dict[int, _Code] = {}
         self._installed: tuple[FrameType | None, list[str]] = (None, [])
         self._unwatched: FrameType | None = None
@@ -103,7 +110,10 @@ class Observer:
         if module.partition(".")[0] in _UNWATCHED:
             self._unwatched, frame.f_trace_lines = frame, False
             self.install(None)
-        elif module == "logging" and is_program(frame):
+            return self._line_event
+        if module != "logging":
+            self._watch.entered(frame)
+        if module == "logging" and is_program(frame):
             self._refuse(
                 "it logs through the logging module's own functions",
                 "use print, or a logger that is made outside the step",
@@ -156,7 +166,7 @@ class Observer:
     def _read_environment(self, frame: FrameType) -> None:
         if is_program(frame):
             table, name = frame.f_locals["self"], frame.f_locals["key"]
-            read = partial(table._data.get, table.encodekey(name))  # far quicker than `get`
+            read = partial(_encoded_variable, table.encodekey(name))
             self._snapshot.reading(read, f"os.environ[{name!r}]")
 
     def _start_thread(self, frame: FrameType) -> None:
@@ -186,6 +196,7 @@ class Observer:
     def _builtin_event(self, frame: FrameType, event: str, function: Any) -> None:
         if event != "c_call" or self._unwatched is not None or function.__name__ in _HARMLESS:
             return
+        self._watch.called(frame, function)
         owner = function.__self__
         module = function.__module__ or (owner if type(owner) is type else type(owner)).__module__
         if module in _OUTSIDE and is_program(frame):

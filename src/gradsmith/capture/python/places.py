@@ -22,6 +22,7 @@ MISSING: Any = object()
 _PLAIN = (
     type(None), bool, str, bytes, numbers.Number, np.generic, range, PurePath, torch.dtype,
     torch.device, torch.memory_format, torch.layout, np.dtype, type(...), enum.Enum,
+    types.UnionType, types.GenericAlias,
 )  # fmt: skip
 
 

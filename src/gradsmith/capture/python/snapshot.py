@@ -135,6 +135,7 @@ class HeapSnapshot:
 
     def note_stored(self, names: Iterable[str]) -> None:
         self._stored.update(names)
+        self._stored.discard("__annotations__")  # which every decorator gives its new function
 
     def use_globals(self, table: dict[str, Any], loaded: set[str], stored: set[str]) -> None:
         space = self._namespace_of_module(table)
@@ -275,7 +276,7 @@ class HeapSnapshot:
         if "__wrapped__" in space.entries:  # which a decorator calls from native code, or from ours
             self._item(space, "__wrapped__", path)
         for name, value in space.entries.items():
-            if not isinstance(name, str):
+            if not isinstance(name, str) or name == "_abc_impl":
                 continue
             if name.startswith("__") and _has_closure(value):  # an operator, which no line names
                 self._item(space, name, path)

@@ -1,4 +1,7 @@
-"""Templates: how to make a value of the traced function again, from the results of a call."""
+"""Templates: how to make a value of the traced function again, from the results of a call.
+
+They are partials and not closures, so that they can be kept on disk.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import io
 import pickle
 import types
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any, TypeAlias
 
@@ -18,7 +22,24 @@ _SHARED = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType
 
 
 def constant(value: Any) -> Template:
-    return lambda leaves: value
+    return partial(_constant, value)
+
+
+def _constant(value: Any, leaves: Sequence[Any]) -> Any:
+    return value
+
+
+def applied(function: Callable[..., Any], *parts: Template) -> Template:
+    """The template of `function` called on what `parts` give."""
+    return partial(_applied, function, parts)
+
+
+def _applied(function: Callable[..., Any], parts: Sequence[Template], leaves: Sequence[Any]) -> Any:
+    return function(*[part(leaves) for part in parts])
+
+
+def _collected(kind: type, parts: Sequence[Template], leaves: Sequence[Any]) -> Any:
+    return kind([part(leaves) for part in parts])
 
 
 def template_of(value: Any, special: Callable[[Any], Template | None]) -> Template:
@@ -31,11 +52,9 @@ def template_of(value: Any, special: Callable[[Any], Template | None]) -> Templa
     if value is MISSING or (is_plain(value) and not isinstance(value, tuple)):
         return constant(value)
     if type(value) in (tuple, list):
-        kind, parts = type(value), [template_of(each, special) for each in value]
-        return lambda leaves: kind([part(leaves) for part in parts])
+        return partial(_collected, type(value), [template_of(each, special) for each in value])
     if type(value) is dict:
-        items = template_of(list(value.items()), special)
-        return lambda leaves: dict(items(leaves))
+        return partial(_collected, dict, [template_of(each, special) for each in value.items()])
     return _pickled(value, special)
 
 
@@ -44,7 +63,7 @@ def leaf(position: int) -> Template:
 
 
 def _pickled(value: Any, special: Callable[[Any], Template | None]) -> Template:
-    """Any other object, by the protocol that classes already follow. The bytes stay in memory."""
+    """Any other object, by the protocol that classes already follow."""
     parts: list[Template] = []
 
     class Pickler(pickle.Pickler):
@@ -53,19 +72,20 @@ def _pickled(value: Any, special: Callable[[Any], Template | None]) -> Template:
             parts.extend([found] if found else [])
             return len(parts) - 1 if found else None
 
-    class Unpickler(pickle.Unpickler):
-        leaves: Sequence[Any]
-
-        def persistent_load(self, position: int) -> Any:
-            return parts[position](self.leaves)
-
     file = io.BytesIO()
     Pickler(file).dump(value)
-    data = file.getvalue()
+    return partial(_unpickled, file.getvalue(), parts)
 
-    def build(leaves: Sequence[Any]) -> Any:
-        unpickler = Unpickler(io.BytesIO(data))
-        unpickler.leaves = leaves
-        return unpickler.load()
 
-    return build
+class _Unpickler(pickle.Unpickler):
+    parts: Sequence[Template]
+    leaves: Sequence[Any]
+
+    def persistent_load(self, position: int) -> Any:
+        return self.parts[position](self.leaves)
+
+
+def _unpickled(data: bytes, parts: Sequence[Template], leaves: Sequence[Any]) -> Any:
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.parts, unpickler.leaves = parts, leaves
+    return unpickler.load()

@@ -1,25 +1,19 @@
-"""Imports on disk, without their weights.
+"""Imports on disk, without their weights."""
 
-As in ccache's direct mode, a first entry lists what an import of such a model has read, and the
-present values of all that are the key of a second, which has the graph.
-"""
-
-import importlib
 import io
 import pickle
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import torch
 
-from gradsmith.driver.cache import cache_folder, find, keep
+from gradsmith.driver.cache import cache_folder
 from gradsmith.frontends.torch.digest import Digest, OpaqueError
+from gradsmith.frontends.torch.entries import find_entry, keep_entry
 from gradsmith.frontends.torch.examples import Example
 from gradsmith.frontends.torch.reads import collecting_reads
 from gradsmith.frontends.torch.sharing import overlapping
-from gradsmith.frontends.torch.snapshot import is_users
 from gradsmith.frontends.torch.weights import array_of
 from gradsmith.ir import IRModule
 
@@ -34,16 +28,13 @@ def cached_import(
         digest = None
     if digest is None:
         return convert()
-    if (data := _found(digest)) is not None:
-        return _load(data, model)
+    if (found := find_entry(digest.key, lambda: digest)) is not None:
+        return _load(found.data, model)
     with collecting_reads() as reads:
         module = convert()
     with suppress(OpaqueError):
         if reads.is_complete:
-            whole = digest.with_reads(reads)
-            libraries = sorted(x for x in whole.modules if x in sys.modules and not is_users(x))
-            keep(b"import" + whole.key, _dump(module))
-            keep(b"reads" + digest.key, pickle.dumps((reads, libraries)))
+            keep_entry(digest.key, reads, digest.with_reads(reads), _dump(module))
     return module
 
 
@@ -64,18 +55,6 @@ def _digest(model: torch.nn.Module, example: Example) -> Digest | None:
     storages: dict[Any, int] = {}  # a stand-in is tied to another by its storage
     ties = [storages.setdefault(x.untyped_storage(), len(storages)) for x in tensors.values()]
     return Digest([*model.parameters(), *saved], model, inputs, arguments, ties)
-
-
-def _found(digest: Digest) -> bytes | None:
-    if (listing := find(b"reads" + digest.key)) is None:
-        return None
-    reads, libraries = pickle.loads(listing)
-    try:
-        for name in libraries:  # some are imported only when the model runs
-            importlib.import_module(name)
-        return find(b"import" + digest.with_reads(reads).key)
-    except (ImportError, OpaqueError):
-        return None
 
 
 def _dump(module: IRModule) -> bytes:

@@ -1,7 +1,7 @@
-"""A digest of all that an import depends on, which is the same in another process if they are.
+"""A digest of all that a trace depends on, which is the same in another process if they are.
 
 It is taken in two parts. The first covers the model and the example, whole. The second covers the
-code, and the globals that an earlier import of such a model was seen to read.
+code, and the globals that an earlier trace of such a model was seen to read.
 """
 
 import builtins
@@ -9,6 +9,7 @@ import contextvars
 import copy
 import functools
 import hashlib
+import inspect
 import logging
 import os
 import sys
@@ -18,7 +19,7 @@ import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -36,16 +37,17 @@ _PLAIN = {
 }  # fmt: skip
 # What these hold is no part of a trace, or is covered where it is read.
 _IGNORED = (logging.Logger, type(threading.Lock()), type(threading.RLock()), type(os.environ))
-_NAMED = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket, torch._ops._OpNamespace)
+_NAMED = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 _BOOKKEEPING = {
     "__dict__", "__weakref__", "__doc__", "__annotations__", "__slotnames__", "_abc_impl",
     "__builtins__", "__loader__", "__spec__", "__warningregistry__", "__dataclass_transform__",
 }  # fmt: skip
+_MEMO = "__dynamo_disable"  # PyTorch leaves it on some functions when they are first called
 _IMMUTABLE, _HEAP = 1 << 8, 1 << 9  # among the flags of a type
 
 
 class OpaqueError(Exception):
-    """Something that the import may depend on cannot be read."""
+    """Something that the trace may depend on cannot be read."""
 
 
 class Digest:
@@ -64,7 +66,12 @@ class Digest:
     def key(self) -> bytes:
         return self._hash.digest()
 
-    def with_reads(self, reads: Reads) -> "Digest":
+    @property
+    def objects(self) -> list[Any]:
+        """What it covers. Under an equal key, objects at one position play the same part."""
+        return [value for _, value in self._numbers.values()]
+
+    def with_reads(self, reads: Reads) -> Self:
         """This and the present values of `reads`."""
         more = copy.copy(self)
         more.modules, more._hash = set(reads.globals), self._hash.copy()
@@ -140,7 +147,9 @@ class Digest:
         if issubclass(kind, _IGNORED) or value is sys.modules or kind.__name__ == "PyCapsule":
             return []
         if issubclass(kind, _NAMED) or kind.__module__ == "typing":
-            return [value.name if kind is torch._ops._OpNamespace else str(value)]
+            return [str(value)]
+        if issubclass(kind, types.ModuleType) and kind.__module__ == "torch._ops":
+            return [value.__name__]  # it gains an attribute for each op that is looked up
         if issubclass(kind, type):
             self._spaces += [] if _native_base(value) is value else [value]
             return [str(value.__module__), value.__qualname__]
@@ -157,14 +166,19 @@ class Digest:
         """Python's hashes differ in each process, so one that is kept counts only if it is read."""
         salted = {k: x for k, x in table.items() if type(x) is int and str(k).endswith("_hash")}
         self._salted += salted.items()
-        return {k: x for k, x in table.items() if k not in salted} if salted else table
+        if not salted and _MEMO not in table:
+            return table
+        return {k: x for k, x in table.items() if k not in salted and k != _MEMO}
+
+    def _is_weight(self, x: torch.Tensor) -> bool:
+        return id(x) in self._weights
 
     def _tensor(self, x: torch.Tensor) -> list[Any]:
         if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.layout != torch.strided:
             raise OpaqueError("a special tensor")
         parts = [x.dtype, x.device, tuple(x.shape), x.stride(), x.requires_grad]
         parts += x._backward_hooks, x._post_accumulate_grad_hooks
-        if id(x) in self._weights:
+        if self._is_weight(x):
             return parts
         if not x.is_cpu or x.nbytes > LARGEST_COPY:
             raise OpaqueError("a large tensor")
@@ -183,6 +197,13 @@ def _cell(value: Any) -> list[Any]:
     with suppress(ValueError):
         return [value.cell_contents]
     return []
+
+
+def _generator(value: Any) -> list[Any]:
+    """A context manager that serves as a decorator holds one, and never starts it."""
+    if inspect.getgeneratorstate(value) != inspect.GEN_CREATED:
+        raise OpaqueError("a generator")
+    return [_code(value.gi_code), dict(value.gi_frame.f_locals)]
 
 
 def _array(value: Any) -> list[Any]:
@@ -223,6 +244,7 @@ _NATIVE: dict[type, Callable[[Any], list[Any]]] = {
     types.FunctionType: _function,
     types.CodeType: lambda x: [_code(x)],
     types.CellType: _cell,
+    types.GeneratorType: _generator,
     types.MethodType: lambda x: [x.__func__, x.__self__],
     types.BuiltinFunctionType: lambda x: [x.__qualname__, x.__module__, _owner(x)],
     staticmethod: lambda x: [x.__func__],

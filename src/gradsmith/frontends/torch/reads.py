@@ -1,4 +1,4 @@
-"""Watching which Python runs during an import, to know what it may have read."""
+"""Watching which Python runs during a trace, to know what it may have read."""
 
 import dis
 import os
@@ -24,7 +24,10 @@ from gradsmith.frontends.torch.frames import package_of
 
 # These keep no state that a model's ops depend on, so their versions stand for them.
 _MACHINERY = ("gradsmith", "sympy", "mpmath", "numpy", "builtins", *sys.stdlib_module_names)
-_TRACING = ("torch._", "torch.fx.", "torch.export.", "torch.jit.", "torch.utils._")
+_TRACING = (
+    "torch._", "torch.fx.", "torch.export.", "torch.jit.", "torch.utils._", "torch.profiler",
+    "torch.autograd.profiler",
+)  # fmt: skip
 # These run once or only report, whoever calls them.
 _ASIDE = ("importlib", "_frozen_importlib", "warnings", "logging", "linecache", "inspect")
 # The native functions of these modules depend on nothing but their arguments.
@@ -59,36 +62,54 @@ class Reads:
     is_complete: bool = True  # false after the clock, a file, or native code that we do not know
 
 
-class _Watch:
+class Watch:
+    """It is told of the code that runs and of the native calls, and fills `reads` at the end."""
+
     def __init__(self, reads: Reads) -> None:
-        self.codes: dict[tuple[int, int], tuple[CodeType, dict[str, Any]]] = {}
+        self._codes: dict[tuple[int, int], tuple[CodeType, dict[str, Any]]] = {}
         self._reads = reads
         self._aside: FrameType | None = None
         self._pure: set[tuple[Any, ...]] = set()  # native functions that have been looked at
 
     def event(self, frame: FrameType, event: str, function: Any) -> None:
+        """A function for `sys.setprofile`."""
         if self._aside is not None:
             if frame is self._aside and event == "return":
                 self._aside = None
         elif event == "call":
-            if (key := (id(frame.f_code), id(frame.f_globals))) in self.codes:
+            if (id(frame.f_code), id(frame.f_globals)) in self._codes:
                 return
             if package_of(frame) in _ASIDE:
                 self._aside = frame
-            elif frame.f_code is _ENVIRONMENT.__getitem__.__code__:
-                self._reads.environment.add(frame.f_locals["key"])
-            elif frame.f_code is _ENVIRONMENT.__iter__.__code__:
-                self._reads.is_complete = False
             else:
-                self.codes[key] = frame.f_code, frame.f_globals
+                self.entered(frame)
         elif event == "c_call":
-            form = function.__name__, function.__module__, type(function.__self__)
-            if form in self._pure:
-                return
-            if self._is_pure(function):
-                self._pure.add(form)
-            elif not _is_for_tracer(frame):
-                self._reads.is_complete = False
+            self.called(frame, function)
+
+    def entered(self, frame: FrameType) -> None:
+        if (key := (id(frame.f_code), id(frame.f_globals))) in self._codes:
+            return
+        if frame.f_code is _ENVIRONMENT.__getitem__.__code__:
+            self._reads.environment.add(frame.f_locals["key"])
+        elif frame.f_code is _ENVIRONMENT.__iter__.__code__:
+            self._reads.is_complete = False
+        else:
+            self._codes[key] = frame.f_code, frame.f_globals
+
+    def called(self, frame: FrameType, function: Any) -> None:
+        form = function.__name__, function.__module__, type(function.__self__)
+        if form in self._pure:
+            return
+        if self._is_pure(function):
+            self._pure.add(form)
+        elif not _is_for_tracer(frame):
+            self._reads.is_complete = False
+
+    def finish(self) -> Reads:
+        for code, table in self._codes.values():
+            if not is_machinery(module := str(table.get("__name__"))):
+                _note_names(self._reads, code, module, table)
+        return self._reads
 
     def _is_pure(self, function: Any) -> bool:
         """Whether the key can cover what a native function gives. It notes PyTorch's settings."""
@@ -141,16 +162,14 @@ def watched() -> Iterator[None]:
         note_unseen_reads()
         yield
         return
-    watch = _Watch(reads)
+    watch = Watch(reads)
     sys.setprofile(watch.event)
     try:
         yield
     finally:
         reads.is_complete &= sys.getprofile() == watch.event
         sys.setprofile(None)
-        for code, table in watch.codes.values():
-            if not is_machinery(module := str(table.get("__name__"))):
-                _note_names(reads, code, module, table)
+        watch.finish()
 
 
 class unwatched:
@@ -158,11 +177,11 @@ class unwatched:
 
     def __enter__(self) -> None:
         self._profile = sys.getprofile()
-        if isinstance(getattr(self._profile, "__self__", None), _Watch):
+        if isinstance(getattr(self._profile, "__self__", None), Watch):
             sys.setprofile(None)
 
     def __exit__(self, *_: Any) -> None:
-        if isinstance(getattr(self._profile, "__self__", None), _Watch):
+        if isinstance(getattr(self._profile, "__self__", None), Watch):
             sys.setprofile(self._profile)
 
 

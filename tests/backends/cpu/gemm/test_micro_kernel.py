@@ -35,7 +35,9 @@ def test_narrow_tiles_cover_the_product(form, columns):
         assert_exact(program, form, {"m": rows, "n": columns, "k": depth})
 
 
-@pytest.mark.parametrize("cpu", ["x86-64-v3", "x86-64-v4", "aarch64-linux-gnu"])
+@pytest.mark.parametrize(
+    "cpu", ["x86_64-linux-gnu:x86-64-v3", "x86_64-linux-gnu:x86-64-v4", "aarch64-linux-gnu"]
+)
 def test_the_sums_stay_in_registers(cpu):
     assembly = product(FORMS[0], {"m": "m", "n": 128, "k": 256}, cpu).dumps()["assembly"]
     start = assembly.index("multiply_float32:")
