@@ -81,7 +81,7 @@ class TraceCache:
         if has_replaced_rules() or (found := find_entry(self._outline, self._digest)) is None:
             return None
         file = io.BytesIO(found.data)
-        stored = StoredTrace(pickle.load(file), *_Unpickler(file, found.digest.objects).load())
+        stored = StoredTrace(pickle.load(file), *_Unpickler(file, found.digest).load())
         for optimizer, group, param in stored.history.created:
             optimizer.state[param] = initial_state(optimizer, group, param)
         return stored
@@ -99,7 +99,7 @@ class TraceCache:
         with suppress(OpaqueError, *_UNPICKLABLE), _before_creating(history):
             digest = self._digest().with_reads(reads)
             pickle.dump(routine, file := io.BytesIO())
-            _Pickler(file, digest.objects, trace).dump((interface, history))
+            _Pickler(file, digest, trace).dump((interface, history))
             keep_entry(self._outline, reads, digest, file.getvalue())
 
 
@@ -117,8 +117,12 @@ def _before_creating(history: TraceHistory) -> Iterator[None]:
 class _Pickler(pickle.Pickler):
     """It refuses to copy an object of the program's, since the guards would then watch the copy."""
 
-    def __init__(self, file: io.BytesIO, objects: Sequence[Any], trace: StepTrace) -> None:
+    def __init__(self, file: io.BytesIO, digest: Digest, trace: StepTrace) -> None:
         super().__init__(file)
+        objects = digest.objects
+        # The numbers that differ in each process: the ids that wrappers keep, and hashes.
+        self._numbers = {id(x): ("id", n) for n, x in enumerate(objects)}
+        self._numbers |= {x: ("hash", n) for n, x in enumerate(digest.hashes) if abs(x) >> 32}
         self._names: dict[int, Any] = {id(x): n for n, x in enumerate(objects)}
         for number, each in enumerate(objects):
             if type(each) is FunctionType:
@@ -131,10 +135,8 @@ class _Pickler(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)
-        if kind is int and type(number := self._names.get(value)) is int:
-            return "id", number  # of an object, as a wrapper may keep
         if kind in _BY_VALUE:
-            return None
+            return self._numbers.get(value) if kind is int else None
         if (name := self._names.get(id(value))) is not None:
             return name
         if issubclass(kind, ModuleType) and sys.modules.get(value.__name__) is value:
@@ -156,9 +158,9 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, objects: Sequence[Any]) -> None:
+    def __init__(self, file: io.BytesIO, digest: Digest) -> None:
         super().__init__(file)
-        self._objects = objects
+        self._objects, self._hashes = digest.objects, digest.hashes
 
     def persistent_load(self, name: Any) -> Any:
         match name:
@@ -166,6 +168,8 @@ class _Unpickler(pickle.Unpickler):
                 return getattr(self._objects[number], attribute)
             case "id", number:
                 return id(self._objects[number])
+            case "hash", number:
+                return self._hashes[number]
             case "module", module:
                 return sys.modules[module]
             case "globals", module:

@@ -71,6 +71,11 @@ class Digest:
         """What it covers. Under an equal key, objects at one position play the same part."""
         return [value for _, value in self._numbers.values()]
 
+    @property
+    def hashes(self) -> list[int]:
+        """Python's hashes that those objects keep, likewise by position."""
+        return [value for _, value in self._salted]
+
     def with_reads(self, reads: Reads) -> Self:
         """This and the present values of `reads`."""
         more = copy.copy(self)

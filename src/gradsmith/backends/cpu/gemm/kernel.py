@@ -42,7 +42,6 @@ from gradsmith.lower.sizes import nominal_stride
 _PACKED_TOGETHER = 8  # MR blocks of a column-major A, so that the cache lines read are used up
 _FAR = 256  # bytes between columns of A, from which too few cache sets would hold them
 _DISTANT = 1024  # bytes between runs, from which hardware prefetching is not counted on
-_SHORT_TILE = 4  # the fewest rows whose sums hide the latency of a multiply-add
 _LEAST_PREFETCH_DEPTH = 16  # a shorter sum is over before it could ask for much
 _C_PADDING = 16  # elements after a row of sums: whole vectors, and at least a cache line
 _FLOPS_PER_CYCLE, _RESULTS_PER_CYCLE = 24, 4  # rough: they only say if threads are worth waking
@@ -264,11 +263,8 @@ class _Generator:
             c = Sums(Pointer(self.sums, sums), self.c_row)
             height = dim_min(self.rows - row, tiles.mr)
             multiply = [tiles.multiply(a, b, c, at.earlier, self.queue)]
-            if spec.prepacked and tiles.mr > _SHORT_TILE:  # a step of a loop has few rows
-                short = tiles.multiply(
-                    a._replace(rows=rows[:_SHORT_TILE]), b, c, at.earlier, self.queue
-                )
-                multiply = when(nonnegative(_SHORT_TILE - height), [short], multiply)
+            if spec.prepacked:  # a step of a loop has few rows
+                multiply = tiles.multiply_rows(a, b, c, height, at.earlier, self.queue)
             body += [
                 self.queue.clear(),
                 *when(at.is_last, self.prefetch_epilogue(at, row)),

@@ -1,6 +1,7 @@
 """A `contract` as batched matrices: which axes are rows, columns and terms of the sum."""
 
 import operator
+from collections.abc import Sequence
 from dataclasses import replace
 
 from gradsmith.backends.cpu.gemm.kernel import GemmSpec, index_of
@@ -11,7 +12,7 @@ from gradsmith.ir.dims import Atom, Counter, product, split_linear
 from gradsmith.ir.dtypes import compute_dtype, is_float
 from gradsmith.loops.indexing import linearize
 from gradsmith.loops.scalars import Apply, Load, Rewriter, Scalar, loads_of
-from gradsmith.lower.kernel import KernelContext, KernelSpec, clamp
+from gradsmith.lower.kernel import KernelContext, clamp
 from gradsmith.lower.nests.layouts import order_of_sink
 from gradsmith.lower.nests.nest import Axis, Nest, by_stride, spread
 from gradsmith.lower.nests.stages import StageBuilder
@@ -83,20 +84,31 @@ def lower_contraction(call: Call, stages: StageBuilder) -> Tensor:
     return tensor._replace(dtype=call.dtype)
 
 
-def with_epilogue(spec: KernelSpec, nest: Nest) -> GemmSpec | None:
+def with_gemm_epilogue(spec: GemmSpec, nest: Nest) -> GemmSpec | None:
     """A contraction with `nest` run on each finished tile, if that reads the tile in place."""
-    if not isinstance(spec, GemmSpec) or nest.reducer or spec.parts != 1:
+    if spec.parts != 1:
         return None
+    epilogue = joined_epilogue(spec.place, (spec.batch, spec.m, spec.n), spec.epilogue, nest)
+    return None if epilogue is None else replace(spec, epilogue=epilogue)
+
+
+def joined_epilogue(
+    place: Load, over: Sequence[Counter], earlier: tuple[Nest, ...], nest: Nest
+) -> tuple[Nest, ...] | None:
+    """`earlier` and `nest` for each element of `place`, if `nest` reads all their results in place.
+
+    The last counter of `over` runs along the vectors.
+    """
     counters = [axis.counter for axis in nest.axes]
     flat = linearize([counter.dim for counter in counters], [c.extent for c in counters])
-    if nest.size != spec.batch.extent * spec.m.extent * spec.n.extent or nest.place.index != flat:
+    if nest.reducer or nest.size != product(c.extent for c in over) or nest.place.index != flat:
         return None
-    joined = nest.over((), spread(spec.place.index, counters))
-    fused = replace(spec, epilogue=(*spec.epilogue, joined))
-    loads, written = loads_of(*(each.value for each in fused.epilogue)), fused.writes
-    if any(load.buffer in written and load.index != spec.place.index for load in loads):
+    epilogue = (*earlier, joined := nest.over((), spread(place.index, counters)))
+    written = {place.buffer, *(each.place.buffer for each in epilogue)}
+    loads = loads_of(*(each.value for each in epilogue))
+    if any(load.buffer in written and load.index != place.index for load in loads):
         return None
-    return fused if all(split_linear(index, spec.n) for index in joined.indices()) else None
+    return epilogue if all(split_linear(index, over[-1]) for index in joined.indices()) else None
 
 
 def _is_bfloat16(x: Scalar) -> bool:

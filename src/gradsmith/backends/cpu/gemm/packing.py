@@ -27,6 +27,7 @@ from gradsmith.lower.kernel import KernelContext
 Matrix: TypeAlias = Callable[[Dim, Dim], Scalar]  # the element at a row and a column
 
 SHUFFLE_LANES = 8  # the most that packing moves at once: a wider transpose is much more code
+_SHORT_TILE = 4  # the fewest rows whose sums hide the latency of a multiply-add
 ANYWHERE = Counter("anywhere", 1 << 40).dim  # an index of which nothing is known
 
 
@@ -126,6 +127,22 @@ class Tiles:
         args = (b.start, a.offsets, c.start, a.depth, b.panels, accumulate, *steps, *a.rows)
         queued = (Pointer(queue.table), queue.count) if queue else (a.offsets, 0)
         return CallFunction(self.context.shared[key], (*args, *queued))
+
+    def multiply_rows(
+        self,
+        a: MrBlock,
+        b: Panels,
+        c: Sums,
+        height: Dim,
+        accumulate: Dim = 0,
+        queue: PrefetchQueue | None = None,
+    ) -> list[Statement]:
+        """`multiply`, with a shorter tile where that covers the `height` rows that count."""
+        whole = [self.multiply(a, b, c, accumulate, queue)]
+        if self.mr <= _SHORT_TILE:
+            return whole
+        short = self.multiply(a._replace(rows=a.rows[:_SHORT_TILE]), b, c, accumulate, queue)
+        return when(nonnegative(_SHORT_TILE - height), [short], whole)
 
     def mr_block(self, start: Dim, count: Dim, address: Callable[[Dim], Pointer]) -> list[Pointer]:
         """The rows of A from `start`. Those from `count` on repeat the last, to stay in bounds."""
