@@ -231,6 +231,18 @@ def convolve(b, x):
     return op.nn.conv2d(image, weight, strides=stride, padding=b.random.choice((0, 1)))
 
 
+@move(1, rank=1)
+def convolve_channels_last(b, x):
+    """3 x 3 on enough channels for Winograd's kernels, and on values whose transforms are exact."""
+    inputs, outputs = b.random.choices((16, 17, 24, 32, 40, 67, 140), k=2)
+    sides = b.random.choices([*range(4, 12), *b.symbols * b.symbolic], k=2)
+    images = b.fresh((*b.shape(1, (*sides, max(inputs, outputs))), *sides, inputs), x.dtype)
+    images = images * op.sign(op.sum(x)) if b.chance(0.5) else images
+    weight = b.fresh((outputs, inputs, 3, 3), x.dtype)
+    y = op.nn.conv2d(images, weight, padding=b.random.choice((0, 1, 1, 2)), data_layout="NHWC")
+    return binary(b, y) if b.chance(0.5) else y
+
+
 @move(3, rank=2)
 def dense(b, x):
     (width,) = b.shape(1, max(x.shape[:-1], x.shape[-1:], key=b.elements))

@@ -32,6 +32,7 @@ from gradsmith.passes.patterns.cross_entropy import (
     recognise_cross_entropy,
     share_forward_passes,
 )
+from gradsmith.passes.patterns.small_tables import project_tables
 from gradsmith.passes.precision import use_bfloat16
 from gradsmith.passes.rematerialize import not_worth_keeping, rematerialize
 from gradsmith.passes.simplify import simplify
@@ -58,6 +59,7 @@ class CompileOptions:
 def _recognise_patterns(routine: Routine, options: CompileOptions) -> Routine:
     roots = label_kinds(routine.roots) if options.profiled else routine.roots
     roots = everywhere(roots, recognise_attention)
+    roots = roots if options.shard else project_tables(roots, nominal)
     if options.splits_classes:  # in float32, where its label's term needs no exchange
         return routine.with_roots(recognise_cross_entropy(roots, least_classes=2))
     rounded = options.precision == "bfloat16"

@@ -7,7 +7,7 @@ from gradsmith.ir.dims import Atom, Dim, substitute
 from gradsmith.lower.descriptions import KernelInfo
 from gradsmith.lower.kernel import WORKERS
 
-MANY_WORKERS = 64
+MANY_WORKERS = (16, 64)
 
 
 class Mark(NamedTuple):
@@ -24,23 +24,24 @@ class KernelTime(NamedTuple):
     bytes: int
     kind: str = ""
     phase: str = ""
-    tasks: int = 0  # that it would have on `MANY_WORKERS`, or 0 if it launches work of its own
+    tasks: tuple[int, ...] = ()  # on each of `MANY_WORKERS`, or 0 if it launches work of its own
     threads: int = 1
 
 
 def kernel_times(
     kernels: Sequence[KernelInfo], marks: Sequence[Mark], sizes: Mapping[Atom, Dim], workers: int
 ) -> list[KernelTime]:
-    known, times = {**sizes, WORKERS: MANY_WORKERS}, []
+    known, times = {**sizes, WORKERS: workers}, []
     for kernel, start, stop in zip(kernels, marks, marks[1:], strict=False):
         if (count := kernel.defines) is not None:
             known[count] = stop.word
-        dims = kernel.flops, kernel.nbytes, kernel.tasks, kernel.spare_cycles
-        flops, nbytes, tasks, spare = (int(substitute(each, known)) for each in dims)
+        dims = kernel.flops, kernel.nbytes, kernel.spare_cycles
+        flops, nbytes, spare = (int(substitute(each, known)) for each in dims)
+        tasks = [int(substitute(kernel.tasks, {**known, WORKERS: n})) for n in MANY_WORKERS]
         time = KernelTime(
             kernel.name, kernel.layers, start.seconds - marks[0].seconds,
             stop.seconds - start.seconds, flops, nbytes, kernel.kind, kernel.phase,
-            tasks if spare >= 0 else min(tasks, 1), workers,
+            tuple(n if spare >= 0 else min(n, 1) for n in tasks), workers,
         )  # fmt: skip
         times.append(time)
     return times

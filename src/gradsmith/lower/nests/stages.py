@@ -13,6 +13,7 @@ from gradsmith.ir import Call, Constant, Dim, Expr, Shape, TupleItem, postorder
 from gradsmith.ir.dims import Bounded, Counter, counts_of, dim_max, dim_min, product, variables_of
 from gradsmith.ir.dtypes import compute_dtype, itemsize
 from gradsmith.ir.graph import users_of
+from gradsmith.loops.nests import combine
 from gradsmith.loops.scalars import (
     Buffer,
     Index,
@@ -300,7 +301,7 @@ class StageBuilder:
         if isinstance(count, int) and 0 < count <= _UNROLLED_TERMS:
             turns = itertools.product(*(range(int(c.extent)) for c in summed))
             terms = [Rewriter(dict(zip(summed, turn, strict=True)))(value) for turn in turns]
-            total = cast(reduce(partial(apply, reducer), terms), dtype)
+            total = cast(reduce(partial(combine, reducer), terms), dtype)
             return self.map(shape, lambda _: total, dtype)
         index = self._leading_index(value, kept + summed)
         tensor = self._allocate_like(shape, compute_dtype(dtype), index)

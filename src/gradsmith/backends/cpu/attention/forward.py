@@ -10,13 +10,16 @@ from gradsmith.backends.cpu.operands import Operand, addressed, operand, stored
 from gradsmith.ir import Call, Dim
 from gradsmith.ir.dims import ceil_divide, dim_max, dim_min
 from gradsmith.ir.types import tensor_types
-from gradsmith.loops.nests import across_lanes, loop, padded_loop
+from gradsmith.loops.nests import across_lanes, bind, loop, padded_loop
 from gradsmith.loops.scalars import Local, Scalar, apply, number, select
 from gradsmith.loops.statements import Assign, Pointer, Statement, Store
-from gradsmith.lower.kernel import Kernel, KernelContext, KernelSpec
+from gradsmith.lower.kernel import TASK, WORKERS, Kernel, KernelContext, KernelSpec, clamp
 from gradsmith.lower.nests.stages import StageBuilder
 from gradsmith.lower.tensors import Tensor
 from gradsmith.ops.nn.attention import attention_forward
+
+_TASKS_PER_WORKER = 2
+_LEAST_QUERIES, _MOST_SHARES = 48, 16  # that repay packing the keys and the values again
 
 
 def lower_attention(call: Call, stages: StageBuilder) -> list[Tensor]:
@@ -44,7 +47,14 @@ class AttentionSpec(KernelSpec):
     def generate(self, context: KernelContext) -> Kernel:
         (q, k, v, *_), (out, stats) = self.inputs, self.output
         dtype = out.value.dtype
-        h = Head(self.inputs, context, dtype, q.shape[2])
+        # With more workers than heads, each task takes every so many MR blocks of a head.
+        heads = dim_max(q.shape[0] * q.shape[2], 1)
+        shares = clamp(
+            dim_min(_TASKS_PER_WORKER * WORKERS.dim // heads, q.shape[1] // _LEAST_QUERIES),
+            1,
+            _MOST_SHARES,
+        )
+        h = Head(self.inputs, context, dtype, q.shape[2], TASK.dim % heads)
         tiles, lanes = h.tiles, h.tiles.lanes
         keys, values = h.panels("keys", h.features, h.keys), h.panels("values", h.keys, h.values)
         scores = context.workspace("scores", dtype, tiles.mr * h.score_row)
@@ -55,7 +65,8 @@ class AttentionSpec(KernelSpec):
         row_value = Local("row_value", dtype, 1)
 
         def mr_block(number_: Dim) -> list[Statement]:
-            first, body = number_ * tiles.mr, list[Statement]()
+            body: list[Statement] = []
+            first = bind(body, "block", number_, ceil_divide(h.queries, tiles.mr)) * tiles.mr
             height = dim_min(h.queries - first, tiles.mr)
             limit = h.seen(body, "limit", first + height - 1)
 
@@ -110,6 +121,11 @@ class AttentionSpec(KernelSpec):
             *padding,
             *h.pack(keys, h.features, lambda d, j: k(batch, j, key_head, d), h.visible),
             *h.pack(values, h.visible, lambda j, d: v(batch, j, key_head, d)),
-            *loop("tile_row", ceil_divide(h.queries, tiles.mr), mr_block),
         ]
-        return h.kernel("attention", body, h.batches * h.heads, h.features + h.values)
+        share, step = (
+            bind(body, "share", TASK.dim // heads, _MOST_SHARES),
+            bind(body, "shares", shares, _MOST_SHARES + 1),
+        )
+        blocks = ceil_divide(ceil_divide(h.queries, tiles.mr) - share, dim_max(step, 1))
+        body += loop("tile_row", blocks, lambda n: mr_block(share + n * step))
+        return h.kernel("attention", body, h.batches * h.heads * shares, h.features + h.values)

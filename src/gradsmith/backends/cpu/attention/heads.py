@@ -55,7 +55,9 @@ class Packed(NamedTuple):
 class Head:
     """The sizes, the packed operands and the scores of a task's head, which is one of `heads`."""
 
-    def __init__(self, inputs: Inputs, context: KernelContext, dtype: str, heads: Dim) -> None:
+    def __init__(
+        self, inputs: Inputs, context: KernelContext, dtype: str, heads: Dim, task: Dim = TASK.dim
+    ) -> None:
         self.inputs, self.context, self.dtype = inputs, context, dtype
         self.batches, self.queries, self.heads, self.features = inputs.q.shape
         _, self.keys, self.key_heads, self.values = inputs.v.shape
@@ -67,8 +69,8 @@ class Head:
         self.in_order = self.table("in_order", self.keys, lambda j: j)
         self.q_offsets = self.table("q_offsets", self.features, inputs.q.last_offset)
         self.position: list[Statement] = []
-        self.batch = bind(self.position, "batch", TASK.dim // dim_max(heads, 1), self.batches)
-        self.head = bind(self.position, "head", TASK.dim % dim_max(heads, 1), heads)
+        self.batch = bind(self.position, "batch", task // dim_max(heads, 1), self.batches)
+        self.head = bind(self.position, "head", task % dim_max(heads, 1), heads)
         self.visible = self.keys  # the keys from here on are hidden from all of the task's queries
         self.is_padded = inputs.floor == -math.inf and inputs.bias is not None
 

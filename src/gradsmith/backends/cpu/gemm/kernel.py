@@ -42,6 +42,9 @@ from gradsmith.lower.sizes import nominal_stride
 _PACKED_TOGETHER = 8  # MR blocks of a column-major A, so that the cache lines read are used up
 _FAR = 256  # bytes between columns of A, from which too few cache sets would hold them
 _DISTANT = 1024  # bytes between runs, from which hardware prefetching is not counted on
+_STREAMED = 4  # times the size of L2, from which an operand is taken to come from memory
+_FEW_USES = 256
+_BLOCKS_AHEAD = 2  # MR blocks of a streamed A: one may take less time than a fetch does
 _LEAST_PREFETCH_DEPTH = 16  # a shorter sum is over before it could ask for much
 _C_PADDING = 16  # elements after a row of sums: whole vectors, and at least a cache line
 _FLOPS_PER_CYCLE, _RESULTS_PER_CYCLE = 24, 4  # rough: they only say if threads are worth waking
@@ -325,6 +328,14 @@ class _Generator:
             and stride * self.context.hints.size(along) > self.context.target.l2_bytes
         )
 
+    def is_streamed(self, operand: Scalar, rows: Counter, columns: Counter, uses: Dim) -> bool:
+        """Whether a dense operand far outgrows L2, and has too few `uses` to hide its fetching."""
+        hints, index = self.context.hints, index_of(operand)
+        size = hints.size(rows.extent * columns.extent)
+        span = max(hints.stride(index, x) * hints.size(x.extent) for x in (rows, columns))
+        is_large = size * itemsize(self.dtype) > _STREAMED * self.context.target.l2_bytes
+        return is_large and span >= size / 2 and hints.size(uses) <= _FEW_USES
+
     def prefetch_a(self, at: _Position, mr_block: Dim) -> list[Statement]:
         """This MR block's share of the part of A that comes next."""
         m, k, height = self.spec.m, self.spec.k, self.tiles.mr
@@ -336,8 +347,17 @@ class _Generator:
         elif self.rows_are_distant and self.blocks.splits_k:
             rows = CounterRange(m, (self.first_mr_block + mr_block + 1) * height, height)
             run = CounterRange(k, at.first_k, at.depth)
-        else:
+        elif not self.is_streamed(self.spec.a, m, k, self.columns):
             return []
+        elif nominal_stride(index_of(self.spec.a), k) == 1:
+            rows = CounterRange(
+                m, (self.first_mr_block + mr_block + _BLOCKS_AHEAD) * height, height
+            )
+            run = CounterRange(k, at.first_k, at.depth)
+        else:
+            share = ceil_divide(self.blocks.kc_depth, self.mr_blocks)
+            rows = CounterRange(k, at.following[0] + mr_block * share, share)
+            run = CounterRange(m, self.first_mr_block * height, self.mr_blocks * height)
         return when(nonnegative(-at.number), self.prefetch(self.spec.a, rows, run))
 
     def prefetch_b(self, at: _Position, mr_block: Dim) -> list[Statement]:
@@ -349,7 +369,8 @@ class _Generator:
         run = CounterRange(spec.n, n, at.width)
         if nominal_stride(index_of(spec.b), spec.n) != 1:
             rows, run = run, rows
-        if not self.is_distant(spec.b, rows.counter, rows.counter.extent):
+        is_streamed = self.is_streamed(spec.b, spec.k, spec.n, self.rows)
+        if not is_streamed and not self.is_distant(spec.b, rows.counter, rows.counter.extent):
             return []
         share = ceil_divide(rows.length, self.mr_blocks)
         return self.prefetch(

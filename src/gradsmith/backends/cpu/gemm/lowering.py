@@ -8,7 +8,7 @@ from gradsmith.backends.cpu.gemm.kernel import GemmSpec, index_of
 from gradsmith.backends.cpu.gemm.packing import Tiles
 from gradsmith.backends.cpu.operands import Operand
 from gradsmith.ir import Call, Dim, Expr
-from gradsmith.ir.dims import Atom, Counter, product, split_linear
+from gradsmith.ir.dims import Atom, Counter, dim_max, dim_min, product, split_linear
 from gradsmith.ir.dtypes import compute_dtype, is_float
 from gradsmith.loops.indexing import linearize
 from gradsmith.loops.scalars import Apply, Load, Rewriter, Scalar, loads_of
@@ -24,7 +24,8 @@ from gradsmith.ops.primitives.views import reshape
 
 _SMALL_RESULT = 70_000  # elements: too few to share out, so the sum is shared out instead
 _PART_TERMS = 256  # the fewest that repay storing a partial result and adding it up
-_MOST_PARTS = 8  # fixed, so that the sum is the same on any number of threads
+_LONG_PART = 1024  # terms, from which a share costs next to nothing
+_USUAL_PARTS, _MOST_PARTS = 8, 64  # fixed, so that the sum is the same on any number of threads
 
 
 def lower_contraction(call: Call, stages: StageBuilder) -> Tensor:
@@ -75,13 +76,20 @@ def lower_contraction(call: Call, stages: StageBuilder) -> Tensor:
     tensor = stages.allocate(call.shape, compute_dtype(call.dtype), order)
     place, size = tensor.buffer[rewrite.index(tensor.place(at).index)], call.tensor_type.size
     small = isinstance(size, int) and size <= _SMALL_RESULT and stages.target.vector_bytes > 0
-    parts = clamp(term.extent // _PART_TERMS, 1, _MOST_PARTS) if small else 1
+    parts = _parts(term.extent, int(size)) if small else 1
     if parts != 1:
         place = stages.allocate((parts, size), place.dtype).buffer[place.index]
     stages.add(GemmSpec(a, b, place, matrix, row, column, term, parts, paired))
     if parts != 1:
         stages.combine_parts(tensor.buffer, place.buffer, parts, "add")
     return tensor._replace(dtype=call.dtype)
+
+
+def _parts(depth: Dim, size: int) -> Dim:
+    """The shares of a sum for a small result. A very small one has no other way to make tasks."""
+    most = clamp(_SMALL_RESULT * 2 // size, _USUAL_PARTS, _MOST_PARTS)
+    usual = clamp(depth // _PART_TERMS, 1, _USUAL_PARTS)
+    return usual if most == _USUAL_PARTS else dim_max(usual, dim_min(depth // _LONG_PART, most))
 
 
 def with_gemm_epilogue(spec: GemmSpec, nest: Nest) -> GemmSpec | None:

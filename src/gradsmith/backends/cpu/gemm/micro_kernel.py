@@ -44,7 +44,7 @@ def _choices(target: Target, dtype: str) -> dict[tuple[int, int], float]:
     if target.registers < 16:
         return {(2, 2): 1}
     if target.registers < 32:  # without FMA, each product takes a register too
-        return {(6, 2): 1, (8, 1): 0.6} if dtype in target.fma else {(4, 2): 1}
+        return {(6, 2): 1, (4, 3): 0.93, (8, 1): 0.6} if dtype in target.fma else {(4, 2): 1}
     if target.vector_bytes < 64:
         return {(5, 4): 1}
     return {(6, 4): 1, (8, 3): 0.97, (8, 2): 0.88, (8, 1): 0.55}
