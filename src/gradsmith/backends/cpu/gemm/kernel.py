@@ -367,7 +367,7 @@ class _Generator:
             return []
         rows = CounterRange(spec.k, k, self.blocks.kc_depth)
         run = CounterRange(spec.n, n, at.width)
-        if nominal_stride(index_of(spec.b), spec.n) != 1:
+        if not 0 < nominal_stride(index_of(spec.b), spec.n) <= 1:
             rows, run = run, rows
         is_streamed = self.is_streamed(spec.b, spec.k, spec.n, self.rows)
         if not is_streamed and not self.is_distant(spec.b, rows.counter, rows.counter.extent):

@@ -56,16 +56,22 @@ class PrefetchQueue:
         return self._add(start.buffer, rows, width, lambda row: start.index + row * step)
 
     def add_block(self, value: Scalar, rows: CounterRange, run: CounterRange) -> list[Statement]:
-        """Queue what `value` reads in a block, if it is one buffer that `run` walks along."""
-        loads = loads_of(value)
-        if len(loads) != 1 or nominal_stride(loads[0].index, run.counter) != 1:
-            return []
-        (load,) = loads
+        """Queue what `value` reads in a block, of the buffers that `run` walks along.
 
-        def first(row: Dim) -> Dim:
+        A quantized weight has two, with less than an element for each step.
+        """
+
+        def first(load: Load, row: Dim) -> Dim:
             return substitute(load.index, {rows.counter: rows.start + row, run.counter: run.start})
 
-        return self._add(load.buffer, rows.length, run.length, first)
+        loads, body = loads_of(value), []
+        if len({load.buffer for load in loads}) < len(loads) or any(x.children for x in loads):
+            return []  # an index that is itself loaded may not exist ahead
+        for load in loads:
+            if 0 < (stride := nominal_stride(load.index, run.counter)) <= 1:
+                width = ceil_divide(run.length, round(1 / stride))
+                body += self._add(load.buffer, rows.length, width, partial(first, load))
+        return body
 
     def _add(
         self, buffer: Buffer, rows: Dim, width: Dim, first: Callable[[Dim], Dim]
