@@ -62,6 +62,9 @@ TERMS = [
     "if config.flag: loss = loss + {} * out.abs().mean()",
     "if loss > 1: loss = loss * {}",
     "loss = loss + {} * getattr(out, config.name)().mean()",
+    # A linear layer on a small table, which is projected before it is looked up.
+    "loss = loss + {} * model[0](F.embedding(y, model[2].weight)).sin().mean()",
+    "loss = loss + {} * model[2](F.embedding(y // 2, model[0].weight, 0)).sin().mean()",
 ]
 CLEARING = ["{}.zero_grad()", "{}.zero_grad()", "{}.zero_grad(set_to_none=False)"]
 CLIPPING = [
