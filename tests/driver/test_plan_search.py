@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import gradsmith as gs
-from gradsmith.codegen.objects import emit_object
+from gradsmith.codegen.parts import emit_parts
 from gradsmith.driver import plan_search
 from tests.runtime.deep_models import batch, convnet, planned_arena, trainer_of, transformer
 from tests.training.models import assert_close, everything
@@ -97,5 +97,5 @@ def test_dump_shows_the_code_that_ran():
     trainer = trainer_of(model, memory_limit=least(model, arrays))
     trainer.update(*arrays)
     program = trainer._engine.train
-    code = emit_object(trainer.dump()["llvm"], program.options.target)
+    code = emit_parts(trainer.dump()["llvm"], program.options.target)
     assert code == program._last.loaded.binary.code

@@ -2,9 +2,11 @@
 
 import ctypes
 import os
+import platform
 import re
 import shutil
 import subprocess
+import sys
 from ctypes import byref, c_size_t, c_void_p
 from pathlib import Path
 from typing import NamedTuple
@@ -57,9 +59,16 @@ EMULATED = {
 }
 
 
+def _is_usable(program):
+    """Under QEMU, `cc` is still the real machine's, and cannot link what is native there."""
+    if program == "cc" and sys.platform == "linux" and shutil.which(program):
+        return subprocess.getoutput("cc -dumpmachine").startswith(platform.machine())
+    return bool(shutil.which(program))
+
+
 def require(*programs):
     """Skip the test without these programs. In CI, where they are installed, fail it."""
-    if missing := [program for program in programs if not shutil.which(program)]:
+    if missing := [program for program in programs if not _is_usable(program)]:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {', '.join(missing)}")
 
 

@@ -139,10 +139,10 @@ class _Pickler(pickle.Pickler):
             return self._numbers.get(value) if kind is int else None
         if (name := self._names.get(id(value))) is not None:
             return name
-        if issubclass(kind, ModuleType) and sys.modules.get(value.__name__) is value:
-            return "module", value.__name__
-        if kind is dict and (module := module_of(value)) is not None:
-            return "globals", module.__name__
+        if issubclass(kind, ModuleType) and sys.modules.get(name := value.__name__) is value:
+            return "module", name
+        if kind is dict and module_of(value):
+            return "globals", value["__name__"]
         if issubclass(kind, _BY_NAME):
             return None
         if kind in (MethodType, BuiltinMethodType):

@@ -43,7 +43,7 @@ from gradsmith.frontends.torch.aliasing import MutableTensor
 from gradsmith.frontends.torch.draws import GENERATORS, DrawError, refusing_draws
 from gradsmith.frontends.torch.failures import USE_BACKEND
 from gradsmith.frontends.torch.frames import current_line
-from gradsmith.frontends.torch.reads import Reads, Watch
+from gradsmith.frontends.torch.reads import Reads, ReadWatch
 from gradsmith.ir import Expr, Tuple, Var
 from gradsmith.ir.dims import symbol
 
@@ -66,7 +66,7 @@ class StepTrace:
         refuted: Collection[Path],
     ) -> None:
         self.history, self._caution, self._dynamic = history, caution, dynamic
-        self.watch = Watch(Reads())
+        self.watch = ReadWatch(Reads())
         self.recording, self.snapshot = (
             Recording(seed, refuted),
             HeapSnapshot(self._choose, self._visited),

@@ -58,6 +58,12 @@ def as_argument(value: Any, type_: TensorType, name: str) -> Array:
         return np.require(data, requirements=("C", "A"))
     with np.errstate(all="ignore"):
         converted = data.astype(dtype, order="C")
-    if not is_float(type_.dtype) and (wrong := converted != data).any():
+    if is_float(type_.dtype):
+        return converted
+    wrong = converted != data
+    if type_.dtype == "int64" and data.dtype.kind not in "biu":
+        # ARM saturates 2 ** 63 to one less, which equals it again as a float.
+        wrong |= data >= np.float64(2**63)
+    if wrong.any():
         raise InvalidTypeError(f"{name} must hold {type_.dtype} values, but has {data[wrong][0]}")
     return converted

@@ -22,7 +22,9 @@ def hosts(short):
     launcher.chmod(0o755)
     path = [ROOT / "src", *([] if short else [test_tools("aarch64", _PLATFORMS)])]
     paths = {"aarch64": path, "macho": [*path, Path(__file__).with_name("macho")]}
+    # Before version 8, QEMU's child of a fork can hang on a lock of GLib's own allocator.
+    variables = {"G_SLICE": "always-malloc"}
     return [
-        Host(name, [launcher], {"PYTHONPATH": ":".join(map(str, path))})
+        Host(name, [launcher], variables | {"PYTHONPATH": ":".join(map(str, path))})
         for name, path in paths.items()
     ]

@@ -2,12 +2,13 @@
 
 import dis
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
 from types import CodeType, FrameType
 
 _KEPT_FUNCTIONS = 4096
+_NONE = frozenset[str]()  # shared, since most lines have no names of most kinds
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "LOAD_DEREF")
 _ATTRIBUTE_STORES = ("STORE_ATTR", "DELETE_ATTR", "STORE_DEREF", "DELETE_DEREF")
 _NUMERIC_LIBRARIES = ("numpy", "sympy", "mpmath", "ml_dtypes", "typing_extensions", "builtins")
@@ -45,15 +46,15 @@ def is_program(frame: FrameType | None, past: str = "") -> bool:
     return False
 
 
-@dataclass
+@dataclass(slots=True)
 class Line:
-    loaded: set[str] = field(default_factory=set)  # attributes, closure cells and text constants
-    attributes: set[str] = field(default_factory=set)  # the first of those alone
-    stored: set[str] = field(default_factory=set)
-    loaded_globals: set[str] = field(default_factory=set)
-    stored_globals: set[str] = field(default_factory=set)
-    called_globals: set[str] = field(default_factory=set)  # those that it does nothing else with
-    imported: set[str] = field(default_factory=set)
+    loaded: frozenset[str] = _NONE  # attributes, closure cells and text constants
+    attributes: frozenset[str] = _NONE  # the first of those alone
+    stored: frozenset[str] = _NONE
+    loaded_globals: frozenset[str] = _NONE
+    stored_globals: frozenset[str] = _NONE
+    called_globals: frozenset[str] = _NONE  # those that it does nothing else with
+    imported: frozenset[str] = _NONE
 
 
 @lru_cache(_KEPT_FUNCTIONS)
@@ -64,26 +65,27 @@ def lines_of(code: CodeType) -> dict[int | None, Line]:
         number = each.positions.lineno if each.positions else None
         line = lines.setdefault(number, Line())
         if each.opname in _ATTRIBUTE_LOADS:
-            line.loaded.add(each.argval)
+            line.loaded |= {each.argval}
             if each.opname != "LOAD_DEREF":
-                line.attributes.add(each.argval)
+                line.attributes |= {each.argval}
         elif each.opname in _ATTRIBUTE_STORES:
-            line.stored.add(each.argval)
+            line.stored |= {each.argval}
             if each.opname.endswith("DEREF"):  # a cell is watched only once it has been visited
-                line.loaded.add(each.argval)
+                line.loaded |= {each.argval}
         elif each.opname == "LOAD_CONST":  # for getattr and __dict__, and for match statements
             texts = each.argval if isinstance(each.argval, tuple) else (each.argval,)
-            line.loaded.update(t for t in texts if isinstance(t, str) and t.isidentifier())
+            if names := {t for t in texts if isinstance(t, str) and t.isidentifier()}:
+                line.loaded |= names
         elif each.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            line.loaded_globals.add(each.argval)
+            line.loaded_globals |= {each.argval}
             if each.opname == "LOAD_GLOBAL" and (each.arg or 0) & 1:  # the mark of a call
-                line.called_globals.add(each.argval)
+                line.called_globals |= {each.argval}
             else:
                 mentioned.add((number, each.argval))
         elif each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
-            line.stored_globals.add(each.argval)
+            line.stored_globals |= {each.argval}
         elif each.opname == "IMPORT_NAME":
-            line.imported.add(each.argval)
+            line.imported |= {each.argval}
     for number, name in mentioned:
-        lines[number].called_globals.discard(name)
+        lines[number].called_globals -= {name}
     return lines

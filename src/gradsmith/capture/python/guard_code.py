@@ -17,7 +17,7 @@ _NAME = re.compile(r"\b([kvw][0-9]+)\b")  # of a constant or a variable
 _UNREACHABLE = (LookupError, AttributeError, TypeError, ValueError, RuntimeError)
 
 
-class Line(NamedTuple):
+class GuardLine(NamedTuple):
     """A statement that either checks or assigns, and the path of what it is about."""
 
     text: str
@@ -29,13 +29,13 @@ class GuardCode(NamedTuple):
     constants: dict[str, Any]
 
     def function(self) -> Bind:
-        scope = self.constants | {"unreachable": _UNREACHABLE}
+        scope: dict[str, Any] = self.constants | {"unreachable": _UNREACHABLE}
         exec(marshal.loads(self.bytecode), scope)
         bind: Bind = scope["bind"]
         return bind
 
 
-def compiled(lines: Sequence[Line], constants: dict[str, Any]) -> GuardCode:
+def compiled(lines: Sequence[GuardLine], constants: dict[str, Any]) -> GuardCode:
     """`bind(arguments)`, which runs `lines`. If one raises, it gives that line's path."""
     body, failing, scope = (_straight if len(lines) < _MANY_LINES else _looped)(lines, constants)
     handler = [" except unreachable as error:", f"  return {failing}"]
@@ -43,13 +43,13 @@ def compiled(lines: Sequence[Line], constants: dict[str, Any]) -> GuardCode:
     return GuardCode(marshal.dumps(compile(text, "<gradsmith guards>", "exec")), scope)
 
 
-def _straight(lines: Sequence[Line], constants: dict[str, Any]) -> tuple[list[str], str, Any]:
+def _straight(lines: Sequence[GuardLine], constants: dict[str, Any]) -> tuple[list[str], str, Any]:
     paths = ["", "", "", *(line.path for line in lines)]  # by line number
     body = [line.text for line in lines]
     return body, "paths[error.__traceback__.tb_lineno]", constants | {"paths": paths}
 
 
-def _looped(lines: Sequence[Line], constants: dict[str, Any]) -> tuple[list[str], str, Any]:
+def _looped(lines: Sequence[GuardLine], constants: dict[str, Any]) -> tuple[list[str], str, Any]:
     """The variables lie in one list. Each is checked before anything is fetched from it."""
     slots: dict[str, int] = {}
     depths: dict[str, int] = {}

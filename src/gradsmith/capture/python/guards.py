@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradsmith.capture.python.guard_code import GuardCode, Line, compiled
+from gradsmith.capture.python.guard_code import GuardCode, GuardLine, compiled
 from gradsmith.capture.python.places import Access, Place, PlaceKind, is_plain
 from gradsmith.capture.python.snapshot import HeapSnapshot
 
@@ -81,7 +81,7 @@ class Guards:
             "is_": operator.is_,
         }
         self._names: dict[int, str] = {}  # of the constants
-        self._lines: list[Line] = []
+        self._lines: list[GuardLine] = []
         for path, read in _SETTINGS.items():
             self.require(f"{self.constant(read)}() is {self.constant(read())}", path)
         for place in snapshot.places:
@@ -103,22 +103,24 @@ class Guards:
         return name
 
     def require(self, condition: str, path: str) -> None:
-        self._lines.append(Line(f"if not ({condition}): return {self.constant(path)}", path))
+        self._lines.append(GuardLine(f"if not ({condition}): return {self.constant(path)}", path))
 
     def require_none(self, finding: str, path: str) -> None:
         """`finding` is an expression for the path of what differs, or else is false."""
-        self._lines.append(Line(f"if path := ({finding}): return path", path))
+        self._lines.append(GuardLine(f"if path := ({finding}): return path", path))
 
     def assign(self, expression: str, path: str) -> str:
         """The name of a new variable."""
         name = f"w{len(self._lines)}"
-        self._lines.append(Line(f"{name} = {expression}", path))
+        self._lines.append(GuardLine(f"{name} = {expression}", path))
         return name
 
     def compile(self, results: Sequence[Sequence[str]]) -> GuardCode:
         """`bind(arguments)`: a tuple for each of `results`, or the path of what differs."""
         tuples = "".join(f"({''.join(f'{each}, ' for each in group)}), " for group in results)
-        return compiled([*self._lines, Line(f"return ({tuples})", "a tensor")], self._constants)
+        return compiled(
+            [*self._lines, GuardLine(f"return ({tuples})", "a tensor")], self._constants
+        )
 
     def _fetch(self, place: Place) -> None:
         if place.access is Access.ROOT:
@@ -137,7 +139,7 @@ class Guards:
             source = f"getattr({holder}, {self.constant(place.key)})"
         else:
             return  # unpacked by its holder
-        self._lines.append(Line(f"{self.variable(place)} = {source}", place.path))
+        self._lines.append(GuardLine(f"{self.variable(place)} = {source}", place.path))
 
     def _check(self, place: Place) -> None:
         name, value, kind, k = self.variable(place), place.value, place.kind, self.constant
@@ -221,4 +223,4 @@ class Guards:
 
     def _unpack(self, place: Place, parts: Sequence[Place | None], source: str) -> None:
         names = "".join(f"{self.variable(part) if part else '_'}, " for part in parts)
-        self._lines.append(Line(f"{names}= {source}", place.path))
+        self._lines.append(GuardLine(f"{names}= {source}", place.path))

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from gradsmith.capture.python.bytecode import Author, author_of, is_program, lines_of
 from gradsmith.capture.python.snapshot import HeapSnapshot
-from gradsmith.frontends.torch.reads import Watch
+from gradsmith.frontends.torch.reads import ReadWatch
 
 # These run once or only report, whoever calls them.
 _UNWATCHED = ("importlib", "warnings", "_frozen_importlib", "linecache", "traceback", "inspect")
@@ -62,7 +62,7 @@ class Observer:
         snapshot: HeapSnapshot,
         shims: Mapping[str, Any],
         refuse: Callable[[str, str], NoReturn],
-        watch: Watch,
+        watch: ReadWatch,
     ) -> None:
         environment: Any = type(os.environ)
         self.on_call: dict[CodeType, Callable[[FrameType], None]] = {

@@ -137,9 +137,11 @@ class HeapSnapshot:
         self._stored.update(names)
         self._stored.discard("__annotations__")  # which every decorator gives its new function
 
-    def use_globals(self, table: dict[str, Any], loaded: set[str], stored: set[str]) -> None:
+    def use_globals(
+        self, table: dict[str, Any], loaded: Iterable[str], stored: Iterable[str]
+    ) -> None:
         space = self._namespace_of_module(table)
-        self._stored_globals[space] |= stored
+        self._stored_globals[space].update(stored)
         for name in loaded:
             self._item(space, name, name)
 

@@ -62,7 +62,7 @@ class Reads:
     is_complete: bool = True  # false after the clock, a file, or native code that we do not know
 
 
-class Watch:
+class ReadWatch:
     """It is told of the code that runs and of the native calls, and fills `reads` at the end."""
 
     def __init__(self, reads: Reads) -> None:
@@ -162,7 +162,7 @@ def watched() -> Iterator[None]:
         note_unseen_reads()
         yield
         return
-    watch = Watch(reads)
+    watch = ReadWatch(reads)
     sys.setprofile(watch.event)
     try:
         yield
@@ -177,11 +177,11 @@ class unwatched:
 
     def __enter__(self) -> None:
         self._profile = sys.getprofile()
-        if isinstance(getattr(self._profile, "__self__", None), Watch):
+        if isinstance(getattr(self._profile, "__self__", None), ReadWatch):
             sys.setprofile(None)
 
     def __exit__(self, *_: Any) -> None:
-        if isinstance(getattr(self._profile, "__self__", None), Watch):
+        if isinstance(getattr(self._profile, "__self__", None), ReadWatch):
             sys.setprofile(self._profile)
 
 

@@ -77,8 +77,8 @@ class _Generator:
         length = bind(body, "length", count * (part + 1) // parts - start, count + 1)
         if self.outputs % tiles.nr or self.columns % tiles.nr:  # the columns past the edge
             zero = number(0, self.dtype)
-            size = SIDE * self.packed_step
-            body += vector_loop("at", size, tiles.lanes, lambda at: [Store(self.packed, at, zero)])
+            end = SIDE * self.packed_step
+            body += vector_loop("at", end, tiles.lanes, lambda at: [Store(self.packed, at, zero)])
         blocks = dim_max(ceil_divide(length, _DEPTH), 1)
         body += loop("block", blocks, lambda n: self.block(n, start, length))
         body += loop("c", self.height, partial(self.finish, part))
