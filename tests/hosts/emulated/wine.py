@@ -75,7 +75,9 @@ def check_wheel(host, folder):
 
     def run(*command):
         options = {"env": os.environ | variables, "cwd": folder, "stdin": subprocess.DEVNULL}
-        return subprocess.run(command, check=True, stdout=subprocess.PIPE, **options).stdout
+        done = subprocess.run(command, check=False, capture_output=True, **options)  # see `call`
+        assert done.returncode == 0, done.stderr.decode(errors="replace")
+        return done.stdout
 
     run(*host.python, "-m", "venv", "--without-pip", "--system-site-packages", _path(home))
     python, command = (["wine", Path(home, "Scripts", f"{x}.exe")] for x in ("python", "gradsmith"))
