@@ -263,7 +263,8 @@ def attend(b, x):
     if b.chance(0.1):
         q = op.sum(q, -1, keepdims=True)
     batch, queries, heads, width = q.shape
-    keys = queries if b.chance(0.4) else keys
+    is_affordable = b.elements((batch, heads, queries, queries)) <= 1 << 24  # for the reference
+    keys = queries if b.chance(0.4) and is_affordable else keys
     shared = 1 if b.chance(0.2) else heads
     k, v = (
         b.like((batch, keys, shared, size), x.dtype)
