@@ -60,6 +60,9 @@ class System(Protocol):
     def page_out(self, address: int, nbytes: int) -> None:
         """Say that a range will not be read soon. It keeps its contents, and may leave memory."""
 
+    def trim_heap(self) -> None:
+        """Give the system back the pages of the C heap that hold nothing."""
+
     # Files
 
     def sync_file(self, path: Path) -> None:

@@ -154,6 +154,11 @@ def page_out(address: int, nbytes: int) -> None:
         _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(whole), _MADV_PAGEOUT)
 
 
+def trim_heap() -> None:
+    if hasattr(_libc(), "malloc_trim"):  # only glibc has it
+        _libc().malloc_trim(ctypes.c_size_t(0))
+
+
 def is_private_mapping(address: int, nbytes: int) -> bool:
     with suppress(OSError), open("/proc/self/maps", "rb") as file:
         for span, access, _, _, inode, *_ in map(bytes.split, file):

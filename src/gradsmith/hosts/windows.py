@@ -151,6 +151,10 @@ def has_written_pages(address: int, nbytes: int) -> bool:
     return True
 
 
+def trim_heap() -> None:
+    """Windows' heap gives free pages back by itself."""
+
+
 def page_out(address: int, nbytes: int) -> None:
     """Windows trims a working set by itself."""
 

@@ -27,6 +27,7 @@ from gradsmith.errors import (
     SkippedUpdateError,
     UnsupportedError,
 )
+from gradsmith.hosts import system
 from gradsmith.ir import Array, Function, Shape, TensorType, Type, Var
 from gradsmith.ir.counts import counts_in
 from gradsmith.ir.dims import Atom, Dim, substitute
@@ -174,6 +175,7 @@ class Program:
                 if not self.exchanges and any(k.name in COLLECTIVE_SLOTS for k in binary.kernels):
                     raise UnsupportedError("collectives run only in a trainer's parallel_config")
                 self._loaded[key] = _Loaded(binary)
+                system.trim_heap()  # the arena is mapped apart, so it cannot reuse what LLVM freed
             return self._loaded[key]
 
     def sizes(self, shapes: Sequence[Shape]) -> dict[Atom, Dim]:
