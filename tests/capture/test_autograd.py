@@ -19,8 +19,8 @@ def test_two_optimizers_and_a_gradient_penalty():
             fake = maker(noise)
             mixed = ((real + fake) / 2).detach().requires_grad_()
             (slope,) = torch.autograd.grad(critic(mixed).sum(), mixed, create_graph=True)
-            # In a plain difference the last bias cancels, and Adam would magnify mere rounding.
-            gap = critic(fake.detach()).square().mean() + (critic(real) - 1).square().mean()
+            # The last bias cancels, and Adam would magnify any rounding that its gradient kept.
+            gap = (critic(fake.detach()) - critic(real)).square().mean()
             critic_loss = descend(second, gap + (slope.norm(dim=1) - 1).square().mean())
             return critic_loss, descend(first, -critic(fake).mean())
 

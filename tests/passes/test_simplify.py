@@ -38,6 +38,14 @@ def test_views_that_cancel_vanish():
     assert simplify(op.permute_dims(op.permute_dims(x)) * 1) is x
 
 
+def test_one_sum_serves_both_signs():
+    x = tensor(2, 3)
+    plus, minus = simplify(Tuple([op.sum(x, 1), op.sum(-x, 1)])).args
+    assert plus in minus.args
+    found = evaluate(minus, {x: np.array([[1, 2, 4], [1, -1, 0]], "float32")})
+    assert found.tolist() == [-7, 0] and not np.signbit(found[1])
+
+
 def test_descent_on_a_sparse_gradient_scatters_into_the_table():
     params, step = descent("float32")
     simple = simplify(step)

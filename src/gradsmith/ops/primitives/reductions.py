@@ -9,6 +9,7 @@ from gradsmith.errors import ShapeError
 from gradsmith.ir import Array, Expr, Requirement, Shape, TensorType
 from gradsmith.ir.dims import provably_equal
 from gradsmith.ir.dtypes import DTYPES
+from gradsmith.ir.graph import is_call
 from gradsmith.loops.scalars import Index, Scalar
 from gradsmith.ops.attributes import Axes, Axis, Flag, Operand
 from gradsmith.ops.definition import Kind
@@ -21,7 +22,7 @@ from gradsmith.ops.primitive import (
     Rules,
     common_dtype,
 )
-from gradsmith.ops.primitives.arithmetic import equal, where
+from gradsmith.ops.primitives.arithmetic import equal, negative, where
 from gradsmith.ops.primitives.views import broadcast_to, reshape
 
 
@@ -70,6 +71,12 @@ class ReduceSum(Reduction):
 
     def gradient(self, dy: Expr, y: Expr) -> Gradients:
         return (broadcast_to(self.aligned(dy), self.x.shape),)
+
+    def simplified(self) -> Expr | None:
+        # One sum then serves both signs. Two could round apart, and so fail to cancel.
+        if is_call(self.x, negative):
+            return 0 - reduce_sum(self.x.args[0], self.axis, self.keepdims)
+        return super().simplified()
 
 
 reduce_sum = Primitive("sum", ReduceSum)
