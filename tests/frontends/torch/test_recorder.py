@@ -126,6 +126,18 @@ def test_a_short_cut_at_one_row_is_seen_in_a_long_example():
     assert (run(module, -example[:1])[0] == 1).all()
 
 
+@pytest.mark.parametrize("odd_mode", [False, True])
+def test_each_mode_has_its_own_short_cuts(odd_mode):
+    class Doubling(nn.Module):  # both modes have one trace
+        def forward(self, x):
+            return x * 2 if x.shape[0] != 1 or self.training != odd_mode else x
+
+    module, row = gs.from_torch(Doubling(), torch.ones(2, 3)), torch.ones(1, 3)
+    assert (run(module, row, training=not odd_mode)[0] == 2).all()
+    with pytest.raises(gs.errors.ShapeError, match="batch != 1"):
+        run(module, row, training=odd_mode)
+
+
 def test_a_convolution_keeps_every_batch_size(exports):
     was = torch.backends.mkldnn.enabled
     check(nn.Conv2d(2, 3, 3).eval(), lambda rows: (torch.rand(rows, 2, 5, 5),), sizes=(1, 20))

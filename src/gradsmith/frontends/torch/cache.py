@@ -14,7 +14,7 @@ from gradsmith.frontends.torch.entries import find_entry, keep_entry
 from gradsmith.frontends.torch.examples import Example
 from gradsmith.frontends.torch.reads import collecting_reads
 from gradsmith.frontends.torch.sharing import overlapping
-from gradsmith.frontends.torch.weights import array_of
+from gradsmith.frontends.torch.weights import arrays_of
 from gradsmith.ir import IRModule
 
 
@@ -64,17 +64,20 @@ def _dump(module: IRModule) -> bytes:
         def persistent_id(self, value: Any) -> str | None:
             return names.get(id(value))
 
-    Pickler(file := io.BytesIO()).dump(module)
+    pickle.dump(list(module.weights), file := io.BytesIO())
+    Pickler(file).dump(module)
     return file.getvalue()
 
 
 def _load(data: bytes, model: torch.nn.Module) -> IRModule:
     tensors: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
     tensors.update(model.named_buffers(remove_duplicate=False))
+    file = io.BytesIO(data)
+    arrays = arrays_of({name: tensors[name] for name in pickle.load(file)})
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, name: str) -> Any:
-            return array_of(tensors[name])
+            return arrays[name]
 
-    module: IRModule = Unpickler(io.BytesIO(data)).load()
+    module: IRModule = Unpickler(file).load()
     return module

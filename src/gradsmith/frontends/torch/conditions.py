@@ -6,6 +6,7 @@ although it is right there too. A last batch of one row must work, so we find ou
 
 from collections.abc import Mapping
 from functools import cache, partial, reduce
+from typing import TypeAlias
 
 import torch
 
@@ -24,6 +25,9 @@ from gradsmith.ops.primitives.markers import require
 _SMALL = 3
 _SHORT = 16  # what the example's other sizes are thinned to, since a long run shows no more
 
+# By the shapes of the inputs. None stands for an error or a NaN, which no model can agree with.
+TracedResults: TypeAlias = dict[tuple[torch.Size, ...], list[torch.Tensor] | None]
+
 
 class _AsItIs(Flattened):
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
@@ -36,19 +40,33 @@ def is_faithful(
     example: Example,
     evaluating: bool,
     inputs: tuple[torch.Tensor, ...],
+    known: TracedResults | None = None,
 ) -> bool:
-    """Whether the trace and the model give the same results for `inputs`."""
+    """Whether the trace and the model give the same results for `inputs`.
+
+    `known` holds what the same program gave for earlier inputs, and gains these.
+    """
+    known, shapes = {} if known is None else known, tuple(x.shape for x in inputs)
+    if shapes in known and known[shapes] is None:
+        return False
+    noise = torch.Generator().manual_seed(0)
+    for x in inputs:
+        if x.is_floating_point() and not x.any():  # zeros would hide most differences
+            x.uniform_(generator=noise)
     with borrowed(model, example, evaluating) as found:
         held = [tensor for _, tensor in found.tensors]
-        return _same_results(trace, _AsItIs(model, example), inputs, held)
+        if shapes not in known:
+            known[shapes] = _traced_results(trace, inputs, held)
+        traced = known[shapes]
+        return traced is not None and _gives(traced, _AsItIs(model, example), inputs, held)
 
 
 def allow_small_sizes(
-    trace: Trace, model: torch.nn.Module, example: Example, evaluating: bool
+    trace: Trace, model: torch.nn.Module, example: Example, evaluating: bool, known: TracedResults
 ) -> None:
     """Let each condition pass at the small sizes where the trace is still the model."""
 
-    agrees_on = partial(is_faithful, trace, model, example, evaluating)
+    agrees_on = partial(is_faithful, trace, model, example, evaluating, known=known)
 
     @cache
     def agrees(names: tuple[Symbol, ...], size: int) -> bool:
@@ -96,17 +114,25 @@ def _thinned(inputs: tuple[torch.Tensor, ...], example: Example) -> tuple[torch.
     return tuple(thinned)
 
 
-def _same_results(
-    trace: Trace, model: torch.nn.Module, inputs: tuple[torch.Tensor, ...], held: list[torch.Tensor]
-) -> bool:
-    noise = torch.Generator().manual_seed(0)
-    for x in inputs:
-        if x.is_floating_point() and not x.any():  # zeros would hide most differences
-            x.uniform_(generator=noise)
-    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+def _traced_results(
+    trace: Trace, inputs: tuple[torch.Tensor, ...], held: list[torch.Tensor]
+) -> list[torch.Tensor] | None:
     try:
         with torch.random.fork_rng(devices=[]), undoing_writes(held):
-            traced = [y.clone() for y in trace.run(inputs)]
+            results = [y.detach().clone() for y in trace.run(inputs)]
+        return None if any(y.isnan().any() for y in results) else results
+    except Exception:  # it may refuse the size, with any error
+        return None
+
+
+def _gives(
+    traced: list[torch.Tensor],
+    model: torch.nn.Module,
+    inputs: tuple[torch.Tensor, ...],
+    held: list[torch.Tensor],
+) -> bool:
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    try:
         with undoing_writes(held), watched():
             expected = [y.clone() for y in torch.func.functional_call(model, buffers, inputs)]
         if len(traced) != len(expected):  # a list of a tensor's rows is traced as that tensor
@@ -115,7 +141,7 @@ def _same_results(
         torch.testing.assert_close(
             [y.flatten() for y in traced], [y.flatten() for y in expected], rtol=1e-4, atol=1e-5
         )
-    except Exception:  # either one may refuse the size, with any error
+    except Exception:  # the model too may refuse the size
         return False
     return True
 

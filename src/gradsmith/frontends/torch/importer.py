@@ -12,7 +12,12 @@ from gradsmith.frontends.dynamic import BATCH, Dynamic, checked_dynamic
 from gradsmith.frontends.torch.branches import or_true
 from gradsmith.frontends.torch.cache import cached_import
 from gradsmith.frontends.torch.capture import PREFIX, sizes_may_be_one
-from gradsmith.frontends.torch.conditions import allow_small_sizes, is_faithful, required
+from gradsmith.frontends.torch.conditions import (
+    TracedResults,
+    allow_small_sizes,
+    is_faithful,
+    required,
+)
 from gradsmith.frontends.torch.converters.registry import nn
 from gradsmith.frontends.torch.examples import Example
 from gradsmith.frontends.torch.failures import without_torch_logs
@@ -25,6 +30,7 @@ from gradsmith.frontends.torch.lengths import FixedAxisError
 from gradsmith.frontends.torch.ranges.folding import fold_loops
 from gradsmith.frontends.torch.ranges.tracing import TRACED_TURNS, UnevenLoopError
 from gradsmith.frontends.torch.recorded import RecordedProgram
+from gradsmith.frontends.torch.stand_ins import fill_stand_ins
 from gradsmith.frontends.torch.trace import Converted, Trace
 from gradsmith.frontends.torch.tracing import program_of
 from gradsmith.frontends.torch.weights import TorchWeights
@@ -86,13 +92,15 @@ def _from_program(program: ExportedProgram, dynamic: Dynamic) -> IRModule:
 
 
 def _from_model(model: torch.nn.Module, example: Example) -> IRModule:
+    fill_stand_ins(model)
     trace, types = _traced(model, example)
     backbone = BackboneBuilder()
     inputs = [backbone.add_input(x.name, t) for x, t in zip(example.inputs, types, strict=True)]
     weights = TorchWeights(backbone, trace.state_dict())
     converted = trace.convert(inputs, weights)
     assumed = dict(trace.sizes.conditions)
-    allow_small_sizes(trace, model, example, evaluating=False)
+    results: TracedResults = {}
+    allow_small_sizes(trace, model, example, evaluating=False, known=results)
     if not any(module.training for module in model.modules()):
         return _module(
             backbone, converted, {x: required(x, trace.sizes.conditions) for x in inputs}
@@ -109,11 +117,12 @@ def _from_model(model: torch.nn.Module, example: Example) -> IRModule:
         for text, margin in assumed.items():  # as converting it would
             second.sizes.require(text, margin, firm=text in trace.sizes.firm)
     else:
+        results = {}
         predicted = second.convert(inputs, weights)
         implied = trace.convert(inputs, weights, training=False)
         params = [*inputs, *dict.fromkeys(weights.vars.values())]
         converted = _in_both_modes(converted, predicted, implied, params)
-    allow_small_sizes(second, model, example, evaluating=True)
+    allow_small_sizes(second, model, example, evaluating=True, known=results)
     checked: dict[Var, Expr] = {}
     for x in inputs:
         checked[x] = required(x, trace.sizes.conditions)

@@ -1,8 +1,10 @@
 """A program's parameters and buffers, under their state-dict names."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import torch
 
 from gradsmith.errors import UnsupportedError
@@ -12,6 +14,8 @@ from gradsmith.frontends.torch.stand_ins import stood_for
 from gradsmith.frontends.torch.tensors import constant, dtype_of, view_of
 from gradsmith.ir import Array, Expr, Origin, Var, Weight, located
 from gradsmith.ops.primitives.markers import stop_gradient
+
+_WORTH_THREADS = 64 << 20  # bytes of weights to copy
 
 
 class TorchWeights:
@@ -25,15 +29,20 @@ class TorchWeights:
         ties: dict[Hashable, list[str]] = {}
         for name, tensor in tensors.items():
             ties.setdefault(_identity(tensor), []).append(name)
+        arrays = arrays_of({name: tensors[name] for name, *_ in ties.values()})
         for name, *aliases in ties.values():
-            self.add(name, tensors[name], tuple(aliases))
+            self._declare(name, tensors[name], arrays[name], tuple(aliases))
         for group in overlapping(self._tensors):
             self._tie(group)
 
-    def add(self, name: str, tensor: torch.Tensor, aliases: tuple[str, ...] = ()) -> None:
+    def add(self, name: str, tensor: torch.Tensor) -> None:
+        self._declare(name, tensor, arrays_of({name: tensor})[name], ())
+
+    def _declare(
+        self, name: str, tensor: torch.Tensor, array: Array, aliases: tuple[str, ...]
+    ) -> None:
         trains = isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad
-        with located(Origin(name)):
-            weight = Weight(array_of(tensor), "parameter" if trains else "frozen", aliases)
+        weight = Weight(array, "parameter" if trains else "frozen", aliases)
         var = self._backbone.add_weight(name, weight, dtype_of(tensor.dtype))
         self.vars |= dict.fromkeys((name, *aliases), var)
         self._tensors[name] = tensor
@@ -72,10 +81,19 @@ class TorchWeights:
             )
 
 
-def array_of(tensor: torch.Tensor) -> Array:
-    """What a module keeps for a weight: a copy, or the array that a stand-in stands for."""
-    array = stood_for(tensor)
-    return view_of(tensor).copy() if array is None else array
+def arrays_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
+    """What a module keeps for each weight: a copy, or the array that a stand-in stands for."""
+    arrays, views = {}, {}
+    for name, tensor in tensors.items():
+        if (array := stood_for(tensor)) is not None:
+            arrays[name] = array
+            continue
+        with located(Origin(name)):
+            views[name] = view_of(tensor)
+    if sum(x.nbytes for x in views.values()) < _WORTH_THREADS:
+        return arrays | {name: x.copy() for name, x in views.items()}
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # most of the time is page faults
+        return arrays | dict(zip(views, threads.map(np.ndarray.copy, views.values()), strict=True))
 
 
 def _identity(tensor: Any) -> Hashable:
