@@ -3,7 +3,6 @@ import pytest
 
 import gradsmith as gs
 from gradsmith.ir import Origin, Tuple, located
-from gradsmith.ir.nodes import Attrs
 
 x = gs.Var("x", gs.TensorType(("n", 3)))
 
@@ -53,11 +52,6 @@ def test_tuples_index_and_unpack():
 def test_tensors_and_tuples_are_not_confused(misuse):
     with pytest.raises(gs.Error):
         misuse(x)
-
-
-def test_attributes_compare_floats_exactly():
-    assert Attrs({"a": float("nan")}) == Attrs({"a": float("nan")})
-    assert Attrs({"a": (0.0,)}) != Attrs({"a": (-0.0,)})
 
 
 def test_nodes_and_errors_take_the_current_origin():

@@ -8,8 +8,9 @@ import copyreg
 import threading
 from typing import Any
 
+from gradsmith.ir.attrs import Attrs
 from gradsmith.ir.graph import postorder
-from gradsmith.ir.nodes import Attrs, Call, Constant, Expr, Invoke, Tuple, TupleItem, Var
+from gradsmith.ir.nodes import Call, Constant, Expr, Invoke, Tuple, TupleItem, Var
 from gradsmith.ir.origin import NOWHERE
 
 

@@ -7,10 +7,11 @@ from functools import cached_property
 from typing import Any
 
 from gradsmith.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from gradsmith.ir.attrs import Attrs, Sized
 from gradsmith.ir.counts import defined_by
 from gradsmith.ir.dims import Atom, Dim, Poly
 from gradsmith.ir.graph import differentiated_by, flatten, postorder, rewrite, unflatten
-from gradsmith.ir.nodes import Attrs, Call, Constant, Expr, Invoke, Sized, Tuple, TupleItem, Var
+from gradsmith.ir.nodes import Call, Constant, Expr, Invoke, Tuple, TupleItem, Var
 from gradsmith.ir.origin import located
 from gradsmith.ir.types import TensorType, substitute_type
 

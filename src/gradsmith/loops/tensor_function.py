@@ -10,8 +10,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from gradsmith.ir import Poly, Requirement, TensorType, hooks
+from gradsmith.ir.attrs import Attrs
 from gradsmith.ir.dims import Counter, Symbol
-from gradsmith.ir.nodes import Attrs
 from gradsmith.loops.printer import CanonicalPrinter
 from gradsmith.loops.scalars import Buffer
 from gradsmith.loops.statements import Body

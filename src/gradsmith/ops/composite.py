@@ -9,11 +9,12 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 from gradsmith.errors import InvalidTypeError
 from gradsmith.ir import Call, Expr, Graph, TensorType, Type, Var, rewrite
+from gradsmith.ir.attrs import Attrs
 from gradsmith.ir.counts import counts_in, with_definitions
 from gradsmith.ir.dtypes import HALVES
 from gradsmith.ir.garbage import young_collections_only
 from gradsmith.ir.graph import flatten, unflatten
-from gradsmith.ir.nodes import Attrs, as_expr
+from gradsmith.ir.nodes import as_expr
 from gradsmith.ir.origin import NOWHERE, located
 from gradsmith.ir.subgraph import map_bodies
 from gradsmith.ops.definition import Kind, Op, P, Parameter, map_operand, parameter

@@ -23,9 +23,10 @@ import numpy as np
 
 from gradsmith.errors import Error, InvalidTypeError, InvalidValueError
 from gradsmith.ir import Call, Expr, Poly, TupleType, Type, const, hooks
+from gradsmith.ir.attrs import Attrs
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.graph import field
-from gradsmith.ir.nodes import ABSENT, Arity, Attrs
+from gradsmith.ir.nodes import ABSENT, Arity
 from gradsmith.ops.attributes import Converter, Operand, Operands, hashable
 
 if TYPE_CHECKING:  # the default makes a bare `Op` any op; `typing` has it from Python 3.13

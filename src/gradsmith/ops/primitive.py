@@ -10,10 +10,10 @@ from typing import Any, ClassVar, Self, TypeAlias, dataclass_transform, get_orig
 
 from gradsmith.errors import InvalidTypeError, ShapeError
 from gradsmith.ir import Call, Expr, Requirement, Shape, TensorType, Type
+from gradsmith.ir.attrs import Attrs
 from gradsmith.ir.dims import provably_nonnegative
 from gradsmith.ir.dims.polynomial import CACHE_SIZE
 from gradsmith.ir.dtypes import DTYPES, FLOATS, INTEGERS
-from gradsmith.ir.nodes import Attrs
 from gradsmith.ir.types import broadcast_shapes
 from gradsmith.loops.scalars import Index, Scalar, cast
 from gradsmith.ops.definition import Kind, Op, P, flat_operands, parameter

@@ -26,10 +26,10 @@ from gradsmith.ir import (
     Var,
     symbol,
 )
+from gradsmith.ir.attrs import Attrs
 from gradsmith.ir.dims import Atom, Bounded, Symbol, counts_of, substitute, symbols_of
 from gradsmith.ir.identifiers import Identifiers, is_identifier
 from gradsmith.ir.module.verifier import dims_of, parameter_symbols
-from gradsmith.ir.nodes import Attrs
 from gradsmith.ir.subgraph import Subgraph, bodies_of
 from gradsmith.ir.types import ShapeType
 from gradsmith.loops.printer import RESERVED, indented

@@ -8,8 +8,8 @@ import itertools
 
 from gradsmith.backends.cpu.operands import Operand, operand, stored
 from gradsmith.ir import Call, Dim, Expr, Shape
+from gradsmith.ir.attrs import Attrs
 from gradsmith.ir.dims import Counter, ceil_divide, dim_min, product
-from gradsmith.ir.nodes import Attrs
 from gradsmith.loops.indexing import delinearize, linearize
 from gradsmith.loops.nests import in_lanes
 from gradsmith.loops.scalars import Index, Load

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 from gradsmith.errors import InvalidValueError, ShapeError
 from gradsmith.ir import Dim, Expr, Poly, Type, const
+from gradsmith.ir.attrs import Attrs
 from gradsmith.ir.dims import ceil_divide, dim_max
 from gradsmith.ir.dims.text import as_dim
 from gradsmith.ir.dtypes import as_dtype, is_float
-from gradsmith.ir.nodes import Attrs
 from gradsmith.ir.types import ShapeType
 from gradsmith.ops.attributes import DType, Operand, Sizes, optional
 from gradsmith.ops.composite import Composite, composite

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from gradsmith.errors import InvalidTypeError, ShapeError
 from gradsmith.ir import Expr, Shape, Type, const
+from gradsmith.ir.attrs import Attrs
 from gradsmith.ir.dims import product
 from gradsmith.ir.dtypes import FLOATS, INTEGERS, compute_dtype
-from gradsmith.ir.nodes import Attrs
 from gradsmith.ir.types import broadcast_shapes, same_shape
 from gradsmith.ops.attributes import Axis, Flag, Int, Operand, Operands, Size, one_axis, one_of
 from gradsmith.ops.composite import Composite, composite
