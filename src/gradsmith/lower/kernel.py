@@ -13,6 +13,7 @@ from gradsmith.ir.dims.bounds import upper_bound
 from gradsmith.ir.dtypes import itemsize
 from gradsmith.loops.scalars import Buffer, Load, Rewriter, Scalar, loads_of
 from gradsmith.loops.statements import Body, LoopFunction, Pointer, Statement, View
+from gradsmith.lower.nests.nest import Nest
 from gradsmith.lower.sizes import NO_HINTS, SizeHints
 from gradsmith.lower.tensors import ALIGNMENT
 from gradsmith.target import Target
@@ -111,6 +112,10 @@ class KernelSpec(ABC):
     def with_private(self, buffers: tuple[Buffer, ...]) -> KernelSpec:
         """The spec, given that no other kernel reads `buffers`."""
         return self
+
+    def with_epilogue(self, nest: Nest) -> KernelSpec | None:
+        """The spec followed by `nest`, which reads its result, if one kernel can do both."""
+        return None
 
 
 def clamp(dim: Dim, low: Dim, high: Dim) -> Dim:

@@ -5,32 +5,21 @@ from gradsmith.backends.cpu.checks import lower_check
 from gradsmith.backends.cpu.collectives import lower_exchange
 from gradsmith.backends.cpu.cross_entropy.lowering import LOGSUMEXP_OPS, lower_logsumexp
 from gradsmith.backends.cpu.gemm.grouped import lower_grouped
-from gradsmith.backends.cpu.gemm.kernel import GemmSpec
-from gradsmith.backends.cpu.gemm.lowering import lower_contraction, with_gemm_epilogue
+from gradsmith.backends.cpu.gemm.lowering import lower_contraction
 from gradsmith.backends.cpu.loop.lowering import lower_loop
 from gradsmith.backends.cpu.loop_functions import lower_loop_call
 from gradsmith.backends.cpu.row_updates import lower_row_update
 from gradsmith.backends.cpu.rows import RowsSpec
 from gradsmith.backends.cpu.scatter import lower_scan, lower_scatter
 from gradsmith.backends.cpu.serial import lower_serial
-from gradsmith.backends.cpu.winograd.forward import WinogradSpec
-from gradsmith.backends.cpu.winograd.lowering import lower_winograd, with_winograd_epilogue
+from gradsmith.backends.cpu.winograd.lowering import lower_winograd
 from gradsmith.lower.backend import Backend
-from gradsmith.lower.kernel import KernelSpec
-from gradsmith.lower.nests.nest import Nest
 from gradsmith.lower.nests.stages import lower_reduction
 from gradsmith.ops.collectives import COLLECTIVES
 from gradsmith.ops.definition import Kind, find_op
 from gradsmith.ops.nn.attention import attention_backward, attention_forward
 from gradsmith.ops.primitives.distinct import assign_rows
 from gradsmith.ops.primitives.grouped import grouped_outer, grouped_product
-
-
-def _with_epilogue(spec: KernelSpec, nest: Nest) -> KernelSpec | None:
-    if isinstance(spec, WinogradSpec):
-        return with_winograd_epilogue(spec, nest)
-    return with_gemm_epilogue(spec, nest) if isinstance(spec, GemmSpec) else None
-
 
 CPU: Backend = Backend(
     lowerings={
@@ -49,6 +38,5 @@ CPU: Backend = Backend(
         **dict.fromkeys(COLLECTIVES, lower_exchange),
     },
     rows_kernel=RowsSpec,
-    with_epilogue=_with_epilogue,
     parallel_cycles=12_000,  # a few microseconds, which is what waking the pool takes
 )

@@ -1,7 +1,7 @@
 """Gathering ordered stages into kernels.
 
 Loop nests share a kernel when they can be cut into the same rows and each row reads only what that
-row wrote. A nest joins any other kernel as its epilogue, where the backend allows that.
+row wrote. A nest joins any other kernel as its epilogue, where that kernel allows it.
 """
 
 from collections import Counter as Tally
@@ -55,7 +55,7 @@ def fuse(
         # Producers first. Either the stage moves up to the group, or the group waits for it.
         for group in sorted(nearby, key=lambda group: group not in before):
             moves_up = group.position >= latest
-            if (moves_up or not group.awaited) and _makes_room(group, stage, stages, backend):
+            if (moves_up or not group.awaited) and _makes_room(group, stage, stages):
                 if not moves_up:
                     index = len(groups) - 1 - nearby.index(group)
                     groups.append(groups.pop(index))
@@ -73,7 +73,7 @@ def fuse(
     return [(_spec(group, stages, readers, backend), group.stages) for group in groups]
 
 
-def _makes_room(group: FusionGroup, stage: Stage, stages: Stages, backend: Backend) -> bool:
+def _makes_room(group: FusionGroup, stage: Stage, stages: Stages) -> bool:
     """Whether `stage` can join `group`, whose rows or spec are then ready for it."""
     assert isinstance(stage.work, Nest)
     if len(group.stages) >= _MOST_STAGES:
@@ -84,7 +84,7 @@ def _makes_room(group: FusionGroup, stage: Stage, stages: Stages, backend: Backe
         return rows is not None
     if group.writes.isdisjoint(stage.reads) or stage.work.place.buffer in group.stages[0].reads:
         return False
-    joined = backend.with_epilogue(group.spec, stage.work)
+    joined = group.spec.with_epilogue(stage.work)
     group.spec = joined or group.spec
     return joined is not None
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from gradsmith.backends.cpu.epilogues import WithEpilogue
 from gradsmith.backends.cpu.gemm.blocking import Blocking
 from gradsmith.backends.cpu.gemm.packing import (
     ANYWHERE,
+    FLOPS_PER_CYCLE,
     SHUFFLE_LANES,
     MrBlock,
     Panels,
@@ -36,7 +36,7 @@ from gradsmith.loops.nests import bind, loop, vector_loop, when
 from gradsmith.loops.scalars import Buffer, Load, Rewriter, Scalar, loads_of, nonnegative
 from gradsmith.loops.statements import Pointer, Statement
 from gradsmith.lower.kernel import TASK, Kernel, KernelContext, KernelSpec
-from gradsmith.lower.nests.nest import Nest, read_in_place
+from gradsmith.lower.nests.nest import Nest
 from gradsmith.lower.sizes import nominal_stride
 
 _PACKED_TOGETHER = 8  # MR blocks of a column-major A, so that the cache lines read are used up
@@ -47,19 +47,19 @@ _FEW_USES = 256
 _BLOCKS_AHEAD = 2  # MR blocks of a streamed A: one may take less time than a fetch does
 _LEAST_PREFETCH_DEPTH = 16  # a shorter sum is over before it could ask for much
 _C_PADDING = 16  # elements after a row of sums: whole vectors, and at least a cache line
-_FLOPS_PER_CYCLE, _RESULTS_PER_CYCLE = 24, 4  # rough: they only say if threads are worth waking
+_RESULTS_PER_CYCLE = 4
 
 
 def index_of(value: Scalar) -> Dim:
     return next((load.index for load in loads_of(value)), 0)
 
 
-class GemmSpec(KernelSpec):
+class GemmSpec(WithEpilogue, KernelSpec):
     """`place = sum(a * b)` over `k`, then `epilogue` on each element while it is in cache.
 
-    With several `parts`, each sums a share of `k` into a result of its own. Buffers in `private`
-    are read by the epilogue alone and are never stored. With `paired`, the operands are words of
-    two bfloat16 terms: see `Tiles.words`. If `prepacked`, `b` lies in panels already.
+    With several `parts`, each sums a share of `k` into a result of its own. With `paired`, the
+    operands are words of two bfloat16 terms: see `Tiles.words`. If `prepacked`, `b` lies in panels
+    already.
     """
 
     a: Scalar
@@ -76,16 +76,11 @@ class GemmSpec(KernelSpec):
     prepacked: bool = False
     upcoming: tuple[Upcoming, ...] = ()
 
-    @property
-    def writes(self) -> tuple[Buffer, ...]:
-        return (self.place.buffer, *(each.place.buffer for each in self.epilogue))
+    def factors(self) -> set[Buffer]:
+        return {load.buffer for load in loads_of(self.a, self.b)}
 
-    def in_place(self) -> Iterable[tuple[Buffer, Buffer]]:
-        factors = {load.buffer for load in loads_of(self.a, self.b)}
-        return (pair for pair in read_in_place(self.epilogue) if pair[1] not in factors)
-
-    def with_private(self, buffers: tuple[Buffer, ...]) -> GemmSpec:
-        return replace(self, private=buffers)
+    def finished_over(self) -> tuple[Counter, ...] | None:
+        return (self.batch, self.m, self.n) if self.parts == 1 else None
 
     def generate(self, context: KernelContext) -> Kernel:
         return _Generator(self, context).kernel()
@@ -220,7 +215,7 @@ class _Generator:
         )
         tasks = matrices * spec.parts * blocks.down * blocks.across
         flops = 2 * results * self.depth
-        cycles = flops // _FLOPS_PER_CYCLE + results // _RESULTS_PER_CYCLE
+        cycles = flops // FLOPS_PER_CYCLE + results // _RESULTS_PER_CYCLE
         return Kernel("contraction", body, tasks, cycles, flops * (2 if spec.paired else 1))
 
     def _extent(self, body: list[Statement], name: str, total: Dim, start: Dim, most: Dim) -> Dim:

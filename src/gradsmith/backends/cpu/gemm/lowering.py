@@ -1,8 +1,6 @@
 """A `contract` as batched matrices: which axes are rows, columns and terms of the sum."""
 
 import operator
-from collections.abc import Sequence
-from dataclasses import replace
 
 from gradsmith.backends.cpu.gemm.kernel import GemmSpec, index_of
 from gradsmith.backends.cpu.gemm.packing import Tiles
@@ -10,11 +8,10 @@ from gradsmith.backends.cpu.operands import Operand
 from gradsmith.ir import Call, Dim, Expr
 from gradsmith.ir.dims import Atom, Counter, dim_max, dim_min, product, split_linear
 from gradsmith.ir.dtypes import compute_dtype, is_float
-from gradsmith.loops.indexing import linearize
-from gradsmith.loops.scalars import Apply, Load, Rewriter, Scalar, loads_of
+from gradsmith.loops.scalars import Apply, Load, Rewriter, Scalar
 from gradsmith.lower.kernel import KernelContext, clamp
 from gradsmith.lower.nests.layouts import order_of_sink
-from gradsmith.lower.nests.nest import Axis, Nest, by_stride, spread
+from gradsmith.lower.nests.nest import Axis, by_stride, spread
 from gradsmith.lower.nests.stages import StageBuilder
 from gradsmith.lower.sizes import nominal
 from gradsmith.lower.tensors import Tensor, counters_for
@@ -90,33 +87,6 @@ def _parts(depth: Dim, size: int) -> Dim:
     most = clamp(_SMALL_RESULT * 2 // size, _USUAL_PARTS, _MOST_PARTS)
     usual = clamp(depth // _PART_TERMS, 1, _USUAL_PARTS)
     return usual if most == _USUAL_PARTS else dim_max(usual, dim_min(depth // _LONG_PART, most))
-
-
-def with_gemm_epilogue(spec: GemmSpec, nest: Nest) -> GemmSpec | None:
-    """A contraction with `nest` run on each finished tile, if that reads the tile in place."""
-    if spec.parts != 1:
-        return None
-    epilogue = joined_epilogue(spec.place, (spec.batch, spec.m, spec.n), spec.epilogue, nest)
-    return None if epilogue is None else replace(spec, epilogue=epilogue)
-
-
-def joined_epilogue(
-    place: Load, over: Sequence[Counter], earlier: tuple[Nest, ...], nest: Nest
-) -> tuple[Nest, ...] | None:
-    """`earlier` and `nest` for each element of `place`, if `nest` reads all their results in place.
-
-    The last counter of `over` runs along the vectors.
-    """
-    counters = [axis.counter for axis in nest.axes]
-    flat = linearize([counter.dim for counter in counters], [c.extent for c in counters])
-    if nest.reducer or nest.size != product(c.extent for c in over) or nest.place.index != flat:
-        return None
-    epilogue = (*earlier, joined := nest.over((), spread(place.index, counters)))
-    written = {place.buffer, *(each.place.buffer for each in epilogue)}
-    loads = loads_of(*(each.value for each in epilogue))
-    if any(load.buffer in written and load.index != place.index for load in loads):
-        return None
-    return epilogue if all(split_linear(index, over[-1]) for index in joined.indices()) else None
 
 
 def _is_bfloat16(x: Scalar) -> bool:

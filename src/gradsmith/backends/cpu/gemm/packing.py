@@ -26,6 +26,7 @@ from gradsmith.lower.kernel import KernelContext
 
 Matrix: TypeAlias = Callable[[Dim, Dim], Scalar]  # the element at a row and a column
 
+FLOPS_PER_CYCLE = 24  # rough: it only says if threads are worth waking
 SHUFFLE_LANES = 8  # the most that packing moves at once: a wider transpose is much more code
 _SHORT_TILE = 4  # the fewest rows whose sums hide the latency of a multiply-add
 ANYWHERE = Counter("anywhere", 1 << 40).dim  # an index of which nothing is known

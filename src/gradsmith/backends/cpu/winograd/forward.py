@@ -6,15 +6,14 @@ between them stays in the cache. The weights are transformed and packed once, by
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
 
-from gradsmith.backends.cpu.gemm.packing import MrBlock, Panels, Sums, Tiles
+from gradsmith.backends.cpu.epilogues import WithEpilogue
+from gradsmith.backends.cpu.gemm.packing import FLOPS_PER_CYCLE, MrBlock, Panels, Sums, Tiles
 from gradsmith.backends.cpu.operands import Operand
 from gradsmith.backends.cpu.rows import lanes_for, one_turn
 from gradsmith.backends.cpu.winograd import transforms
-from gradsmith.backends.cpu.winograd.transforms import POSITIONS, SIDE, TAPS, Tile, Tiling
+from gradsmith.backends.cpu.winograd.transforms import GAP, POSITIONS, SIDE, TAPS, Tile, Tiling
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import Atom, Counter, ceil_divide, dim_min, round_up
 from gradsmith.ir.dtypes import itemsize
@@ -22,7 +21,7 @@ from gradsmith.loops.nests import bind, loop, padded_loop, vector_loop
 from gradsmith.loops.scalars import Buffer, Load, Scalar, loads_of
 from gradsmith.loops.statements import Pointer, Statement, Store
 from gradsmith.lower.kernel import TASK, WORKERS, Kernel, KernelContext, KernelSpec, clamp
-from gradsmith.lower.nests.nest import Nest, read_in_place
+from gradsmith.lower.nests.nest import Nest
 from gradsmith.target import Target
 
 _WEIGHT_ROWS = 32  # input channels that a task of the weights' transform takes
@@ -31,8 +30,6 @@ _MOST_COLUMNS = (
 )
 _DISTANT_BLOCKS = 6  # MR blocks of tiles that share one fetch of weights which outgrow L2
 _TASKS_PER_WORKER = 8
-_FLOPS_PER_CYCLE = 24
-_GAP = 16  # elements between positions, which a power of two apart would share cache sets
 
 
 class PackedWeights:
@@ -41,7 +38,7 @@ class PackedWeights:
     def __init__(self, target: Target, dtype: str, inputs: Dim, outputs: Dim) -> None:
         tiles = Tiles(KernelContext(target, (), {}), dtype, result=(None, outputs))
         self.panels, self.panel_step = int(ceil_divide(outputs, tiles.nr)), tiles.panel_step(inputs)
-        self.position_step = self.panels * self.panel_step + _GAP
+        self.position_step = self.panels * self.panel_step + GAP
         self.size = int(POSITIONS * self.position_step)
 
 
@@ -78,8 +75,8 @@ class WeightsSpec(KernelSpec):
         return Kernel("winograd_weights", body, packed.panels * blocks, packed.size // 2)
 
 
-class WinogradSpec(KernelSpec):
-    """`place`, over `counters`, is the convolution of `data`. `epilogue` is as in a `GemmSpec`."""
+class WinogradSpec(WithEpilogue, KernelSpec):
+    """`place`, over `counters`, is the convolution of `data`."""
 
     data: Operand
     weights: Buffer
@@ -88,16 +85,11 @@ class WinogradSpec(KernelSpec):
     epilogue: tuple[Nest, ...] = ()
     private: tuple[Buffer, ...] = ()
 
-    @property
-    def writes(self) -> tuple[Buffer, ...]:
-        return (self.place.buffer, *(each.place.buffer for each in self.epilogue))
+    def factors(self) -> set[Buffer]:
+        return {self.weights, *(load.buffer for load in loads_of(self.data.value))}
 
-    def in_place(self) -> Iterable[tuple[Buffer, Buffer]]:
-        factors = {self.weights, *(load.buffer for load in loads_of(self.data.value))}
-        return (pair for pair in read_in_place(self.epilogue) if pair[1] not in factors)
-
-    def with_private(self, buffers: tuple[Buffer, ...]) -> WinogradSpec:
-        return replace(self, private=buffers)
+    def finished_over(self) -> tuple[Counter, ...]:
+        return self.counters
 
     def generate(self, context: KernelContext) -> Kernel:
         return _Generator(self, context).kernel()
@@ -122,7 +114,7 @@ class _Generator:
         self.pixel_row = round_up(self.inputs, tiles.lanes) + (0 if is_near else tiles.lanes)
         self.sum_row = self.panels * tiles.nr
         self.pixel_step, self.sum_step = (
-            self.height * x + _GAP for x in (self.pixel_row, self.sum_row)
+            self.height * x + GAP for x in (self.pixel_row, self.sum_row)
         )
         self.offsets = context.workspace("offsets", "int64", self.inputs)
         self.pixels = context.workspace("pixels", dtype, POSITIONS * self.pixel_step)
@@ -146,7 +138,7 @@ class _Generator:
         start = bind(body, "start", start, blocks + 1)
         body += loop("block", stop - start, lambda n: self.block((start + n) * self.height))
         flops = 2 * POSITIONS * count * self.inputs * self.outputs
-        return Kernel("winograd", body, shares * self.across, flops // _FLOPS_PER_CYCLE, flops)
+        return Kernel("winograd", body, shares * self.across, flops // FLOPS_PER_CYCLE, flops)
 
     def block(self, first: Dim) -> list[Statement]:
         tiles, packed, body = self.tiles, self.packed, list[Statement]()

@@ -6,10 +6,10 @@ its operands within L2, and makes four times the tasks with no more partial resu
 
 from functools import partial
 
-from gradsmith.backends.cpu.gemm.packing import MrBlock, Panels, Sums, Tiles
+from gradsmith.backends.cpu.gemm.packing import FLOPS_PER_CYCLE, MrBlock, Panels, Sums, Tiles
 from gradsmith.backends.cpu.operands import Operand
 from gradsmith.backends.cpu.winograd import transforms
-from gradsmith.backends.cpu.winograd.transforms import POSITIONS, SIDE, TAPS, Tiling
+from gradsmith.backends.cpu.winograd.transforms import GAP, POSITIONS, SIDE, TAPS, Tiling
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import ceil_divide, dim_max, dim_min, round_up
 from gradsmith.loops.nests import bind, loop, vector_loop
@@ -19,8 +19,6 @@ from gradsmith.lower.kernel import TASK, Kernel, KernelContext, KernelSpec
 
 _DEPTH = 64  # tiles that are transformed at a time
 _MOST_CHANNELS, _CHANNEL_UNIT = 128, 16  # on each side of a task's block
-_FLOPS_PER_CYCLE = 24
-_GAP = 16
 
 
 def channel_blocks(channels: Dim) -> tuple[int, int]:
@@ -50,10 +48,10 @@ class _Generator:
         )
         self.tiles = tiles = Tiles(context, self.dtype, result=(self.rows, self.columns))
         # An odd number of cache lines, since a column is read down all the tiles.
-        self.pixel_row = round_up(self.rows, 2 * _GAP) + _GAP
+        self.pixel_row = round_up(self.rows, 2 * GAP) + GAP
         self.sum_row = round_up(self.columns, tiles.nr)
         self.panel_step = tiles.panel_step(_DEPTH)
-        self.pixel_step = _DEPTH * self.pixel_row + _GAP
+        self.pixel_step = _DEPTH * self.pixel_row + GAP
         self.packed_step = self.sum_row // tiles.nr * self.panel_step
         self.sum_step = round_up(self.rows, tiles.mr) * self.sum_row
         self.offsets = context.workspace("offsets", "int64", _DEPTH)
@@ -84,7 +82,7 @@ class _Generator:
         body += loop("c", self.height, partial(self.finish, part))
         flops = 2 * POSITIONS * count * self.inputs * self.outputs
         tasks = SIDE * self.across * self.down * parts
-        return Kernel("winograd_gradient", body, tasks, flops // _FLOPS_PER_CYCLE, flops)
+        return Kernel("winograd_gradient", body, tasks, flops // FLOPS_PER_CYCLE, flops)
 
     def block(self, earlier: Dim, start: Dim, length: Dim) -> list[Statement]:
         tiles, body = self.tiles, list[Statement]()

@@ -1,8 +1,5 @@
 """Recognising the products of a 3 x 3 convolution of stride 1, by how they index their operand."""
 
-from dataclasses import replace
-
-from gradsmith.backends.cpu.gemm.lowering import joined_epilogue
 from gradsmith.backends.cpu.gemm.packing import is_contiguous
 from gradsmith.backends.cpu.operands import Operand, operand
 from gradsmith.backends.cpu.winograd import transforms
@@ -13,7 +10,6 @@ from gradsmith.ir import Call, Expr
 from gradsmith.ir.dims import Counter
 from gradsmith.loops.scalars import Index, Scalar, nonnegative, select
 from gradsmith.lower.kernel import clamp
-from gradsmith.lower.nests.nest import Nest
 from gradsmith.lower.nests.stages import StageBuilder
 from gradsmith.lower.sizes import nominal
 from gradsmith.lower.tensors import Tensor
@@ -95,8 +91,3 @@ def _gradient(call: Call, data: Operand, dy: Operand, stages: StageBuilder) -> T
         return select(nonnegative(tap - 2), third, select(nonnegative(tap - 1), second, first))
 
     return stages.map(call.shape, element, call.dtype)
-
-
-def with_winograd_epilogue(spec: WinogradSpec, nest: Nest) -> WinogradSpec | None:
-    epilogue = joined_epilogue(spec.place, spec.counters, spec.epilogue, nest)
-    return None if epilogue is None else replace(spec, epilogue=epilogue)

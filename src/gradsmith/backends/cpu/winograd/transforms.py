@@ -12,6 +12,7 @@ from gradsmith.loops.statements import Statement
 
 SIDE, TAPS = 4, 3  # pixels under a tile, and under a window
 POSITIONS = SIDE * SIDE
+GAP = 16  # elements between positions, which a power of two apart would share cache sets
 
 Line: TypeAlias = Sequence[Scalar]
 
