@@ -3,10 +3,12 @@ from itertools import pairwise
 import numpy as np
 
 from gradsmith import op
-from gradsmith.ir import Call, Graph, Tuple, postorder
+from gradsmith.ir import Call, Graph, Tuple, const, postorder
+from gradsmith.ir.graph import is_call
 from gradsmith.ir.routine import Routine
 from gradsmith.ops.composite import expand
 from gradsmith.ops.interpreter import evaluate
+from gradsmith.ops.nn.attention import attention_forward
 from gradsmith.passes.autodiff.reverse import gradients
 from gradsmith.passes.rematerialize import choices, rematerialize
 from gradsmith.passes.simplify import simplify
@@ -45,6 +47,30 @@ def test_a_chain_needs_about_twice_the_root_of_its_length():
     assert ladder[0] == (100 * 400, 0, ())
     assert all(a.nbytes > b.nbytes and a.flops < b.flops for a, b in pairwise(ladder))
     assert ladder[-1].nbytes <= 22 * 400
+
+
+def test_products_with_short_sums_go_before_those_with_long_ones():
+    def layer(h):  # the last product is as large as the first, for a sixteenth of the work
+        wide = op.sin(h @ const(np.ones((64, 64), "float32")))
+        return op.sin(op.sin(wide @ const(np.ones((64, 4), "f4"))) @ const(np.ones((4, 64), "f4")))
+
+    h = x = tensor(8, 64)
+    for _ in range(6):
+        h = layer(h)
+    root = simplify(expand(Tuple([op.sum(h), *gradients(op.sum(h), [x])])))
+    forward = postorder(root.args[:1])
+    products = [node for node in forward if is_call(node, op.contract)]
+    ladder = choices(routine_of(x, root), {*products, root.args[0]}, int)
+    short = {forward.index(each) for each in products[2::3]}
+    assert short in [set(each.dropped) for each in ladder]
+
+
+def test_a_field_that_nothing_reads_takes_no_room():
+    x = tensor(1, 8, 1, 64)
+    _, statistics = attention_forward(x, x, x, None, None, 1.0, None, 0.0)
+    loss = op.sum(statistics)
+    routine = routine_of(x, Tuple([loss, statistics * loss]))
+    assert choices(routine, {statistics.args[0]}, int)[0].nbytes == 8 * 2 * 4
 
 
 def test_checks_are_never_repeated():

@@ -6,10 +6,10 @@ is simplified, and activations are named by their positions in the postorder of 
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
-from gradsmith.ir import Call, Dim, Expr, Tuple, located, postorder, rewrite
+from gradsmith.ir import Call, Dim, Expr, TensorType, Tuple, TupleItem, located, postorder, rewrite
 from gradsmith.ir.routine import Routine
 from gradsmith.ir.types import tensor_types
 from gradsmith.ops.composite import body_of
@@ -18,6 +18,7 @@ from gradsmith.ops.primitives.contraction import Product
 
 _FLOPS_PER_ELEMENT = 32  # of a contraction, in the time that storing an element takes
 _NEGLIGIBLE = 16  # times less work
+_BARGAIN = 0.6  # of the flops for each byte that rebuilding the whole pass takes
 _SUMMARY = 8  # a value this many times smaller than its input is cheaper to keep than to rebuild
 
 
@@ -63,8 +64,9 @@ def choices(routine: Routine, stored: Collection[Expr], size: Callable[[Dim], in
     total = forward.bytes_of(forward.saved)
     found = [Choice(total, 0, ())]
     most, least = total, max((forward.nbytes[each] for each in forward.saved), default=0)
+    tiers = sorted(forward.cheap), forward.bargains()
     while most >= max(least, 1):
-        found += _plans(forward, forward.segments(most))
+        found += _plans(forward, forward.segments(most), tiers)
         most = most * 3 // 4
     frontier = found[:1]
     for choice in sorted(found, key=lambda choice: (choice.flops, choice.nbytes)):
@@ -81,10 +83,6 @@ class _Forward:
     ) -> None:
         root, order = routine.roots, postorder(routine.forward)
         nodes = {position: node for position, node in enumerate(order) if node in stored}
-        self.nbytes = {
-            position: sum(size(each.nbytes) for each in tensor_types(node.type))
-            for position, node in nodes.items()
-        }
         self.flops = {position: size(_flops(node)) for position, node in nodes.items()}
         self.inputs: dict[int, set[int]] = {}
         buffers: dict[Expr, set[int]] = {}  # those that reading a node touches
@@ -94,6 +92,8 @@ class _Forward:
                 self.inputs[position], buffers[node] = buffers[node], {position}
         self.last_reader = {each: reader for reader in nodes for each in self.inputs[reader]}
         backward = postorder([root], stop=buffers)
+        read_fields = {(x.args[0], x.index) for x in chain(order, backward) if type(x) is TupleItem}
+        self.nbytes = {p: size(_bytes_read(node, read_fields)) for p, node in nodes.items()}
         self.saved = {each for n in backward for arg in n.args for each in buffers.get(arg, ())}
         results = {each for field in root.args for each in buffers.get(field, ())}
         self.read_flops: Counter[int] = Counter()  # of the backward products that read a value
@@ -115,6 +115,18 @@ class _Forward:
             is_map = kind_of(nodes[position]) in (Kind.ELEMENTWISE, Kind.REINDEX, Kind.GATHER)
             if is_map and inputs <= self.saved and inputs.isdisjoint(self.cheap):
                 self.cheap.add(position)
+
+    def bargains(self) -> list[int]:
+        """The values, besides the cheap ones, that free far more bytes for their flops than is
+        usual. Each is one op from values that are kept, as attention is."""
+        kept, found = self.saved - self.cheap, []
+        usual = self.flops_of(self.flops) / max(self.bytes_of(kept), 1)
+        for value in sorted(kept & self.droppable):
+            is_bargain = self.flops[value] <= _BARGAIN * usual * self.nbytes[value]
+            if is_bargain and self.inputs[value] <= kept:
+                kept.remove(value)
+                found.append(value)
+        return found
 
     def _is_summary(self, position: int) -> bool:
         return any(
@@ -168,24 +180,38 @@ def _rebuilding(forward: _Forward, values: Sequence[int]) -> _Segment:
     return _Segment(sorted(needed), kept_bytes, rebuilt_bytes, forward.flops_of(needed))
 
 
-def _plans(forward: _Forward, runs: Iterator[list[int]]) -> Iterator[Choice]:
+def _plans(
+    forward: _Forward, runs: Iterator[list[int]], tiers: Sequence[list[int]]
+) -> Iterator[Choice]:
     """Rebuild the first few runs. Later ones stay, since the backward pass frees them first.
 
-    In those it may still drop the cheap values, again from the front.
+    In those it may still drop single values: those of each of `tiers` in turn, from the front.
     """
     dropped: tuple[int, ...] = ()
     kept = peak = flops = 0
     for values in runs:
         tail = forward.bytes_of([each for each in forward.saved if each >= values[0]])
-        cheap = sorted(each for each in forward.cheap if each >= values[0])
-        for quarters in range(5):
-            some = cheap[: len(cheap) * quarters // 4]
+        singles: list[int] = []
+        counts = {0}
+        for tier in tiers:
+            later = [each for each in tier if each >= values[0]]
+            counts |= {len(singles) + len(later) * quarters // 4 for quarters in range(1, 5)}
+            singles += later
+        for some in (singles[:count] for count in sorted(counts)):
             nbytes = max(peak, kept + tail - forward.bytes_of(some))
             yield Choice(nbytes, flops + forward.flops_of(some), (*dropped, *some))
         segment = _rebuilding(forward, values)
         dropped += tuple(segment.dropped)
         kept, flops = kept + segment.kept_bytes, flops + segment.flops
         peak = max(peak, kept + segment.rebuilt_bytes)
+
+
+def _bytes_read(node: Expr, read_fields: Collection[tuple[Expr, int]]) -> Dim:
+    """A field that nothing reads gets no memory, as the gradient of a frozen head does not."""
+    if isinstance(node.type, TensorType):
+        return node.type.nbytes
+    fields = (x for index, x in enumerate(node.type.fields) if (node, index) in read_fields)
+    return sum(each.nbytes for field in fields for each in tensor_types(field))
 
 
 def _flops(node: Expr) -> Dim:
