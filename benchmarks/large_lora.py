@@ -4,7 +4,8 @@ python benchmarks/large_lora.py [--folder DIR] [--systems int4,peft-nf4] [--memo
 
 The weights are random, in TinyLlama's shape, and take 2.2 GB of disk. Each system has a fresh
 process and empty caches, and its peak resident size counts from start to end, loading included.
-All compute in float32, with adapters of rank 8 on q_proj and v_proj, and AdamW.
+All compute in float32, with adapters of rank 8 on q_proj and v_proj, and AdamW. The processes
+take their steps in turns, so together they need about 12 GB. A GB is 10**9 bytes.
 """
 
 import argparse
@@ -16,7 +17,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 SHAPES = {
@@ -28,6 +30,7 @@ LAYERS = ["q_proj", "v_proj"]
 # Our systems: the format of the weights, and whether --memory-limit applies.
 OURS = {"int4": ("int4", True), "int4-unlimited": ("int4", False), "unquantized": (None, False)}
 RIVAL = "peft-nf4"
+REPORT = "report: "  # it starts the lines of a child that are not a library's
 
 
 def write_model(folder: str, shape: str, layers: int) -> None:
@@ -80,7 +83,8 @@ def with_peft(folder: str, batch: dict) -> Callable[[], float]:
     return step
 
 
-def measure(system: str, options: argparse.Namespace) -> dict[str, float]:
+def measure(system: str, options: argparse.Namespace) -> None:
+    """Take one step, and another for each line of input."""
     import torch
     import transformers  # noqa: F401 (as for start-up, its import is not timed)
 
@@ -91,32 +95,56 @@ def measure(system: str, options: argparse.Namespace) -> dict[str, float]:
         step = with_peft(options.folder, batch)
     else:
         step = with_gradsmith(system, options.folder, batch, options.memory_limit)
-    loss, first, times = step(), time.perf_counter() - start, []
-    for _ in range(options.steps):
-        start = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - start)
     unit = 1 if sys.platform == "darwin" else 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
-    return {"peak": peak, "first": first, "step": statistics.median(times), "loss": loss}
+    while True:
+        loss, seconds = step(), time.perf_counter() - start
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+        print(REPORT + json.dumps({"peak": peak, "seconds": seconds, "loss": loss}), flush=True)
+        if not sys.stdin.readline():
+            return
+        start = time.perf_counter()
 
 
-def in_child(task: str, folder: str) -> str:
+@contextmanager
+def child(task: str, folder: str) -> Iterator[subprocess.Popen]:
+    command = [sys.executable, __file__, *sys.argv[1:], "--folder", folder, "--child", task]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     with tempfile.TemporaryDirectory() as cache:
-        command = [sys.executable, __file__, *sys.argv[1:], "--folder", folder, "--child", task]
         environment = os.environ | {"GRADSMITH_CACHE_DIR": cache}
-        return subprocess.check_output(command, env=environment, text=True)
+        with subprocess.Popen(command, env=environment, **pipes) as process:
+            yield process
 
 
-def compare(systems: list[str], folder: str) -> None:
+def next_report(process: subprocess.Popen) -> dict[str, float]:
+    for line in process.stdout:
+        if line.startswith(REPORT):
+            return json.loads(line.removeprefix(REPORT))
+    raise SystemExit(f"{process.args[-1]} failed")
+
+
+def reports_of(systems: list[str], folder: str, steps: int) -> dict[str, list[dict[str, float]]]:
+    processes, reports = {}, {}
+    with ExitStack() as stack:
+        for system in systems:
+            processes[system] = stack.enter_context(child(system, folder))
+            reports[system] = [next_report(processes[system])]
+        for system in systems * steps:
+            processes[system].stdin.write("step\n")
+            reports[system].append(next_report(processes[system]))
+    return reports
+
+
+def compare(systems: list[str], folder: str, steps: int) -> None:
     if not Path(folder, "config.json").exists():
-        in_child("write", folder)
+        with child("write", folder) as writer:
+            writer.communicate()
     print(f"{'system':16}{'peak (GB)':>10}{'first step (s)':>16}{'step (s)':>10}{'first loss':>12}")
     found = {}
-    for system in systems:
-        found[system] = row = json.loads(in_child(system, folder).splitlines()[-1])
-        figures = f"{row['peak']:10.2f}{row['first']:16.1f}{row['step']:10.2f}{row['loss']:12.4f}"
-        print(f"{system:16}{figures}", flush=True)
+    for system, (first, *later) in reports_of(systems, folder, steps).items():
+        times = [each["seconds"] for each in later]
+        found[system] = row = {"peak": later[-1]["peak"], "step": statistics.median(times)}
+        figures = f"{row['peak']:10.2f}{first['seconds']:16.1f}{row['step']:10.2f}"
+        print(f"{system:16}{figures}{first['loss']:12.4f}  ({min(times):.1f} to {max(times):.1f})")
     for system in (each for each in systems if each.startswith("int4")):
         for other in (each for each in systems if not each.startswith("int4")):
             time_, memory = (found[system][key] / found[other][key] for key in ("step", "peak"))
@@ -131,16 +159,16 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=22)
     parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--steps", type=int, default=3, help="timed, after the first")
-    parser.add_argument("--memory-limit", type=int, default=1350, metavar="MB", help="for int4")
+    parser.add_argument("--memory-limit", type=int, default=1440, metavar="MB", help="for int4")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child == "write":
         write_model(options.folder, options.shape, options.layers)
     elif options.child:
-        print(json.dumps(measure(options.child, options)))
+        measure(options.child, options)
     else:
         with tempfile.TemporaryDirectory() as folder:
-            compare(options.systems.split(","), options.folder or folder)
+            compare(options.systems.split(","), options.folder or folder, options.steps)
 
 
 if __name__ == "__main__":
