@@ -49,6 +49,10 @@ class Emitted(Scalar):
         self._over(dtype)
 
 
+def _is_size(index: Dim) -> bool:
+    return all(isinstance(x, _SIZES) for x in variables_of(index))
+
+
 def stored_type(buffer: Buffer) -> str:
     return "i8" if buffer.dtype == "bool" else TYPES[buffer.dtype]
 
@@ -59,7 +63,7 @@ class Expressions:
         self.index_type = f"i{target.pointer_bits}"
         self.names: dict[Atom | Buffer, Value] = {}
         # Every launch of a step needs the same few.
-        self.sizes: dict[Atom | tuple[Dim, str], Value] = {}
+        self.sizes: dict[Atom | tuple[Any, ...], Value] = {}
         self.lane: Counter | None = None
         self.mask: Value | None = None
         self.slots: dict[Local, str] = {}
@@ -101,7 +105,7 @@ class Expressions:
         total, *rest = self._terms(index, type_) or [literal(0, type_)]
         for term in rest:
             total = self.text.binary("add", total, term)
-        if total.level == 0 and all(isinstance(x, _SIZES) for x in variables_of(index)):
+        if total.level == 0 and _is_size(index):
             self.sizes[index, type_] = total
         return total
 
@@ -163,6 +167,8 @@ class Expressions:
 
     def address(self, buffer: Buffer, index: Dim) -> Value:
         pointer = self.names[buffer]
+        if (known := self.sizes.get(key := (index, pointer, buffer.dtype))) is not None:
+            return known
         terms = self._terms(index, self.index_type)
         while terms:
             offset = terms.pop(0)
@@ -171,6 +177,8 @@ class Expressions:
             step = f"getelementptr {stored_type(buffer)}, {pointer}, {offset}"
             lanes = max(pointer.lanes, offset.lanes)
             pointer = self.text.compute(step, "ptr", lanes, pointer, offset)
+        if pointer.level == 0 and _is_size(index):
+            self.sizes[key] = pointer
         return pointer
 
     def _access(self, buffer: Buffer, index: Dim) -> tuple[Value, int]:

@@ -100,7 +100,8 @@ class FunctionText:
         version: int = 0,
     ) -> Value:
         """The result of a pure instruction. `version` tells apart reads with writes between."""
-        level = max(level, *(operand.level for operand in operands), 0)
+        for operand in operands:
+            level = max(level, operand.level)
         scope = self.scopes[level]
         value = scope.known.get((text, version))
         if value is None:
@@ -146,7 +147,8 @@ class FunctionText:
             self.line(f"{after}:")
 
     def binary(self, opcode: str, a: Value, b: Value) -> Value:
-        a, b = self.together(a, b)
+        if a.lanes != b.lanes:
+            a, b = self.together(a, b)
         element = "i1" if "cmp" in opcode else a.element
         return self.compute(f"{opcode} {a}, {b.name}", element, a.lanes, a, b)
 
@@ -155,9 +157,9 @@ class FunctionText:
 
     def resize(self, x: Value, element: str, signed: bool = True) -> Value:
         """An integer in another width."""
-        before, after = int(x.element[1:]), int(element[1:])
-        if before == after:
+        if x.element == element:
             return x
+        before, after = int(x.element[1:]), int(element[1:])
         return self.convert("trunc" if after < before else "sext" if signed else "zext", x, element)
 
     def select(self, condition: Value, a: Value, b: Value) -> Value:

@@ -73,7 +73,7 @@ class Binary(NamedTuple):
 
 def build(routine: Routine, options: CompileOptions) -> Binary:
     """The binary for `routine`, from the disk cache if it is there."""
-    key, places = fingerprint(routine, options, "binary")
+    key, places, routine = fingerprint(routine, options, "binary")
     return _decode(cached(key, lambda: _encode(_compile(routine, options), places)), places)
 
 

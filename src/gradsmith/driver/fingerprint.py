@@ -24,6 +24,7 @@ class Fingerprint(NamedTuple):
 
     key: bytes | None  # None for a graph whose meaning lies in code that is not ours
     places: tuple[str, ...]
+    routine: Routine  # to compile: it has been through any passes that finding the key took
 
 
 class _ForeignError(Exception):
@@ -37,7 +38,7 @@ def fingerprint(routine: Routine, options: CompileOptions, *more: Any) -> Finger
         params = [walk.number(param) for param in routine.graph.params]
         roots = walk.number(routine.roots)
     except _ForeignError:
-        return Fingerprint(None, ())
+        return Fingerprint(None, (), routine)
     is_differentiated = routine.passes > list(PASSES).index("gradients")
     if not is_differentiated and (walk.has_rules or has_replaced_rules()):
         # A user's rule is known only by the graph that it gives.
@@ -61,7 +62,7 @@ def fingerprint(routine: Routine, options: CompileOptions, *more: Any) -> Finger
             more,
         )
     )
-    return Fingerprint(hashlib.sha256(text.encode()).digest(), tuple(places))
+    return Fingerprint(hashlib.sha256(text.encode()).digest(), tuple(places), routine)
 
 
 class _Walk:

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import TypeAlias
 
 from gradsmith.backends.cpu import CPU
 from gradsmith.codegen.functions import ModuleText
 from gradsmith.errors import ShapeError
 from gradsmith.ir import Call, Expr, Tuple, located, postorder
-from gradsmith.ir.counts import definitions, mentioned_by
+from gradsmith.ir.attrs import Attrs
+from gradsmith.ir.counts import definitions
 from gradsmith.ir.dims import counts_of, provably_nonnegative, symbols_of
 from gradsmith.ir.graph import flatten, is_call
 from gradsmith.ir.routine import Routine
@@ -17,7 +19,7 @@ from gradsmith.lower.plan import Plan, materialized, plan
 from gradsmith.lower.sizes import NO_HINTS, SizeHints, nominal
 from gradsmith.ops.composite import expand
 from gradsmith.ops.gradient import vjp
-from gradsmith.ops.primitive import Primitive, rules_of
+from gradsmith.ops.primitive import requirements_of
 from gradsmith.ops.primitives.counts import as_check
 from gradsmith.passes.autodiff.expand import differentiate, holds_gradient
 from gradsmith.passes.counts import order_counts
@@ -102,14 +104,19 @@ def _expand_composites(routine: Routine, options: CompileOptions) -> Routine:
     calls = [each for each in nested_nodes(postorder([roots])) if isinstance(each, Call)]
     known, found, counts = set(routine.symbols), {}, definitions(calls)
     tests = {}
+
+    @cache
+    def undefined(attrs: Attrs) -> list[str]:
+        symbols = [str(s) for s in symbols_of(attrs.dims()) if s not in known]
+        return symbols or [k.name for k in counts_of(attrs.dims()) if k.name not in counts]
+
     for node in calls:
-        unknown = [str(s) for s in symbols_of(node.attrs.dims()) if s not in known]
-        if unknown := unknown or [k.name for k in mentioned_by(node) if k.name not in counts]:
+        if unknown := undefined(node.attrs):
             raise ShapeError(
                 f"{node.op.name} uses the dimension {', '.join(unknown)}, which no argument has",
                 where=str(node.origin),
             )
-        for each in rules_of(node).requirements() if isinstance(node.op, Primitive) else ():
+        for each in requirements_of(node):
             if each.margin in found or each.margin in tests or provably_nonnegative(each.margin):
                 continue
             if counts_of([each.margin]):

@@ -41,6 +41,9 @@ class Attrs(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._values)
 
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._values.get(name, default)
+
     def items(self) -> ItemsView[str, Any]:
         return self._values.items()
 

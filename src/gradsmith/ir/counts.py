@@ -33,7 +33,7 @@ def counts_in(type_: Type) -> list[Bounded]:
 
 def mentioned_by(node: Expr) -> list[Bounded]:
     """The counts in the attributes of `node`. Any other in its type is an operand's, or its own."""
-    return counts_of(node.attrs.dims()) if isinstance(node, Call) else []
+    return counts_of(node.attrs.dims()) if isinstance(node, Call) and node.attrs.key else []
 
 
 def definitions(nodes: Iterable[Expr]) -> dict[str, Expr]:

@@ -307,6 +307,8 @@ class Call(Expr):
     def operands(self, args: Sequence[Any] | None = None) -> dict[str, Any]:
         """`args` (by default the call's own) by the names of the op's parameters."""
         flat = iter(self.args if args is None else args)
+        if self.arity.count(None) == len(self.arity):
+            return dict(zip(self.op.operand_names, flat, strict=False))
         named: dict[str, Any] = {}
         for name, count in zip(self.op.operand_names, self.arity, strict=True):
             if count is None:

@@ -1,9 +1,10 @@
 """Counts at run time. A small kernel stores each, and the entry passes it to those that use it."""
 
-from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
-from gradsmith.ir.dims import Atom, Bounded, Counter, Poly
+from gradsmith.ir.dims import Atom, Bounded, Counter, Poly, variables_of
+from gradsmith.ir.dims.polynomial import CACHE_SIZE
 from gradsmith.loops.scalars import Buffer, Scalar
 from gradsmith.loops.statements import Store
 from gradsmith.lower.kernel import Kernel, KernelContext, KernelSpec
@@ -21,18 +22,21 @@ class CountSpec(KernelSpec):
 
 def counts_used(part: Any) -> tuple[Bounded, ...]:
     """The counts that a nest or a kernel spec mentions, in a fixed order."""
-    return tuple(sorted(set(_counts(part)), key=lambda count: count.key))
+    found: set[Bounded] = set()
+    pending = [part]
+    for each in pending:
+        if isinstance(each, (Scalar, Poly)):
+            found |= _counts(each.variables)
+        elif isinstance(each, tuple):
+            pending += each
+        elif isinstance(each, Atom):
+            pending.append(each.dim)
+        elif isinstance(each, KernelSpec):
+            pending += vars(each).values()
+    return tuple(sorted(found, key=lambda count: count.key))
 
 
-def _counts(part: Any) -> Iterator[Bounded]:
-    if isinstance(part, KernelSpec | tuple):
-        for each in vars(part).values() if isinstance(part, KernelSpec) else part:
-            yield from _counts(each)
-    elif isinstance(part, Atom):
-        yield from _counts(part.dim)
-    elif isinstance(part, Scalar | Poly):
-        for atom in part.variables:
-            if isinstance(atom, Bounded):
-                yield atom
-            elif isinstance(atom, Counter):
-                yield from _counts(atom.extent)
+@lru_cache(CACHE_SIZE)
+def _counts(variables: frozenset[Atom]) -> frozenset[Bounded]:
+    inner = (_counts(variables_of(x.extent)) for x in variables if isinstance(x, Counter))
+    return frozenset(x for x in variables if isinstance(x, Bounded)).union(*inner)

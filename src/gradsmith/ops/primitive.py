@@ -103,6 +103,13 @@ def rules_of(call: Call, attrs: Mapping[str, Any] | None = None) -> Rules:
     return call.op.rules(call.args, fields)
 
 
+def requirements_of(node: Expr) -> Iterable[Requirement]:
+    """What must hold of the sizes at `node`. Few primitives ask anything."""
+    if not isinstance(node, Call) or not isinstance(node.op, Primitive):
+        return ()
+    return () if node.op.rules.requirements is Rules.requirements else rules_of(node).requirements()
+
+
 def common_dtype(operands: Sequence[Expr], accepted: Sequence[str] = DTYPES) -> str:
     """The one dtype of `operands`, which must be among those accepted."""
     dtypes = list(dict.fromkeys(operand.dtype for operand in operands))

@@ -14,7 +14,7 @@ from gradsmith.ir.subgraph import nested_nodes
 from gradsmith.ops import op
 from gradsmith.ops.collectives import COLLECTIVES
 from gradsmith.ops.definition import Kind, kind_of
-from gradsmith.ops.primitive import Primitive, rules_of
+from gradsmith.ops.primitive import requirements_of
 from gradsmith.ops.primitives.counts import (
     DefineCount,
     as_check,
@@ -38,9 +38,7 @@ def order_counts(routine: Routine) -> Routine:
 
     def tests_before(node: Expr) -> Iterator[Expr]:
         for call in nested_nodes([node]):
-            if not isinstance(call, Call) or not isinstance(call.op, Primitive):
-                continue
-            for each in rules_of(call).requirements():
+            for each in requirements_of(call):
                 if counts_of([each.margin]) and not provably_nonnegative(each.margin):
                     if each.margin not in tests:
                         with located(call.origin):

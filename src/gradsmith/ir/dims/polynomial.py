@@ -213,7 +213,7 @@ def substitute(dim: Dim, values: Mapping[Atom, Dim]) -> Dim:
     """Replace atoms by `values`, all at once."""
     if not isinstance(dim, Poly):
         return dim
-    relevant = frozenset((atom, values[atom]) for atom in dim.variables if atom in values)
+    relevant = frozenset([(atom, values[atom]) for atom in dim.variables if atom in values])
     return _substitute(dim, relevant) if relevant else dim
 
 

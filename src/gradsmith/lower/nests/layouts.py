@@ -43,11 +43,13 @@ def _carried(user: Expr, value: Expr, axes: list[int]) -> list[int] | None:
         return None
     if user.op is permute_dims:
         return [user.attrs.axes.index(axis) for axis in axes]
+    if user.op is not reshape and kind_of(user) is not Kind.ELEMENTWISE:
+        return None
+    if value.shape == user.shape:
+        return axes
     before, after = _long_axes(value), _long_axes(user)
     is_same = [value.shape[axis] for axis in before] == [user.shape[axis] for axis in after]
-    if is_same and (user.op is reshape or kind_of(user) is Kind.ELEMENTWISE):
-        return [after[before.index(axis)] for axis in axes]
-    return None
+    return [after[before.index(axis)] for axis in axes] if is_same else None
 
 
 def strided_rereads(nest: Nest, sizes: Mapping[Buffer, Dim]) -> Iterator[tuple[Buffer, int]]:

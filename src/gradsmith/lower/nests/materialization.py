@@ -67,9 +67,10 @@ def _expands(node: Expr) -> bool:
 
 def _rereads(user: Expr, arg: Expr) -> bool:
     """Whether a map reads elements of `arg` many times over."""
-    if not _is_view(user) and kind_of(user) in (Kind.REINDEX, Kind.REDUCE):
-        return False  # padding, joining and folding read each element once
-    return _may_be_larger(user.shape, arg.shape)
+    if not _may_be_larger(user.shape, arg.shape):
+        return False
+    # Padding, joining and folding read each element once.
+    return _is_view(user) or kind_of(user) not in (Kind.REINDEX, Kind.REDUCE)
 
 
 @lru_cache(CACHE_SIZE)
@@ -80,8 +81,8 @@ def _may_be_larger(shape: Shape, other: Shape) -> bool:
 class _Price(NamedTuple):
     """What computing a value again takes: ops, and reads of tensors as large as it is."""
 
-    ops: frozenset[Expr]
-    reads: frozenset[Expr]
+    ops: dict[Expr, int]  # with their costs
+    reads: set[Expr]
 
 
 def _prices(order: Sequence[Expr], maps: set[Expr]) -> dict[Expr, _Price]:
@@ -90,14 +91,17 @@ def _prices(order: Sequence[Expr], maps: set[Expr]) -> dict[Expr, _Price]:
     for node in order:
         if node not in maps or kind_of(node) is Kind.GATHER:
             continue
-        ops, reads = frozenset([node] if _cost(node) else []), frozenset[Expr]()
-        for arg in dict.fromkeys(node.args):
-            if _is_view(node) or not _rereads(node, arg):
-                price = prices.get(arg) or _Price(frozenset(), frozenset([arg]))
-                ops, reads = ops | price.ops, reads | price.reads
-        if _is_view(node) and _rereads(node, node.args[0]):
-            ops = reads = frozenset()
-        if sum(map(_cost, ops)) <= _CHEAP and len(reads) <= 1:
+        ops = {node: cost} if (cost := _cost(node)) else {}
+        reads: set[Expr] = set()
+        for arg in node.args:
+            if _rereads(node, arg):
+                continue
+            if (price := prices.get(arg)) is None:
+                reads.add(arg)
+            else:
+                ops |= price.ops
+                reads |= price.reads
+        if len(reads) <= 1 and sum(ops.values()) <= _CHEAP:
             prices[node] = _Price(ops, reads)
     return prices
 
