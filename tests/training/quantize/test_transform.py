@@ -70,12 +70,15 @@ def test_gradients_are_pytorchs_on_the_dequantized_weights(imported, format_):
 def test_no_weight_is_expanded_into_the_arena(precision):
     torch.manual_seed(0)
     model, ids = Tied(4096, 512, 2048).eval(), torch.arange(4)
-    module = Quantize("int4", "*")(gs.from_torch(model, ids))
+    plain = gs.from_torch(model, ids)
+    module = Quantize("int4", "*")(plain)
     memory = trainer_of(module, precision=precision).summary(batch=4).memory
     assert sorted(formats(module)) == ["back.weight", "down", "table.weight", "up.weight"]
     assert memory["frozen parameters"] < 4.6 / 8 * (4096 + 3 * 2048) * 512
-    # Each thread has a workspace. The smallest weight would take 2 MB more, even in bfloat16.
-    assert memory["activations and scratch"] < 1_500_000 + current_pool().workers * 600_000
+    # Each thread expands a block. The smallest weight would take 2 MB more, even in bfloat16.
+    in_place = trainer_of(plain, trainable=["gain", "*.bias"]).summary(batch=4).memory
+    extra = memory["activations and scratch"] - in_place["activations and scratch"]
+    assert extra < current_pool().workers * 600_000
 
 
 def test_by_default_tables_and_the_output_layer_keep_eight_bits(imported):

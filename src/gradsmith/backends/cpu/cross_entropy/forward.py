@@ -49,7 +49,7 @@ class ChunkSizes:
         self.down_step = round_up(self.chunk, tiles.k_alignment) * tiles.nr
         self.panel_step = tiles.panel_step(self.block)
         self.block_size = self.chunk // tiles.nr * self.panel_step
-        self.part_size = round_up(self.chunk, tiles.mr) * self.padded_features
+        self.part_size = round_up(dim_min(self.chunk, rows), tiles.mr) * self.padded_features
         self.temporaries = {
             "across": self.chunk // tiles.nr * self.across_step,
             "down": self.padded_features // tiles.nr * self.down_step,
