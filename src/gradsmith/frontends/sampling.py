@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
-
-import ml_dtypes
 
 from gradsmith.frontends.formulas import span
 from gradsmith.ir import Dim, Expr, Shape
+from gradsmith.ir.dtypes import finfo
 from gradsmith.ops import op
 from gradsmith.ops.nn.dropout import random_bits
 from gradsmith.ops.nn.gamma import log_gamma_draw
@@ -16,7 +14,6 @@ _ATTEMPTS = 8  # each is rejected less than once in 20, so all are less than onc
 _COUNT_ATTEMPTS = 20  # likewise, for those that are rejected three times in ten
 _SMALL_MEAN, _SMALL_COUNTS = 10, 48  # below that mean, a higher count has a chance under 1e-17
 MOST_CATEGORIES = 1 << 24
-finfo: Any = ml_dtypes.finfo  # NumPy's does not know bfloat16
 
 
 def significant_bits(dtype: str) -> int:

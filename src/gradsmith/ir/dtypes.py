@@ -23,6 +23,8 @@ def as_dtype(value: Any) -> str:
         name = repr(value)
     if name not in DTYPES:
         raise InvalidTypeError(f"the dtype {name} is not one of {', '.join(DTYPES)}")
+    if name == "bfloat16":
+        numpy_dtype(name)  # NumPy knows the name only from then on
     return str(name)
 
 
@@ -34,6 +36,14 @@ def numpy_dtype(dtype: str) -> np.dtype[Any]:
 
     bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
     return bfloat16
+
+
+def finfo(dtype: str) -> Any:
+    if dtype != "bfloat16":
+        return np.finfo(dtype)
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
 def itemsize(dtype: str) -> int:

@@ -18,7 +18,7 @@ from gradsmith.frontends.torch.converters.registry import (
     stretched,
 )
 from gradsmith.ir import Dim, Expr
-from gradsmith.ir.dtypes import compute_dtype, is_float
+from gradsmith.ir.dtypes import compute_dtype, finfo, is_float
 from gradsmith.ops.nn.dropout import random_bits
 from gradsmith.ops.primitives.domains import check_domain
 from gradsmith.ops.tensor.ordering import after
@@ -220,13 +220,13 @@ def _within(draws: Expr, low: float, high: float) -> Expr:
 
 @converts("_standard_gamma")
 def gamma(site: Site, concentration: Expr, generator: Any) -> Expr:
-    limits = sampling.finfo(site.dtype)
+    limits = finfo(site.dtype)
     return _within(op.exp(_log_gamma(concentration, generator)), float(limits.tiny), math.inf)
 
 
 @converts("_sample_dirichlet")
 def dirichlet(site: Site, concentration: Expr, generator: Any) -> Expr:
-    limits = sampling.finfo(site.dtype)
+    limits = finfo(site.dtype)
     shares = op.nn.softmax(_log_gamma(concentration, generator), -1)
     return _within(shares, float(limits.tiny), 1 - float(limits.epsneg))
 
