@@ -102,3 +102,16 @@ def test_a_profile_counts_only_the_work_on_live_rows():
     profile = step.profile(torch.randn(4, 5, 8), torch.arange(20).reshape(4, 5) < 7)
     flops = sum(each.flops for each in profile.kernels if each.name == "contraction")
     assert flops == 2 * 7 * 2048 * (8 + 3)
+
+
+@pytest.mark.parametrize("rows", [0, 1])
+def test_a_slice_of_one_row_leaves_the_sum_before_it_whole(rows):
+    n = gs.ir.symbol("n")
+    x, w = (gs.Var(name, gs.TensorType((4, 4))) for name in "xw")
+    kept = gs.Var("kept", gs.TensorType((n, 1), "bool"))
+    total = gs.op.sum(x @ w, 0, keepdims=True)
+    result = gs.op.where(kept, gs.op.slice(total, (0, 0), (n, 4), (1, 1)), 0.0)
+    ones = np.ones((4, 4), "float32")
+    values = {x: ones, w: ones, kept: np.ones((rows, 1), bool)}
+    found = evaluate(skip_dead_rows(result, least_intensity=0), values, {Symbol("n"): rows})
+    np.testing.assert_array_equal(found, np.full((rows, 4), 16))

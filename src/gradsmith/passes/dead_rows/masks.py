@@ -77,7 +77,8 @@ class Masks:
 
     def through_slice(self, call: Call, demand: Demand) -> Demand | None:
         rules, axes = Lattice.of(call), demand.axes
-        if list(axes) != sorted(axes):
+        # An axis of size 1 counts no rows: it may be all that a sum over them has left.
+        if list(axes) != sorted(axes) or any(rules.x.shape[axis] == 1 for axis in axes):
             return None
         kept = [size if axis in axes else 1 for axis, size in enumerate(call.shape)]
         masks = (_unsliced(op.reshape(mask, kept), rules, axes) for mask in demand.masks)
