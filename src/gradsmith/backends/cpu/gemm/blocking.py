@@ -20,7 +20,7 @@ _ROW_COST_WITH_A, _ROW_COST_WITH_SUMS, _ROW_COST = 128, 64, 40
 _TASKS_PER_WORKER = 4  # spare tasks even out the load, but each one packs its operands again
 _COSTLY_DEPTH = 256  # a packed A this deep is not packed again for the sake of spare tasks
 _LEAST_MC = 128  # the rows that repay packing B for one more task
-_FEWEST_MR_BLOCKS = 4  # of a task, where there are too few columns to cut
+_FEWEST_MR_BLOCKS = 4  # of a task that is made for an idle worker
 _LEAST_PANELS, _LEAST_PANELS_PACKED_A = 2, 8  # the panels that repay reading or packing A again
 _TALL = 4  # rows for each column from which to cut rows, where cutting columns packs nothing more
 
@@ -80,9 +80,11 @@ class Blocking:
             across = dim_max(across, dim_min(ceil_divide(wanted, down), most))
         down = dim_max(down, dim_min(ceil_divide(wanted, across), rows // _LEAST_MC))
         across = dim_max(across, dim_min(ceil_divide(wanted, down), self.panels // _LEAST_PANELS))
-        if wide <= _LEAST_PANELS * tiles.nr:  # workers would idle, so packing B again costs nothing
-            spare = ceil_divide(WORKERS.dim, dim_max(matrices * parts, 1))
-            down = dim_max(down, dim_min(spare, self.mr_blocks // _FEWEST_MR_BLOCKS))
+        # Where workers would idle, packing again costs nothing.
+        spare = ceil_divide(WORKERS.dim, dim_max(matrices * parts, 1))
+        most = self.mr_blocks // _FEWEST_MR_BLOCKS
+        down = dim_max(down, dim_min(ceil_divide(spare, across), most))
+        across = dim_max(across, dim_min(ceil_divide(spare, down), self.panels))
         # The longer axis is cut into a multiple of the workers, so that they finish together.
         self.down = _evened(down, self.mr_blocks) if is_tall else down
         self.across = across if is_tall else _evened(across, self.panels)
