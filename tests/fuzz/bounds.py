@@ -105,6 +105,8 @@ def _bound(call, y, arrays, es, sizes):
         return _summed(call, y, lambda a, b: reference(a, b, arrays[2]), xs[:2], es[:2])
     if kind is Kind.CHECK or call.op is define_count:
         return es[0]
+    if kind is Kind.DECODE:
+        return 0  # its operands are fresh, and its products exact
     if kind is Kind.REINDEX:
         rules.value = 0  # padding is exact
         return reference(*es) if es else 0

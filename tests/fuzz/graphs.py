@@ -13,7 +13,7 @@ from gradsmith.ir.routine import Role, Routine, StateVar
 from gradsmith.lower.memory.state import plan_state
 from gradsmith.lower.sizes import SizeHints
 from gradsmith.passes.autodiff.reverse import gradients
-from tests.fuzz import rows, selections  # noqa: F401 - they register their moves
+from tests.fuzz import quantized, rows, selections  # noqa: F401 - they register their moves
 from tests.fuzz.moves import MOVES, binary
 
 op = gs.op

@@ -43,7 +43,7 @@ def test_programs_that_shrink(choices, target):
 def test_programs_hold_every_kind_of_kernel():
     roots = [expand(sample(random.Random(seed)).routine.values) for seed in range(100)]
     kinds = {kind_of(node) for node in postorder(roots)}
-    names = "ELEMENTWISE REINDEX REDUCE CONTRACT GATHER SCATTER SCAN CHECK"
+    names = "ELEMENTWISE REINDEX REDUCE CONTRACT GATHER SCATTER SCAN CHECK DECODE"
     assert kinds >= {Kind[name] for name in names.split()}
 
 

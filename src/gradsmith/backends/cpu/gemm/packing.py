@@ -27,7 +27,7 @@ from gradsmith.lower.kernel import KernelContext
 Matrix: TypeAlias = Callable[[Dim, Dim], Scalar]  # the element at a row and a column
 
 FLOPS_PER_CYCLE = 24  # rough: it only says if threads are worth waking
-SHUFFLE_LANES = 8  # the most that packing moves at once: a wider transpose is much more code
+SHUFFLE_LANES = 8  # the most that a plain copy moves: a wider transpose is much more code
 _SHORT_TILE = 4  # the fewest rows whose sums hide the latency of a multiply-add
 ANYWHERE = Counter("anywhere", 1 << 40).dim  # an index of which nothing is known
 
@@ -210,7 +210,9 @@ class Tiles:
     def _pack_transposed(
         self, into: Pointer, step: Dim, depth: Dim, width: Dim, read: Matrix
     ) -> list[Statement]:
-        lanes = min(self.lanes, SHUFFLE_LANES)
+        # Decoding a quantized weight costs more than moving it, and repays whole vectors.
+        is_decoded = len({load.buffer for load in loads_of(read(ANYWHERE, ANYWHERE))}) > 1
+        lanes = self.lanes if is_decoded else min(self.lanes, SHUFFLE_LANES)
         per_panel = self.nr // lanes
         square = tuple(Local(f"square{n}", self.dtype, lanes) for n in range(lanes))
 
