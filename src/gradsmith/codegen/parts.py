@@ -17,6 +17,8 @@ from gradsmith.hosts import system
 from gradsmith.target import Target
 
 LEAST_LINES = 4000  # for each part: about 0.3 s of work, of which copies take a tenth
+# With fewer, threads save about 0.2 s, and glibc keeps megabytes of the heap that each had.
+_FEWEST_PARTS = 4
 _MOST_PARTS = 8
 
 _DEFINITION = re.compile(r"^define [^@]*(@[\w.]+).*?^}$|^(@[\w.]+) = [^\n]*", re.M | re.S)
@@ -27,7 +29,7 @@ _LENGTH = struct.Struct("<Q")
 
 def emit_parts(text: str, target: Target) -> bytes:
     """The code of a module, for `objects_in`."""
-    if (worthwhile := text.count("\n") // LEAST_LINES) < 2:
+    if (worthwhile := text.count("\n") // LEAST_LINES) < _FEWEST_PARTS:
         return emit_object(text, target)
     count = min(len(system.allowed_cpus()), _MOST_PARTS, worthwhile)
     step, *kernels = split(text, count)
