@@ -13,6 +13,7 @@ class Origin(NamedTuple):
     file: str = ""
     line: int = 0
     kind: str = ""  # the op as the user wrote it, such as "conv2d"; only for a profile
+    backward: bool = False  # whether it is part of that op's gradient; only for a profile
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.file else ""

@@ -37,7 +37,7 @@ from gradsmith.loops.scalars import Buffer, Computed, Scalar, index_value, nonne
 from gradsmith.loops.statements import Let, LoopFunction, Pointer, Return, Statement, Store, View
 from gradsmith.lower.backend import Backend
 from gradsmith.lower.counts import counts_used
-from gradsmith.lower.descriptions import Describer, KernelInfo
+from gradsmith.lower.descriptions import Describer, KernelInfo, Phases, phases_of
 from gradsmith.lower.kernel import (
     FAILURE,
     HOST,
@@ -161,10 +161,8 @@ def plan(
     if stages.flags:
         failures.append(Skipped(tuple(stages.flags)))
         body += _fail_if_flagged(len(stages.flags), len(failures))
-    backward = set[Expr]()
-    if profiled and routine.forward:
-        backward = set(postorder(routine.values.args)) - set(postorder(routine.forward))
-    describe = Describer(stages, backward, state, backend.parallel_cycles)
+    phases = phases_of(routine) if profiled else Phases()
+    describe = Describer(stages, phases, state, backend.parallel_cycles)
     return Plan(
         LoopFunction("entry", (STATE, FROZEN, SCRATCH, WORDS, HOST), body, returns_status=True),
         LoopFunction(

@@ -1,6 +1,7 @@
 """Labelling nodes with the op that the user wrote, which a profile groups its kernels by."""
 
 from gradsmith.ir import Call, Expr, located, postorder
+from gradsmith.ir.graph import is_call
 from gradsmith.ops.gradient import vjp
 
 
@@ -9,6 +10,7 @@ def label_kinds(root: Expr) -> Expr:
     images: dict[Expr, Expr] = {}
     for node in postorder([root]):
         kind = node.op.name if isinstance(node, Call) and node.op is not vjp else ""
-        with located(node.origin._replace(kind=node.origin.kind or kind.rpartition(".")[2])):
+        kind = node.origin.kind or kind.rpartition(".")[2]
+        with located(node.origin._replace(kind=kind, backward=is_call(node, vjp))):
             images[node] = node.with_args([images[x] for x in node.args]) if node.args else node
     return images[root]

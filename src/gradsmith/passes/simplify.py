@@ -72,7 +72,8 @@ def _simpler(node: Expr) -> Expr | None:
     elif node.op is op.permute_dims and is_call(node.args[0], grouped_outer):
         if node.attrs.axes == TRANSPOSED:  # a gradient that lies as its weight does fuses with it
             x1, x2, ends = node.args[0].args
-            return grouped_outer(x2, x1, ends)
+            with located(node.args[0].origin):  # for a profile, it is still that product
+                return grouped_outer(x2, x1, ends)
     elif node.op in (op.reshape, op.permute_dims, op.slice):
         source = unstretched(node.args[0])
         if source is not node.args[0] and source.tensor_type.size == 1:

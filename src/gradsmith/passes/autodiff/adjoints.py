@@ -8,6 +8,7 @@ from gradsmith.errors import InvalidTypeError, InvalidValueError, ShapeError, Un
 from gradsmith.ir import Call, Expr, TensorType, Tuple, Type, Var, located, postorder
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.graph import flatten, holder, is_call, pinned
+from gradsmith.ir.origin import current_origin
 from gradsmith.ir.types import tensor_types
 from gradsmith.ops.composite import Composite, body_of, expand
 from gradsmith.ops.control import scan, scan_gradient
@@ -29,9 +30,10 @@ def backpropagate(
     adjoints, copies = _Adjoints(wanted), recomputed_copies(order)
     for output, seed in zip(outputs, seeds, strict=True):
         adjoints.add(output, seed)
+    labelled = current_origin().backward
     for node in reversed(order):
         if node in adjoints.parts and not wanted.isdisjoint(node.args):
-            with located(node.origin):
+            with located(node.origin._replace(backward=True) if labelled else node.origin):
                 adjoints.pull_back(node, copies.get(node, node))
     return [adjoints.total(value) for value in wrt]
 
