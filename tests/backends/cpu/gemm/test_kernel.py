@@ -6,11 +6,12 @@ import pytest
 
 import gradsmith as gs
 from gradsmith.driver.pipeline import CompileOptions
-from gradsmith.ir import Graph
+from gradsmith.ir import Graph, Tuple
 from gradsmith.ir.routine import Routine
 from gradsmith.runtime.memory import Memory
 from gradsmith.runtime.program import Program
 from gradsmith.target import host_target, resolve_target
+from tests.fuzz.guarded import Guarded
 from tests.training.models import var
 
 FORMS = ["mk,kn->mn", "mk,nk->mn", "km,kn->mn", "km,nk->mn"]
@@ -61,3 +62,17 @@ def test_bfloat16_terms_are_paired_at_any_depth(form):
 def test_the_dot_instruction_is_used_where_it_exists(target, instruction, dtype, is_used):
     program = product(FORMS[0], {"m": "m", "n": 128, "k": 256}, target, dtype)
     assert (instruction in program.dumps()["assembly"]) == is_used
+
+
+def test_packing_a_quantized_matrix_by_columns_reads_no_scale_past_its_end():
+    """Its last MR blocks lie beyond the last group of 32 columns."""
+    codes, scales = var("codes", (70, 160), "int8"), var("scales", (70, 5), "bfloat16")
+    x = var("x", (70, 130))
+    result = gs.op.contract(gs.op.dequantize(codes, scales, 130), x, "km,kn->mn")
+    run = Guarded(Routine(Graph((codes, scales, x), Tuple([result]))), CompileOptions(PAIRED))
+    rng = np.random.default_rng(0)
+    values = {each: rng.integers(-9, 10, each.shape) for each in (codes, scales, x)}
+    given = {each: array.astype(each.dtype) for each, array in values.items()}
+    (found,), _, _ = run(given, {}, poison=0xFF, at_end=True)
+    weight = values[codes] * values[scales].repeat(32, axis=1)
+    np.testing.assert_array_equal(found, weight[:, :130].T @ values[x])

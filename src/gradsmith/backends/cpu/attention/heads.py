@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gradsmith.backends.cpu.gemm.packing import SHUFFLE_LANES, Matrix, MrBlock, Panels, Sums, Tiles
+from gradsmith.backends.cpu.gemm.packing import Matrix, MrBlock, Panels, Sums, Tiles
 from gradsmith.backends.cpu.operands import Operand
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import Counter, ceil_divide, dim_max, round_up
@@ -113,7 +113,7 @@ class Head:
         return Pointer(buffer)
 
     def panels(self, name: str, depth: Dim, width: Dim) -> Packed:
-        step = self.tiles.panel_step(round_up(depth, SHUFFLE_LANES))
+        step = self.tiles.whole_panel_step(depth)
         size = step * ceil_divide(width, self.tiles.nr)
         return Packed(self.context.workspace(name, self.dtype, size), step, width)
 

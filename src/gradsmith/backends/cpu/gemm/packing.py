@@ -30,6 +30,7 @@ FLOPS_PER_CYCLE = 24  # rough: it only says if threads are worth waking
 SHUFFLE_LANES = 8  # the most that a plain copy moves: a wider transpose is much more code
 _SHORT_TILE = 4  # the fewest rows whose sums hide the latency of a multiply-add
 ANYWHERE = Counter("anywhere", 1 << 40).dim  # an index of which nothing is known
+_RUN = Counter("block", 1 << 40)
 
 
 class MrBlock(NamedTuple):
@@ -56,12 +57,23 @@ class Sums(NamedTuple):
     step: Dim | None = None
 
 
+def _indices_in_run(read: Callable[[Dim], Scalar], width: int) -> tuple[list[Dim], Counter]:
+    """Where `read` loads from in an aligned run of `width` indices, and the position in the run."""
+    lane = Counter("probe", width)
+    return [load.index for load in loads_of(read(_RUN.dim * width + lane.dim))], lane
+
+
 def is_contiguous(read: Callable[[Dim], Scalar], width: int) -> bool:
     """Whether every aligned run of `width` indices of `read` is one run in memory."""
-    block, lane = Counter("block", 1 << 40), Counter("probe", width)
-    loads = loads_of(read(block.dim * width + lane.dim))
-    parts = [split_linear(load.index, lane) for load in loads if lane in variables_of(load.index)]
+    indices, lane = _indices_in_run(read, width)
+    parts = [split_linear(index, lane) for index in indices if lane in variables_of(index)]
     return bool(parts) and all(part is not None and part[0] == 1 for part in parts)
+
+
+def _shares_a_load(read: Callable[[Dim], Scalar], width: int) -> bool:
+    """Whether each such run has an element of its own for all of it, such as a group's scale."""
+    indices, lane = _indices_in_run(read, width)
+    return any(_RUN in each and lane not in each for each in map(variables_of, indices))
 
 
 class Tiles:
@@ -276,6 +288,8 @@ class Tiles:
         lanes, within = min(self.lanes, SHUFFLE_LANES), Counter("within", self.mr)
         pieces = [(s, offset) for s in range(mr_blocks) for offset in range(0, self.mr, lanes)]
         values = [Local(f"mr_block{n}", self.dtype, lanes) for n in range(len(pieces))]
+        # No mask covers such a load, so it must be skipped past the last row.
+        needs_branch = _shares_a_load(lambda m: read(m, ANYWHERE), self.mr)
 
         def fetch(k: Dim, local: Local, mr_block: int, offset: int) -> list[Statement]:
             first = start + mr_block * self.mr
@@ -284,7 +298,11 @@ class Tiles:
             def load(lane: Dim) -> list[Statement]:
                 return [Assign(local, Rewriter({within: offset + lane})(value), whole=True)]
 
-            return in_lanes(lanes, load, dim_min(count - first, self.mr) - offset)
+            active = dim_min(count - first, self.mr) - offset
+            masked = in_lanes(lanes, load, active)
+            if not needs_branch:
+                return masked
+            return [Assign(local, number(0, self.dtype)), *when(nonnegative(active - 1), masked)]
 
         def column(k: Dim) -> list[Statement]:
             body = [s for v, at in zip(values, pieces, strict=True) for s in fetch(k, v, *at)]
