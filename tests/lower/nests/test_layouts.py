@@ -36,3 +36,14 @@ def test_a_product_lies_as_the_result_that_it_is_mapped_to():
     found = program(Memory(), a.numpy(), b.numpy())
     assert len(program.profile(Memory(), a.numpy(), b.numpy())) == 1
     torch.testing.assert_close(torch.tensor(found), 2 * b.T @ a, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("shift", [1, 3])
+def test_a_small_transposed_matrix_may_be_read_at_shifted_columns(shift):
+    x, w = gs.Var("x", gs.TensorType((40, 6, 6))), gs.Var("w", gs.TensorType((6, 6)))
+    columns = gs.op.broadcast_to(gs.op.permute_dims(w), x.shape)
+    left, right = (gs.op.strided_slice(columns, [2], [i], [j]) for i, j in ((0, shift), (shift, 6)))
+    rolled = gs.op.concat([right, left], 2)
+    a, b = torch.randn(40, 6, 6), torch.randn(6, 6)
+    found = Program(Routine(Graph((x, w), x + rolled)))(Memory(), a.numpy(), b.numpy())
+    torch.testing.assert_close(torch.tensor(found), a + b.T.roll(-shift, 1), rtol=0, atol=0)

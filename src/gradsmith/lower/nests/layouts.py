@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from gradsmith.ir import Call, Dim, Expr, TensorType
 from gradsmith.ir.dims import Counter, split_linear, variables_of
-from gradsmith.loops.scalars import Buffer, Load, Rewriter, Scalar, loads_of
+from gradsmith.loops.scalars import Apply, Buffer, Load, Rewriter, Scalar, loads_of, walk
 from gradsmith.lower.nests.nest import Nest
 from gradsmith.lower.sizes import nominal
 from gradsmith.lower.tensors import Tensor
@@ -65,8 +65,18 @@ def strided_rereads(nest: Nest, sizes: Mapping[Buffer, Dim]) -> Iterator[tuple[B
     for buffer, loads in by_buffer.items():
         stride, *others = {_stride(load.index, lane) for load in loads}
         is_outermost = not others and stride > 1 and sizes.get(buffer) == stride * width
-        if is_outermost and nominal(nest.work) * len(loads) >= _REREADS * stride * width > 0:
+        if not is_outermost or buffer in _read_by_some_lanes(nest.value, lane):
+            continue
+        if nominal(nest.work) * len(loads) >= _REREADS * stride * width > 0:
             yield buffer, stride
+
+
+def _read_by_some_lanes(value: Scalar, lane: Counter) -> set[Buffer]:
+    """Only a load that is in bounds in every lane is sure to stay within that lane's own part."""
+    guards = (x for x in walk([value]) if isinstance(x, Apply) and x.op == "guarded")
+    in_first_lane = Rewriter({lane: 0})
+    partial = (x for x in guards if in_first_lane(x.args[0]) is not x.args[0])
+    return {load.buffer for guard in partial for load in loads_of(*guard.args[1:])}
 
 
 def transposed_loads(value: Scalar, buffer: Buffer, copy: Tensor, lane: Counter) -> Scalar:
