@@ -8,8 +8,7 @@ from gradsmith.ir.dims import Bounded
 from gradsmith.ir.routine import Routine
 from gradsmith.loops.scalars import Buffer
 from gradsmith.lower.kernel import Kernel
-from gradsmith.lower.nests.nest import Nest
-from gradsmith.lower.nests.stages import Stage, Stages
+from gradsmith.lower.stage import Stage, Stages
 
 
 class KernelInfo(NamedTuple):
@@ -56,7 +55,7 @@ class Describer(NamedTuple):
         kind = origins[0].kind or kernel.name
         phase = "backward" if first.source in self.phases.backward else "forward"
         writes = (buffer in self.state for stage in members for buffer in stage.writes)
-        if first.source in self.phases.updating and isinstance(first.work, Nest) and any(writes):
+        if first.source in self.phases.updating and first.is_nest and any(writes):
             kind, phase = "optimizer", "update"
         tasks, spare = kernel.tasks or 0, kernel.cycles - self.parallel_cycles
         nbytes = sum(map(self.stages.nbytes, buffers))

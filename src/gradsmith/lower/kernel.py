@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, dataclass_transform
+from typing import Any, NamedTuple, TypeVar, dataclass_transform
 
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import Atom, Symbol, dim_max, dim_min, round_up
@@ -118,6 +118,9 @@ class KernelSpec(ABC):
         return None
 
 
+Work = TypeVar("Work", bound=Nest | KernelSpec)
+
+
 def clamp(dim: Dim, low: Dim, high: Dim) -> Dim:
     return dim_max(dim_min(dim, high), low)
 
@@ -144,6 +147,13 @@ def _mapped(part: Any, scalars: Rewriter, buffers: Callable[[Buffer], Buffer]) -
     return tuple(parts) if type(part) is tuple else type(part)(*parts)
 
 
+def renamed(work: Work, rename: Callable[[Buffer], Buffer]) -> Work:
+    """`work` on other buffers."""
+    scalars = Rewriter(on_load=lambda load: Load(rename(load.buffer), load.index))
+    fields = work if isinstance(work, Nest) else vars(work).values()
+    return type(work)(*_mapped(tuple(fields), scalars, rename))
+
+
 def canonical_form(
     spec: KernelSpec, aliases: Mapping[Buffer, Buffer]
 ) -> tuple[KernelSpec, dict[Buffer, Buffer]]:
@@ -156,5 +166,4 @@ def canonical_form(
             names[buffer] = Buffer(f"b{len(names)}", buffer.dtype)
         return names[buffer]
 
-    scalars = Rewriter(on_load=lambda load: Load(rename(load.buffer), load.index))
-    return type(spec)(*_mapped(tuple(vars(spec).values()), scalars, rename)), names
+    return renamed(spec, rename), names

@@ -10,8 +10,9 @@ one into `Plan.failures`, and means that the state is as it was, unless the fail
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from gradsmith.errors import OutOfMemoryError
@@ -53,10 +54,12 @@ from gradsmith.lower.memory.arena import Lifetime, plan_arena
 from gradsmith.lower.memory.in_place import in_place_aliases
 from gradsmith.lower.memory.state import ADDRESS_BYTES, strides_of
 from gradsmith.lower.nests.materialization import materialized_values
-from gradsmith.lower.nests.stages import Stage, Stages, build_stages
+from gradsmith.lower.nests.stages import build_stages
 from gradsmith.lower.schedule.fusion import fuse
 from gradsmith.lower.schedule.order import dependencies, schedule
 from gradsmith.lower.sizes import SizeHints
+from gradsmith.lower.stage import Fused, Stage, Stages
+from gradsmith.lower.templates import numbered
 from gradsmith.lower.tensors import ALIGNMENT, Tensor, strides_in_order
 from gradsmith.target import Target
 
@@ -229,7 +232,7 @@ def _bind(
 
 
 def generate_calls(
-    specs: Sequence[tuple[KernelSpec, list[Stage]]],
+    kernels: Sequence[Fused],
     stages: Stages,
     symbols: Sequence[Atom],
     target: Target,
@@ -237,22 +240,28 @@ def generate_calls(
     shared: dict[object, LoopFunction],
 ) -> list[KernelCall]:
     """The call of each kernel. `shared` gains the helpers that many of them call."""
-    generated: dict[KernelSpec, _Generated] = {}
-    steps, aliases = [], in_place_aliases(specs, stages)
-    for spec, members in specs:
-        plain, names = canonical_form(spec, aliases)
-        if (found := generated.get(plain)) is None:
-            buffers = tuple(buffer for buffer in names.values() if buffer not in plain.private)
-            fixed: tuple[Buffer | Atom, ...] = (WORKSPACE, FAILURE, HOST, STATUS, WORKERS, *symbols)
-            counts = counts_used(plain) if stages.counts else ()
-            context = KernelContext(target, (*fixed, *counts, *buffers), shared, hints)
-            kernel = plain.generate(context)
-            function = context.function(kernel.name, kernel.body, members[0].ordering.can_fail)
-            found = generated[plain] = _Generated(
-                kernel, function, buffers, context.workspace_bytes, counts
-            )
-        actual = {new: old for old, new in names.items()}
-        steps.append(KernelCall(found, tuple(actual[b] for b in found.buffers), members))
+
+    @cache
+    def generated(plain: KernelSpec, names: tuple[Buffer, ...], can_fail: bool) -> _Generated:
+        buffers = tuple(buffer for buffer in names if buffer not in plain.private)
+        fixed: tuple[Buffer | Atom, ...] = (WORKSPACE, FAILURE, HOST, STATUS, WORKERS, *symbols)
+        counts = counts_used(plain) if stages.counts else ()
+        context = KernelContext(target, (*fixed, *counts, *buffers), shared, hints)
+        kernel = plain.generate(context)
+        function = context.function(kernel.name, kernel.body, can_fail)
+        return _Generated(kernel, function, buffers, context.workspace_bytes, counts)
+
+    steps, aliases = [], in_place_aliases(kernels, stages)
+    known: dict[Hashable, tuple[_Generated, list[int]]] = {}
+    for each in kernels:
+        sharing, buffers = numbered([aliases.get(buffer, buffer) for buffer in each.buffers])
+        if (key := (each.template, sharing)) not in known:
+            plain, names = canonical_form(each.spec, aliases)
+            found = generated(plain, tuple(names.values()), each.stages[0].ordering.can_fail)
+            places = {new: buffers.index(old) for old, new in names.items()}
+            known[key] = found, [places[buffer] for buffer in found.buffers]
+        found, used = known[key]
+        steps.append(KernelCall(found, tuple(map(buffers.__getitem__, used)), each.stages))
     return steps
 
 

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any, TypeAlias
 
 from gradsmith.errors import UnsupportedError
 from gradsmith.ir import Call, Constant, Dim, Expr, Shape, TupleItem, postorder
 from gradsmith.ir.dims import Bounded, Counter, counts_of, dim_max, dim_min, product, variables_of
-from gradsmith.ir.dtypes import compute_dtype, itemsize
-from gradsmith.ir.graph import users_of
+from gradsmith.ir.dtypes import compute_dtype
+from gradsmith.ir.graph import is_call, users_of
 from gradsmith.loops.nests import combine
 from gradsmith.loops.scalars import (
     Buffer,
@@ -29,10 +28,12 @@ from gradsmith.loops.scalars import (
 )
 from gradsmith.lower.counts import CountSpec, counts_used
 from gradsmith.lower.kernel import KernelSpec, Ordering, buffers_in, clamp
-from gradsmith.lower.nests.layouts import strided_rereads, transposed_loads
+from gradsmith.lower.nests.layouts import order_of_sink, strided_rereads, transposed_loads
 from gradsmith.lower.nests.materialization import is_map
 from gradsmith.lower.nests.nest import Axis, Nest, by_stride, merge, refine
+from gradsmith.lower.nests.repeats import Repeats
 from gradsmith.lower.sizes import nominal
+from gradsmith.lower.stage import Stage, Stages
 from gradsmith.lower.tensors import Tensor, counters_for, strides_in_order
 from gradsmith.ops.definition import Kind, Op, op_of
 from gradsmith.ops.primitive import Pointwise, Reader, ReduceRules, broadcast_index
@@ -49,32 +50,9 @@ _PARTS = 32  # partial sums of an ordinary reduction, and the fewest terms that 
 _ANY_TIME = Ordering()
 
 
-@dataclass(eq=False)
-class Stage:
-    work: Nest | KernelSpec
-    writes: tuple[Buffer, ...]
-    reads: tuple[Buffer, ...]
-    source: Expr
-    ordering: Ordering
-
-
-@dataclass
-class Stages:
-    """The stages of a routine, each after those that it reads, and their buffers."""
-
-    stages: list[Stage] = field(default_factory=list)
-    sizes: dict[Buffer, Dim] = field(default_factory=dict)  # in elements
-    temporaries: set[Buffer] = field(default_factory=set)
-    constants: dict[Buffer, bytes] = field(default_factory=dict)
-    flags: dict[str, Buffer] = field(default_factory=dict)  # a byte for each name to report
-    counts: dict[Buffer, Bounded] = field(default_factory=dict)  # where each is stored
-
-    def nbytes(self, buffer: Buffer) -> Dim:
-        return self.sizes[buffer] * itemsize(buffer.dtype)
-
-
 # A lowering adds the stages for a call and returns its result: a tensor, or one for each field.
-# That of an op goes before that of its kind. A composite that has one is not expanded.
+# That of an op goes before that of its kind. A composite that has one is not expanded. Equal
+# reductions and contractions are lowered once, so those may not ask about users or sinks.
 Lowerings: TypeAlias = Mapping[Op | Kind, Callable[[Call, "StageBuilder"], Any]]
 
 
@@ -99,13 +77,15 @@ def build_stages(
         builder.source = node
         if node in stored:
             assert isinstance(node, Call)
-            builder.tensors[node] = builder.lower(node, lowerings)
+            builder.hold(node, builder.lower(node, lowerings))
         elif isinstance(node, TupleItem):
-            builder.tensors[node] = builder.tensors[node.args[0]][node.index]
+            builder.hold(node, builder.tensors[node.args[0]][node.index])
         elif isinstance(node, Constant) and node.data.size != 1:
             buffer = Buffer(f"constant{len(built.constants)}", node.dtype)
             built.constants[buffer], built.sizes[buffer] = node.data.tobytes(), node.data.size
-            builder.tensors[node] = Tensor(buffer, strides_in_order(node.shape), node.dtype)
+            builder.hold(node, Tensor(buffer, strides_in_order(node.shape), node.dtype))
+        elif isinstance(node, Call | Constant):
+            builder.inline(node)
     for value, tensor in sinks:
         builder.source = value
         builder.sink(value, tensor)
@@ -129,6 +109,7 @@ class StageBuilder:
     """What a lowering reads its operands through, and adds its stages to."""
 
     source: Expr  # the node that is being lowered
+    sink_order: list[int] | None = None  # of a product with two long axes: see `order_of_sink`
 
     def __init__(
         self,
@@ -139,7 +120,7 @@ class StageBuilder:
         users: Mapping[Expr, list[Expr]],
     ) -> None:
         self._built, self.target, self.users = built, target, users
-        self.tensors: dict[Expr, Any] = dict(given)
+        self.tensors: dict[Expr, Any] = {}
         self.overwritten = {tensor.buffer for _, tensor in sinks}
         self._copies: dict[Expr, Tensor] = {}
         self._settled: dict[Bounded, Buffer] = {}  # written once a count is known and tested
@@ -147,6 +128,19 @@ class StageBuilder:
         self._sinks_of: dict[Expr, list[Tensor]] = {}
         for value, tensor in sinks:
             self._sinks_of.setdefault(value, []).append(tensor)
+        self._repeats = Repeats(built, self.overwritten)
+        for node, tensor in given.items():
+            self.hold(node, tensor)
+
+    def hold(self, node: Expr, stored: Any) -> None:
+        """Have the users of `node` read the tensor `stored`, or one for each field."""
+        self.tensors[node] = stored
+        if isinstance(stored, Tensor):
+            self._repeats.forms[node] = self._repeats.of_tensor(node, stored)
+
+    def inline(self, node: Call | Constant) -> None:
+        """Have the users of `node` compute it."""
+        self._repeats.forms[node] = self._repeats.of_value(node)
 
     # Reading
 
@@ -174,9 +168,7 @@ class StageBuilder:
 
     def reported(self, ok: Scalar, matters: Scalar, name: str) -> Scalar:
         """`ok`. If it is false where it `matters`, the call fails at its end, naming `name`."""
-        flag = self._built.flags.setdefault(name, Buffer(f"flag{len(self._built.flags)}", "uint8"))
-        self._built.sizes[flag] = 1
-        return reported(ok, matters, flag)
+        return reported(ok, matters, self._built.flag(name))
 
     def reader(self, node: Expr) -> Reader:
         return partial(self.element, node)
@@ -186,6 +178,7 @@ class StageBuilder:
 
     def dense(self, node: Expr) -> Tensor:
         """`node` in row-major order, copied if it is not stored so."""
+        self._repeats.spoil()  # other users may have made the copy, or be yet to read it
         tensor: Tensor | None = self._copies.get(node) or self.tensors.get(node)
         strides = strides_in_order(node.shape)
         if tensor is None or tensor.strides != strides or tensor.buffer.dtype != node.dtype:
@@ -212,25 +205,27 @@ class StageBuilder:
     # Writing
 
     def allocate(self, shape: Shape, dtype: str, order: Sequence[int] | None = None) -> Tensor:
-        buffer = Buffer(f"t{len(self._built.sizes)}", dtype)
-        self._built.sizes[buffer] = product(shape)
-        self._built.temporaries.add(buffer)
+        buffer = self._built.temporary(product(shape), dtype)
         return Tensor(buffer, strides_in_order(shape, order), dtype)
 
     def add(self, spec: KernelSpec, ordering: Ordering = _ANY_TIME) -> None:
-        reads = tuple(dict.fromkeys([*spec.reads, *self._awaited(spec)]))
-        self._built.stages.append(Stage(spec, spec.writes, reads, self.source, ordering))
+        reads = [*spec.reads, *self._awaited(spec)]
+        self._built.stages.append(Stage.of(spec, reads, self.source, ordering))
 
     def _awaited(self, work: Nest | KernelSpec) -> list[Buffer]:
         """What `work` must be taken to read, so that it waits for the counts that it uses."""
         return [self._settled[count] for count in counts_used(work)] if self._settled else []
+
+    def _settle(self, counts: Sequence[Bounded], buffer: Buffer) -> None:
+        self._settled |= dict.fromkeys(counts, buffer)
+        self._repeats.await_count(buffer)
 
     def _define(self, rules: DefineCount) -> Tensor:
         tensor, given = self.allocate((), "int64"), self.element(rules.x, ())
         value = apply("max", apply("min", given, index_value(rules.bound)), 0)
         self.add(CountSpec(tensor.buffer, value))
         if rules.count not in self._settled:  # a second definition is only compared with the first
-            self._settled[rules.count] = tensor.buffer
+            self._settle([rules.count], tensor.buffer)
             self._built.counts[tensor.buffer] = rules.count
         return tensor
 
@@ -250,8 +245,8 @@ class StageBuilder:
             nest = self._with_whole_vectors(nest)
             merged, result = merge(nest), nest.place.buffer
             others = (buffer for buffer in buffers_in(merged) if buffer is not result)
-            reads = tuple(dict.fromkeys([*others, *buffers_in(nest.value), *self._awaited(nest)]))
-            self._built.stages.append(Stage(merged, (result,), reads, self.source, _ANY_TIME))
+            reads = [*others, *buffers_in(nest.value), *self._awaited(nest)]
+            self._built.stages.append(Stage.of(merged, reads, self.source, _ANY_TIME))
 
     def _leading_index(self, value: Scalar, counters: Sequence[Counter]) -> Dim:
         """The index of the load that matters most, which the order of loops should follow."""
@@ -263,6 +258,11 @@ class StageBuilder:
         loads = loads_of(value)
         return max(loads, key=weight).index if loads else 0
 
+    def _permutation(self) -> tuple[int, ...]:
+        """The order that the source's one user gives its axes, if that is all that it does."""
+        users = self.users[self.source]
+        return users[0].attrs.axes if len(users) == 1 and is_call(users[0], permute_dims) else ()
+
     def _allocate_like(self, shape: Shape, dtype: str, index: Dim) -> Tensor:
         """A tensor whose axes lie in the order that `index` walks them.
 
@@ -271,9 +271,8 @@ class StageBuilder:
         """
         axes = [Axis(Counter(f"a{axis}", size)) for axis, size in enumerate(shape)]
         wanted = axes
-        match self.users[self.source]:
-            case [Call() as user] if user.op is permute_dims and self.source.shape == shape:
-                wanted = [axes[axis] for axis in user.attrs.axes]
+        if (permutation := self._permutation()) and self.source.shape == shape:
+            wanted = [axes[axis] for axis in permutation]
         return self.allocate(shape, dtype, [axes.index(axis) for axis in by_stride(wanted, index)])
 
     def map(
@@ -347,6 +346,15 @@ class StageBuilder:
         self._add_nest(Nest(result[at], term, tuple(map(Axis, counters)), reducer, (part,)))
 
     def lower(self, call: Call, lowerings: Lowerings) -> Any:
+        kind, lower = op_of(call).kind, partial(self._lower, call, lowerings)
+        if kind not in (Kind.REDUCE, Kind.CONTRACT) and not is_map(call):
+            return lower()
+        is_matrix = kind is Kind.CONTRACT and call.ndim - call.shape.count(1) == 2
+        self.sink_order = order_of_sink(call, self.users, self.only_sink) if is_matrix else None
+        context = self._permutation(), tuple(self.sink_order or ())
+        return self._repeats.lowered(call, self._repeats.of_value(call), context, lower)
+
+    def _lower(self, call: Call, lowerings: Lowerings) -> Any:
         definition = op_of(call)
         if is_map(call):
             return self.map(call.shape, partial(self._computed, call), call.dtype)
@@ -357,18 +365,22 @@ class StageBuilder:
             raise UnsupportedError(f"{definition.name} cannot be compiled", where=str(call.origin))
         result = lowering(call, self)
         if definition is check_size:
-            self._settled |= dict.fromkeys(counts_of([call.attrs.margin]), result.buffer)
+            self._settle(counts_of([call.attrs.margin]), result.buffer)
         return result
 
     def sink(self, node: Expr, tensor: Tensor) -> None:
-        if self.tensors.get(node) == tensor:
-            return
+        if self.tensors.get(node) != tensor:
+            repeats = self._repeats
+            form = repeats.joined("sink", [repeats.forms[node], repeats.of_tensor(node, tensor)])
+            repeats.lowered(node, form, self._permutation(), partial(self._sink, node, tensor))
+
+    def _sink(self, node: Expr, tensor: Tensor) -> Tensor:
         read, (_, at) = self.reader(node), counters_for("a", node.shape)
         # Reading what another sink overwrites could make each wait for the other.
         changing = [load for load in loads_of(read(at)) if load.buffer in self.overwritten]
         if any(load is not tensor.place(at) for load in changing):
             read = self.map(node.shape, read, node.dtype).read
-        self.map(node.shape, read, into=tensor)
+        return self.map(node.shape, read, into=tensor)
 
 
 def lower_reduction(call: Call, stages: StageBuilder) -> Tensor:

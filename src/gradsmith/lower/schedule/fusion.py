@@ -4,10 +4,12 @@ Loop nests share a kernel when they can be cut into the same rows and each row r
 row wrote. A nest joins any other kernel as its epilogue, where that kernel allows it.
 """
 
+from __future__ import annotations
+
 from collections import Counter as Tally
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from gradsmith.ir import Dim
 from gradsmith.ir.dims import exact_quotient, substitute, variables_of
@@ -15,9 +17,10 @@ from gradsmith.loops.scalars import TRUE, Apply, Buffer, Scalar, loads_of, walk,
 from gradsmith.lower.backend import Backend
 from gradsmith.lower.kernel import KernelSpec
 from gradsmith.lower.nests.nest import Nest, natural_rows, per_row, row_counter
-from gradsmith.lower.nests.stages import Stage, Stages
 from gradsmith.lower.schedule.order import Needs
 from gradsmith.lower.sizes import nominal
+from gradsmith.lower.stage import Fused, Stage, Stages
+from gradsmith.lower.templates import Template
 
 _REACH = 12  # kernels that a stage may move past; further would undo the order's savings in memory
 _MOST_STAGES = 16  # in a kernel; more would spill registers and compile slowly
@@ -26,34 +29,50 @@ _MOST_HELD_BACK = 4  # times its own work, that a sum in few parts may confine t
 _TINY = 1024  # elements of a nest that is not worth fusing for the sake of a shared read
 
 
+@dataclass(frozen=True, eq=False)
+class _Fit:
+    """How some stages share a kernel. Groups of equal layers have one, and so are fused once."""
+
+    rows: Dim
+    spec: Template[KernelSpec] | None  # None for a group of nests
+    # By a stage's template and the numbers that the group has for its buffers.
+    joined: dict[Hashable, _Fit | None] = field(default_factory=dict)
+    kernels: dict[tuple[int, ...], Template[KernelSpec]] = field(default_factory=dict)
+
+
 @dataclass(eq=False)
 class FusionGroup:
     position: int
-    rows: Dim
-    spec: KernelSpec | None  # None for a group of nests
+    fit: _Fit
     stages: list[Stage] = field(default_factory=list)
     awaited: bool = False  # whether another group needs it
     reads: set[Buffer] = field(default_factory=set)
     writes: set[Buffer] = field(default_factory=set)
+    numbers: dict[Buffer, int] = field(default_factory=dict)
+
+    @property
+    def rows(self) -> Dim:
+        return self.fit.rows
 
     def add(self, stage: Stage) -> None:
         self.stages.append(stage)
         self.reads.update(stage.reads)
         self.writes.update(stage.writes)
+        for buffer in stage.writes + stage.reads:
+            self.numbers.setdefault(buffer, len(self.numbers))
 
 
-def fuse(
-    stages: Stages, order: Sequence[Stage], needs: Needs, backend: Backend
-) -> list[tuple[KernelSpec, list[Stage]]]:
-    """The spec of each kernel and the stages in it, in the order that they run."""
+def fuse(stages: Stages, order: Sequence[Stage], needs: Needs, backend: Backend) -> list[Fused]:
+    """The kernels, in the order that they run."""
     groups: list[FusionGroup] = []
     home: dict[Stage, FusionGroup] = {}
+    alone = cache(_alone)
     for position, stage in enumerate(order):
         before = {home[each] for each in needs[stage]}
         latest = max((group.position for group in before), default=-1)
-        nearby = groups[: -_REACH - 1 : -1] if isinstance(stage.work, Nest) else []
+        nearby = groups[: -_REACH - 1 : -1] if stage.is_nest else []
         # Producers first. Either the stage moves up to the group, or the group waits for it.
-        for group in sorted(nearby, key=lambda group: group not in before):
+        for group in sorted(nearby, key=before.__contains__, reverse=True):
             moves_up = group.position >= latest
             if (moves_up or not group.awaited) and _makes_room(group, stage, stages):
                 if not moves_up:
@@ -62,31 +81,43 @@ def fuse(
                     group.position = position
                 break
         else:
-            work = stage.work
-            rows, spec = (natural_rows(work), None) if isinstance(work, Nest) else (1, work)
-            groups.append(group := FusionGroup(position, rows, spec))
+            groups.append(group := FusionGroup(position, alone(stage.template)))
         group.add(stage)
         home[stage] = group
         for other in before - {group}:
             other.awaited = True
     readers = Tally(buffer for stage in order for buffer in stage.reads)
-    return [(_spec(group, stages, readers, backend), group.stages) for group in groups]
+    return [_fused(group, stages, readers, backend) for group in groups]
+
+
+def _alone(template: Template[Nest | KernelSpec]) -> _Fit:
+    if isinstance(work := template.work, Nest):
+        return _Fit(natural_rows(work), None)
+    return _Fit(1, Template(work, tuple(dict.fromkeys(template.buffers))))
 
 
 def _makes_room(group: FusionGroup, stage: Stage, stages: Stages) -> bool:
-    """Whether `stage` can join `group`, whose rows or spec are then ready for it."""
+    """Whether `stage` can join `group`, whose fit is then ready for it."""
+    key = stage.template, *map(group.numbers.get, stage.writes + stage.reads)
+    if key not in (known := group.fit.joined):
+        known[key] = _fit_with(group, stage, stages)
+    if (fit := known[key]) is not None:
+        group.fit = fit
+    return fit is not None
+
+
+def _fit_with(group: FusionGroup, stage: Stage, stages: Stages) -> _Fit | None:
     assert isinstance(stage.work, Nest)
     if len(group.stages) >= _MOST_STAGES:
-        return False
-    if group.spec is None:
-        if (rows := _shared_rows(group, stage, stages)) is not None:
-            group.rows = rows
-        return rows is not None
-    if group.writes.isdisjoint(stage.reads) or stage.work.place.buffer in group.stages[0].reads:
-        return False
-    joined = group.spec.with_epilogue(stage.work)
-    group.spec = joined or group.spec
-    return joined is not None
+        return None
+    if group.fit.spec is None:
+        rows = _shared_rows(group, stage, stages)
+        return None if rows is None else _Fit(rows, None)
+    if group.writes.isdisjoint(stage.reads) or stage.writes[0] in group.stages[0].reads:
+        return None
+    joined = group.fit.spec.on(tuple(group.numbers)).with_epilogue(stage.work)
+    buffers = tuple(dict.fromkeys([*group.numbers, *stage.writes, *stage.reads]))
+    return None if joined is None else _Fit(1, Template(joined, buffers))
 
 
 def _shared_rows(group: FusionGroup, stage: Stage, stages: Stages) -> Dim | None:
@@ -148,18 +179,25 @@ def _has_guards(value: Scalar) -> bool:
     return any(isinstance(node, Apply) and node.op == "guarded" for node in walk([value]))
 
 
-def _spec(
-    group: FusionGroup, stages: Stages, readers: Tally[Buffer], backend: Backend
-) -> KernelSpec:
-    inside = Tally(buffer for stage in group.stages for buffer in stage.reads)
+def _fused(group: FusionGroup, stages: Stages, readers: Tally[Buffer], backend: Backend) -> Fused:
+    inside = [buffer for stage in group.stages for buffer in stage.reads]
     private = tuple(
         buffer
         for stage in group.stages
         for buffer in stage.writes
-        if buffer in stages.temporaries and readers[buffer] == inside[buffer]
+        if buffer in stages.temporaries and readers[buffer] == inside.count(buffer)
     )
-    if group.spec is not None:
-        return group.spec.with_private(private)
+    buffers, key = tuple(group.numbers), tuple(map(group.numbers.__getitem__, private))
+    if key not in (known := group.fit.kernels):
+        known[key] = Template(_spec(group, private, stages, backend), buffers)
+    return Fused(known[key], buffers, group.stages)
+
+
+def _spec(
+    group: FusionGroup, private: tuple[Buffer, ...], stages: Stages, backend: Backend
+) -> KernelSpec:
+    if group.fit.spec is not None:
+        return group.fit.spec.on(tuple(group.numbers)).with_private(private)
     whole = (stage.work for stage in group.stages if isinstance(stage.work, Nest))
     nests = tuple(nest.over(*cut) for nest in whole if (cut := per_row(nest, group.rows)))
     # Only a buffer that the cut nests still load is known to lie in a stretch for each row.

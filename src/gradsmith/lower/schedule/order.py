@@ -5,8 +5,8 @@ from collections.abc import Container, Iterator
 from itertools import pairwise
 
 from gradsmith.loops.scalars import Buffer
-from gradsmith.lower.nests.stages import Stage, Stages
 from gradsmith.lower.sizes import nominal
+from gradsmith.lower.stage import Stage, Stages
 
 Needs = dict[Stage, list[Stage]]
 _MOST_READERS = 4  # run early to free a buffer; looking at more would make scheduling quadratic

@@ -10,7 +10,6 @@ from gradsmith.ir.dims import Atom, Counter, dim_max, dim_min, product, split_li
 from gradsmith.ir.dtypes import compute_dtype, is_float
 from gradsmith.loops.scalars import Apply, Load, Rewriter, Scalar
 from gradsmith.lower.kernel import KernelContext, clamp
-from gradsmith.lower.nests.layouts import order_of_sink
 from gradsmith.lower.nests.nest import Axis, by_stride, spread
 from gradsmith.lower.nests.stages import StageBuilder
 from gradsmith.lower.sizes import nominal
@@ -45,7 +44,7 @@ def lower_contraction(call: Call, stages: StageBuilder) -> Tensor:
         )
     a, b = rules.factors(at, over, *readers)
     order = None
-    if len(kept) == 2 and (axes := order_of_sink(call, stages.users, stages.only_sink)):
+    if axes := stages.sink_order:
         # A gradient lies as its weight does, so that the update can be the epilogue.
         order = [*(axis for axis in range(call.ndim) if axis not in axes), *axes]
         kept = kept if axes == sorted(axes) else kept[::-1]

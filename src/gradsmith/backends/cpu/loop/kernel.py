@@ -49,9 +49,9 @@ from gradsmith.lower.kernel import (
 )
 from gradsmith.lower.memory.arena import Lifetime
 from gradsmith.lower.memory.slots import plan_slots
-from gradsmith.lower.nests.stages import Stage, Stages
 from gradsmith.lower.plan import KernelCall, generate_calls, spans_of
 from gradsmith.lower.sizes import SizeHints, nominal
+from gradsmith.lower.stage import Fused, Stages
 from gradsmith.lower.tensors import ALIGNMENT
 
 STEP, FIRST_ROW, ROWS = (Symbol(f"${name}") for name in ("step", "first_row", "rows"))
@@ -65,7 +65,7 @@ _HEAVY_ROW = 1 << 20  # flops of a row in a step, from which threads lose little
 class LoopBody:
     """The kernels of one step, over `ports` and temporaries. If `stops`, a closed gate stays so."""
 
-    kernels: Sequence[tuple[KernelSpec, list[Stage]]]
+    kernels: Sequence[Fused]
     stages: Stages
     ports: tuple[Buffer, ...]
     gate: Buffer | None
@@ -142,7 +142,8 @@ class LoopSpec(KernelSpec):
         return Kernel("loop", [call], tasks, cycles, flops)
 
     def _tasks(self, rows: Dim, flops: Dim, memory: Dim, context: KernelContext) -> Dim:
-        products = [spec for spec, _ in self.body.kernels if isinstance(spec, GemmSpec)]
+        specs = (each.template.work for each in self.body.kernels)
+        products = [spec for spec in specs if isinstance(spec, GemmSpec)]
         least = _TILE_ROWS if any(spec.m.extent == ROWS.dim for spec in products) else 1
         workers = WORKERS.dim
         if nominal(substitute(flops, {ROWS: 1})) >= _HEAVY_ROW:

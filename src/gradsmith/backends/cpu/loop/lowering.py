@@ -14,12 +14,14 @@ from gradsmith.ir.graph import is_call
 from gradsmith.ir.subgraph import Subgraph
 from gradsmith.loops.scalars import Buffer, Load, Rewriter, loads_of, number
 from gradsmith.lower.backend import Backend
-from gradsmith.lower.kernel import KernelSpec
+from gradsmith.lower.kernel import buffers_in
 from gradsmith.lower.nests.materialization import materialized_values
-from gradsmith.lower.nests.stages import Stage, StageBuilder, Stages, build_stages
+from gradsmith.lower.nests.stages import StageBuilder, build_stages
 from gradsmith.lower.schedule.fusion import fuse
 from gradsmith.lower.schedule.order import dependencies, schedule
 from gradsmith.lower.sizes import nominal
+from gradsmith.lower.stage import Fused, Stage, Stages
+from gradsmith.lower.templates import Template
 from gradsmith.lower.tensors import Tensor, counters_for, strides_in_order
 from gradsmith.ops import op
 from gradsmith.ops.control import Scan, scan
@@ -146,13 +148,13 @@ def _strided(stages: StageBuilder, node: Expr) -> tuple[Tensor, Dim]:
 
 
 def _prefetch_next_step(
-    kernels: list[tuple[KernelSpec, list[Stage]]],
+    kernels: list[Fused],
     tensors: Sequence[tuple[Expr, Tensor]],
     ports: _Ports,
     reverse: bool,
 ) -> None:
     """Have the largest product ask for the next step's slices, which lie far from the cache."""
-    products = [(n, spec) for n, (spec, _) in enumerate(kernels) if isinstance(spec, GemmSpec)]
+    products = [(n, spec) for n, x in enumerate(kernels) if isinstance(spec := x.spec, GemmSpec)]
     if not products:
         return
     position, spec = max(products, key=lambda each: nominal(each[1].k.extent * each[1].n.extent))
@@ -169,7 +171,10 @@ def _prefetch_next_step(
             upcoming.append(Upcoming(start, tensor.strides[0], product(inner)))
     work, wanted = spec.k.extent * spec.n.extent, sum(each.width for each in upcoming)
     if nominal(work) >= _PRODUCTS_PER_FETCH * nominal(wanted):
-        kernels[position] = replace(spec, upcoming=tuple(upcoming)), kernels[position][1]
+        _, buffers, stages = kernels[position]
+        buffers = tuple(dict.fromkeys([*buffers, *buffers_in(tuple(upcoming))]))
+        spec = replace(spec, upcoming=tuple(upcoming))
+        kernels[position] = Fused(Template(spec, buffers), buffers, stages)
 
 
 def _pack_once(inner: Stages, outer: StageBuilder, ports: _Ports, written: set[Buffer]) -> None:
@@ -193,10 +198,10 @@ def _pack_once(inner: Stages, outer: StageBuilder, ports: _Ports, written: set[B
             inner.sizes[packed[spec]] = size
         return packed[spec]
 
-    for stage in inner.stages:
+    for position, stage in enumerate(inner.stages):
         spec = stage.work
         if isinstance(spec, GemmSpec) and all(map(is_fixed, loads_of(spec.b))):
             sizes: Sequence[Dim] = (spec.k.extent, spec.n.extent)
             if not any(ROWS in variables_of(size) for size in sizes):
-                stage.work = spec = prepacked(spec, outer.target, provide)
-                stage.reads = tuple(dict.fromkeys(spec.reads))
+                spec = prepacked(spec, outer.target, provide)
+                inner.stages[position] = Stage.of(spec, spec.reads, stage.source, stage.ordering)
