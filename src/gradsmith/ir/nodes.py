@@ -189,7 +189,12 @@ def const(value: Any, dtype: Any = None) -> Constant:
     """A constant tensor. Python floats default to float32 and Python integers to int32."""
     if type(value) not in (bool, int, float) or not isinstance(dtype, str | None):
         return _new_constant(value, dtype)
-    known, node = _number(value, repr(value), dtype), object.__new__(Constant)
+    return copied(_number(value, repr(value), dtype))
+
+
+def copied(known: Constant) -> Constant:
+    """Another node with the same data."""
+    node = object.__new__(Constant)
     node.args, node.origin, node.type, node.data = (), NOWHERE, known.type, known.data
     return node
 

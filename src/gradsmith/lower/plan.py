@@ -192,7 +192,7 @@ def _fail_if_flagged(count: int, status: int) -> list[Statement]:
 def _addressable(values: Sequence[Expr], target: Target) -> list[Requirement]:
     """That no tensor, stored or not, is so large that offsets and their sums could overflow."""
     limit = min(1 << 56, (1 << target.pointer_bits - 1) - 1)
-    types = (node.type for node in nested_nodes(postorder(values)) if isinstance(node, Call))
+    types = dict.fromkeys(x.type for x in nested_nodes(postorder(values)) if isinstance(x, Call))
     sizes = {upper_bound(each.nbytes): each for each in types if isinstance(each, TensorType)}
     largest: dict[Dim, Requirement] = {}
     for nbytes, type_ in sizes.items():

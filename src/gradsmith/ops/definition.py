@@ -22,11 +22,11 @@ from typing import (
 import numpy as np
 
 from gradsmith.errors import Error, InvalidTypeError, InvalidValueError
-from gradsmith.ir import Call, Expr, Poly, TupleType, Type, const, hooks
+from gradsmith.ir import Call, Constant, Expr, Poly, TupleType, Type, const, hooks
 from gradsmith.ir.attrs import Attrs
 from gradsmith.ir.dtypes import is_float
 from gradsmith.ir.graph import field
-from gradsmith.ir.nodes import ABSENT, Arity
+from gradsmith.ir.nodes import ABSENT, Arity, copied
 from gradsmith.ops.attributes import Converter, Operand, Operands, hashable
 
 if TYPE_CHECKING:  # the default makes a bare `Op` any op; `typing` has it from Python 3.13
@@ -76,9 +76,23 @@ def parameter(name: str, annotation: Any) -> Parameter:
 
 
 _registry: dict[str, Op] = {}
-_TYPED_BY_TYPES = (Kind.ELEMENTWISE, Kind.COMPOSITE)  # and not by anything else in their operands
+# Calls of these kinds follow from their attributes and their operands' types alone.
+_REPEATABLE = (Kind.ELEMENTWISE, Kind.REINDEX, Kind.REDUCE, Kind.CONTRACT, Kind.GATHER)
+_BY_VALUE = {int, bool, str, type(None), Poly}
+_UNUSUAL = object()  # the form of any other argument
 _KEPT_CALLS = 1024
-_usual_calls: dict[Any, tuple[Arity, Attrs, Type]] = {}
+
+
+class _Usual(NamedTuple):
+    """What a call of one form gives. An operand is an argument's position, or a constant."""
+
+    operands: tuple[int | Constant, ...]
+    arity: Arity
+    attrs: Attrs
+    type: Type
+
+
+_usual_calls: dict[Any, _Usual] = {}
 
 
 def registered_ops() -> Mapping[str, Op]:
@@ -157,17 +171,20 @@ class Op(Generic[P]):
         return self
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Expr:
-        is_usual = self._takes_only_tensors and not kwargs and self.kind in _TYPED_BY_TYPES
-        if not (is_usual and self.builtin and all(isinstance(x, Expr) for x in args)):
+        # A composite's attribute may be a fresh name.
+        is_plain = self.kind is Kind.COMPOSITE and self._takes_only_tensors
+        if not (self.builtin and (is_plain or self.kind in _REPEATABLE)):
             return self._called(args, kwargs)
-        tensors: tuple[Any, ...] = args
-        form = self, *[x.type for x in tensors]
+        given: tuple[Any, ...] = (*args, *kwargs.values())
+        form = self, *kwargs, *map(_form_of, given)
         if (known := _usual_calls.get(form)) is not None:  # most calls repeat an earlier one
-            return Call(self, tensors, *known)
+            operands = [given[x] if type(x) is int else copied(x) for x in known.operands]  # type: ignore[arg-type]
+            return Call(self, tuple(operands), *known[1:])
         call = self._called(args, kwargs)
-        if len(_usual_calls) >= _KEPT_CALLS:
-            _usual_calls.clear()
-        _usual_calls[form] = call.arity, call.attrs, call.type
+        if _UNUSUAL not in form and (sources := _sources(call.args, given)) is not None:
+            if len(_usual_calls) >= _KEPT_CALLS:
+                _usual_calls.clear()
+            _usual_calls[form] = _Usual(sources, call.arity, call.attrs, call.type)
         return call
 
     def _called(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
@@ -224,6 +241,29 @@ class Op(Generic[P]):
         return {name: map_operand(value, typed) for name, value in found.items()}
 
 
+def _form_of(value: Any) -> Any:
+    """All of an argument that a repeatable call depends on."""
+    if isinstance(value, Expr):
+        return value.type
+    if (kind := type(value)) in _BY_VALUE:
+        return kind, value
+    if kind is float:
+        return kind, value.hex()
+    if kind in (tuple, list) and all(type(each) in (int, Poly) for each in value):
+        return tuple, *value
+    return _UNUSUAL
+
+
+def _sources(operands: Sequence[Expr], given: Sequence[Any]) -> tuple[int | Constant, ...] | None:
+    """Where each operand came from, if the tensors `given` are distinct operands, all of them."""
+    tensors = {x: position for position, x in enumerate(given) if isinstance(x, Expr)}
+    if sum(isinstance(x, Expr) for x in given) != len(tensors) or tensors.keys() - operands:
+        return None
+    numbers = {x: x for x in operands if isinstance(x, Constant)}
+    found = tuple((numbers | tensors).get(x) for x in operands)
+    return None if any(each is None for each in found) else found  # type: ignore[return-value]
+
+
 def map_operand(operand: Any, function: Callable[[Any], Any]) -> Any:
     if isinstance(operand, tuple):
         return tuple(map(function, operand))
@@ -274,7 +314,7 @@ def op_of(call: Call) -> Op:
 
 
 def kind_of(node: Expr) -> Kind | None:
-    return node.op.kind if isinstance(node, Call) and isinstance(node.op, Op) else None
+    return node.op.kind if isinstance(node, Call) else None  # type: ignore[attr-defined]
 
 
 def register_gradient(op_or_name: Op | str) -> Callable[[GradientRule], GradientRule]:

@@ -10,7 +10,7 @@ from gradsmith.ir.subgraph import map_bodies
 from gradsmith.ops import op
 from gradsmith.ops.definition import Kind, kind_of
 from gradsmith.ops.interpreter import evaluate
-from gradsmith.ops.primitive import Primitive, rules_of
+from gradsmith.ops.primitive import Primitive, Rules, rules_of
 from gradsmith.ops.primitives.arithmetic import is_constant
 from gradsmith.ops.primitives.grouped import TRANSPOSED, grouped_outer
 from gradsmith.ops.primitives.views import unstretched
@@ -32,7 +32,7 @@ class Simplifier:
     def visit(self, root: Expr) -> Expr:
         images = self.images
         for node in postorder([root], stop=images):
-            args = tuple(images[arg] for arg in node.args)
+            args = tuple(map(images.__getitem__, node.args))
             key = identity_of(node, args)
             image = self.by_value.get(key)
             if image is None:
@@ -60,7 +60,8 @@ def identity_of(node: Expr, args: tuple[Expr, ...]) -> Any:
 def _simpler(node: Expr) -> Expr | None:
     if not isinstance(node, Call) or not isinstance(node.op, Primitive):
         return None
-    if (own := rules_of(node).simplified()) is not None:
+    has_rule = node.op.rules.simplified is not Rules.simplified
+    if has_rule and (own := rules_of(node).simplified()) is not None:
         return own
     if node.op.kind is Kind.ELEMENTWISE:
         if all(isinstance(arg, Constant) and arg.data.size == 1 for arg in node.args):
@@ -102,9 +103,12 @@ def _absorb_scatters(root: Expr) -> Expr:
     users = users_of(order)
     images: dict[Expr, Expr] = {}
     for node in order:
-        args = [images[arg] for arg in node.args]
+        args = tuple(map(images.__getitem__, node.args))
+        if args == node.args and not any(kind_of(arg) is Kind.SCATTER for arg in args):
+            images[node] = node
+            continue
         with located(node.origin):
-            image = node if tuple(args) == node.args else node.with_args(args)
+            image = node if args == node.args else node.with_args(args)
             for side, (old, new) in enumerate(zip(node.args, args, strict=True)):
                 if len(args) == 2 and len(users[old]) == 1 and _is_sparse(new):
                     absorbed = _absorbed(image, new, args[1 - side], side)

@@ -1,6 +1,7 @@
 """From a model or an exported program to a module."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -100,20 +101,20 @@ def _from_model(model: torch.nn.Module, example: Example) -> IRModule:
     converted = trace.convert(inputs, weights)
     assumed = dict(trace.sizes.conditions)
     results: TracedResults = {}
-    allow_small_sizes(trace, model, example, evaluating=False, known=results)
-    if not any(module.training for module in model.modules()):
+    recorded = trace.program if isinstance(trace.program, RecordedProgram) else None
+    with recorded.modes.watching() if recorded else nullcontext():  # a short cut may read a mode
+        allow_small_sizes(trace, model, example, evaluating=False, known=results)
+    if trace.in_eval_mode or (recorded and not recorded.modes.matters):
         return _module(
             backbone, converted, {x: required(x, trace.sizes.conditions) for x in inputs}
         )
 
-    # Dropout and batch norm know their two modes. Whatever else reads `self.training` shows only
-    # in a second trace.
+    # What else depends on `self.training` shows only in a second trace. That cannot wait until a
+    # prediction needs it, since the model may have changed by then.
     second, second_types = _traced(model, example, evaluating=True)
     if second_types != types:
         raise UnsupportedError(f"the model takes {types} in train mode but {second_types} in eval")
-    if isinstance(program := trace.program, RecordedProgram) and (
-        program.is_same_in_either_mode(second.program)
-    ):
+    if recorded and recorded.is_same_in_either_mode(second.program):
         for text, margin in assumed.items():  # as converting it would
             second.sizes.require(text, margin, firm=text in trace.sizes.firm)
     else:

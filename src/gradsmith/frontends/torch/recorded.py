@@ -1,7 +1,6 @@
 """A trace that we recorded ourselves, with those parts of an `ExportedProgram` that we read."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -16,9 +15,8 @@ from torch.export.graph_signature import (
 )
 
 from gradsmith.frontends.torch.converters.views import squeezed_axes
+from gradsmith.frontends.torch.modes import ModeWatch, is_in_train_mode
 from gradsmith.frontends.torch.tensors import view_of
-
-_MODE_ARGUMENTS = ("train", "training", "use_input_stats", "dropout", "dropout_p")
 
 
 def size_of(formula: Any, symbols: Sequence[Any], axes: Sequence[tuple[torch.Tensor, int]]) -> Any:
@@ -52,7 +50,8 @@ class _Interpreted(torch.nn.Module):
 
 
 class RecordedProgram:
-    def __init__(self) -> None:
+    def __init__(self, modes: ModeWatch) -> None:
+        self.modes = modes
         self.graph_module = _Interpreted()
         self.graph = self.graph_module.graph
         self.graph_signature = ExportGraphSignature([], [])
@@ -91,7 +90,7 @@ class RecordedProgram:
         """Whether `other` has the very same ops, none of them dropout or the like at work."""
         return (
             isinstance(other, RecordedProgram)
-            and not any(map(_is_in_train_mode, self.graph.nodes))
+            and not any(map(is_in_train_mode, self.graph.nodes))
             and self._spelled() == other._spelled()
         )
 
@@ -104,18 +103,4 @@ class RecordedProgram:
 
 def _has_effects(node: fx.Node) -> bool:
     # Batch norm does not declare its writes.
-    return node.meta.get("is_kept") or node.is_impure() or _is_in_train_mode(node)
-
-
-def _is_in_train_mode(node: fx.Node) -> bool:
-    if not isinstance(node.target, torch._ops.OpOverload):
-        return False
-    given = [node.kwargs.get(name) for name in _MODE_ARGUMENTS] if node.kwargs else []
-    return any(given) or any(
-        node.args[n] for n in _mode_positions(node.target) if n < len(node.args)
-    )
-
-
-@cache
-def _mode_positions(target: Any) -> list[int]:
-    return [n for n, each in enumerate(target._schema.arguments) if each.name in _MODE_ARGUMENTS]
+    return node.meta.get("is_kept") or node.is_impure() or is_in_train_mode(node)

@@ -25,6 +25,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradsmith.frontends.torch.frames import current_line
 from gradsmith.frontends.torch.inference import Inference, QuickMode
+from gradsmith.frontends.torch.modes import ModeWatch
 from gradsmith.frontends.torch.reads import unwatched
 from gradsmith.frontends.torch.recorded import RecordedProgram, size_of
 from gradsmith.frontends.torch.trees import leaves_of, mapped
@@ -62,6 +63,7 @@ def record(
     with (
         recorder.in_place_of_weights(),
         recorder.following_layers(),
+        recorder.program.modes.watching(),
         patch.object(_SingleLevelFunction, "apply", recorder.give_up, create=True),
         # So that libraries and PyTorch itself take the paths that they take for torch.export.
         _compiling_state_context(),
@@ -88,7 +90,7 @@ def _without_backends() -> Iterator[None]:
 class _Recorder(QuickMode):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
-        self.program = RecordedProgram()
+        self.program = RecordedProgram(ModeWatch(model))
         self.trains: dict[int, bool] = {}  # by the id of a weight's fake
         self._shapes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         self._infer = Inference(FakeTensorMode(shape_env=self._shapes, static_shapes=True))
@@ -197,6 +199,7 @@ class _Recorder(QuickMode):
         if result is not None and not any(map(torch.is_tensor, leaves_of(result))):
             return result  # an answer about types
         node = self._node(func, func.overloadpacket.__name__, operands, options, result)
+        self.program.modes.note(node)
         node.meta["invocation"] = invocation
         node.meta["nn_module_stack"] = {"": (self._layers[-1], None)}
         if line := current_line():

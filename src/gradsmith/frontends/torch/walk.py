@@ -371,8 +371,10 @@ def _is_view(invocation: Invocation, result: Any, args: Any) -> bool:
     if torch.Tag.inplace_view in target.tags:
         return True
     unchanged = result is args[0].read()
-    if unchanged and "dropout" in str(target):  # it copies only while being traced
-        return True
+    if unchanged and "dropout" in str(target):
+        # One that is off copies only while being traced. One that is on stays a copy, even as
+        # it is written for inference, since that is what setting the mode makes of it.
+        return not all(fakes[1:3])
     if not unchanged and not _schema(target).may_alias:
         return False
     if not is_live:  # whether reshape, contiguous or type_as copies depends on its arguments

@@ -195,6 +195,8 @@ def keep_logits(root: Expr) -> Expr:
 
     Run it after `share_forward_passes`, and after sharding, which has no rules for the new ops.
     """
+    if not any(is_call(x, op.nn.linear_logsumexp) and x.attrs.keep for x in postorder([root])):
+        return root
     kept: dict[tuple[tuple[Expr, ...], bool], Expr] = {}
 
     def rule(node: Expr) -> Expr | None:
