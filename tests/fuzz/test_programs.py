@@ -77,3 +77,13 @@ def test_one_byte_outside_a_fence_crashes(at_end, offset):
     )
     done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2])
     assert -done.returncode in (signal.SIGSEGV, signal.SIGBUS)
+
+
+def test_a_wide_convolution_is_exact_on_exact_data_and_else_close():
+    x, w = tensor(1, 16, 6, 6), tensor(16, 16, 3, 3, name="w")
+    noise = np.random.default_rng(0)
+    data = {each: noise.integers(-4, 5, each.shape).astype("float32") for each in (x, w)}
+    root = Tuple([gs.op.nn.conv2d(each, w) for each in (x, gs.op.tanh(x))])
+    (_, none), (y, bound) = values_and_bounds(root, data, {})
+    assert not none.any()
+    assert 0 < bound.min() <= bound.max() < np.abs(y).max() / 500
