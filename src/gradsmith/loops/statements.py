@@ -35,9 +35,10 @@ class For:
 
 @dataclass(frozen=True)
 class Lanes:
-    """`body` for the first `active` values of `lane`, at least one, in step.
+    """`body` for the first `active` values of `lane`, in step.
 
-    Loops and conditions inside must be the same for every lane.
+    Loops and conditions inside must be the same for every lane. An access that all lanes share is
+    not masked, so a body with one needs an active lane.
     """
 
     lane: Counter

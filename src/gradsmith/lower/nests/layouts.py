@@ -65,9 +65,8 @@ def strided_rereads(nest: Nest, sizes: Mapping[Buffer, Dim]) -> Iterator[tuple[B
     for buffer, loads in by_buffer.items():
         stride, *others = {_stride(load.index, lane) for load in loads}
         is_outermost = not others and stride > 1 and sizes.get(buffer) == stride * width
-        if not is_outermost or buffer in _read_by_some_lanes(nest.value, lane):
-            continue
-        if nominal(nest.work) * len(loads) >= _REREADS * stride * width > 0:
+        repays = is_outermost and nominal(nest.work) * len(loads) >= _REREADS * stride * width > 0
+        if repays and buffer not in _read_by_some_lanes(nest.value, lane):
             yield buffer, stride
 
 

@@ -133,3 +133,24 @@ def test_huge_logits_stay_finite_and_nan_survives():
     y, dx = run(np.ones(3), [[1e6, 0], [-1e6, 0], [np.nan, 0]], weight, np.zeros(300))
     np.testing.assert_array_equal(y, [1e6, 1e6, np.nan])
     np.testing.assert_array_equal(dx[:2], [[1, 0], [-1, 0]])
+
+
+def test_counted_rows_hold_no_more_memory_than_all_the_rows():
+    shapes = {"keep": (500,), "x": (500, 300), "w": (4000, 300)}
+    keep, x, w = params = [gs.Var(name, gs.TensorType(shape)) for name, shape in shapes.items()]
+
+    def program(rows):
+        ones = gs.op.ones(rows.shape[:1], "float32")
+        dw = gs.op.nn.linear_logsumexp_backward(ones, rows, w)[2]
+        return Program(Routine(Graph(tuple(params), dw)))
+
+    whole, counted = program(x), program(gs.op.gather(x, [gs.op.flatnonzero(keep > 0)]))
+    gathered = 500 * (300 * 4 + 64)
+    sizes = shapes.values()
+    assert counted.scratch_bytes(*sizes) <= whole.scratch_bytes(*sizes) + gathered
+    rng = np.random.default_rng(0)
+    data, weight = (rng.standard_normal(shapes[name], np.float32) / 4 for name in "xw")
+    for count in (0, 1, 256, 257, 384, 500):
+        found = counted(Memory(), np.float32(np.arange(500) < count), data, weight)
+        rows = data[:count].astype("float64")
+        np.testing.assert_allclose(found, special.softmax(rows @ weight.T, 1).T @ rows, atol=1e-6)

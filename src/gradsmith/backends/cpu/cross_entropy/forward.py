@@ -8,8 +8,8 @@ from gradsmith.backends.cpu.gemm.packing import MrBlock, Panels, Sums, Tiles
 from gradsmith.backends.cpu.gemm.prefetch import CounterRange, PrefetchQueue
 from gradsmith.backends.cpu.operands import Operand
 from gradsmith.ir import Dim
-from gradsmith.ir.dims import Symbol, ceil_divide, dim_max, dim_min, round_up
-from gradsmith.ir.dims.bounds import capped
+from gradsmith.ir.dims import Symbol, ceil_divide, counts_of, dim_max, dim_min, round_up
+from gradsmith.ir.dims.bounds import capped, upper_bound
 from gradsmith.ir.dtypes import itemsize
 from gradsmith.loops.nests import bind, in_lanes, loop, vector_loop, when
 from gradsmith.loops.scalars import Buffer, Local, Scalar, apply, nonnegative, number, select
@@ -31,15 +31,22 @@ _L2_EIGHTHS = 3  # for the panels in use; the rest is for the block and the weig
 _CHUNK_PANELS, _BLOCK_PANELS = 4, 2
 
 
+def _even_chunks(rows: Dim, most: Dim, nr: int) -> tuple[Dim, Dim]:
+    """How many chunks of at `most` panels the rows make, and the panels of each."""
+    chunks = dim_max(ceil_divide(rows, most * nr), 1)  # without rows, one zeroes the gradients
+    return chunks, dim_max(ceil_divide(rows, chunks * nr), 1)
+
+
 class ChunkSizes:
     def __init__(self, target: Target, dtype: str, rows: Dim, classes: Dim, features: Dim) -> None:
         tiles = Tiles(KernelContext(target, (), {}), dtype)
         unit, wide = math.lcm(tiles.mr, tiles.nr), nominal(features) > _WIDE
         chunk = (_WIDE_CHUNK if wide else _CHUNK) if target.hosted else _BARE_METAL_SIZE
-        # Even without rows there is one chunk, which zeroes the gradients.
-        self.chunks = dim_max(ceil_divide(rows, round_up(chunk, unit)), 1)
-        panels = dim_max(ceil_divide(rows, self.chunks * tiles.nr), 1)
-        self.chunk = capped(panels, round_up(chunk, unit) // tiles.nr) * tiles.nr
+        most = round_up(chunk, unit) // tiles.nr
+        if counts_of([rows]):  # memory is held for the longest chunk, so none exceeds the bound's
+            most = _even_chunks(upper_bound(rows), most, tiles.nr)[1]
+        self.chunks, panels = _even_chunks(rows, most, tiles.nr)
+        self.chunk = capped(panels, most) * tiles.nr
         self.block = int(round_up(_BLOCK if target.hosted else _BARE_METAL_SIZE, tiles.mr))
         self.blocks = ceil_divide(classes, self.block)
         self.parts = clamp(self.blocks, 1, _PARTS if target.hosted else 1)
@@ -96,7 +103,7 @@ class ForwardPhases:
         self.budget = context.target.l2_bytes * _L2_EIGHTHS // 8 // itemsize(self.dtype) // tiles.nr
         cost = max(_CHUNK_PANELS * nominal(sizes.chunk), _BLOCK_PANELS * sizes.block)
         self.group = max(self.budget // cost, 1)
-        self.weight_step = tiles.panel_step(round_up(sizes.block, tiles.k_alignment))
+        self.weight_step = tiles.whole_panel_step(sizes.block)
         self.depth = tiles.word_count(self.features)
         self.copy_row = round_up(self.depth, tiles.lanes) + tiles.lanes
         # Weights that are rounded, widened or quantized are expanded a block at a time.
