@@ -36,6 +36,7 @@ from gradsmith.loops.scalars import (
 from gradsmith.target import Target
 
 _SIZES = (Symbol, Bounded, Extremum, Quotient)  # atoms that change only by being named again
+_WINS = {"max": "sgt", "min": "slt"}
 
 
 class Emitted(Scalar):
@@ -70,6 +71,7 @@ class Expressions:
         self.versions: defaultdict[Buffer | Local, int] = defaultdict(int)
         self.memo: dict[Scalar, Value] = {}
         self.has_subnormal = False  # among the constants
+        self.is_cold = False  # whether the function is left unoptimized
 
     def name(self, atom: Atom, value: Value) -> None:
         if atom in self.names:
@@ -124,7 +126,10 @@ class Expressions:
         if isinstance(atom, Computed):
             return text.resize(self.scalar(atom.value), self.index_type)
         if isinstance(atom, Extremum):
-            return text.intrinsic(f"s{atom.which}", self.index(atom.a), self.index(atom.b))
+            a, b = self.index(atom.a), self.index(atom.b)
+            if self.is_cold:  # LLVM's quick selector lacks the intrinsic, and falls back at a cost
+                return text.select(text.binary(f"icmp {_WINS[atom.which]}", a, b), a, b)
+            return text.intrinsic(f"s{atom.which}", a, b)
         assert isinstance(atom, Quotient), f"{atom.key} is not defined"
         top, bottom = self.index(atom.numerator), self.index(atom.divisor)
         if not isinstance(atom.divisor, int):  # this may be hoisted out of an empty loop

@@ -121,7 +121,7 @@ class _FunctionWriter:
         self.packed: dict[int, Value] = {}  # what the context is known to hold
 
     def write(self, symbol: str, exported: bool, cold: bool) -> str:
-        params = []
+        params, self.values.is_cold = [], exported or cold
         for number, param in enumerate(self.function.params):
             is_buffer = isinstance(param, Buffer)
             value = Value(f"%arg{number}", "ptr" if is_buffer else self.index_type)

@@ -39,13 +39,17 @@ def plan_arena(
     sizes = np.array([float(max(hints.size(each.nbytes), 1)) for each in lifetimes])
     firsts, lasts = (np.array([each[n] for each in lifetimes]) for n in (2, 3))
     offsets = np.zeros(len(lifetimes))
-    placed = np.zeros(len(lifetimes), bool)
-    for index in np.lexsort((firsts - lasts, -sizes)):
-        others = np.flatnonzero(placed & (firsts <= lasts[index]) & (lasts >= firsts[index]))
-        others = others[np.argsort(offsets[others], kind="stable")]
-        floors = np.maximum.accumulate(np.append(0, offsets[others] + sizes[others]))
-        fits = np.append(offsets[others], np.inf) - floors >= sizes[index]
-        offsets[index], placed[index] = floors[fits.argmax()], True
+    placed = np.zeros((4, len(lifetimes)))  # lowest first: start, end, first and last kernel
+    for count, index in enumerate(np.lexsort((firsts - lasts, -sizes)).tolist()):
+        size, (first, last) = sizes[index], lifetimes[index][2:]
+        starts, ends, since, until = placed[:, :count]
+        others = np.flatnonzero((since <= last) & (until >= first))
+        floors = np.concatenate([[0], np.maximum.accumulate(ends[others])])
+        fits = np.concatenate([starts[others], [np.inf]]) - floors >= size
+        offsets[index] = offset = floors[fits.argmax()]
+        at = starts.searchsorted(offset, "right")
+        placed[:, at + 1 : count + 1] = placed[:, at:count]
+        placed[:, at] = offset, offset + size, first, last
 
     top = np.full(lasts.max() + 1, -1)  # at each kernel, the highest allotment so far
     allotments: list[Allotment] = []
@@ -57,4 +61,5 @@ def plan_arena(
 
 
 def _distinct(allotments: "np.ndarray") -> tuple[int, ...]:
-    return tuple(int(each) for each in np.unique(allotments) if each >= 0)
+    changes = allotments[1:][allotments[1:] != allotments[:-1]]  # far fewer, in a long life
+    return tuple(sorted({int(allotments[0]), *changes.tolist()} - {-1}))
