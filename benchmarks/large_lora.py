@@ -159,7 +159,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=22)
     parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--steps", type=int, default=3, help="timed, after the first")
-    parser.add_argument("--memory-limit", type=int, default=1440, metavar="MB", help="for int4")
+    parser.add_argument("--memory-limit", type=int, default=1425, metavar="MB", help="for int4")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child == "write":

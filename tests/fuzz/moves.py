@@ -255,6 +255,9 @@ def attend(b, x):
     """Attention and the logits' logsumexp, which have kernels of their own."""
     (keys,) = b.shape(1, max(x.shape[:-1], x.shape[-1:], key=b.elements))
     if x.ndim == 2 and b.chance(0.5):
+        if b.chance(0.2) and max(b.elements(x.shape[:1]), b.elements((keys,))) <= 300:
+            more = b.random.choice((1024, 1541, 2100))  # from which tasks share out the features
+            x = op.concat([x, b.like((x.shape[0], more), x.dtype)], 1)
         bias = b.like((keys,), x.dtype) if b.chance(0.5) else None
         weight, rounded = b.like((keys, x.shape[1]), x.dtype), b.chance(0.3)
         y = op.nn.linear_logsumexp(x * 0.25, weight, bias, rounded, keep=b.chance(0.5))

@@ -36,6 +36,8 @@ def compiled(target, dtype, classes, features, fields=(0, 1, 2, 3), rounded=Fals
     [
         ("native", "float32", 2003, 37, (0, 1, 2, 3)),
         ("native", "float32", 401, 530, (1, 2)),
+        ("native", "float32", 1001, 1541, (0, 1, 2, 3)),  # three shares of the features
+        ("paired", "float32", 210, 2050, (1, 3)),
         ("native", "float64", 97, 8, (0, 1)),
         ("wide", "float32", 500, 70, (0, 1, 2, 3)),
         ("scalar", "float64", 211, 9, (2, 3)),

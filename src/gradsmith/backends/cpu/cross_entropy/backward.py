@@ -3,7 +3,7 @@
 from gradsmith.backends.cpu.cross_entropy.forward import Buffers, ForwardPhases
 from gradsmith.backends.cpu.gemm.packing import Matrix, MrBlock, Panels, Sums
 from gradsmith.ir import Dim
-from gradsmith.ir.dims import ceil_divide, dim_min
+from gradsmith.ir.dims import ceil_divide, dim_min, round_up
 from gradsmith.loops.nests import across_lanes, loop, padded_loop, vector_loop, when
 from gradsmith.loops.scalars import Buffer, Local, Scalar, apply, cast, guarded, nonnegative, number
 from gradsmith.loops.statements import Assign, Pointer, Statement, Store
@@ -24,18 +24,32 @@ class BackwardPhases(ForwardPhases):
             else self.local
             for name in ("row_pairs", "class_pairs")
         )
+        shares, nr = self.sizes.shares, self.tiles.nr
+        self.part, self.share = TASK.dim // shares, TASK.dim % shares
+        most = round_up(ceil_divide(self.features, shares), nr)
+        self.first_feature, self.width = self.share * most, self.features
+        if shares > 1:
+            self.width = dim_min(self.features - self.first_feature, most)
 
     def gradients(self, exponentials: Buffer) -> list[Statement]:
         spec, sizes, tiles = self.spec, self.sizes, self.tiles
         body = tiles.fill_offsets(self.by_row, tiles.word_count(self.rows), self.place_of)
         body += tiles.fill_offsets(self.by_class, sizes.block, lambda c: c * tiles.nr)
         if (partial := spec.partial_dx) is not None:
-            zero, start = number(0, self.dtype), TASK.dim * sizes.part_size
-            body += vector_loop(
-                "n", sizes.part_size, tiles.lanes, lambda n: [Store(partial, start + n, zero)]
-            )
-        first, stop = (sizes.blocks * (TASK.dim + n) // sizes.parts for n in (0, 1))
+            body += self.clear(partial)
+        first, stop = (sizes.blocks * (self.part + n) // sizes.parts for n in (0, 1))
         return body + loop("block", stop, lambda n: self.block_gradients(exponentials, n), first)
+
+    def clear(self, partial: Buffer) -> list[Statement]:
+        """Zero the task's features of its part's sum."""
+        start, zero = self.part * self.sizes.part_size + self.first_feature, number(0, self.dtype)
+        width, lanes = round_up(self.width, self.tiles.nr), self.tiles.lanes
+
+        def row(r: Dim) -> list[Statement]:
+            at = start + r * self.sizes.padded_features
+            return padded_loop("n", width, lanes, lambda n: [Store(partial, at + n, zero)])
+
+        return loop("row", round_up(self.rows, self.tiles.mr), row)
 
     def place_of(self, row: Dim) -> Dim:
         """Where a row's value for a block's first class is."""
@@ -66,7 +80,7 @@ class BackwardPhases(ForwardPhases):
             return [*map(Assign, self.locals("factor"), factors), *loop("class", height, each)]
 
         def features(index: Dim) -> list[Statement]:
-            part = (first_class, height, index * span, dim_min(self.features - index * span, span))
+            part = (first_class, height, index * span, dim_min(self.width - index * span, span))
             following = Pointer(exponentials, (block + 1) * sizes.block_size)
             return self.into_dweight(*part) + self.into_dx(*part, following)
 
@@ -74,8 +88,9 @@ class BackwardPhases(ForwardPhases):
         if tiles.paired:
             body += self.pair_up(height)
         if self.spec.dbias:
-            body += loop("class", height, lambda c: self.into_dbias(first_class, c))
-        return body + loop("group", ceil_divide(self.features, span), features)
+            sums = loop("class", height, lambda c: self.into_dbias(first_class, c))
+            body += when(nonnegative(-self.share), sums)
+        return body + loop("group", ceil_divide(self.width, span), features)
 
     def pair_up(self, height: Dim) -> list[Statement]:
         spec, tiles = self.spec, self.tiles
@@ -120,22 +135,25 @@ class BackwardPhases(ForwardPhases):
     def into_dweight(
         self, first_class: Dim, height: Dim, first: Dim, width: Dim
     ) -> list[Statement]:
+        """`first` counts from the task's first feature, here and in `into_dx`."""
         sizes, tiles, dweight, down = self.sizes, self.tiles, self.spec.dweight, self.spec.down
         if dweight is None or down is None:
             return []
-        start, row = Pointer(down, first // tiles.nr * sizes.down_step), sizes.padded_features
+        column, row = self.first_feature + first, sizes.padded_features
+        start = Pointer(down, column // tiles.nr * sizes.down_step)
         b = Panels(start, sizes.down_step, ceil_divide(width, tiles.nr))
 
         def mr_block(n: Dim) -> list[Statement]:
             top = n * tiles.mr
             rows = [Pointer(self.over_rows, (top + r) * tiles.nr) for r in range(tiles.mr)]
             a = MrBlock(rows, Pointer(self.by_row), tiles.word_count(self.rows))
-            c = Sums(Pointer(dweight, (first_class + top) * row + first), row)
+            c = Sums(Pointer(dweight, (first_class + top) * row + column), row)
             below = Pointer(dweight, c.start.index + tiles.mr * row)
+            weights = self.prefetch_weights(first_class + top, self.first_feature, self.width)
             return [
                 self.queue.clear(),
                 *self.queue.add(below, width, tiles.mr, row),
-                *when(nonnegative(-first), self.prefetch_weights(first_class + top, tiles.mr)),
+                *when(nonnegative(-first), weights),
                 tiles.multiply(a, b, c, self.first, self.queue),
             ]
 
@@ -149,8 +167,9 @@ class BackwardPhases(ForwardPhases):
         if partial is None:
             return []
         depth, row = tiles.word_count(height), sizes.padded_features
+        column = self.first_feature + first
         b = Panels(Pointer(self.packed), self.weight_step, ceil_divide(width, tiles.nr))
-        weight = tiles.by_words(lambda c, d: self.spec.weight(first_class + c, first + d), height)
+        weight = tiles.by_words(lambda c, d: self.spec.weight(first_class + c, column + d), height)
 
         def gradient_row(r: Dim) -> Pointer:
             return Pointer(self.over_classes, self.place_of(r))
@@ -158,7 +177,7 @@ class BackwardPhases(ForwardPhases):
         def mr_block(n: Dim) -> list[Statement]:
             top = n * tiles.mr
             a = MrBlock(tiles.mr_block(top, self.rows, gradient_row), Pointer(self.by_class), depth)
-            c = Sums(Pointer(partial, TASK.dim * sizes.part_size + top * row + first), row)
+            c = Sums(Pointer(partial, self.part * sizes.part_size + top * row + column), row)
             share = ceil_divide(sizes.block_size, ceil_divide(sizes.chunk, tiles.mr))
             ahead = Pointer(following.buffer, following.index + n * share)
             return [

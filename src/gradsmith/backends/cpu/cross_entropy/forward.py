@@ -19,7 +19,9 @@ from gradsmith.lower.sizes import nominal
 from gradsmith.target import Target
 
 FIRST_ROW, ROWS = Symbol("$first_row"), Symbol("$rows")
-_PARTS = 16  # shares of the classes, each with its own sum for dx; fixed, so that results repeat
+# The gradients' tasks, fixed so that results repeat. Each part of the classes has its own sum for
+# dx, so a wide layer has fewer parts, and cuts each into shares of at least `_SHARE` features.
+_TASKS, _SHARE, _MOST_SHARES = 16, 512, 4
 # Rows of a chunk. A longer one streams the weights less often, but holds more exponentials, so only
 # a layer with more than `_WIDE` features gets it. Each is a whole number of most tiles.
 _CHUNK, _WIDE_CHUNK, _WIDE = 192, 384, 256
@@ -49,7 +51,10 @@ class ChunkSizes:
         self.chunk = capped(panels, most) * tiles.nr
         self.block = int(round_up(_BLOCK if target.hosted else _BARE_METAL_SIZE, tiles.mr))
         self.blocks = ceil_divide(classes, self.block)
-        self.parts = clamp(self.blocks, 1, _PARTS if target.hosted else 1)
+        tasks = _TASKS if target.hosted else 1
+        known = features if isinstance(features, int) else 0
+        self.shares = max(min(known // _SHARE, _MOST_SHARES, tasks), 1)
+        self.parts = clamp(self.blocks, 1, tasks // self.shares)
         self.padded_classes = round_up(classes, tiles.mr)
         self.padded_features = round_up(features, tiles.nr)
         self.across_step = round_up(features, tiles.k_alignment) * tiles.nr
@@ -168,10 +173,10 @@ class ForwardPhases:
         into = Pointer(self.copied, n * tiles.mr * self.copy_row)
         return tiles.copy_mr_block(into, self.copy_row, start, self.classes, self.depth, word)
 
-    def prefetch_weights(self, start: Dim, count: Dim) -> list[Statement]:
-        """Prefetch the weights of `count` classes, if each one's lie together."""
+    def prefetch_weights(self, start: Dim, first: Dim, width: Dim) -> list[Statement]:
+        """Prefetch some features of an MR block's weights, if each class's lie together."""
         c, d = self.spec.weight.counters
-        rows, run = CounterRange(c, start, count), CounterRange(d, 0, self.features)
+        rows, run = CounterRange(c, start, self.tiles.mr), CounterRange(d, first, width)
         return self.queue.add_block(self.spec.weight.value, rows, run)
 
     def logits(self) -> list[Statement]:
@@ -229,7 +234,8 @@ class ForwardPhases:
                 b = Panels(Pointer(spec.across, first * step), step, count)
                 corner = base + first * sizes.panel_step + n * tiles.mr * tiles.nr
                 c = Sums(Pointer(into, corner), tiles.nr, sizes.panel_step)
-                ahead = [self.queue.clear(), *self.prefetch_weights(start + tiles.mr, tiles.mr)]
+                ahead = [self.queue.clear()]
+                ahead += self.prefetch_weights(start + tiles.mr, 0, self.features)
                 if spec.exponentials:
                     size = tiles.mr * tiles.nr
                     ahead += self.queue.add(

@@ -93,7 +93,8 @@ class CrossEntropySpec(KernelSpec):
             phases.append(("logits", work.logits(), sizes.blocks))
         phases.append(("logsumexp", work.combine(), work.row_panels))
         if spec.exponentials and spec.dy is not None:
-            phases.append(("gradients", work.gradients(spec.exponentials), sizes.parts))
+            tasks = sizes.parts * sizes.shares
+            phases.append(("gradients", work.gradients(spec.exponentials), tasks))
         if spec.dx and spec.partial_dx:
             statements = work.sum_parts(spec.dx, spec.partial_dx)
             phases.append(("sum_parts", statements, ceil_divide(work.rows, SUMMED_ROWS)))
