@@ -84,3 +84,15 @@ def test_dropout_that_the_model_does_not_switch_stays_on(outside, traces):
     module = gs.from_torch(model, (ones := torch.ones(20, 20),))
     (y,) = run(module, ones)
     assert traces == [False, True] and set(y.flat) == {0, 2}
+
+
+def test_state_that_shows_only_in_later_predictions_is_refused():
+    class Later(nn.Module):
+        was_called = False
+
+        def forward(self, x):
+            was_called, self.was_called = self.was_called, True
+            return x * 2 if was_called and not self.training else x + 0
+
+    with pytest.raises(gs.errors.UnsupportedError, match="carries was_called"):
+        gs.from_torch(Later(), torch.ones(2, 3))

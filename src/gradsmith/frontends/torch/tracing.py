@@ -64,6 +64,7 @@ def _recorded(model: nn.Module, example: Example, evaluating: bool) -> RecordedP
             return None
         keeps_state = any(not (evaluating and key == "training") for _, key in found.changes())
     if keeps_state:
+        program.modes.matters = True  # a later call may read a mode that the first does not
         with borrowed(model, example, evaluating), undoing_writes(weights), watched():
             snapshot = partial(ModelSnapshot, model, *example.constants)
             refuse_state(model, flattened.results, example.tensors(), snapshot)
