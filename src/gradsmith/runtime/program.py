@@ -139,7 +139,7 @@ class Program:
         return self._last
 
     def _recompute_if_short(self, memory: Memory, shapes: Sequence[Shape]) -> None:
-        """Recomputing changes no result, so it may depend on what else the machine is doing."""
+        """Recomputing changes at most the order of sums, which beats failing for lack of memory."""
         needed, held = self.scratch_bytes(*shapes), memory.scratch.nbytes
         if needed <= max(held, _SMALL_ARENA):
             return
