@@ -78,19 +78,6 @@ def _elementwise(call, y, xs, es):
     return _unless(exact)
 
 
-def _may_mix_taps(call):
-    """Whether it is a convolution, or its weights' gradient, that Winograd's algorithm may compute.
-
-    That multiplies each pixel of a window by every tap, and cancels the products that do not
-    belong. Their rounding stays. On exact operands it is held to the exact result, as any sum is.
-    """
-    if call.attrs.get("subscripts") not in ("abcdef,defg->abcg", "abcdef,abcg->defg"):
-        return False
-    patches = call.args[0]
-    is_wide = all(isinstance(x.shape[-1], int) and x.shape[-1] >= 16 for x in (patches, call))
-    return is_wide and patches.shape[3:5] == (3, 3) and call.dtype in ("float32", "float64")
-
-
 def _summed(call, y, apply, xs, es):
     """For an op that adds up its operands' elements, or their products, in any order."""
     if not is_float(call.dtype):
@@ -104,11 +91,7 @@ def _summed(call, y, apply, xs, es):
     rounding = _spacing(call.dtype) * np.abs(y)
     inputs_exact = not any(e.any() for e in es) and all(_on_grid(x).all() for x in xs_on_grid)
     terms = apply(*map(np.ones_like, xs)) + 2
-    rounded = size + spread
-    if _may_mix_taps(call):
-        patches, other = (np.abs(x) + e for x, e in zip(xs, es, strict=True))
-        rounded = apply(np.broadcast_to(patches.sum((3, 4), keepdims=True), patches.shape), other)
-    reordering = terms * _spacing(compute_dtype(call.dtype)) * rounded
+    reordering = terms * _spacing(compute_dtype(call.dtype)) * (size + spread)
     return np.where(inputs_exact & (size < GRID * 2**24), 0, spread + reordering + rounding)
 
 
