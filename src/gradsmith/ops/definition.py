@@ -314,7 +314,7 @@ def op_of(call: Call) -> Op:
 
 
 def kind_of(node: Expr) -> Kind | None:
-    return node.op.kind if isinstance(node, Call) else None  # type: ignore[attr-defined]
+    return node.op.kind if isinstance(node, Call) and isinstance(node.op, Op) else None
 
 
 def register_gradient(op_or_name: Op | str) -> Callable[[GradientRule], GradientRule]:

@@ -4,20 +4,16 @@ import numpy as np
 import pytest
 
 import gradsmith as gs
-from gradsmith.ir import Graph
-from gradsmith.ir.nodes import as_expr
-from gradsmith.ir.routine import Routine
 from gradsmith.lower.nests.stages import StageBuilder
 from gradsmith.lower.schedule import fusion
-from gradsmith.runtime.memory import Memory
-from gradsmith.runtime.program import Program
+from tests.ops.running import compiled, function_of, tensor
 
 op = gs.op
 
 
 def results(function, *arrays):
-    params = [gs.Var(f"x{n}", gs.TensorType(x.shape, x.dtype)) for n, x in enumerate(arrays)]
-    return Program(Routine(Graph(tuple(params), as_expr(function(*params)))))(Memory(), *arrays)
+    params = [tensor(*x.shape, name=f"x{n}") for n, x in enumerate(arrays)]
+    return function_of(compiled, params, function(*params))(*arrays)
 
 
 def squares(count):
